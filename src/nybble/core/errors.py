@@ -1,0 +1,21 @@
+"""Errors whose message is meant for the user: each names a cause and a remedy, and needs no traceback."""
+
+
+class NybbleError(Exception):
+    """The base of every error that Nybble raises on purpose."""
+
+
+class StartupError(NybbleError, ValueError):
+    """The model cannot be served with these files, settings or devices."""
+
+
+class RequestError(NybbleError, ValueError):
+    """A request is invalid. `field` names the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class EngineError(NybbleError, RuntimeError):
+    """The engine failed on a valid request, or has stopped."""

@@ -1,0 +1,118 @@
+"""What the frontend and the engine say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from nybble.core.plan import Plan
+
+
+class ModelFiles(Struct, frozen=True):
+    """Where a model's small files are. `repository` is set when its weights may still have to be downloaded."""
+
+    folder: str
+    repository: str | None = None
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How one choice is sampled and ended, with every default resolved and every value checked."""
+
+    max_tokens: int  # 0 only scores the prompt. The prompt plus this fits the context.
+    seed: int = 0  # 0 to 2**64 - 1
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] = []
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []
+    end_token_ids: list[int] = []
+    ignore_eos: bool = False  # End tokens do not stop the choice, though `min_tokens` still masks them.
+    logprobs: int | None = None  # How many of the likeliest tokens to report beside the chosen one.
+    prompt_logprobs: int | None = None
+
+
+class Request(Struct, frozen=True, kw_only=True, tag=True):
+    """One choice to generate. With `output` it resumes one that was interrupted, and goes on as that would have."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    output: list[int] = []
+    priority: int = 0
+    cache_salt: str = ""
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Ends a request with no further output. An unknown or finished id is ignored."""
+
+    id: int
+
+
+Command = Request | Cancel
+
+
+class TokenLogprobs(Struct, frozen=True):
+    """One position's distribution, before bias, penalties and temperature."""
+
+    logprob: float
+    rank: int  # 1 is the likeliest.
+    top_ids: list[int]  # Best first.
+    top_logprobs: list[float]
+
+
+class Fault(Struct, frozen=True):
+    """Why one request failed. It is the caller's when the request's own constraints left no token to choose."""
+
+    message: str
+    callers: bool = False
+
+
+class Output(Struct, frozen=True, kw_only=True):
+    """What one step added to one request. A request's first output comes when its whole prompt has been read."""
+
+    request_id: int
+    token_ids: list[int] = []  # Includes the stop or end token that finished the request.
+    logprobs: list[TokenLogprobs] = []  # One per token, if asked for.
+    prompt_logprobs: list[TokenLogprobs] = []  # First output only: one per prompt token but the first.
+    cached_tokens: int = 0  # First output only: prompt tokens found in the prefix cache.
+    queued_seconds: float = 0.0  # First output only.
+    finish: Literal["stop", "length", "error"] | None = None
+    fault: Fault | None = None
+
+
+class Load(Struct, frozen=True, kw_only=True):
+    """The engine's state after a step. The counters run from its start."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # The share of blocks that live requests hold.
+    step_tokens: int = 0
+    preemptions: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+
+
+class Report(Struct, frozen=True, tag=True):
+    """Sent after every step, and after commands that left nothing to run."""
+
+    outputs: list[Output]
+    load: Load
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """The engine has loaded and checked the model."""
+
+    plan: Plan
+    phase_seconds: dict[str, float]
+
+
+class Refusal(Struct, frozen=True, tag=True):
+    """The engine cannot start."""
+
+    message: str

@@ -1,0 +1,85 @@
+"""The plan: who holds what, on which kernel, in how much memory. Plain data, made before a weight is read."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FloatType = Literal["float32", "float16", "bfloat16"]
+Span = tuple[int, int]  # [start, stop)
+
+
+def float_bytes(dtype: FloatType) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+class WeightSpec(Struct, frozen=True, kw_only=True):
+    """A linear layer's weight, without its values."""
+
+    inputs: int
+    outputs: int
+    element: Literal["int4", "int8"] | FloatType
+    group_size: int = 0  # Integer weights only.
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element in ("int4", "int8")
+
+    @property
+    def bits(self) -> int:
+        return {"int4": 4, "int8": 8, "float32": 32}.get(self.element, 16)
+
+
+class CacheSpec(Struct, frozen=True):
+    """What one attention layer keeps for each token: a key and a value per head."""
+
+    heads: int
+    head_size: int
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    kernels: str  # An instruction set, or "reference".
+    threads: int
+    free_bytes: int
+
+
+class Share(Struct, frozen=True, kw_only=True):
+    """The part of one stored matrix that a rank holds, in the form that its kernel gets."""
+
+    spec: WeightSpec  # Of the part, after any quantizing at load.
+    outputs: Span
+    inputs: Span
+    has_bias: bool  # A layer that is cut along its inputs adds its bias on one rank only.
+    kernel: str
+
+
+class RankPlan(Struct, frozen=True, kw_only=True):
+    device: Device
+    shares: dict[str, Share]  # By the module's name in the checkpoint.
+    shortlist: Share | None  # The 4-bit copy of the output head.
+    caches: list[CacheSpec]  # One per attention layer.
+    weight_bytes: int
+    step_bytes: int
+    cache_bytes: int
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """What the scheduler works within. The cache always holds one whole context."""
+
+    context_length: int
+    block_size: int
+    cache_blocks: int
+    step_tokens: int
+    max_sequences: int
+    chunked_prefill: bool = True  # When off, `step_tokens` is at least `context_length`.
+    prefix_caching: bool = True
+    by_priority: bool = False
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    family: str
+    weight_format: str
+    vocabulary_size: int
+    cache_dtype: FloatType
+    limits: Limits
+    ranks: list[RankPlan]
+    notes: list[str]  # What differs from what the user asked for or might expect.

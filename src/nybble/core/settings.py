@@ -1,0 +1,91 @@
+"""Every option of the engine and the server. Flags, their help and the Python API's keywords all come from here."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+ByteCount = Annotated[int, Meta(ge=1, le=2**62)]
+Dtype = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
+Kernels = Literal["auto", "avx512-vnni", "avx512", "avx2", "reference"]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What to run, and how."""
+
+    model: Annotated[str, _help("A checkpoint folder, or a name on the Hugging Face hub")]
+    tokenizer: Annotated[str | None, _help("Take the tokenizer from this folder or hub name instead")] = None
+    revision: Annotated[str | None, _help("The hub branch, tag or commit")] = None
+    download_dir: Annotated[str | None, _help("Where hub files are kept (default: the Hugging Face cache)")] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _help("dummy makes up the weights, and needs only a config")
+    ] = "auto"
+    hf_overrides: Annotated[dict[str, Any], _help("JSON that patches the model's config")] = field(default_factory=dict)
+    trust_remote_code: Annotated[bool, _help("No effect: code shipped with a checkpoint is never run")] = False
+    quantization: Annotated[
+        str | None,
+        _help("int4 or int8 quantizes a float checkpoint at load; a format's name (awq, gptq...) is checked"),
+    ] = None
+    dtype: Annotated[
+        Dtype, _help("float32 is the exact path; the others use the fast kernels, and set the cache's type")
+    ] = "auto"
+
+    max_model_len: Annotated[
+        Count | None, _help("The most tokens in prompt plus output (default: the model's limit, or what fits)")
+    ] = None
+    max_num_seqs: Annotated[Count, _help("The most sequences that run at once; the rest wait")] = 128
+    max_num_batched_tokens: Annotated[Count | None, _help("The most tokens in one step (default: 512)")] = None
+    enable_chunked_prefill: Annotated[bool, _help("Read a long prompt over several steps")] = True
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"], _help("Serve by arrival, or by each request's priority, lowest first")
+    ] = "fcfs"
+
+    block_size: Annotated[Count, _help("Tokens in a block of the cache")] = 16
+    enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that begin alike")] = True
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), _help("The share of the free memory that weights, steps and cache may take together")
+    ] = 0.9
+    kv_cache_memory_bytes: Annotated[ByteCount | None, _help("The cache's exact size in bytes")] = None
+    num_gpu_blocks_override: Annotated[Count | None, _help("The cache's exact size in blocks")] = None
+    kv_cache_dtype: Annotated[Literal["auto"], _help("The cache's type follows --dtype")] = "auto"
+
+    device: Annotated[Literal["auto", "cpu"], _help("The kind of device")] = "auto"
+    tensor_parallel_size: Annotated[Count, _help("Devices that share each layer; only 1 is supported")] = 1
+    kernels: Annotated[Kernels, _help("An instruction set, or reference for plain PyTorch (default: the best)")] = (
+        "auto"
+    )
+    threads: Annotated[Count | None, _help("Threads for the kernels (default: one per usable core)")] = None
+    enforce_eager: Annotated[bool, _help("Call the kernels from Python, instead of replaying a captured step")] = False
+    enable_head_shortlist: Annotated[
+        bool, _help("For greedy and small top-k requests, find the likely tokens with a 4-bit copy of the output head")
+    ] = True
+
+    seed: Annotated[int, _help("Seeds the requests that bring no seed of their own")] = 0
+    max_logprobs: Annotated[int, Meta(ge=-1), _help("The most logprobs per token that a request may ask; -1: all")] = 20
+    generation_config: Annotated[
+        str, _help("Where sampling defaults come from: auto (the model's file), vllm (no file), or a folder")
+    ] = "auto"
+    override_generation_config: Annotated[dict[str, Any], _help("JSON that patches the sampling defaults")] = field(
+        default_factory=dict
+    )
+    chat_template: Annotated[str | None, _help("A Jinja chat template, as text or a file")] = None
+    default_chat_template_kwargs: Annotated[dict[str, Any], _help("JSON variables for the chat template")] = field(
+        default_factory=dict
+    )
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How the HTTP server presents the engine."""
+
+    host: Annotated[str, _help("The address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _help("The port to listen on; 0 picks a free one")] = 8000
+    served_model_name: Annotated[list[str], _help("Names that requests may use (default: the model, as typed)")] = []
+    api_key: Annotated[list[str], _help("Bearer tokens that requests must carry (default: $VLLM_API_KEY)")] = []
+    uvicorn_log_level: Annotated[
+        Literal["critical", "error", "warning", "info", "debug", "trace"], _help("The HTTP server's log level")
+    ] = "warning"
+    disable_log_stats: Annotated[bool, _help("Leave out the periodic line about load and throughput")] = False

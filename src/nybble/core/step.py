@@ -1,0 +1,46 @@
+"""What the scheduler asks of a runner, and what comes back."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from nybble.core.messages import Fault, Request, TokenLogprobs
+
+
+class Chunk(Struct, frozen=True, kw_only=True):
+    """Consecutive tokens of one request to compute."""
+
+    request_id: int
+    start: int  # The first token's position; all before it are in the cache.
+    token_ids: list[int]
+    blocks: list[int]  # Cache blocks, from position 0 to at least the chunk's end.
+    samples: bool = False  # Whether to choose the token that follows the chunk.
+    scored: tuple[int, int] = (0, 0)  # Positions [from, to), within the chunk, whose next prompt token is scored.
+
+
+class Step(Struct, frozen=True):
+    """One forward pass. The runner forgets `released`, learns `admitted`, then computes `chunks`, which may be none."""
+
+    chunks: list[Chunk]
+    admitted: list[Request] = []  # Starting, or resuming after preemption with their output so far.
+    released: list[int] = []  # Finished, cancelled or preempted.
+
+
+class ChunkResult(Struct, frozen=True, kw_only=True):
+    token_id: int | None = None
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: list[TokenLogprobs] = []
+    fault: Fault | None = None  # Ends this request, and no other.
+
+
+class Executor(Protocol):
+    """Runs steps in the order submitted."""
+
+    @property
+    def depth(self) -> int:
+        """How many steps may be submitted and not yet collected."""
+
+    def submit(self, step: Step) -> None: ...
+
+    def collect(self) -> list[ChunkResult]:
+        """Waits for the oldest step, and returns one result for each of its chunks."""
