@@ -1,0 +1,113 @@
+"""One request inside the engine: its tokens, how far they are computed, and when it is finished."""
+
+import time
+from typing import Literal
+
+from msgspec.structs import replace
+
+from nybble.core.messages import Output, Request, Sampling, TokenLogprobs
+from nybble.core.plan import Limits
+from nybble.core.step import Chunk, ChunkResult
+from nybble.engine.blocks import BlockPool
+from nybble.engine.paged import PagedAllocation, Prefix
+
+
+class Generation:
+    """Reading a prompt, decoding and recomputing after a preemption are all the same thing: closing a gap.
+
+    0 ........ computed ........ scheduled ........ len(tokens)
+      in the cache     in flight         pending
+
+    The chunk that closes the gap samples a token, which opens it again by one.
+    """
+
+    def __init__(self, request: Request, arrival: int, pool: BlockPool, limits: Limits) -> None:
+        self.request = request
+        self.order = (request.priority if limits.by_priority else 0, arrival)  # The lowest is served first.
+        self.tokens = request.prompt + request.output
+        self.cache = PagedAllocation(pool, limits, self.tokens, request.cache_salt)
+        self.computed = 0
+        self.scheduled = 0
+        self.has_started = False
+        self.has_ended = False
+        self._cached_tokens = 0
+        self._arrived_at = time.monotonic()
+        self._queued_seconds = 0.0
+        self._scores: list[TokenLogprobs] = []
+        # A request that brings output has had its first `Output`, and the prompt's scores with it.
+        wants_scores = request.sampling.prompt_logprobs is not None and not request.output
+        self._scores_wanted = len(request.prompt) - 1 if wants_scores else 0
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.scheduled
+
+    @property
+    def in_flight(self) -> int:
+        return self.scheduled - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    def length_after(self, steps: int) -> int:
+        """The most tokens that it can have in the cache after decoding for `steps`. The last token never gets there."""
+        steps_left = self.request.sampling.max_tokens - self.generated - 1
+        return len(self.tokens) + max(0, min(steps, steps_left))
+
+    def find_prefix(self) -> Prefix:
+        """The cache holds no logits, so the last token and all that await their scores must be computed."""
+        is_scoring = len(self._scores) < self._scores_wanted
+        return self.cache.find_prefix(len(self._scores) if is_scoring else len(self.tokens) - 1)
+
+    def start(self, prefix: Prefix) -> Request:
+        """Takes blocks for all its tokens, and returns the record that introduces it to the runner."""
+        self.cache.adopt(prefix)
+        self.cache.grow()
+        self.computed = self.scheduled = prefix.length
+        if not self.has_started:
+            self.has_started = True
+            self._cached_tokens = prefix.length
+            self._queued_seconds = time.monotonic() - self._arrived_at
+        return replace(self.request, output=self.tokens[len(self.request.prompt) :])
+
+    def next_chunk(self, budget: int) -> Chunk:
+        start = self.scheduled
+        self.scheduled = stop = min(start + budget, len(self.tokens))
+        score_from, score_to = max(start, len(self._scores)), min(stop, self._scores_wanted)
+        return Chunk(
+            request_id=self.request.id,
+            start=start,
+            token_ids=self.tokens[start:stop],
+            blocks=self.cache.table(stop),
+            samples=not self.pending and self.request.sampling.max_tokens > 0,
+            scored=(score_from, score_to) if score_from < score_to else (0, 0),
+        )
+
+    def absorb(self, result: ChunkResult) -> Output | None:
+        """Takes in the result of the chunk that ends at `computed`. Returns what the caller should hear of it."""
+        if result.fault is not None:
+            return Output(request_id=self.request.id, finish="error", fault=result.fault)
+        self.cache.publish(self.computed)
+        self._scores += result.prompt_logprobs
+        if self.computed < len(self.tokens):
+            return None
+        is_first = not self.generated
+        token_ids = [] if result.token_id is None else [result.token_id]
+        self.tokens += token_ids
+        return Output(
+            request_id=self.request.id,
+            token_ids=token_ids,
+            logprobs=[] if result.logprobs is None else [result.logprobs],
+            prompt_logprobs=self._scores if is_first else [],
+            cached_tokens=self._cached_tokens if is_first else 0,
+            queued_seconds=self._queued_seconds if is_first else 0.0,
+            finish=finish_reason(self.request.sampling, self.generated, self.tokens[-1]),
+        )
+
+
+def finish_reason(sampling: Sampling, generated: int, last_token: int) -> Literal["stop", "length"] | None:
+    is_end = last_token in sampling.end_token_ids and not sampling.ignore_eos
+    if generated and (is_end or last_token in sampling.stop_token_ids):
+        return "stop"
+    return "length" if generated >= sampling.max_tokens else None

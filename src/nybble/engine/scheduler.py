@@ -1,0 +1,166 @@
+"""Chooses the tokens of each step: who runs, who waits, and who gives way when the cache is full."""
+
+import itertools
+from bisect import bisect_left, insort
+from collections import deque
+from operator import attrgetter
+
+from nybble.core.messages import Load, Output, Request
+from nybble.core.plan import Limits
+from nybble.core.step import Chunk, ChunkResult, Step
+from nybble.engine.blocks import BlockPool
+from nybble.engine.generation import Generation
+
+# A request is admitted only if it and all that are running could then decode this long without a preemption.
+HEADROOM_STEPS = 16
+
+Batch = list[tuple[Generation, Chunk]]
+
+
+class Line(list[Generation]):
+    """Generations in the order in which they are served."""
+
+    def join(self, generation: Generation) -> None:
+        insort(self, generation, key=attrgetter("order"))
+
+    def leave(self, generation: Generation) -> bool:
+        """Returns whether it was in the line."""
+        place = bisect_left(self, generation.order, key=attrgetter("order"))
+        is_here = place < len(self) and self[place] is generation
+        if is_here:
+            del self[place]
+        return is_here
+
+
+class Scheduler:
+    """Every step from `schedule` must be answered by one `update`, in the same order."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._pool = BlockPool(limits.cache_blocks)
+        self._arrivals = itertools.count()
+        self._by_id: dict[int, Generation] = {}
+        self._waiting = Line()
+        self._running = Line()  # These hold blocks, and the runner knows them.
+        self._released: list[int] = []  # The runner has yet to hear that these left.
+        self._in_flight: deque[Batch] = deque()
+        self._preemptions = 0
+        self._queried_tokens = 0
+        self._hit_tokens = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._by_id or self._released or self._in_flight)
+
+    def load(self, step_tokens: int) -> Load:
+        return Load(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            cache_usage=self._pool.held / self._pool.capacity,
+            step_tokens=step_tokens,
+            preemptions=self._preemptions,
+            prefix_queried_tokens=self._queried_tokens,
+            prefix_hit_tokens=self._hit_tokens,
+        )
+
+    def add(self, request: Request) -> None:
+        """The request must fit the limits when it runs alone, and have work left."""
+        generation = Generation(request, next(self._arrivals), self._pool, self._limits)
+        self._by_id[request.id] = generation
+        self._waiting.join(generation)
+
+    def end(self, request_id: int) -> None:
+        generation = self._by_id.pop(request_id, None)
+        if generation is None:
+            return
+        generation.has_ended = True
+        if not self._waiting.leave(generation):
+            self._stop_running(generation)
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if there is nothing to tell the runner until a step returns or a request arrives."""
+        if not self._make_room():
+            return None
+        batch, budget = self._continue_running()
+        admitted = self._admit(batch, budget)
+        if not batch and not self._released:
+            return None
+        self._in_flight.append(batch)
+        released, self._released = self._released, []
+        return Step([chunk for _, chunk in batch], admitted, released)
+
+    def update(self, results: list[ChunkResult]) -> list[Output]:
+        """Takes in the results of the oldest step in flight."""
+        outputs = []
+        for (generation, chunk), result in zip(self._in_flight.popleft(), results, strict=True):
+            generation.computed += len(chunk.token_ids)
+            if generation.has_ended:
+                self._free_once_landed(generation)
+            elif output := generation.absorb(result):
+                outputs.append(output)
+                if output.finish:
+                    self.end(output.request_id)
+        return outputs
+
+    def _make_room(self) -> bool:
+        """Finds a slot for every running request's newest token, at the expense of the last in line."""
+        for generation in self._running:  # Preemption only shortens the line from its end, which a loop survives.
+            while not generation.cache.grow():
+                if self._in_flight:
+                    return False  # Those steps may be using the victim's blocks, and may free enough by themselves.
+                victim = self._running[-1]
+                self._stop_running(victim)
+                self._waiting.join(victim)
+                self._preemptions += 1
+                if victim is generation:
+                    break
+        return True
+
+    def _continue_running(self) -> tuple[Batch, int]:
+        """Shares the budget among the running requests, and returns what is left of it."""
+        budget = self._limits.step_tokens
+        ready = [generation for generation in self._running if generation.pending][:budget]
+        batch = []
+        for place, generation in enumerate(ready, 1):
+            # Leaving a token for each one behind keeps answers flowing while a long prompt is read.
+            chunk = generation.next_chunk(budget - (len(ready) - place))
+            budget -= len(chunk.token_ids)
+            batch.append((generation, chunk))
+        return batch, budget
+
+    def _admit(self, batch: Batch, budget: int) -> list[Request]:
+        """Adds waiting requests to `batch`. Nobody overtakes the first in line, so a large request cannot starve."""
+        admitted = []
+        while self._waiting and budget and len(self._running) < self._limits.max_sequences:
+            generation = self._waiting[0]
+            prefix = generation.find_prefix()
+            if any(other.cache.will_extend(prefix) for other in self._running):
+                break  # Waiting for a block is cheaper than computing it twice.
+            if not self._limits.chunked_prefill and len(generation.tokens) - prefix.length > budget:
+                break
+            if self._blocks_wanted([*self._running, generation]) - prefix.held_blocks > self._pool.available:
+                break
+            if self._limits.prefix_caching and not generation.has_started:
+                self._queried_tokens += len(generation.tokens)
+                self._hit_tokens += prefix.length
+            self._waiting.leave(generation)
+            self._running.join(generation)
+            admitted.append(generation.start(prefix))
+            chunk = generation.next_chunk(budget)
+            budget -= len(chunk.token_ids)
+            batch.append((generation, chunk))
+        return admitted
+
+    @staticmethod
+    def _blocks_wanted(generations: list[Generation]) -> int:
+        return sum(each.cache.shortfall(each.length_after(HEADROOM_STEPS)) for each in generations)
+
+    def _stop_running(self, generation: Generation) -> None:
+        self._running.leave(generation)
+        self._released.append(generation.request.id)
+        self._free_once_landed(generation)
+
+    @staticmethod
+    def _free_once_landed(generation: Generation) -> None:
+        if not generation.in_flight:
+            generation.cache.release()
