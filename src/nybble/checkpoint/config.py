@@ -1,0 +1,57 @@
+"""A checkpoint's JSON files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from nybble.core.errors import StartupError
+
+LFS_SIGNATURE = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone made without Git LFS holds a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(len(LFS_SIGNATURE)) == LFS_SIGNATURE:
+            raise StartupError(
+                f"{path} is a Git LFS pointer, not the file itself. "
+                f"Install git-lfs and run `git lfs pull` in {path.parent}, or give the model's hub name."
+            )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        refuse_lfs_pointer(path)
+        content = json.loads(path.read_bytes())
+    except StartupError:
+        raise
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}. Check the file, or download it again.") from error
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}. Correct it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object, in braces. Correct it, or download it again.")
+    return content
+
+
+def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.exists():
+        raise StartupError(f"{folder} has no config.json. {_where_to_look(folder)}")
+    return _merged(read_json(path), overrides)
+
+
+def _where_to_look(folder: Path) -> str:
+    if nearby := sorted([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")]):
+        return f"Did you mean {nearby[0].parent}?"
+    if (folder / "adapter_config.json").exists():
+        return "It holds an adapter: merge that into its base model, and give the result."
+    return "Give a model in the Hugging Face layout, with config.json and safetensors weights; GGUF is not read."
+
+
+def _merged(base: dict[str, Any], patch: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in patch.items():
+        both_nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = _merged(base[key], value) if both_nested else value
+    return result

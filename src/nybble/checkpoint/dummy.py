@@ -1,0 +1,67 @@
+"""Made-up weights in the form that the config names, for measuring a model without downloading it."""
+
+import math
+import zlib
+from collections.abc import Collection
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from nybble.checkpoint.formats.base import Format, IntegerFormat
+from nybble.core.plan import FloatType, WeightSpec
+from nybble.core.weights import FloatWeight, IntegerWeight, Weight
+
+# Drawing a billion numbers takes many seconds, so a short run is repeated. Its length is prime, so that rows differ.
+RUN_LENGTH = 262_147
+
+
+class DummyCheckpoint:
+    """Every matrix has entries of variance 1 / inputs, and so keeps the size of what passes through it."""
+
+    def __init__(self, weight_format: Format, config: dict[str, Any]) -> None:
+        self.format = weight_format
+        declared = config.get("dtype") or config.get("torch_dtype")
+        self._float_type: FloatType = next((name for name in get_args(FloatType) if name == declared), "bfloat16")
+
+    def has(self, module: str) -> bool:
+        return False
+
+    def describe_linear(self, module: str, inputs: int, outputs: int, bias: bool) -> WeightSpec:
+        if isinstance(self.format, IntegerFormat) and "layers" in module.split("."):
+            return self.format.schemes[0].spec(inputs, outputs)
+        return WeightSpec(inputs=inputs, outputs=outputs, element=self._float_type)
+
+    def read_linear(self, module: str, inputs: int, outputs: int, bias: bool) -> Weight:
+        spec = self.describe_linear(module, inputs, outputs, bias)
+        generator = torch.Generator().manual_seed(zlib.crc32(module.encode()))
+        biases = torch.randn(outputs, generator=generator) / 10 if bias else None
+        if not spec.is_integer:
+            run = torch.randn(RUN_LENGTH, generator=generator) / math.sqrt(inputs)
+            return FloatWeight(_repeated(run.to(getattr(torch, spec.element)), outputs, inputs), biases)
+        middle = 2 ** (spec.bits - 1)
+        run = torch.randint(1, 2 * middle, (RUN_LENGTH,), generator=generator, dtype=torch.uint8)
+        deviation = middle / math.sqrt(3)  # Of codes spread evenly about the middle.
+        groups = math.ceil(inputs / spec.group_size)
+        return IntegerWeight(
+            bits=spec.bits,
+            codes=_repeated(run, inputs, outputs),
+            scales=torch.full((groups, outputs), 1 / (deviation * math.sqrt(inputs))).half().float(),
+            zeros=torch.full((groups, outputs), middle, dtype=torch.uint8),
+            group_size=spec.group_size,
+            bias=biases,
+        )
+
+    def describe_vector(self, name: str, size: int) -> None:
+        """Any vector can be made up."""
+
+    def read_vector(self, name: str, size: int) -> Tensor:
+        return torch.ones(size)
+
+    def refuse_surplus(self, ignored: Collection[str] = ()) -> None:
+        """Nothing is stored, so nothing is left over."""
+
+
+def _repeated(run: Tensor, rows: int, columns: int) -> Tensor:
+    count = rows * columns
+    return run[:count].repeat(math.ceil(count / len(run)))[:count].view(rows, columns)

@@ -1,0 +1,105 @@
+"""From what the user typed to files on this machine. Small files come first, so a refusal costs no large download."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import disable_progress_bars
+
+from nybble.checkpoint.shards import choose_shards, find_shards
+from nybble.core.errors import StartupError
+from nybble.core.messages import ModelFiles
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+OTHER_EXPORTS = ["*/*.json", "*/*.txt", "*/*.model"]  # In onnx/, original/ and the like.
+HUB_ANSWER_SECONDS = 10
+
+
+def locate(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelFiles:
+    """A folder with the configs, tokenizer, templates and index of `name`, which is a folder or a hub name."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return ModelFiles(str(path.absolute()))
+    if path.suffix.lower() == ".gguf":
+        raise StartupError(
+            f"{name} is a GGUF file, which is not read. Give the folder or hub name of the same model in safetensors: "
+            "float, AWQ, GPTQ or compressed-tensors."
+        )
+    if path.exists():
+        raise StartupError(f"{name} is a file. Give the folder that holds the whole model: {path.absolute().parent}")
+    with _explaining_hub_errors(name, revision):
+        return ModelFiles(_fetch_small_files(name, revision, download_dir), name)
+
+
+def fetch_weights(files: ModelFiles, download_dir: str | None) -> None:
+    """Downloads the weights that the folder still lacks."""
+    if files.repository is None:
+        return
+    folder = Path(files.folder)
+    with suppress(StartupError):
+        find_shards(folder)
+        return
+    commit = folder.name  # The cache names each snapshot after its commit.
+    with _explaining_hub_errors(files.repository, commit):
+        on_hub = HfApi().list_repo_files(files.repository, revision=commit)
+        shards = choose_shards(folder, on_hub, files.repository)
+        snapshot_download(files.repository, revision=commit, cache_dir=download_dir, allow_patterns=shards)
+
+
+def _fetch_small_files(name: str, revision: str | None, download_dir: str | None) -> str:
+    snapshot = partial(
+        snapshot_download,
+        name,
+        revision=revision,
+        cache_dir=download_dir,
+        allow_patterns=SMALL_FILES,
+        ignore_patterns=OTHER_EXPORTS,
+    )
+    try:
+        # snapshot_download asks the same, but would wait without limit on a network that drops packets.
+        HfApi().model_info(name, revision=revision, timeout=HUB_ANSWER_SECONDS)
+    except Exception:
+        with suppress(FileNotFoundError):
+            return str(snapshot(local_files_only=True))
+        raise
+    with disable_progress_bars():
+        return str(snapshot())
+
+
+@contextmanager
+def _explaining_hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # Network errors come from the hub's HTTP library, and share no narrower base.
+        raise StartupError(_explain(error, name, revision)) from error
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    if isinstance(error, HFValidationError):
+        return f"There is no folder {name!r}, and it is not a hub name of the form owner/model. Check the path."
+    if isinstance(error, GatedRepoError):
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
+    if isinstance(error, RevisionNotFoundError):
+        return f"{name} has no branch, tag or commit {revision!r}. Check --revision."
+    denied = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
+    if denied or isinstance(error, RepositoryNotFoundError):
+        return (
+            f"{name} is neither a folder nor a model that the hub offers. Check the name; if it is private, {log_in}."
+        )
+    cause = str(error).partition("\n")[0] or type(error).__name__
+    return (
+        f"{name} is not a folder, is not whole in the cache, and could not be downloaded ({cause}). "
+        "Check the name, the network and the disk, or give a local folder."
+    )

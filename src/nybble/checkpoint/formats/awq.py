@@ -1,0 +1,67 @@
+"""AWQ in its gemm layout: eight outputs to a word, interleaved."""
+
+from typing import Any
+
+import msgspec
+
+from nybble.checkpoint.formats.base import (
+    GroupSize,
+    IntegerFormat,
+    Scheme,
+    group_count,
+    read_scales,
+    unsupported,
+    word_count,
+)
+from nybble.checkpoint.formats.packing import unpack_interleaved_columns
+from nybble.checkpoint.tensors import FLOATS, Shape, Tensors
+from nybble.core.plan import WeightSpec
+from nybble.core.weights import IntegerWeight
+
+OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}  # AutoAWQ before 0.2
+
+
+class _Config(msgspec.Struct):
+    bits: int = 4
+    group_size: GroupSize = 128
+    # The layout has had three names.
+    version: str | None = None
+    format: str | None = None
+    checkpoint_format: str | None = None
+
+
+class Awq(IntegerFormat):
+    name = "awq"
+    title = "AWQ"
+    codes_name = "qweight"
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        config = msgspec.convert({OLD_KEYS.get(key, key): value for key, value in settings.items()}, _Config)
+        for layout in (config.version, config.format, config.checkpoint_format):
+            if layout and layout.lower() != "gemm":
+                raise unsupported(f"AWQ in the {layout.lower()} layout")
+        if config.bits != 4:
+            raise unsupported(f"AWQ with {config.bits} bits")
+        super().__init__([Scheme(config.bits, config.group_size)])
+
+    def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
+        def shapes(spec: WeightSpec) -> dict[str, Shape]:
+            return {
+                f"{module}.qweight": (inputs, word_count(outputs, spec.bits)),
+                f"{module}.qzeros": (group_count(spec), word_count(outputs, spec.bits)),
+                f"{module}.scales": (group_count(spec), outputs),
+            }
+
+        spec = self._fitting_spec(tensors, inputs, outputs, shapes)
+        for name, shape in shapes(spec).items():
+            tensors.expect(name, FLOATS if name.endswith("scales") else ["I32"], shape)
+        return spec
+
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> IntegerWeight:
+        return IntegerWeight(
+            bits=spec.bits,
+            codes=unpack_interleaved_columns(tensors.read(f"{module}.qweight"), spec.outputs),
+            scales=read_scales(tensors, f"{module}.scales"),
+            zeros=unpack_interleaved_columns(tensors.read(f"{module}.qzeros"), spec.outputs),
+            group_size=spec.group_size,
+        )

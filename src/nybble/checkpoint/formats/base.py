@@ -1,0 +1,127 @@
+"""What the formats have in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+from nybble.checkpoint.tensors import MISMATCH_REMEDY, Shape, Tensors
+from nybble.core.errors import StartupError
+from nybble.core.plan import WeightSpec
+from nybble.core.weights import IntegerWeight
+
+GroupSize = Annotated[int, Meta(ge=-1)]  # -1 is one group of all inputs, and some writers say 0 for that.
+
+
+def unsupported(what: str) -> StartupError:
+    return StartupError(
+        f"{what} is not supported. Use an AWQ (gemm), GPTQ or compressed-tensors (W4A16, W8A16) build of the model, "
+        "or its float weights with --quantization int4 or int8."
+    )
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One way to quantize a module. A config may allow several."""
+
+    bits: int
+    group_size: int
+
+    def spec(self, inputs: int, outputs: int) -> WeightSpec:
+        group_size = self.group_size if 0 < self.group_size < inputs else inputs
+        element: Literal["int4", "int8"] = "int4" if self.bits == 4 else "int8"
+        return WeightSpec(inputs=inputs, outputs=outputs, element=element, group_size=group_size)
+
+    def __str__(self) -> str:
+        return f"{self.bits} bits, " + (f"groups of {self.group_size}" if self.group_size > 0 else "per channel")
+
+
+class Format(ABC):
+    name: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+
+class FloatFormat(Format):
+    name = "float"
+
+    @property
+    def description(self) -> str:
+        return "float"
+
+
+class IntegerFormat(Format):
+    title: ClassVar[str]
+    codes_name: ClassVar[str]  # The tensor that a module has if it is quantized.
+
+    def __init__(self, schemes: Iterable[Scheme]) -> None:
+        self.schemes = list(dict.fromkeys(schemes))
+        for scheme in self.schemes:
+            if scheme.bits not in (4, 8):
+                raise unsupported(f"{self.title} with {scheme.bits} bits")
+
+    @property
+    def description(self) -> str:
+        return f"{self.title}, {' and '.join(map(str, self.schemes))}"
+
+    @abstractmethod
+    def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
+        """Expects every tensor of a quantized module but its bias."""
+
+    @abstractmethod
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> IntegerWeight: ...
+
+    def _fitting_spec(
+        self, tensors: Tensors, inputs: int, outputs: int, shapes: Callable[[WeightSpec], dict[str, Shape]]
+    ) -> WeightSpec:
+        """Finds a module's scheme by its tensors' shapes, which is surer than the config's patterns of names."""
+        specs = list(dict.fromkeys(scheme.spec(inputs, outputs) for scheme in self.schemes))
+        for name in shapes(specs[0]):
+            header = tensors.header(name)
+            allowed = " or ".join(dict.fromkeys(str(list(shapes(spec)[name])) for spec in specs))
+            specs = [spec for spec in specs if shapes(spec)[name] == header.shape]
+            if not specs:
+                raise StartupError(
+                    f"Tensor {header} has shape {list(header.shape)}, but should have {allowed} for {inputs} inputs "
+                    f"and {outputs} outputs in the config's format ({self.description}). {MISMATCH_REMEDY}"
+                )
+        if len(specs) > 1:
+            raise unsupported(f"Tensor {header} fits more than one of the config's group sizes. Such a mixture")
+        return specs[0]
+
+
+def group_count(spec: WeightSpec) -> int:
+    return math.ceil(spec.inputs / spec.group_size)
+
+
+def word_count(codes: int, bits: int, word_bits: int = 32) -> int:
+    return math.ceil(codes * bits / word_bits)
+
+
+def read_scales(tensors: Tensors, name: str) -> Tensor:
+    return tensors.read(name).to(torch.float32, copy=True)
+
+
+def in_stored_groups(weight: IntegerWeight, tensors: Tensors, index_name: str) -> IntegerWeight:
+    """Applies the tensor that gives each input's group, which act-order scatters. It may be absent, or all -1."""
+    if index_name not in tensors:
+        return weight
+    index = tensors.read(index_name).long()
+    if (index == -1).all():
+        return weight
+    if not torch.equal(index.sort().values, torch.arange(weight.inputs) // weight.group_size):
+        raise StartupError(
+            f"Tensor {tensors.header(index_name)} should deal the inputs into groups 0 to {len(weight.scales) - 1}, "
+            f"{weight.group_size} to each, but its values ({int(index.min())} to {int(index.max())}) do not. "
+            "Download the model again, or quantize it again."
+        )
+    return IntegerWeight.from_group_index(
+        bits=weight.bits, codes=weight.codes, scales=weight.scales, zeros=weight.zeros, group_index=index, bias=None
+    )

@@ -1,0 +1,137 @@
+"""compressed-tensors in its pack-quantized layout: signed values, stored with an offset that makes them unsigned."""
+
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from nybble.checkpoint.formats.base import (
+    GroupSize,
+    IntegerFormat,
+    Scheme,
+    group_count,
+    in_stored_groups,
+    read_scales,
+    unsupported,
+    word_count,
+)
+from nybble.checkpoint.formats.packing import unpack_rows
+from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
+from nybble.core.errors import StartupError
+from nybble.core.plan import WeightSpec
+from nybble.core.weights import IntegerWeight
+
+
+class _Weights(msgspec.Struct):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: GroupSize | None = None
+    actorder: str | bool | None = None
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.num_bits, -1 if self.strategy == "channel" else self.group_size or -1)
+
+
+class _Group(msgspec.Struct):
+    weights: _Weights | None = None
+    input_activations: dict[str, Any] | None = None
+    output_activations: dict[str, Any] | None = None
+    format: str | None = None
+
+
+class _Config(msgspec.Struct):
+    config_groups: dict[str, _Group] | None = None
+    format: str | None = None
+    kv_cache_scheme: dict[str, Any] | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+
+class CompressedTensors(IntegerFormat):
+    name = "compressed-tensors"
+    title = "compressed-tensors"
+    codes_name = "weight_packed"
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        config = msgspec.convert(settings, _Config)
+        if feature := _unsupported_feature(config):
+            raise unsupported(f"compressed-tensors with {feature}")
+        self._groups = [group.weights for group in (config.config_groups or {}).values() if group.weights]
+        if not self._groups:
+            raise unsupported("compressed-tensors with no quantized weights in config_groups")
+        super().__init__(group.scheme for group in self._groups)
+
+    def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
+        def shapes(spec: WeightSpec) -> dict[str, Shape]:
+            return {
+                f"{module}.weight_packed": (outputs, word_count(inputs, spec.bits)),
+                f"{module}.weight_scale": (outputs, group_count(spec)),
+            }
+
+        spec = self._fitting_spec(tensors, inputs, outputs, shapes)
+        for name, shape in shapes(spec).items():
+            tensors.expect(name, FLOATS if name.endswith("scale") else ["I32"], shape)
+        tensors.expect(f"{module}.weight_shape", ["I64", "I32"], (2,))
+
+        # The other two tensors are needed when every config group that this module could belong to calls for them.
+        groups = [group for group in self._groups if group.scheme.spec(inputs, outputs) == spec]
+        zeros, index = f"{module}.weight_zero_point", f"{module}.weight_g_idx"
+        if zeros in tensors or not any(group.symmetric for group in groups):
+            rows = outputs if tensors.header(zeros).dtype == "I8" else word_count(outputs, spec.bits)
+            tensors.expect(zeros, ["I32", "I8"], (rows, group_count(spec)))
+        if index in tensors or all(group.actorder in ("group", "dynamic", True) for group in groups):
+            tensors.expect(index, ["I32", "I64"], (inputs,))
+        return spec
+
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> IntegerWeight:
+        shape = tensors.read(f"{module}.weight_shape").tolist()
+        if shape != [spec.outputs, spec.inputs]:
+            raise StartupError(
+                f"Tensor {tensors.header(f'{module}.weight_shape')} holds {shape}, but should hold "
+                f"{[spec.outputs, spec.inputs]}. {MISMATCH_REMEDY}"
+            )
+        weight = IntegerWeight(
+            bits=spec.bits,
+            codes=unpack_rows(tensors.read(f"{module}.weight_packed").T, spec.bits, spec.inputs),
+            scales=read_scales(tensors, f"{module}.weight_scale").T.contiguous(),
+            zeros=_read_zeros(tensors, f"{module}.weight_zero_point", spec),
+            group_size=spec.group_size,
+        )
+        return in_stored_groups(weight, tensors, f"{module}.weight_g_idx")
+
+
+def _read_zeros(tensors: Tensors, name: str, spec: WeightSpec) -> Tensor:
+    offset = 2 ** (spec.bits - 1)
+    if name not in tensors:
+        return torch.full((group_count(spec), spec.outputs), offset, dtype=torch.uint8)
+    stored = tensors.read(name)
+    if stored.dtype == torch.int8:  # Before version 0.9.4: neither packed nor offset.
+        return (stored.short() + offset).byte().T.contiguous()
+    return unpack_rows(stored, spec.bits, spec.outputs).T.contiguous()
+
+
+def _unsupported_feature(config: _Config) -> str | None:
+    if (config.sparsity_config or {}).get("format", "dense") != "dense":
+        return "sparse storage (sparsity_config)"
+    if config.transform_config:
+        return "transformed weights (transform_config)"
+    if config.kv_cache_scheme:
+        return "a quantized cache (kv_cache_scheme)"
+    for group in (config.config_groups or {}).values():
+        if group.input_activations or group.output_activations:
+            return "quantized activations"
+        if group.weights is None:
+            continue
+        if group.weights.type != "int":
+            return f"{group.weights.num_bits}-bit {group.weights.type} weights"
+        if (layout := group.format or config.format) != "pack-quantized":
+            return f"format {layout!r}"
+        # Where no strategy is named, the group size implies it.
+        strategy = group.weights.strategy or ("group" if group.weights.group_size else "tensor")
+        if strategy not in ("group", "channel"):
+            return f"strategy {strategy!r}"
+    return None

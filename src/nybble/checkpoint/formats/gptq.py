@@ -1,0 +1,116 @@
+"""GPTQ: consecutive inputs share a word, and `g_idx` gives each input's group."""
+
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from nybble.checkpoint.formats.base import (
+    GroupSize,
+    IntegerFormat,
+    Scheme,
+    group_count,
+    in_stored_groups,
+    read_scales,
+    unsupported,
+    word_count,
+)
+from nybble.checkpoint.formats.packing import unpack_columns, unpack_rows
+from nybble.checkpoint.tensors import FLOATS, Shape, Tensors
+from nybble.core.errors import StartupError
+from nybble.core.plan import WeightSpec
+from nybble.core.weights import IntegerWeight
+
+WORD_TYPES = {"int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64"}
+
+
+class _Exception(msgspec.Struct):
+    """What GPTQModel's `dynamic` changes for some modules."""
+
+    bits: int | None = None
+    group_size: GroupSize | None = None
+
+
+class _Config(msgspec.Struct):
+    bits: int
+    group_size: GroupSize | None = None
+    desc_act: bool | None = False
+    sym: bool | None = True
+    checkpoint_format: str | None = None
+    format: str | None = None
+    is_marlin_format: bool | None = False
+    pack_dtype: str | None = None
+    dynamic: dict[str, _Exception | bool | None] | None = None
+
+
+class Gptq(IntegerFormat):
+    name = "gptq"
+    title = "GPTQ"
+    codes_name = "qweight"
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        config = msgspec.convert(settings, _Config)
+        layout = "marlin" if config.is_marlin_format else (config.checkpoint_format or config.format or "gptq").lower()
+        if layout not in ("gptq", "gptq_v2"):
+            raise unsupported(f"GPTQ in the {layout} layout")
+        pack_dtype = (config.pack_dtype or "int32").removeprefix("torch.")
+        if pack_dtype not in WORD_TYPES:
+            raise unsupported(f"GPTQ with pack_dtype {pack_dtype}")
+        self._config = config
+        self._is_v1 = layout == "gptq"
+        self._word_type = WORD_TYPES[pack_dtype]
+        self._word_bits = int(pack_dtype.removeprefix("int"))
+        usual = Scheme(config.bits, config.group_size or -1)
+        exceptions = [
+            Scheme(change.bits or usual.bits, change.group_size or usual.group_size)
+            for pattern, change in (config.dynamic or {}).items()
+            if isinstance(change, _Exception) and not pattern.startswith("-:")
+        ]
+        super().__init__([usual, *exceptions])
+
+    @property
+    def description(self) -> str:
+        return super().description + (", act-order" if self._config.desc_act else "")
+
+    def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
+        def shapes(spec: WeightSpec) -> dict[str, Shape]:
+            return {
+                f"{module}.qweight": (word_count(inputs, spec.bits, self._word_bits), outputs),
+                f"{module}.qzeros": (group_count(spec), word_count(outputs, spec.bits, self._word_bits)),
+                f"{module}.scales": (group_count(spec), outputs),
+            }
+
+        spec = self._fitting_spec(tensors, inputs, outputs, shapes)
+        for name, shape in shapes(spec).items():
+            tensors.expect(name, FLOATS if name.endswith("scales") else [self._word_type], shape)
+        # The oldest files have no g_idx, which does no harm while the groups are in order.
+        if f"{module}.g_idx" in tensors or (self._config.desc_act and group_count(spec) > 1):
+            tensors.expect(f"{module}.g_idx", ["I32", "I64"], (inputs,))
+        return spec
+
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> IntegerWeight:
+        weight = IntegerWeight(
+            bits=spec.bits,
+            codes=unpack_rows(tensors.read(f"{module}.qweight"), spec.bits, spec.inputs),
+            scales=read_scales(tensors, f"{module}.scales"),
+            zeros=self._read_zeros(tensors, f"{module}.qzeros", spec),
+            group_size=spec.group_size,
+        )
+        return in_stored_groups(weight, tensors, f"{module}.g_idx")
+
+    def _read_zeros(self, tensors: Tensors, name: str, spec: WeightSpec) -> Tensor:
+        words = tensors.read(name)
+        if self._is_v1:
+            # v1 stores each zero less one. That was subtracted from whole words, so a zero of 0 borrowed from its
+            # neighbour, and only adding to whole words gives it back.
+            words = words + sum(1 << shift for shift in range(0, self._word_bits, spec.bits))
+        zeros = unpack_columns(words, spec.bits, spec.outputs)
+        # A symmetric file under the other version's name would load, with every weight off by one step.
+        middle = 2 ** (spec.bits - 1)
+        mislabelled, other = (middle + 1, "gptq_v2") if self._is_v1 else (middle - 1, "gptq")
+        if self._config.sym and (zeros == mislabelled).all():
+            raise StartupError(
+                f"Tensor {tensors.header(name)} gives zero points of {mislabelled}, where a symmetric model has "
+                f'{middle}. Set "checkpoint_format": "{other}" in the quantization config.'
+            )
+        return zeros

@@ -1,0 +1,51 @@
+"""Which of a model's files hold its weights."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from nybble.checkpoint.config import read_json
+from nybble.core.errors import StartupError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_SUFFIX = ".safetensors.index.json"
+OTHER_WEIGHTS = ("consolidated", "adapter_model")  # A second copy under Mistral's own tensor names, and LoRA.
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def find_shards(folder: Path) -> list[Path]:
+    present = [path.relative_to(folder).as_posix() for path in folder.iterdir() if path.is_file()]
+    return [folder / name for name in choose_shards(folder, present, str(folder))]
+
+
+def choose_shards(folder: Path, file_names: Collection[str], model: str) -> list[str]:
+    """The weights among `file_names`, which may still be on the hub. An index among them must be in `folder`."""
+    names = sorted(name for name in file_names if "/" not in name and not name.startswith((".", *OTHER_WEIGHTS)))
+    # As in transformers, one file wins over an index: quantizers often copy the float model's index along.
+    if SINGLE_FILE in names:
+        return [SINGLE_FILE]
+    if indexes := [name for name in names if name.endswith(INDEX_SUFFIX)]:
+        shards = sorted({shard for index in indexes for shard in _read_index(folder / index)})
+        if absent := [shard for shard in shards if shard not in file_names]:
+            raise StartupError(
+                f"{model} lacks {absent[0]}, which {indexes[0]} names ({len(absent)} of {len(shards)} shards are "
+                "missing). Finish the download, or download the model again."
+            )
+        return shards
+    if shards := [name for name in names if name.endswith(".safetensors")]:
+        return shards
+    if pickles := [name for name in names if name.endswith(PICKLE_SUFFIXES) and name != "training_args.bin"]:
+        raise StartupError(
+            f"{model} has its weights only as pickles ({pickles[0]}), which can run code and are never read. "
+            "Convert them to safetensors: load the model in transformers and call save_pretrained."
+        )
+    raise StartupError(
+        f"{model} has no {SINGLE_FILE} or shards of it. Download the safetensors weights (GGUF is not read), "
+        "or pass --load-format dummy to run on made-up ones."
+    )
+
+
+def _read_index(path: Path) -> list[str]:
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
+        raise StartupError(f"{path} has no weight_map from tensor names to file names. Download it again.")
+    return list(weight_map.values())

@@ -1,0 +1,123 @@
+"""Tiny random checkpoints in every format, each with the transformers model that it should behave as."""
+
+import copy
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.packers import Recipe, quantization_config, quantize, stored_tensors
+from tests.support.tiny_tokenizer import END_OF_TEXT, TURN_END, write_tokenizer
+
+CT = "compressed-tensors"
+RECIPES = {
+    "awq": Recipe("awq", symmetric=False),
+    "awq-old": Recipe("awq", group_size=32, symmetric=False, old=True),
+    "gptq": Recipe("gptq"),
+    "gptq-v2": Recipe("gptq", symmetric=False, v2=True),
+    "gptq-8bit": Recipe("gptq", bits=8, symmetric=False),
+    "gptq-actorder": Recipe("gptq", symmetric=False, act_order=True),
+    "gptq-channel": Recipe("gptq", group_size=-1),
+    "gptq-ragged": Recipe("gptq", group_size=128, act_order=True),  # The MLP is two and a half groups wide.
+    "gptq-old": Recipe("gptq", symmetric=False, old=True),
+    "gptq-head": Recipe("gptq", head=True),
+    "gptq-mixed": Recipe("gptq", mixed=True),
+    "ct": Recipe(CT),
+    "ct-asymmetric": Recipe(CT, symmetric=False),
+    "ct-8bit": Recipe(CT, bits=8, symmetric=False),
+    "ct-channel": Recipe(CT, bits=8, group_size=-1),
+    "ct-actorder": Recipe(CT, act_order=True),
+    "ct-old": Recipe(CT, symmetric=False, old=True),
+    "ct-mixed": Recipe(CT, mixed=True),
+}
+WEIGHT_FORMATS = ("float", *RECIPES)
+
+FAMILIES = {
+    "llama": {"architectures": ["LlamaForCausalLM"]},
+    "mistral": {"architectures": ["MistralForCausalLM"], "sliding_window": None},
+    "qwen2": {"architectures": ["Qwen2ForCausalLM"]},
+    "qwen3": {"architectures": ["Qwen3ForCausalLM"], "head_dim": 64},
+}
+SHARED_CONFIG = {
+    "hidden_size": 128,
+    "intermediate_size": 320,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 384,
+    "max_position_embeddings": 2048,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": END_OF_TEXT,
+    "eos_token_id": TURN_END,
+}
+
+
+def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, **config_overrides):
+    """Writes a checkpoint, and returns the float32 model that holds exactly its dequantized weights."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"model_type": family, **FAMILIES[family], **SHARED_CONFIG, **config_overrides}
+    if "dtype" not in config:
+        config.setdefault("torch_dtype", "bfloat16")
+    model = _random_model(config, seed)
+    recipe = None if weight_format == "float" else RECIPES[weight_format]
+    tensors = _store(model, recipe, getattr(torch, config.get("dtype") or config["torch_dtype"]))
+
+    weights_name = "model.safetensors"
+    if recipe and recipe.old and recipe.method == "awq":
+        _write_json(folder / "quant_config.json", quantization_config(recipe))
+    elif recipe and recipe.old and recipe.method == "gptq":
+        _write_json(folder / "quantize_config.json", quantization_config(recipe))
+        weights_name = f"gptq_model-{recipe.bits}bit-{recipe.group_size}g.safetensors"
+    elif recipe:
+        config["compression_config" if recipe.old else "quantization_config"] = quantization_config(recipe)
+    save_file(tensors, folder / weights_name, metadata={"format": "pt"})
+    _write_json(folder / "config.json", config)
+    _write_json(folder / "generation_config.json", {"eos_token_id": [TURN_END, END_OF_TEXT]})
+    write_tokenizer(folder, config["vocab_size"])
+    return model
+
+
+def _random_model(config, seed):
+    settings = {key: value for key, value in copy.deepcopy(config).items() if key not in ("dtype", "torch_dtype")}
+    with torch.random.fork_rng():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.eval().requires_grad_(False).named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("norm.weight"):
+            parameter.copy_(1 + 0.2 * noise)
+        elif name.endswith("bias"):
+            parameter.copy_(0.2 * noise)
+        else:
+            gain = 1 if ".layers." in name else 2.5  # The deviation of the logits.
+            parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+    return model
+
+
+def _store(model, recipe, dtype):
+    """The tensors to save. The model's parameters become what those stand for."""
+    tensors = {}
+    for name, parameter in model.named_parameters():  # A tied head is not listed.
+        module = name.removesuffix(".weight")
+        if not recipe or not (module.endswith("_proj") or (module == "lm_head" and recipe.head)):
+            tensors[name] = parameter.to(dtype, copy=True)
+            parameter.copy_(tensors[name])
+            continue
+        own = replace(recipe, bits=8, group_size=32) if recipe.mixed and module.endswith("down_proj") else recipe
+        weight = quantize(parameter, own, dtype if recipe.method == CT else torch.float16)
+        parameter.copy_(weight.dequantize())
+        tensors |= {f"{module}.{part}": tensor for part, tensor in stored_tensors(weight, own).items()}
+        if recipe.method == "gptq" and not recipe.v2:  # As AutoGPTQ does. A real bias comes next, and replaces it.
+            tensors[f"{module}.bias"] = torch.zeros(len(parameter), dtype=torch.float16)
+    return tensors
+
+
+def _write_json(path, content):
+    path.write_text(json.dumps(content, indent=2))

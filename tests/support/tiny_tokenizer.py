@@ -1,0 +1,38 @@
+"""A small byte-level BPE tokenizer with a ChatML template."""
+
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+END_OF_TEXT, TURN_START, TURN_END = 0, 1, 2
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = """system user assistant. Hello, world! The quick brown fox jumps over the lazy dog.
+Once upon a time there was a little model that answered every question with another question.
+What is the capital of France? Please count from one to ten, and then write a short story about the weather.
+Numbers, letters and spaces become tokens; tokens become vectors; vectors become the next token."""
+
+
+def write_tokenizer(folder, vocabulary_size):
+    """Has at most 384 tokens, so a larger model has ids without text, as real ones do."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=min(vocabulary_size, 384),
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": SPECIAL_TOKENS[TURN_END],
+        "pad_token": SPECIAL_TOKENS[END_OF_TEXT],
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
