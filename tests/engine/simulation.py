@@ -1,0 +1,199 @@
+"""A stand-in for the runner that really keeps a paged cache, and the answers that it should lead to."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from nybble.core.messages import Fault, Request, Sampling, TokenLogprobs
+from nybble.core.plan import Limits
+from nybble.core.step import ChunkResult
+from nybble.engine.core import Engine
+
+VOCABULARY = 12
+
+
+def make_limits(**changes):
+    defaults = {"context_length": 256, "block_size": 4, "cache_blocks": 256, "step_tokens": 64, "max_sequences": 8}
+    return Limits(**defaults | changes)
+
+
+def make_request(request_id, prompt, max_tokens=4, *, output=(), priority=0, cache_salt="", **sampling):
+    return Request(
+        id=request_id,
+        prompt=list(prompt),
+        sampling=Sampling(max_tokens=max_tokens, **sampling),
+        output=list(output),
+        priority=priority,
+        cache_salt=cache_salt,
+    )
+
+
+def digest(request, context, token):
+    """What the model caches for `token`. It depends on the salt, so that sharing across salts changes an answer."""
+    return hash((tuple(request.cache_salt.encode()), tuple(context), token))
+
+
+def choose(request, context):
+    return hash((tuple(context), request.sampling.seed)) % VOCABULARY
+
+
+def score(context, token):
+    return TokenLogprobs(float(hash((tuple(context), token)) % 9973), len(context), [], [])
+
+
+@dataclass
+class Answer:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    finish: str | None = None
+
+
+def answer_alone(request):
+    """What a request should get, worked out with no scheduler and no blocks."""
+    sampling, answer, context = request.sampling, Answer(), []
+    for token in request.prompt + request.output:
+        if context and sampling.prompt_logprobs is not None and not request.output:
+            answer.prompt_logprobs.append(score(context, token))
+        context.append(digest(request, context, token))
+    stops = sampling.stop_token_ids + ([] if sampling.ignore_eos else sampling.end_token_ids)
+    answer.finish = "length"
+    for _ in range(sampling.max_tokens - len(request.output)):
+        token = choose(request, context)
+        answer.token_ids.append(token)
+        if sampling.logprobs is not None:
+            answer.logprobs.append(score(context, token))
+        if token in stops:
+            answer.finish = "stop"
+            break
+        context.append(digest(request, context, token))
+    return answer
+
+
+class SimulatedRunner:
+    """Computes a step only when it is collected, and checks the executor's contract on the way."""
+
+    def __init__(self, limits, depth):
+        self.limits = limits
+        self.depth = depth
+        self.faulty_positions = {}  # By request id.
+        self.steps = []
+        self.queue = deque()
+        self.requests = {}
+        self._tokens = {}
+        self._slots = {}
+
+    def submit(self, step):
+        assert len(self.queue) < self.depth
+        assert step.chunks or step.released
+        assert sum(len(chunk.token_ids) for chunk in step.chunks) <= self.limits.step_tokens
+        assert len({chunk.request_id for chunk in step.chunks}) == len(step.chunks)
+        self.queue.append(step)
+        self.steps.append(step)
+        for chunk in step.chunks:
+            self._check_writes_are_private(chunk)
+
+    def collect(self):
+        step = self.queue.popleft()
+        for request_id in step.released:
+            del self.requests[request_id]
+        for request in step.admitted:
+            assert request.id not in self.requests
+            self.requests[request.id] = request
+            self._tokens[request.id] = request.prompt + request.output
+        assert len(self.requests) <= self.limits.max_sequences
+        return [self._compute(chunk) for chunk in step.chunks]
+
+    def _check_writes_are_private(self, chunk):
+        """Catches a block that is freed or published before its step returns, which running in order would hide."""
+        for other in (other for step in self.queue for other in step.chunks if other.request_id != chunk.request_id):
+            assert self._written(chunk).isdisjoint(other.blocks)
+            assert self._written(other).isdisjoint(chunk.blocks)
+
+    def _written(self, chunk):
+        return set(chunk.blocks[chunk.start // self.limits.block_size :])
+
+    def _slot(self, chunk, position):
+        index, offset = divmod(position, self.limits.block_size)
+        assert 0 <= chunk.blocks[index] < self.limits.cache_blocks
+        return chunk.blocks[index], offset
+
+    def _compute(self, chunk):
+        request, tokens = self.requests[chunk.request_id], self._tokens[chunk.request_id]
+        stop = chunk.start + len(chunk.token_ids)
+        assert chunk.token_ids and chunk.token_ids == tokens[chunk.start : stop]
+        assert chunk.samples == (stop == len(tokens) and request.sampling.max_tokens > 0)
+        assert self.limits.chunked_prefill or stop == len(tokens)
+        assert chunk.scored == (0, 0) or chunk.start <= chunk.scored[0] < chunk.scored[1] <= stop
+
+        is_faulty = chunk.start <= self.faulty_positions.get(request.id, -1) < stop
+        context = [self._slots[self._slot(chunk, position)] for position in range(chunk.start)]
+        for token in chunk.token_ids:
+            slot = self._slot(chunk, len(context))
+            context.append(None if is_faulty else digest(request, context, token))
+            self._slots[slot] = context[-1]
+        if is_faulty:
+            return ChunkResult(fault=Fault("simulated"))
+
+        scores = [score(context[: position + 1], request.prompt[position + 1]) for position in range(*chunk.scored)]
+        if not chunk.samples:
+            return ChunkResult(prompt_logprobs=scores)
+        tokens.append(choose(request, context))
+        logprobs = None if request.sampling.logprobs is None else score(context, tokens[-1])
+        return ChunkResult(token_id=tokens[-1], logprobs=logprobs, prompt_logprobs=scores)
+
+
+class Simulation:
+    """An engine on a simulated runner, with all that it has reported."""
+
+    def __init__(self, depth=1, **limits):
+        self.limits = make_limits(**limits)
+        self.runner = SimulatedRunner(self.limits, depth)
+        self.engine = Engine(self.limits, self.runner)
+        self.outputs = {}
+        self.load = None
+
+    def accept(self, *commands):
+        for command in commands:
+            self.engine.accept(command)
+
+    def step(self, times=1):
+        for _ in range(times):
+            report = self.engine.step()
+            self.load = report.load
+            for output in report.outputs:
+                earlier = self.outputs.setdefault(output.request_id, [])
+                assert not earlier or earlier[-1].finish is None
+                assert not earlier or not (output.prompt_logprobs or output.cached_tokens or output.queued_seconds)
+                earlier.append(output)
+
+    def run(self, *commands):
+        """Steps until the engine is idle, and checks that nothing is left behind."""
+        self.accept(*commands)
+        for _ in range(20_000):
+            if not self.engine.busy:
+                break
+            self.step()
+        assert not self.engine.busy
+        assert not self.runner.requests and not self.runner.queue
+        self.step()
+        assert (self.load.running, self.load.waiting, self.load.cache_usage, self.load.step_tokens) == (0, 0, 0, 0)
+
+    def answer(self, request_id):
+        answer = Answer()
+        for output in self.outputs.get(request_id, []):
+            answer.token_ids += output.token_ids
+            answer.logprobs += output.logprobs
+            answer.prompt_logprobs += output.prompt_logprobs
+            answer.finish = output.finish
+        return answer
+
+    def cached_tokens(self, request_id):
+        return self.outputs[request_id][0].cached_tokens
+
+    def chunk_sizes(self):
+        """For each step that computed something, its tokens by request."""
+        steps = (step for step in self.runner.steps if step.chunks)
+        return [{chunk.request_id: len(chunk.token_ids) for chunk in step.chunks} for step in steps]
+
+    def admissions(self):
+        return [request.id for step in self.runner.steps for request in step.admitted]

@@ -1,0 +1,103 @@
+"""Whatever else is going on, a request gets the answer that it would get alone, and nothing is left behind."""
+
+import random
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from nybble.core.messages import Cancel
+from tests.engine.simulation import VOCABULARY, Simulation, answer_alone, make_request
+
+CONTEXT = 96
+SEEDS = range(80)
+
+
+def random_simulation(rng, depth):
+    block_size = rng.choice([1, 2, 3, 4, 8, 16])
+    chunked_prefill = rng.random() < 0.8
+    return Simulation(
+        depth,
+        context_length=CONTEXT,
+        block_size=block_size,
+        cache_blocks=-(-rng.choice([1, 1, 1, 2, 8]) * CONTEXT // block_size),
+        step_tokens=rng.choice([1, 2, 3, 7, 16, 50]) if chunked_prefill else CONTEXT,
+        max_sequences=rng.choice([1, 3, 8, 8, 8]),
+        chunked_prefill=chunked_prefill,
+        prefix_caching=rng.random() < 0.8,
+        by_priority=rng.random() < 0.5,
+    )
+
+
+def random_tokens(rng, most):
+    return rng.choices(range(VOCABULARY), k=rng.randint(1, most))
+
+
+def random_request(rng, request_id, histories):
+    """Prompts repeat, cut short and continue earlier conversations, so that there is much to share."""
+    history = rng.choice(histories)
+    prompt = rng.choice([history, history[: rng.randint(1, len(history))], random_tokens(rng, 6)])
+    prompt = (prompt + rng.choice([[], random_tokens(rng, 8)]))[:CONTEXT]
+    room = CONTEXT - len(prompt)
+    request = make_request(
+        request_id,
+        prompt,
+        rng.choice([0, rng.randint(0, room), rng.randint(0, room), room]),
+        priority=rng.randint(-1, 1),
+        cache_salt=rng.choice(["", "", "", "pepper"]),
+        seed=rng.randrange(2),
+        stop_token_ids=rng.choice([[], [], [], [0]]),
+        end_token_ids=[1],
+        ignore_eos=rng.random() < 0.8,
+        logprobs=rng.choice([None, 0]),
+        prompt_logprobs=rng.choice([None, None, 0]),
+    )
+    answer = answer_alone(request).token_ids
+    histories.append(prompt + answer[:12])
+    if answer and rng.random() < 0.15:
+        return replace(request, output=answer[: rng.randrange(len(answer))])
+    return request
+
+
+def run_traffic(seed, depth):
+    """Returns a count of the events that make the run worth having."""
+    rng = random.Random(f"{seed} {depth}")
+    simulation = random_simulation(rng, depth)
+    histories = [random_tokens(rng, 24)]
+    requests = [random_request(rng, request_id, histories) for request_id in range(16)]
+    cancelled = {}
+    for request in requests:
+        if rng.random() < 0.1:
+            simulation.runner.faulty_positions[request.id] = rng.randrange(len(request.prompt) + 4)
+        simulation.accept(request)
+        simulation.step(rng.choice([0, 0, 1, 2, 5, 30]))
+        if rng.random() < 0.25:
+            victim = rng.randint(max(0, request.id - 4), request.id)
+            simulation.accept(Cancel(victim))
+            cancelled[victim] = simulation.answer(victim)
+    simulation.run()
+
+    events = Counter(preemptions=simulation.load.preemptions, hits=simulation.load.prefix_hit_tokens)
+    for request in requests:
+        answer, alone = simulation.answer(request.id), answer_alone(request)
+        events[answer.finish or "cancelled"] += 1
+        assert answer == cancelled.get(request.id, answer)
+        if answer.finish in ("stop", "length"):
+            assert answer == alone
+        else:
+            assert request.id in (simulation.runner.faulty_positions if answer.finish else cancelled)
+            assert answer.token_ids == alone.token_ids[: len(answer.token_ids)]
+    return events
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_every_request_gets_the_answer_it_would_get_alone(depth):
+    events = Counter()
+    for seed in SEEDS:
+        try:
+            events += run_traffic(seed, depth)
+        except Exception as error:
+            error.add_note(f"Reproduce with run_traffic({seed}, {depth})")
+            raise
+    for event in ("preemptions", "hits", "stop", "length", "error", "cancelled"):
+        assert events[event] >= 50, events
