@@ -1,0 +1,1 @@
+"""`nybble bench`: measures the speed of any OpenAI-compatible server from outside."""

@@ -1,0 +1,72 @@
+"""The flags of `nybble bench`. Every command builds this parser, so httpx and rich are imported late."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from nybble.bench import workloads
+from nybble.bench.workloads import Workload
+from nybble.core.errors import NybbleError
+
+DEFAULT_WORKLOADS = ("decode", "prefill", "crowd")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "urls", nargs="+", metavar="URL", help="An OpenAI-compatible server; more are compared with the first"
+    )
+    parser.add_argument(
+        "--workload",
+        nargs="+",
+        action="extend",
+        choices=[workload.name for workload in workloads.NAMED],
+        help=f"What to run (default: {' '.join(DEFAULT_WORKLOADS)})",
+    )
+    parser.add_argument("--model", help="The model to ask for (default: each server's first)")
+    parser.add_argument("--api-key", help="A bearer token, sent to every server")
+    parser.add_argument("--repeat", type=_count, default=3, metavar="N", help="Rounds of each workload (default: 3)")
+    parser.add_argument(
+        "--token-ids",
+        nargs=2,
+        type=int,
+        default=(1000, 30000),
+        metavar=("FROM", "TO"),
+        help="Prompts are drawn from these ids, without TO (default: 1000 30000)",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON instead of a table")
+
+    custom = parser.add_argument_group("custom workload", "Any of these replaces the default workloads.")
+    custom.add_argument("--input-len", type=_count, metavar="N", help="Tokens in each prompt (default: 128)")
+    custom.add_argument("--output-len", type=_count, metavar="N", help="Tokens in each answer (default: 128)")
+    custom.add_argument("--concurrency", type=_count, metavar="N", help="Streams at once (default: 1)")
+    custom.add_argument("--num-prompts", type=_count, metavar="N", help="Prompts in a round (default: one per stream)")
+
+
+def run(args: Namespace) -> int:
+    from nybble.bench import client, report, rounds
+
+    token_ids = range(*args.token_ids)
+    if not 0 <= token_ids.start < token_ids.stop:
+        raise NybbleError(f"--token-ids needs 0 <= FROM < TO, but got {token_ids.start} and {token_ids.stop}.")
+    with client.connect(args.api_key) as http:
+        servers = [client.Server(http, url, args.model) for url in args.urls]
+        for server in servers:
+            rounds.run_round(server, workloads.WARM_UP, token_ids)
+        results = [rounds.measure(servers, workload, token_ids, args.repeat) for workload in _chosen_workloads(args)]
+    if args.json:
+        report.print_json(results)
+    else:
+        report.print_table(results)
+    return 0
+
+
+def _chosen_workloads(args: Namespace) -> list[Workload]:
+    flags = ("input_len", "output_len", "concurrency", "num_prompts")
+    shape = {flag: getattr(args, flag) for flag in flags if getattr(args, flag)}
+    names = args.workload or (() if shape else DEFAULT_WORKLOADS)
+    named = [workload for workload in workloads.NAMED if workload.name in names]
+    return [*named, workloads.custom(**shape)] if shape else named
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
