@@ -72,3 +72,14 @@ def test_scoring_a_prompt_skips_the_cache_but_feeds_it():
         simulation.run(request)
     assert [simulation.cached_tokens(request_id) for request_id in range(3)] == [0, 0, 8]
     assert simulation.answer(1) == answer_alone(requests[1])
+
+
+def test_nobody_waits_for_a_block_that_was_published_and_then_lost():
+    simulation = Simulation(cache_blocks=12, context_length=48)
+    simulation.accept(make_request(0, range(8), 9))
+    # The second request's copy of the last block replaces the first's, and the third evicts that copy.
+    for request_id, prompt in enumerate([range(8), [9] * 32, [*range(8), 99]], 1):
+        simulation.step(2)
+        simulation.accept(make_request(request_id, prompt, 1))
+    simulation.step()
+    assert (simulation.cached_tokens(3), simulation.answer(0).finish) == (4, None)

@@ -44,6 +44,7 @@ class Scheduler:
         self._running = Line()  # These hold blocks, and the runner knows them.
         self._released: list[int] = []  # The runner has yet to hear that these left.
         self._in_flight: deque[Batch] = deque()
+        self._did_not_fit: Generation | None = None  # Spares a long prefix being looked up again in every step.
         self._preemptions = 0
         self._queried_tokens = 0
         self._hit_tokens = 0
@@ -95,7 +96,7 @@ class Scheduler:
         for (generation, chunk), result in zip(self._in_flight.popleft(), results, strict=True):
             generation.computed += len(chunk.token_ids)
             if generation.has_ended:
-                self._free_once_landed(generation)
+                self._free_unless_in_flight(generation)
             elif output := generation.absorb(result):
                 outputs.append(output)
                 if output.finish:
@@ -133,12 +134,15 @@ class Scheduler:
         admitted = []
         while self._waiting and budget and len(self._running) < self._limits.max_sequences:
             generation = self._waiting[0]
+            if generation is self._did_not_fit:
+                break
             prefix = generation.find_prefix()
             if any(other.cache.will_extend(prefix) for other in self._running):
                 break  # Waiting for a block is cheaper than computing it twice.
             if not self._limits.chunked_prefill and len(generation.tokens) - prefix.length > budget:
                 break
             if self._blocks_wanted([*self._running, generation]) - prefix.held_blocks > self._pool.available:
+                self._did_not_fit = generation
                 break
             if self._limits.prefix_caching and not generation.has_started:
                 self._queried_tokens += len(generation.tokens)
@@ -158,9 +162,9 @@ class Scheduler:
     def _stop_running(self, generation: Generation) -> None:
         self._running.leave(generation)
         self._released.append(generation.request.id)
-        self._free_once_landed(generation)
+        self._free_unless_in_flight(generation)
 
-    @staticmethod
-    def _free_once_landed(generation: Generation) -> None:
+    def _free_unless_in_flight(self, generation: Generation) -> None:
         if not generation.in_flight:
             generation.cache.release()
+            self._did_not_fit = None
