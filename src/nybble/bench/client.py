@@ -42,7 +42,7 @@ class Event(Struct):
 
 def connect(api_key: str | None) -> httpx.Client:
     return httpx.Client(
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else None,
         timeout=httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
         # A connection that sat idle through another server's turn may be closing just as it is used again.
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
