@@ -1,1 +1,32 @@
 """Nybble: an inference server and library for 4-bit and 8-bit language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nybble.core.errors import EngineError, NybbleError, RequestError, StartupError
+    from nybble.frontend.logprobs import Logprob
+    from nybble.frontend.options import SamplingParams
+    from nybble.llm import LLM, CompletionOutput, RequestOutput
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineError",
+    "Logprob",
+    "NybbleError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports a public name on first use, since ranks and `nybble --help` import this package too."""
+    if name in __all__:
+        for home in ("nybble.core.errors", "nybble.frontend.options", "nybble.llm"):
+            if hasattr(module := import_module(home), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'nybble' has no attribute {name!r}")

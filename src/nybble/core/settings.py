@@ -1,8 +1,11 @@
 """Every option of the engine and the server. Flags, their help and the Python API's keywords all come from here."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, ValidationError, convert, field
+
+from nybble.core.errors import StartupError
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 ByteCount = Annotated[int, Meta(ge=1, le=2**62)]
@@ -89,3 +92,13 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         Literal["critical", "error", "warning", "info", "debug", "trace"], _help("The HTTP server's log level")
     ] = "warning"
     disable_log_stats: Annotated[bool, _help("Leave out the periodic line about load and throughput")] = False
+
+
+def make_settings(options: Mapping[str, Any]) -> Settings:
+    """Checks the keywords of `LLM`, or the flags of `nybble serve`."""
+    if options.get("max_model_len") in ("auto", -1):
+        options = {**options, "max_model_len": None}
+    try:
+        return convert(options, Settings)
+    except ValidationError as error:
+        raise StartupError(f"Invalid option: {error}. `nybble serve --help` lists the options.") from None

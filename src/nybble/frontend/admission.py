@@ -1,0 +1,179 @@
+"""The gate to the engine: prompts and options become choices, with every default resolved and every value checked."""
+
+import itertools
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from nybble.core.errors import RequestError
+from nybble.core.messages import Request, Sampling
+from nybble.core.plan import Plan
+from nybble.core.settings import Settings
+from nybble.frontend.assets import Assets
+from nybble.frontend.choice import Choice
+from nybble.frontend.defaults import SAMPLING_FIELDS
+from nybble.frontend.options import COMPLETION_TOKENS, Options
+
+GREEDY_BELOW = 1e-5
+LARGEST_BIAS = 100.0
+LARGEST_REPETITION_PENALTY = 1e10  # Logits scaled by more, or by less than its inverse, could overflow float32.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | list[int]
+    add_special_tokens: bool = True
+    field: str = "prompt"  # What errors call it.
+
+
+class Frontend:
+    """Raises RequestError for all that the engine could not do. Its methods may be called from any thread."""
+
+    def __init__(self, assets: Assets, settings: Settings, plan: Plan) -> None:
+        self.tokenizer = assets.tokenizer
+        self.template = assets.template
+        self.context_length = plan.limits.context_length
+        self.completion_tokens = assets.defaults.max_tokens or COMPLETION_TOKENS
+        self._defaults = assets.defaults
+        self._vocabulary_size = plan.vocabulary_size
+        self._max_logprobs = plan.vocabulary_size if settings.max_logprobs == -1 else settings.max_logprobs
+        end_tokens = assets.defaults.end_token_ids | assets.tokenizer.end_token_ids
+        self._end_token_ids = sorted(token for token in end_tokens if 0 <= token < plan.vocabulary_size)
+        self._request_ids = itertools.count()
+        self._seeds = random.Random(settings.seed)
+
+    def admit(self, prompts: Sequence[Prompt], options: Options) -> list[Choice]:
+        """Returns `options.n` choices for each prompt, in order. Each is one request to the engine."""
+        common = self._sampling(options)
+        choices: list[Choice] = []
+        for prompt in prompts:
+            token_ids, text = self._read(prompt, options)
+            max_tokens = min(common.max_tokens, self.context_length - len(token_ids))
+            sampling = replace(common, max_tokens=max_tokens, min_tokens=min(common.min_tokens, max_tokens))
+            seed = self._seeds.getrandbits(64) if options.seed is None or options.seed == -1 else options.seed
+            for copy in range(options.n):
+                request = Request(
+                    id=next(self._request_ids),
+                    prompt=token_ids,
+                    sampling=replace(sampling, seed=(seed + copy) % 2**64),
+                    priority=options.priority,
+                    cache_salt=options.cache_salt,
+                )
+                choices.append(Choice(len(choices), request, text, options, self.tokenizer))
+        return choices
+
+    def in_vocabulary(self, token_ids: Collection[int], field: str) -> list[int]:
+        size = self._vocabulary_size
+        for token in token_ids:
+            if not 0 <= token < size:
+                raise RequestError(f"`{field}` has the token id {token}; this model's are 0 to {size - 1}.", field)
+        return list(token_ids)
+
+    def _read(self, prompt: Prompt, options: Options) -> tuple[list[int], str | None]:
+        """The prompt's tokens, and its text if they still spell it."""
+        content, field = prompt.content, prompt.field
+        room = self.context_length - (0 if options.max_tokens == 0 else 1)
+        keep = self._tokens_to_keep(options)
+        text = None
+        if isinstance(content, str):
+            text = content
+            self.tokenizer.require(field)
+            if keep is None and len(text) > room and len(text) > room * self.tokenizer.longest_token:
+                raise self._too_long(f"{len(text)} characters, more than that many tokens can spell", field)
+            content = self.tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens, field=field)
+        if not content or text == "":
+            raise RequestError(f"`{field}` is empty. The model needs at least one token to continue.", field)
+        if keep is not None and len(content) > keep:
+            content, text = content[-keep:], None
+        if len(content) > room:
+            raise self._too_long(f"{len(content)} tokens, which leaves none for the output", field)
+        return self.in_vocabulary(content, field), text
+
+    def _tokens_to_keep(self, options: Options) -> int | None:
+        keep = options.truncate_prompt_tokens
+        if keep == 0:
+            raise RequestError("`truncate_prompt_tokens` must be at least 1, or -1.", "truncate_prompt_tokens")
+        if keep == -1:
+            return max(1, self.context_length - (1 if options.max_tokens is None else options.max_tokens))
+        return keep
+
+    def _too_long(self, size: str, field: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.context_length} tokens, but the prompt has {size}. "
+            "Shorten it, or set `truncate_prompt_tokens`.",
+            field,
+        )
+
+    def _sampling(self, options: Options) -> Sampling:
+        """What all the choices of a call share."""
+        if options.stop:
+            self.tokenizer.require("stop")
+            if not options.detokenize:
+                raise RequestError("`stop` matches text, so `detokenize` must be true.", "stop")
+        self.in_vocabulary(options.logit_bias, "logit_bias")
+        allowed = options.allowed_token_ids
+        return Sampling(
+            **self._distribution(options),
+            logit_bias={token: _clamp(bias, -LARGEST_BIAS, LARGEST_BIAS) for token, bias in options.logit_bias.items()},
+            allowed_token_ids=allowed and self.in_vocabulary(set(allowed), "allowed_token_ids"),
+            bad_words=self._bad_words(options.bad_words),
+            max_tokens=self._max_tokens(options),
+            min_tokens=options.min_tokens,
+            stop_token_ids=self.in_vocabulary(set(options.stop_token_ids), "stop_token_ids"),
+            end_token_ids=self._end_token_ids,
+            ignore_eos=options.ignore_eos,
+            logprobs=self.logprob_count(options.logprobs, "logprobs"),
+            prompt_logprobs=self.logprob_count(options.prompt_logprobs, "prompt_logprobs"),
+        )
+
+    def _distribution(self, options: Options) -> dict[str, Any]:
+        """The request overrides the model's generation config, which overrides the engine's defaults."""
+        asked = {name: value for name in SAMPLING_FIELDS if (value := getattr(options, name)) is not None}
+        values = {"temperature": 1.0, "top_k": 0, "repetition_penalty": 1.0} | self._defaults.sampling | asked
+        if values["temperature"] < GREEDY_BELOW:
+            if options.n > 1:
+                raise RequestError("`n` must be 1 at temperature 0, where all choices would be the same.", "n")
+            values["temperature"] = 0.0
+        if not 0 < values["top_k"] < self._vocabulary_size:
+            values["top_k"] = 0
+        largest = LARGEST_REPETITION_PENALTY
+        return values | {"repetition_penalty": _clamp(values["repetition_penalty"], 1 / largest, largest)}
+
+    def _max_tokens(self, options: Options) -> int:
+        limit = options.max_tokens
+        for field, count in (("max_tokens", limit or 0), ("min_tokens", options.min_tokens)):
+            if count > self.context_length:
+                raise RequestError(
+                    f"This model's maximum context length is {self.context_length} tokens, but `{field}` is {count}. "
+                    "Ask for fewer.",
+                    field,
+                )
+        if limit is None:
+            limit = max(self._defaults.max_tokens or self.context_length, options.min_tokens)
+        if options.min_tokens > limit:
+            raise RequestError(f"`min_tokens` is {options.min_tokens}, but `max_tokens` only {limit}.", "min_tokens")
+        return min(limit, self._defaults.max_tokens_cap or limit)
+
+    def _bad_words(self, words: list[str]) -> list[list[int]]:
+        """A word has other tokens after a space, so both spellings are banned."""
+        spellings = {space + (word.lstrip(" ") or word) for word in words for space in ("", " ")}
+        encoded = {tuple(self.tokenizer.encode(s, add_special_tokens=False, field="bad_words")) for s in spellings}
+        return [self.in_vocabulary(tokens, "bad_words") for tokens in sorted(encoded) if tokens]
+
+    def logprob_count(self, asked: int | None, field: str) -> int | None:
+        if asked is None:
+            return None
+        count = self._vocabulary_size if asked == -1 else asked
+        if count > self._max_logprobs:
+            raise RequestError(
+                f"`{field}` asks for {count} logprobs a token; the limit is {self._max_logprobs} (--max-logprobs).",
+                field,
+            )
+        return min(count, self._vocabulary_size)
+
+
+def _clamp(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)

@@ -1,0 +1,144 @@
+"""A conversation, and the template that turns it into the model's prompt."""
+
+import inspect
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import jinja2
+import msgspec
+from msgspec import Meta, Struct
+
+from nybble.core.errors import RequestError, StartupError
+from nybble.core.settings import Settings
+from nybble.frontend.tokenizer import Tokenizer
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+
+
+class Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct, kw_only=True):
+    id: str | None = None
+    type: str = "function"
+    function: Function
+
+
+class Message(Struct, omit_defaults=True):
+    role: Annotated[str, Meta(min_length=1)]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @property
+    def text(self) -> str:
+        if self.content is None and self.role != "assistant":
+            raise RequestError(f"A message from {self.role!r} has no `content`.", "messages")
+        if not isinstance(self.content, list):
+            return self.content or ""
+        for part in self.content:
+            if part.type != "text":
+                raise RequestError(f"Content parts of type {part.type!r} are not supported: send text.", "messages")
+            if part.text is None:
+                raise RequestError("A content part of type 'text' has no `text`.", "messages")
+        return "\n".join(part.text or "" for part in self.content)
+
+
+class Conversation(Struct, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=2**16)]
+    tools: list[dict[str, Any]] = []
+    documents: list[dict[str, Any]] = []
+    add_generation_prompt: bool | None = None  # Unset, it is true unless the last message is to be continued.
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: bool | None = None  # This and the next are template variables too.
+    reasoning_effort: str | None = None
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, source: str | None, variables: dict[str, Any]) -> None:
+        """With no `source`, the tokenizer's own template is used."""
+        self._tokenizer = tokenizer
+        self._source = source
+        self._variables = variables
+
+    def render(self, conversation: Conversation, source: str | None = None) -> str:
+        pretrained = self._tokenizer.require("messages")
+        source = source or self._source
+        if not (source or pretrained.chat_template):
+            raise RequestError(
+                "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
+            )
+        if conversation.add_generation_prompt and conversation.continue_final_message:
+            raise RequestError(
+                "`add_generation_prompt` and `continue_final_message` cannot both be true.", "continue_final_message"
+            )
+        knows_developer = "developer" in str(source or pretrained.chat_template)
+        messages = [_for_template(message, knows_developer) for message in conversation.messages]
+        variables = self._variables_for(conversation, pretrained)
+        opens_a_reply = conversation.add_generation_prompt is not False and not conversation.continue_final_message
+        try:
+            text: str = pretrained.apply_chat_template(
+                messages,
+                tools=conversation.tools or None,
+                documents=conversation.documents or None,
+                chat_template=source,
+                add_generation_prompt=opens_a_reply,
+                continue_final_message=conversation.continue_final_message,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and odd messages can make it raise anything.
+            cause = error.message if isinstance(error, jinja2.TemplateError) else type(error).__name__
+            raise RequestError(f"The chat template cannot render these messages: {cause}", "messages") from error
+        return text
+
+    def _variables_for(self, conversation: Conversation, pretrained: Any) -> dict[str, Any]:
+        named = {"enable_thinking": conversation.enable_thinking, "reasoning_effort": conversation.reasoning_effort}
+        variables = self._variables | {name: value for name, value in named.items() if value is not None}
+        variables |= conversation.chat_template_kwargs
+        # transformers takes variables beside its own arguments, one of which is the template itself.
+        if reserved := variables.keys() & {"messages", *inspect.signature(pretrained.apply_chat_template).parameters}:
+            raise RequestError(f"`chat_template_kwargs` cannot set `{min(reserved)}`.", "chat_template_kwargs")
+        return variables
+
+
+def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
+    plain: dict[str, Any] = msgspec.to_builtins(message) | {"content": message.text}
+    if message.role == "developer" and not knows_developer:
+        plain["role"] = "system"
+    for call in plain.get("tool_calls", []):
+        # OpenAI's arguments are JSON text, but templates expect the object.
+        if isinstance(arguments := call["function"]["arguments"] or "{}", str):
+            with suppress(msgspec.DecodeError, RecursionError):
+                call["function"]["arguments"] = msgspec.json.decode(arguments)
+    return plain
+
+
+def load_chat_template(settings: Settings, tokenizer: Tokenizer) -> ChatTemplate:
+    source = settings.chat_template
+    if source is not None and "{{" not in source and "{%" not in source:
+        try:
+            source = Path(source).read_text(encoding="utf-8")
+        except (OSError, ValueError) as error:
+            raise StartupError(f"--chat-template takes Jinja text or a readable file of it: {error}") from None
+    template = ChatTemplate(tokenizer, source, settings.default_chat_template_kwargs)
+    try:
+        template.render(Conversation(messages=[Message("user", "Hello")]))  # Compiles it before the first request.
+    except RequestError as error:
+        # A sound template may refuse this conversation, and a model may have none. Only a bad flag stops the start.
+        if source is not None and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
+            raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__.message}") from None
+        if error.field == "chat_template_kwargs":
+            raise StartupError(f"Invalid --default-chat-template-kwargs: {error}") from None
+    return template

@@ -1,0 +1,98 @@
+"""One choice being generated: the engine's outputs go in, and what the caller should see comes out."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nybble.core.errors import EngineError, NybbleError, RequestError
+from nybble.core.messages import Output, Request, TokenLogprobs
+from nybble.frontend.detokenizer import Detokenizer
+from nybble.frontend.options import Options
+from nybble.frontend.stops import StopScanner
+from nybble.frontend.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Delta(Struct, kw_only=True):
+    """What was added to one choice. Every API is a spelling of these, and a whole reply is their `join`."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprobs] = []
+
+    is_first: bool = False  # Only the first delta has the next three.
+    prompt_logprobs: list[TokenLogprobs] = []
+    cached_tokens: int = 0
+    queued_seconds: float = 0.0
+
+    finish_reason: FinishReason | None = None  # Only the last has this and the next two.
+    stop_reason: str | int | None = None
+    error: NybbleError | None = None
+
+
+def join(deltas: Sequence[Delta]) -> Delta:
+    return replace(
+        deltas[0],
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=[scores for delta in deltas for scores in delta.logprobs],
+        finish_reason=deltas[-1].finish_reason,
+        stop_reason=deltas[-1].stop_reason,
+    )
+
+
+class Choice:
+    """`index` counts through a call's prompts and, within each, through its `n` choices."""
+
+    def __init__(
+        self, index: int, request: Request, prompt_text: str | None, options: Options, tokenizer: Tokenizer
+    ) -> None:
+        self.index = index
+        self.request = request
+        self.prompt_text = prompt_text  # None if the prompt came as ids, or was truncated.
+        self.options = options
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens)
+        self._stops = StopScanner(options.stop_strings, keep_stop=options.include_stop_str_in_output)
+        self._generated = 0
+
+    @property
+    def leads_its_prompt(self) -> bool:
+        """A prompt is counted once, with the first of its choices."""
+        return self.index % self.options.n == 0
+
+    def advance(self, output: Output) -> Delta:
+        if fault := output.fault:
+            error = RequestError(fault.message) if fault.callers else EngineError(fault.message)
+            return Delta(index=self.index, finish_reason="error", error=error)
+        delta = Delta(
+            index=self.index,
+            is_first=self._generated == 0,
+            prompt_logprobs=output.prompt_logprobs,
+            cached_tokens=output.cached_tokens,
+            queued_seconds=output.queued_seconds,
+            finish_reason=output.finish,
+        )
+        for count, token in enumerate(output.token_ids, start=1):
+            self._generated += 1
+            delta.token_ids.append(token)
+            is_stop_token = output.finish == "stop" and count == len(output.token_ids)
+            if is_stop_token:
+                delta.stop_reason = self._stop_token_reason(token)
+            if self.options.detokenize and (not is_stop_token or self.options.include_stop_str_in_output):
+                may_stop = self._generated > self.request.sampling.min_tokens
+                delta.text += self._stops.add(self._detokenizer.add(token), may_stop=may_stop)
+            if self._stops.found:
+                delta.finish_reason, delta.stop_reason = "stop", self._stops.found
+                break
+        delta.logprobs = output.logprobs[: len(delta.token_ids)]
+        if output.finish and not self._stops.found:
+            delta.text += self._stops.flush() + self._detokenizer.flush()
+        return delta
+
+    def _stop_token_reason(self, token: int) -> int | None:
+        sampling = self.request.sampling
+        return None if token in sampling.end_token_ids and not sampling.ignore_eos else token

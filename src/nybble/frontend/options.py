@@ -1,0 +1,70 @@
+"""What a caller may ask of a generation, with the range of each value. HTTP bodies and SamplingParams extend this."""
+
+import sys
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+
+from nybble.frontend.checks import checked
+
+INT32_MAX = 2**31 - 1
+COMPLETION_TOKENS = 16  # OpenAI's and vLLM's default length for a plain completion.
+
+# Every float has bounds, since they are what refuses NaN and infinity.
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TokenCount = Annotated[int, Meta(ge=0, le=INT32_MAX)]
+CountOrAll = Annotated[int, Meta(ge=-1, le=INT32_MAX)]
+Phrase = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Options(Struct, kw_only=True):
+    """A sampling field that is None takes the model's generation config, or else is off."""
+
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    logit_bias: dict[int, Finite] = {}
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[Phrase], Meta(max_length=1024)] = []
+
+    max_tokens: TokenCount | None = None
+    min_tokens: TokenCount = 0
+    stop: Phrase | Annotated[list[Phrase], Meta(max_length=64)] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+
+    logprobs: CountOrAll | None = None
+    prompt_logprobs: CountOrAll | None = None
+    detokenize: bool = True
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # No effect, as in vLLM with a fast tokenizer: none are ever added.
+
+    truncate_prompt_tokens: CountOrAll | None = None
+    priority: Annotated[int, Meta(ge=-INT32_MAX, le=INT32_MAX)] = 0
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    def to_options(self, **changes: object) -> "Options":
+        """A checked copy of this class's own fields, whatever a subclass has added."""
+        return checked(asdict(self) | changes, Options)
+
+
+class SamplingParams(Options, kw_only=True):
+    """The options of `LLM.generate` and `LLM.chat`. `max_tokens=None` allows the rest of the context."""
+
+    max_tokens: TokenCount | None = COMPLETION_TOKENS
+
+    def __post_init__(self) -> None:
+        self.to_options()  # A bad value fails on the line that wrote it.

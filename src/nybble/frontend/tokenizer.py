@@ -1,0 +1,99 @@
+"""The model's tokenizer: text to ids, and each id to the bytes that it stands for."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nybble.core.errors import RequestError, StartupError
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+MAX_TEXT_CHARACTERS = 2**22  # Tokenizing takes over a hundred bytes of memory for each.
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer:
+    """Wraps a transformers tokenizer. Made from None, for a model that has none, it knows no token and refuses text."""
+
+    def __init__(self, pretrained: Any | None) -> None:
+        self._pretrained = pretrained
+        self._bytes: dict[int, bytes] = {}
+        self.special_ids: set[int] = set()
+        self.end_token_ids: set[int] = set()
+        if pretrained is not None:
+            self.special_ids = {id for id, token in pretrained.added_tokens_decoder.items() if token.special}
+            self.end_token_ids = {pretrained.eos_token_id} - {None}
+            self._anchor = self.encode("a", add_special_tokens=False, field="prompt")
+
+    def require(self, field: str) -> Any:
+        """The transformers tokenizer, for a `field` that cannot do without it."""
+        if self._pretrained is None:
+            raise RequestError(
+                f"`{field}` needs a tokenizer, and this model has none. Send token ids, or start with --tokenizer.",
+                field,
+            )
+        return self._pretrained
+
+    def encode(self, text: str, *, add_special_tokens: bool, field: str) -> list[int]:
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise RequestError(f"`{field}` has {len(text)} characters; the limit is {MAX_TEXT_CHARACTERS}.", field)
+        return list(self.require(field).encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def decode(self, token_ids: list[int]) -> str:
+        """A whole text, with its special tokens."""
+        if self._pretrained is None:
+            return ""
+        return str(self._pretrained.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self.require("prompt").get_vocab()))
+
+    def vocabulary_entry(self, token_id: int) -> str:
+        return str(self.require("tokens").convert_ids_to_tokens(token_id))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text: perhaps part of a character, and nothing if it is unknown."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = b"" if self._pretrained is None else self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def token_text(self, token_id: int) -> str:
+        """A name for the token in logprobs. Bytes that are no whole character are escaped, so names stay distinct."""
+        return self.token_bytes(token_id).decode(errors="backslashreplace") or f"token_id:{token_id}"
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        # SentencePiece drops the space before a text's first word, so the token is decoded after another.
+        text = self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
+        if REPLACEMENT not in text or REPLACEMENT in (entry := self.vocabulary_entry(token_id)):
+            return text.encode()
+        # Decoding lost part of a character, but the vocabulary spells its bytes out, in one of two ways.
+        if re.fullmatch("<0x[0-9A-F]{2}>", entry):
+            return bytes.fromhex(entry[3:5])
+        return bytes(map(_byte_level_value, entry))
+
+
+def _byte_level_value(letter: str) -> int:
+    """Byte-level BPE writes a printable byte as itself, and the others, in order, as the letters from U+0100 on."""
+    unprintable = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+    return ord(letter) if ord(letter) < 0x100 else unprintable[ord(letter) - 0x100]
+
+
+def load_tokenizer(folder: Path, *, required: bool) -> Tokenizer:
+    remedy = "Name a folder or hub model that has a tokenizer.json with --tokenizer."
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        if required:
+            raise StartupError(f"{folder} has no tokenizer. {remedy}")
+        return Tokenizer(None)
+
+    from transformers import AutoTokenizer  # Takes seconds, which a model with no tokenizer is spared.
+
+    try:
+        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        if not pretrained.is_fast:
+            raise ValueError(f"{type(pretrained).__name__} is not backed by the tokenizers library")
+        return Tokenizer(pretrained)
+    except Exception as error:  # For a damaged file, the tokenizers library raises nothing narrower.
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"Cannot read the tokenizer in {folder} ({cause}). {remedy}") from error

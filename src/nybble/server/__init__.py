@@ -1,0 +1,1 @@
+"""The HTTP server: each API is a thin adapter over the frontend's choices and deltas."""

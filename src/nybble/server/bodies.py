@@ -1,0 +1,73 @@
+"""What OpenAI's two generation APIs share: the fields of their bodies, and those that are refused."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from nybble.core.errors import RequestError
+from nybble.frontend.options import Options, TokenCount
+from nybble.server.wire import Json
+
+# Ignoring these would give an answer that only looks right. Each is listed with the values that ask for nothing.
+UNSUPPORTED: tuple[tuple[str, *tuple[object, ...]], ...] = (
+    ("response_format", {"type": "text"}),
+    ("structured_outputs", {}),
+    ("structural_tag",),
+    ("guided_json",),
+    ("guided_regex",),
+    ("guided_choice",),
+    ("guided_grammar",),
+    ("functions", []),
+    ("function_call", "none", "auto"),
+    ("tool_choice", "none", "auto"),
+    ("thinking_token_budget",),
+    ("use_beam_search", False),
+    ("logits_processors", []),
+    ("suffix", ""),
+    ("prompt_embeds",),
+    ("input_ids",),
+    ("chat_template",),
+    ("modalities", ["text"]),
+    ("audio",),
+    ("web_search_options",),
+    ("mm_processor_kwargs", {}),
+    ("media_io_kwargs", {}),
+)
+
+
+def refuse_unsupported(values: Json) -> None:
+    for name, *harmless in UNSUPPORTED:
+        if values.get(name) not in (None, *harmless):
+            raise RequestError(f"This server does not support `{name}` as given. Leave it out.", name)
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Options, kw_only=True):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: Annotated[str, Meta(max_length=256)] = ""
+    best_of: int | None = None
+    min_new_tokens: TokenCount = 0  # LMDeploy's name for min_tokens.
+
+    def options(self, *, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None) -> Options:
+        """Each API has its own way to say these three."""
+        if self.best_of not in (None, self.n):
+            raise RequestError("This server does not support a `best_of` other than `n`. Leave it out.", "best_of")
+        if max_tokens == 0 and not self.echo and prompt_logprobs is None:
+            raise RequestError(
+                "`max_tokens` must be at least 1, unless `echo` or `prompt_logprobs` is set.", "max_tokens"
+            )
+        return self.to_options(
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens or self.min_new_tokens,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+        )

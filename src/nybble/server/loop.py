@@ -1,0 +1,76 @@
+"""The event loop: HTTP and the engine's reports side by side, until a signal comes or the engine dies."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from nybble.core.errors import EngineError
+from nybble.core.settings import ServerSettings
+from nybble.server.dispatcher import Dispatcher
+from nybble.server.port import Port
+from nybble.server.service import Service
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 30
+STATS_SECONDS = 10
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, dispatcher: Dispatcher, greeting: str) -> None:
+        super().__init__(config)
+        self._dispatcher = dispatcher
+        self._greeting = greeting
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        log.info("%s", self._greeting)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM lets open requests finish for a while. Ctrl-C ends them now."""
+        self.should_exit = True
+        loop = asyncio.get_running_loop()
+        delay = DRAIN_SECONDS if sig == signal.SIGTERM else 0
+        reason = EngineError("The server is shutting down.")
+        loop.call_soon_threadsafe(loop.call_later, delay, self._dispatcher.stop, reason)
+
+
+def run_until_stopped(app: ASGIApp, service: Service, port: Port, settings: ServerSettings) -> None:
+    config = uvicorn.Config(
+        app,
+        log_level=settings.uvicorn_log_level,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=DRAIN_SECONDS + 5,
+    )
+    server = _Server(config, service.dispatcher, f"Serving {service.name} at {port.url}")
+    gc.freeze()  # Or each full collection would stall the streams while it walks every module that was imported.
+    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        runner.run(_serve(server, service.dispatcher, port, log_stats=not settings.disable_log_stats))
+
+
+async def _serve(server: _Server, dispatcher: Dispatcher, port: Port, *, log_stats: bool) -> None:
+    await dispatcher.connect()
+    reports = asyncio.create_task(dispatcher.relay_reports())
+    reports.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    tasks = [reports, *([asyncio.create_task(_log_stats(dispatcher))] if log_stats else [])]
+    try:
+        await server.serve([port.open()])
+        if reports.done():
+            reports.result()  # Raises what ended the engine.
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _log_stats(dispatcher: Dispatcher) -> None:
+    while True:
+        await asyncio.sleep(STATS_SECONDS)
+        if line := dispatcher.metrics.take_summary(STATS_SECONDS):
+            log.info("%s", line)

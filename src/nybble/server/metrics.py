@@ -1,0 +1,155 @@
+"""Prometheus series under vLLM's names. Tokens are counted as they go to clients, so they agree with `usage`."""
+
+import time
+from collections.abc import Sequence
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from nybble.core.messages import Load
+from nybble.core.plan import Limits
+from nybble.frontend.choice import Choice, Delta, FinishReason
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+
+
+class Metrics:
+    def __init__(self, model_name: str, limits: Limits) -> None:
+        self._registry = CollectorRegistry()
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._load = Load()
+        self._unlogged_prompt_tokens = self._unlogged_generated_tokens = 0
+
+        self._load_gauge("num_requests_running", "Choices in the running batch", "running")
+        self._load_gauge("num_requests_waiting", "Choices that wait to run", "waiting")
+        self._load_gauge("kv_cache_usage_perc", "The share of the cache in use, 0 to 1", "cache_usage")
+        self._load_gauge("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", "cache_usage")
+        self._gauge(
+            "cache_config_info",
+            "The cache's shape, in the labels",
+            block_size=str(limits.block_size),
+            num_gpu_blocks=str(limits.cache_blocks),
+            enable_prefix_caching=str(limits.prefix_caching),
+        ).set(1)
+
+        self._preemptions = self._counter("num_preemptions", "Times that a choice gave its cache back")
+        self._prefix_queries = self._counter("prefix_cache_queries", "Tokens looked up in the prefix cache")
+        self._prefix_hits = self._counter("prefix_cache_hits", "Tokens found in the prefix cache")
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens read")
+        self._generated_tokens = self._counter("generation_tokens", "Tokens generated")
+        finished = Counter(
+            "vllm:request_success", "Choices ended", [*self._labels, "finished_reason"], registry=self._registry
+        )
+        self.finished = {why: finished.labels(**self._labels, finished_reason=why) for why in get_args(FinishReason)}
+
+        self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token")
+        self.inter_token = self._histogram("inter_token_latency_seconds", "Between a choice's tokens")
+        self.per_token = self._histogram("request_time_per_output_token_seconds", "A choice's mean time between tokens")
+        self.end_to_end = self._histogram("e2e_request_latency_seconds", "From arrival to the last token")
+        self.queue = self._histogram("request_queue_time_seconds", "Waiting to run")
+        self.prefill = self._histogram("request_prefill_time_seconds", "From first running to the first token")
+        self.decode = self._histogram("request_decode_time_seconds", "From the first token to the last")
+        self.inference = self._histogram("request_inference_time_seconds", "From first running to the last token")
+
+        sizes = _one_two_five(max(limits.context_length, limits.step_tokens))
+        self.prompt_size = self._histogram("request_prompt_tokens", "A choice's prompt tokens", sizes)
+        self.output_size = self._histogram("request_generation_tokens", "A choice's generated tokens", sizes)
+        self.max_tokens = self._histogram("request_params_max_tokens", "A choice's max_tokens", sizes)
+        self._longest = self._histogram("request_max_num_generation_tokens", "A request's longest choice", sizes)
+        self._n = self._histogram("request_params_n", "A request's n", _one_two_five(128))
+        self._step_size = self._histogram("iteration_tokens_total", "Tokens in one step", sizes)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def record_load(self, load: Load) -> None:
+        before, self._load = self._load, load
+        self._preemptions.inc(load.preemptions - before.preemptions)
+        self._prefix_queries.inc(load.prefix_queried_tokens - before.prefix_queried_tokens)
+        self._prefix_hits.inc(load.prefix_hit_tokens - before.prefix_hit_tokens)
+        if load.step_tokens:
+            self._step_size.observe(load.step_tokens)
+
+    def record_prompt(self, tokens: int) -> None:
+        self._prompt_tokens.inc(tokens)
+        self._unlogged_prompt_tokens += tokens
+
+    def record_generated(self, tokens: int) -> None:
+        self._generated_tokens.inc(tokens)
+        self._unlogged_generated_tokens += tokens
+
+    def record_call(self, meters: Sequence["ChoiceMeter"]) -> None:
+        self._n.observe(meters[0].choice.options.n)
+        self._longest.observe(max(meter.tokens for meter in meters))
+
+    def take_summary(self, seconds: float) -> str | None:
+        """A log line about the `seconds` since the last call, or None if they were idle."""
+        prompt, generated, load = self._unlogged_prompt_tokens, self._unlogged_generated_tokens, self._load
+        self._unlogged_prompt_tokens = self._unlogged_generated_tokens = 0
+        if not (prompt or generated or load.running or load.waiting):
+            return None
+        return (
+            f"Prompt {prompt / seconds:.1f} tokens/s, output {generated / seconds:.1f} tokens/s; "
+            f"{load.running} running, {load.waiting} waiting; cache {load.cache_usage:.0%} full"
+        )
+
+    def _gauge(self, name: str, meaning: str, **more_labels: str) -> Gauge:
+        labels = self._labels | more_labels
+        return Gauge(f"vllm:{name}", meaning, labels, registry=self._registry).labels(**labels)
+
+    def _load_gauge(self, name: str, meaning: str, field: str) -> None:
+        self._gauge(name, meaning).set_function(lambda: getattr(self._load, field))
+
+    def _counter(self, name: str, meaning: str) -> Counter:
+        return Counter(f"vllm:{name}", meaning, self._labels, registry=self._registry).labels(**self._labels)
+
+    def _histogram(self, name: str, meaning: str, buckets: Sequence[float] = SECONDS) -> Histogram:
+        histogram = Histogram(f"vllm:{name}", meaning, self._labels, registry=self._registry, buckets=buckets)
+        return histogram.labels(**self._labels)
+
+
+class ChoiceMeter:
+    """Times one choice by its deltas."""
+
+    def __init__(self, metrics: Metrics, choice: Choice, arrival: float) -> None:
+        self.choice = choice
+        self.tokens = 0
+        self._metrics = metrics
+        self._arrival = arrival
+        self._scheduled = self._first = self._latest = time.monotonic()
+
+    def record(self, delta: Delta) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        if delta.is_first:
+            self._scheduled = min(now, self._scheduled + delta.queued_seconds)
+            self._first = now
+            metrics.first_token.observe(now - self._arrival)
+            metrics.queue.observe(delta.queued_seconds)
+            metrics.prefill.observe(now - self._scheduled)
+            if self.choice.leads_its_prompt:
+                metrics.record_prompt(len(self.choice.request.prompt))
+        elif delta.token_ids:
+            metrics.inter_token.observe(now - self._latest)
+        self._latest = now
+        self.tokens += len(delta.token_ids)
+        metrics.record_generated(len(delta.token_ids))
+        if delta.finish_reason:
+            metrics.finished[delta.finish_reason].inc()
+        if delta.finish_reason in ("stop", "length"):
+            self._record_completed(now)
+
+    def _record_completed(self, now: float) -> None:
+        metrics, request = self._metrics, self.choice.request
+        metrics.end_to_end.observe(now - self._arrival)
+        metrics.inference.observe(now - self._scheduled)
+        metrics.decode.observe(now - self._first)
+        if self.tokens > 1:
+            metrics.per_token.observe((now - self._first) / (self.tokens - 1))
+        metrics.prompt_size.observe(len(request.prompt))
+        metrics.output_size.observe(self.tokens)
+        metrics.max_tokens.observe(request.sampling.max_tokens)
+
+
+def _one_two_five(limit: int) -> list[int]:
+    """1, 2, 5, 10, 20, 50 and so on, up to `limit`."""
+    return [size for power in range(len(str(limit))) for lead in (1, 2, 5) if (size := lead * 10**power) <= limit]
