@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import (
@@ -13,7 +14,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import tqdm
 
 from nybble.checkpoint.shards import choose_shards, find_shards
 from nybble.core.errors import StartupError
@@ -26,17 +27,17 @@ HUB_ANSWER_SECONDS = 10
 
 def locate(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelFiles:
     """A folder with the configs, tokenizer, templates and index of `name`, which is a folder or a hub name."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return ModelFiles(str(path.absolute()))
-    if path.suffix.lower() == ".gguf":
-        raise StartupError(
-            f"{name} is a GGUF file, which is not read. Give the folder or hub name of the same model in safetensors: "
-            "float, AWQ, GPTQ or compressed-tensors."
-        )
-    if path.exists():
-        raise StartupError(f"{name} is a file. Give the folder that holds the whole model: {path.absolute().parent}")
-    with _explaining_hub_errors(name, revision):
+    with _explaining_errors(name, revision):
+        path = Path(name).expanduser()
+        if name and path.is_dir():  # An empty name, as from an unset variable, does not mean the working folder.
+            return ModelFiles(str(path.absolute()))
+        if path.suffix.lower() == ".gguf":
+            raise StartupError(
+                f"{name} is a GGUF file, which is not read. Give the folder or hub name of the same model in "
+                "safetensors: float, AWQ, GPTQ or compressed-tensors."
+            )
+        if path.is_file():
+            raise StartupError(f"{name} is a file. Give the folder that holds the model: {path.absolute().parent}")
         return ModelFiles(_fetch_small_files(name, revision, download_dir), name)
 
 
@@ -49,10 +50,17 @@ def fetch_weights(files: ModelFiles, download_dir: str | None) -> None:
         find_shards(folder)
         return
     commit = folder.name  # The cache names each snapshot after its commit.
-    with _explaining_hub_errors(files.repository, commit):
+    with _explaining_errors(files.repository, commit):
         on_hub = HfApi().list_repo_files(files.repository, revision=commit)
         shards = choose_shards(folder, on_hub, files.repository)
         snapshot_download(files.repository, revision=commit, cache_dir=download_dir, allow_patterns=shards)
+
+
+class _NoProgressBar(tqdm):
+    """Small files are checked at every start, which would draw a bar each time."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def _fetch_small_files(name: str, revision: str | None, download_dir: str | None) -> str:
@@ -71,12 +79,11 @@ def _fetch_small_files(name: str, revision: str | None, download_dir: str | None
         with suppress(FileNotFoundError):
             return str(snapshot(local_files_only=True))
         raise
-    with disable_progress_bars():
-        return str(snapshot())
+    return str(snapshot(tqdm_class=_NoProgressBar))
 
 
 @contextmanager
-def _explaining_hub_errors(name: str, revision: str | None) -> Iterator[None]:
+def _explaining_errors(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except StartupError:
@@ -100,6 +107,6 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
         )
     cause = str(error).partition("\n")[0] or type(error).__name__
     return (
-        f"{name} is not a folder, is not whole in the cache, and could not be downloaded ({cause}). "
-        "Check the name, the network and the disk, or give a local folder."
+        f"{name} is not a readable folder, is not whole in the cache, and could not be downloaded: "
+        f"{cause.rstrip('.')}. Check the name, the network and the disk, or give a local folder."
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from nybble.checkpoint.dummy import DummyCheckpoint
@@ -15,8 +16,8 @@ from nybble.core.errors import StartupError
 from nybble.core.plan import WeightSpec
 from nybble.core.weights import FloatWeight, Weight
 
-# Tensors that show a module to be quantized, and by whom.
-QUANTIZED_MARKS = {"qweight": "AWQ or GPTQ", "weight_packed": "compressed-tensors", "weight_scale_inv": "FP8"}
+# The tensor by which each kind of quantized module is known when the config names another kind, or none.
+QUANTIZED_KINDS = {"qweight": "AWQ or GPTQ", "weight_packed": "compressed-tensors", "weight_scale_inv": "FP8"}
 # Buffers that old versions of transformers saved, and that follow from the config.
 LEFTOVERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
 
@@ -53,7 +54,7 @@ class StoredCheckpoint:
         self._tensors = tensors
 
     def has(self, module: str) -> bool:
-        return any(f"{module}.{part}" in self._tensors for part in ("weight", *QUANTIZED_MARKS))
+        return any(f"{module}.{part}" in self._tensors for part in ("weight", *QUANTIZED_KINDS))
 
     def describe_linear(self, module: str, inputs: int, outputs: int, bias: bool) -> WeightSpec:
         if integer_format := self._integer_format(module):
@@ -61,8 +62,7 @@ class StoredCheckpoint:
         else:
             header = self._tensors.expect(f"{module}.weight", FLOATS, (outputs, inputs))
             spec = WeightSpec(inputs=inputs, outputs=outputs, element=FLOATS[header.dtype])
-        # AutoGPTQ gives every layer that it quantizes a bias, all zeros where the model has none.
-        if bias or (spec.is_integer and f"{module}.bias" in self._tensors):
+        if bias or self._has_quantizers_bias(module, spec):
             self.describe_vector(f"{module}.bias", outputs)
         return spec
 
@@ -73,7 +73,7 @@ class StoredCheckpoint:
             weight = integer_format.read(self._tensors, module, spec)
         else:
             weight = FloatWeight(self._tensors.read(f"{module}.weight"))
-        if bias or (spec.is_integer and f"{module}.bias" in self._tensors):
+        if bias or self._has_quantizers_bias(module, spec):
             values = self.read_vector(f"{module}.bias", outputs)
             if bias or values.any():
                 return replace(weight, bias=values)
@@ -84,7 +84,7 @@ class StoredCheckpoint:
 
     def read_vector(self, name: str, size: int) -> Tensor:
         self.describe_vector(name, size)
-        return self._tensors.read(name).float().clone()  # A copy, so that the file need not stay mapped.
+        return self._tensors.read(name).to(torch.float32, copy=True)  # A copy, so that the file need not stay mapped.
 
     def refuse_surplus(self, ignored: Collection[str] = ()) -> None:
         prefixes = tuple(f"{module}." for module in ignored)
@@ -97,15 +97,20 @@ class StoredCheckpoint:
             others = f", nor for {len(surplus) - 1} more" if len(surplus) > 1 else ""
             raise StartupError(f"The model has no place for tensor {surplus[0]}{others}. {MISMATCH_REMEDY}")
 
+    def _has_quantizers_bias(self, module: str, spec: WeightSpec) -> bool:
+        """AutoGPTQ gives every layer that it quantizes a bias, all zeros where the model has none."""
+        return spec.is_integer and f"{module}.bias" in self._tensors
+
     def _integer_format(self, module: str) -> IntegerFormat | None:
         """The tensors say whether a module is quantized: a config's list of exceptions is unreliable."""
-        for mark, maker in QUANTIZED_MARKS.items():
-            if f"{module}.{mark}" not in self._tensors:
-                continue
-            if isinstance(self.format, IntegerFormat) and mark == self.format.codes_name:
-                return self.format
-            raise StartupError(
-                f"Tensor {self._tensors.header(f'{module}.{mark}')} is quantized by {maker}, but the config describes "
-                f"{self.format.name} weights. Restore the quantization_config that was published in its config.json."
-            )
+        if isinstance(self.format, IntegerFormat) and any(
+            f"{module}.{mark}" in self._tensors for mark in self.format.marks
+        ):
+            return self.format
+        for part, kind in QUANTIZED_KINDS.items():
+            if (name := f"{module}.{part}") in self._tensors:
+                raise StartupError(
+                    f"Tensor {self._tensors.header(name)} is stored as {kind}, but the config describes "
+                    f"{self.format.name} weights. Restore the quantization_config that was published in config.json."
+                )
         return None

@@ -31,7 +31,7 @@ def detect_format(folder: Path, config: dict[str, Any]) -> Format:
         return FloatFormat()
     place, settings = found
     if "quant_method" not in settings:
-        raise StartupError(f"{place} has no quant_method. Set it to one of {', '.join(FORMATS)}, if it is one of them.")
+        raise unsupported(f"{place} has no quant_method. Such a format, as MLX and early bitsandbytes write,")
     method = str(settings["quant_method"]).lower()
     if method not in FORMATS:
         raise unsupported(f"Quantization method {method!r}, which {place} names,")

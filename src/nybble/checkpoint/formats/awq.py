@@ -28,18 +28,21 @@ class _Config(msgspec.Struct):
     version: str | None = None
     format: str | None = None
     checkpoint_format: str | None = None
+    backend: str | None = None
 
 
 class Awq(IntegerFormat):
     name = "awq"
     title = "AWQ"
-    codes_name = "qweight"
+    marks = ("qweight", "qzeros")
 
     def __init__(self, settings: dict[str, Any]) -> None:
         config = msgspec.convert({OLD_KEYS.get(key, key): value for key, value in settings.items()}, _Config)
         for layout in (config.version, config.format, config.checkpoint_format):
             if layout and layout.lower() != "gemm":
                 raise unsupported(f"AWQ in the {layout.lower()} layout")
+        if config.backend == "llm-awq":  # The other back ends only name a kernel.
+            raise unsupported("AWQ in the llm-awq layout")
         if config.bits != 4:
             raise unsupported(f"AWQ with {config.bits} bits")
         super().__init__([Scheme(config.bits, config.group_size)])

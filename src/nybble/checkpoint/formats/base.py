@@ -59,7 +59,7 @@ class FloatFormat(Format):
 
 class IntegerFormat(Format):
     title: ClassVar[str]
-    codes_name: ClassVar[str]  # The tensor that a module has if it is quantized.
+    marks: ClassVar[tuple[str, ...]]  # Tensors that a module has only if it is quantized.
 
     def __init__(self, schemes: Iterable[Scheme]) -> None:
         self.schemes = list(dict.fromkeys(schemes))

@@ -54,7 +54,7 @@ class _Config(msgspec.Struct):
 class CompressedTensors(IntegerFormat):
     name = "compressed-tensors"
     title = "compressed-tensors"
-    codes_name = "weight_packed"
+    marks = ("weight_packed", "weight_shape")
 
     def __init__(self, settings: dict[str, Any]) -> None:
         config = msgspec.convert(settings, _Config)
@@ -110,7 +110,7 @@ def _read_zeros(tensors: Tensors, name: str, spec: WeightSpec) -> Tensor:
         return torch.full((group_count(spec), spec.outputs), offset, dtype=torch.uint8)
     stored = tensors.read(name)
     if stored.dtype == torch.int8:  # Before version 0.9.4: neither packed nor offset.
-        return (stored.short() + offset).byte().T.contiguous()
+        return stored.short().add(offset).byte().T.contiguous()
     return unpack_rows(stored, spec.bits, spec.outputs).T.contiguous()
 
 

@@ -24,7 +24,7 @@ from nybble.core.weights import IntegerWeight
 WORD_TYPES = {"int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64"}
 
 
-class _Exception(msgspec.Struct):
+class _Override(msgspec.Struct):
     """What GPTQModel's `dynamic` changes for some modules."""
 
     bits: int | None = None
@@ -40,13 +40,13 @@ class _Config(msgspec.Struct):
     format: str | None = None
     is_marlin_format: bool | None = False
     pack_dtype: str | None = None
-    dynamic: dict[str, _Exception | bool | None] | None = None
+    dynamic: dict[str, _Override | bool | None] | None = None
 
 
 class Gptq(IntegerFormat):
     name = "gptq"
     title = "GPTQ"
-    codes_name = "qweight"
+    marks = ("qweight", "qzeros")
 
     def __init__(self, settings: dict[str, Any]) -> None:
         config = msgspec.convert(settings, _Config)
@@ -61,12 +61,12 @@ class Gptq(IntegerFormat):
         self._word_type = WORD_TYPES[pack_dtype]
         self._word_bits = int(pack_dtype.removeprefix("int"))
         usual = Scheme(config.bits, config.group_size or -1)
-        exceptions = [
+        overrides = [
             Scheme(change.bits or usual.bits, change.group_size or usual.group_size)
             for pattern, change in (config.dynamic or {}).items()
-            if isinstance(change, _Exception) and not pattern.startswith("-:")
+            if isinstance(change, _Override) and not pattern.startswith("-:")
         ]
-        super().__init__([usual, *exceptions])
+        super().__init__([usual, *overrides])
 
     @property
     def description(self) -> str:
