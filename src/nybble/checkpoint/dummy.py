@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Collection
 from typing import Any, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,5 +64,6 @@ class DummyCheckpoint:
 
 
 def _repeated(run: Tensor, rows: int, columns: int) -> Tensor:
-    count = rows * columns
-    return run[:count].repeat(math.ceil(count / len(run)))[:count].view(rows, columns)
+    """Copies bytes with NumPy, which has no bfloat16 but fills a large array faster than PyTorch."""
+    content = np.resize(run.view(torch.uint8).numpy(), rows * columns * run.element_size())
+    return torch.from_numpy(content).view(run.dtype).view(rows, columns)
