@@ -7,9 +7,15 @@ from msgspec import Struct
 FloatType = Literal["float32", "float16", "bfloat16"]
 Span = tuple[int, int]  # [start, stop)
 
+LOGIT_ROWS = 32  # The positions whose logits exist at once, so that memory does not grow with prompt times vocabulary.
+
 
 def float_bytes(dtype: FloatType) -> int:
     return 4 if dtype == "float32" else 2
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 class WeightSpec(Struct, frozen=True, kw_only=True):
@@ -41,10 +47,15 @@ class Device(Struct, frozen=True, kw_only=True):
     threads: int
     free_bytes: int
 
+    @property
+    def is_reference(self) -> bool:
+        return self.kernels == "reference"
+
 
 class Share(Struct, frozen=True, kw_only=True):
     """The part of one stored matrix that a rank holds, in the form that its kernel gets."""
 
+    source: str  # The module that stores it: its own name, unless it is tied to another.
     spec: WeightSpec  # Of the part, after any quantizing at load.
     outputs: Span
     inputs: Span
@@ -54,7 +65,7 @@ class Share(Struct, frozen=True, kw_only=True):
 
 class RankPlan(Struct, frozen=True, kw_only=True):
     device: Device
-    shares: dict[str, Share]  # By the module's name in the checkpoint.
+    shares: dict[str, Share]  # By module name.
     shortlist: Share | None  # The 4-bit copy of the output head.
     caches: list[CacheSpec]  # One per attention layer.
     weight_bytes: int

@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.18)
+project(nybble LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_processor csrc/processor.cpp)
+install(TARGETS _processor DESTINATION nybble/backends/cpu)
+
+# One module for each instruction set, from the same sources. Linked together, they would share inline functions,
+# and one built for AVX-512 could end up running on a processor without it.
+function(add_kernels name)
+  nanobind_add_module(_${name} NOMINSIZE
+    csrc/attention.cpp csrc/bindings.cpp csrc/elementwise.cpp csrc/float_matmul.cpp csrc/integer_matmul.cpp
+    csrc/pool.cpp csrc/rotary.cpp csrc/top_k.cpp)
+  target_compile_definitions(_${name} PRIVATE NYBBLE_ISA=${name} NYBBLE_MODULE=_${name})
+  # Left to itself, the compiler would fuse a multiply and an add in one tile size and not in another.
+  target_compile_options(_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -Wall)
+  target_link_libraries(_${name} PRIVATE Threads::Threads)
+  install(TARGETS _${name} DESTINATION nybble/backends/cpu)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 ${AVX2})
+  add_kernels(avx512 ${AVX512})
+  add_kernels(avx512_vnni ${AVX512} -mavx512vnni)
+endif()

@@ -1,0 +1,80 @@
+// Turns Python's arrays into the kernels' arguments, checking type, shape and strides on the way.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <initializer_list>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "kernels.h"
+
+namespace NYBBLE_ISA {
+
+using Array = nanobind::ndarray<nanobind::device::cpu>;
+constexpr int64_t kAny = -1;
+
+inline void require(bool condition, const char* name, const char* problem) {
+  if (!condition) throw std::invalid_argument(std::string(name) + " " + problem);
+}
+
+// Every axis after the first `loose` ones must be contiguous.
+inline void check_layout(const Array& array, const char* name, std::initializer_list<int64_t> shape, size_t loose) {
+  require(array.ndim() == shape.size() && array.size() > 0, name, "is empty or has the wrong number of dimensions");
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0; stride *= array.shape(axis)) {
+    const int64_t wanted = shape.begin()[axis], size = array.shape(axis);
+    require(wanted == kAny || wanted == size, name, "has the wrong shape");
+    require(axis < loose || size == 1 || array.stride(axis) == stride, name, "is not contiguous");
+  }
+}
+
+template <typename T>
+T* data_of(const Array& array, const char* name, std::initializer_list<int64_t> shape, size_t loose = 0) {
+  require(array.dtype() == nanobind::dtype<std::remove_const_t<T>>(), name, "has the wrong type");
+  check_layout(array, name, shape, loose);
+  return static_cast<T*>(array.data());
+}
+
+template <typename T>
+const T* data_or_null(const std::optional<Array>& array, const char* name, int64_t size) {
+  return array ? data_of<const T>(*array, name, {size}) : nullptr;
+}
+
+template <typename T>
+Rows<T> rows_of(const Array& array, const char* name, int64_t rows = kAny, int64_t width = kAny) {
+  T* data = data_of<T>(array, name, {rows, width}, 1);
+  return {data, static_cast<int64_t>(array.shape(1)), array.stride(0)};
+}
+
+inline Element element_of(const Array& array, const char* name) {
+  if (array.dtype() == nanobind::dtype<float>()) return Element::kFloat32;
+  const auto code = static_cast<nanobind::dlpack::dtype_code>(array.dtype().code);
+  const bool half = code == nanobind::dlpack::dtype_code::Float, brain = code == nanobind::dlpack::dtype_code::Bfloat;
+  require(array.dtype().bits == 16 && (half || brain), name, "is not float32, float16 or bfloat16");
+  return half ? Element::kFloat16 : Element::kBFloat16;
+}
+
+inline Table table_of(const Array& array, const char* name) {
+  check_layout(array, name, {kAny, kAny}, 0);
+  return {array.data(), element_of(array, name), static_cast<int64_t>(array.shape(0)),
+          static_cast<int64_t>(array.shape(1))};
+}
+
+inline Cache cache_of(const Array& keys, const Array& values) {
+  check_layout(keys, "keys", {kAny, kAny, kAny, kAny}, 0);
+  const int64_t blocks = keys.shape(0), heads = keys.shape(1), head_size = keys.shape(2), block_size = keys.shape(3);
+  check_layout(values, "values", {blocks, heads, block_size, head_size}, 0);
+  require(keys.dtype() == values.dtype(), "values", "differ from the keys in type");
+  return {keys.data(), values.data(), element_of(keys, "keys"), blocks, heads, head_size, block_size};
+}
+
+inline IntegerShape integer_shape(int bits, int64_t outputs, int64_t groups, int64_t group_size) {
+  require(bits == 4 || bits == 8, "bits", "is not 4 or 8");
+  require(outputs > 0 && groups > 0, "the weight", "is empty");
+  require(group_size > 0 && group_size % 32 == 0, "group_size", "is not a multiple of 32");
+  return {bits, outputs, groups, group_size};
+}
+
+}  // namespace NYBBLE_ISA

@@ -1,0 +1,283 @@
+// Paged attention, with one arithmetic for prefill and decode.
+//
+// A context is split into segments at fixed absolute positions. Each segment has its own softmax, and the segments
+// are merged in order. A position that a query cannot see adds an exact zero. So a query's result depends neither on
+// the queries beside it, nor on the block size, nor on whether one thread took all its segments or many took one each.
+
+#include <stdexcept>
+
+#include "kernels.h"
+#include "vector.h"
+
+namespace NYBBLE_ISA {
+namespace {
+
+constexpr int kSegment = 256;
+constexpr int kColumns = 2;
+constexpr int kSpan = kColumns * kLanes;  // The positions whose keys or values are widened to float32 at a time.
+constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
+constexpr int kQueryRows = 96;  // The queries that share one reading of the cache.
+
+// c[kRows, kSpan] = a[kRows, depth] b[depth, kSpan], added to what c held if `accumulate`.
+template <int kRows>
+void multiply_tile(Input a, Input b, int64_t depth, bool accumulate, Output c) {
+  Floats sums[kRows][kColumns];
+  NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+    NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) sums[r][v] = accumulate ? load(c[r] + v * kLanes) : Floats{};
+  }
+  for (int64_t k = 0; k < depth; ++k) {
+    const Floats right[kColumns] = {load(b[k]), load(b[k] + kLanes)};
+    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Floats left = splat(a[r][k]);
+      NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
+    }
+  }
+  NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+    NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) store(c[r] + v * kLanes, sums[r][v]);
+  }
+}
+
+void multiply(int64_t rows, Input a, Input b, bool accumulate, Output c) {
+  for (int64_t first = 0; first < rows; first += kTileRows) {
+    with_constant<kTileRows>(std::min<int64_t>(kTileRows, rows - first), [&](auto count) {
+      multiply_tile<count()>({a[first], a.width, a.stride}, b, a.width, accumulate, {c[first], c.width, c.stride});
+    });
+  }
+}
+
+// Some of one sequence's new tokens, with the query heads that share one cached head.
+struct Task {
+  const int32_t* block_table;
+  int64_t first_row, tokens, first_position, cached_head;
+};
+
+// An unfinished softmax is a row of `width` weighted sums of values, then the largest score and the sum of weights.
+struct Softmax {
+  float* row;
+  int64_t width;
+  float& largest() const { return row[width]; }
+  float& total() const { return row[width + 1]; }
+
+  void merge(const Softmax& next) const {
+    if (next.total() == 0) return;
+    if (total() == 0) return static_cast<void>(std::copy_n(next.row, width + 2, row));
+    const float top = std::max(largest(), next.largest());
+    const float old_share = std::exp(largest() - top), new_share = std::exp(next.largest() - top);
+    for (int64_t i = 0; i < width; ++i) row[i] = row[i] * old_share + next.row[i] * new_share;
+    total() = total() * old_share + next.total() * new_share;
+    largest() = top;
+  }
+};
+
+template <typename T>
+class Attention {
+ public:
+  Attention(Input queries, Cache cache, float scale, int64_t window, Output y)
+      : queries_(queries),
+        cache_(cache),
+        scale_(scale),
+        window_(window),
+        y_(y),
+        size_(cache.head_size),
+        group_(queries.width / size_ / cache.heads),
+        width_(round_up(size_, kSpan)),
+        stride_(width_ + kLanes) {}
+
+  void run(Pool& pool, int64_t rows, Sequences sequences) const {
+    const std::vector<Task> tasks = list_tasks(rows, sequences);
+    if (static_cast<int64_t>(tasks.size()) < 4 * pool.threads()) return share_segments(pool, tasks);
+    // The last tokens of a prompt have the most to read, so they go first.
+    pool.for_each(tasks.size(), 1, [&](int64_t item) {
+      const Task& task = tasks[tasks.size() - 1 - item];
+      static thread_local Scratch<float> scratch;
+      float* merged = scratch.reserve(2 * result_floats(task));
+      float* next = merged + result_floats(task);
+      attend(task, first_segment(task), merged);
+      for (int64_t segment = first_segment(task) + 1; segment < end_segment(task); ++segment) {
+        attend(task, segment, next);
+        merge(task, merged, next);
+      }
+      finish(task, merged);
+    });
+  }
+
+ private:
+  std::vector<Task> list_tasks(int64_t rows, Sequences sequences) const {
+    std::vector<Task> tasks;
+    for (int64_t s = 0, row = 0; row < rows; row += sequences.query_lengths[s++]) {
+      if (s == sequences.capacity) throw std::out_of_range("the query lengths add up to less than the rows");
+      const int64_t tokens = sequences.query_lengths[s], context = sequences.context_lengths[s];
+      const int64_t blocks = divide_up(context, cache_.block_size);
+      if (tokens < 1 || tokens > std::min(context, rows - row) || blocks > sequences.block_tables.width) {
+        throw std::out_of_range("a sequence's lengths do not fit the rows or its block table");
+      }
+      check_indices("cache block", sequences.block_tables[s], blocks, 0, cache_.blocks);
+      const int64_t most = std::max<int64_t>(1, kQueryRows / group_);
+      for (int64_t first = 0; first < tokens; first += most) {
+        for (int64_t head = 0; head < cache_.heads; ++head) {
+          tasks.push_back(
+              {sequences.block_tables[s], row + first, std::min(most, tokens - first), context - tokens + first, head});
+        }
+      }
+    }
+    return tasks;
+  }
+
+  // With too few tasks to keep every thread busy, as when one long sequence decodes, segments are shared out.
+  void share_segments(Pool& pool, const std::vector<Task>& tasks) const {
+    struct Piece {
+      const Task* task;
+      int64_t segment, offset;
+    };
+    std::vector<Piece> pieces;
+    std::vector<int64_t> offsets;
+    int64_t floats = 0;
+    for (const Task& task : tasks) {
+      offsets.push_back(floats);
+      for (int64_t segment = first_segment(task); segment < end_segment(task); ++segment) {
+        pieces.push_back({&task, segment, floats});
+        floats += result_floats(task);
+      }
+    }
+    static thread_local Scratch<float> scratch;
+    float* const results = scratch.reserve(floats);
+    pool.for_each(pieces.size(), 1,
+                  [&](int64_t i) { attend(*pieces[i].task, pieces[i].segment, results + pieces[i].offset); });
+    pool.for_each(tasks.size(), 8, [&](int64_t i) {
+      const Task& task = tasks[i];
+      float* merged = results + offsets[i];
+      for (int64_t next = 1; next < end_segment(task) - first_segment(task); ++next) {
+        merge(task, merged, merged + next * result_floats(task));
+      }
+      finish(task, merged);
+    });
+  }
+
+  int64_t first_visible(int64_t position) const { return std::max<int64_t>(0, position + 1 - window_); }
+  int64_t first_segment(const Task& task) const { return first_visible(task.first_position) / kSegment; }
+  int64_t end_segment(const Task& task) const { return divide_up(task.first_position + task.tokens, kSegment); }
+  int64_t result_floats(const Task& task) const { return task.tokens * group_ * stride_; }
+  Softmax softmax(float* results, int64_t query) const { return {results + query * stride_, width_}; }
+  int64_t head_offset(const Task& task, int64_t query) const {
+    return (task.cached_head * group_ + query % group_) * size_;
+  }
+
+  // Computes one segment's unfinished softmax for each of the task's queries.
+  void attend(const Task& task, int64_t segment, float* results) const {
+    const int64_t rows = task.tokens * group_;
+    const int64_t begin = std::max(segment * kSegment, first_visible(task.first_position) / kSpan * kSpan);
+    const int64_t end = std::min((segment + 1) * kSegment, task.first_position + task.tokens);
+
+    // The strides are padded so that a tile's rows do not compete for the same few cache sets.
+    constexpr int kScoreStride = kSegment + kLanes;
+    static thread_local Scratch<float> scratch;
+    float* const staged = scratch.reserve(kSpan * width_ + rows * (stride_ + kScoreStride));
+    float* const queries = staged + kSpan * width_;
+    float* const scores = queries + rows * stride_;
+    for (int64_t q = 0; q < rows; ++q) {
+      const float* query = queries_[task.first_row + q / group_] + head_offset(task, q);
+      for (int64_t i = 0; i < size_; ++i) queries[q * stride_ + i] = query[i] * scale_;
+    }
+
+    for (int64_t start = begin; start < end; start += kSpan) {
+      stage_keys(task, start, end, staged);
+      multiply(rows, {queries, size_, stride_}, {staged, kSpan, kSpan}, false,
+               {scores + (start - begin), kSpan, kScoreStride});
+    }
+    for (int64_t q = 0; q < rows; ++q) {
+      const int64_t position = task.first_position + q / group_;
+      weigh(scores + q * kScoreStride, round_up(end - begin, kLanes), first_visible(position) - begin,
+            position + 1 - begin, softmax(results, q));
+    }
+    for (int64_t start = begin; start < end; start += kSpan) {
+      const int64_t count = std::min<int64_t>(kSpan, end - start);
+      stage_values(task, start, end, staged);
+      for (int64_t i = 0; i < width_; i += kSpan) {
+        multiply(rows, {scores + (start - begin), count, kScoreStride}, {staged + i, kSpan, width_}, start > begin,
+                 {results + i, kSpan, stride_});
+      }
+    }
+  }
+
+  // Turns `count` scores into weights, which are zero outside [from, to).
+  static void weigh(float* scores, int64_t count, int64_t from, int64_t to, Softmax result) {
+    std::fill(scores, scores + std::clamp<int64_t>(from, 0, count), -INFINITY);
+    std::fill(scores + std::clamp<int64_t>(to, 0, count), scores + count, -INFINITY);
+    Floats largest = splat(-3e38f), total = {};  // Finite, so that a wholly hidden segment weighs 0 and not NaN.
+    for (int64_t i = 0; i < count; i += kLanes) largest = max(largest, load(scores + i));
+    result.largest() = max_of(largest);
+    largest = splat(result.largest());
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats weights = exponential(load(scores + i) - largest);
+      store(scores + i, weights);
+      total += weights;
+    }
+    result.total() = sum_of(total);
+  }
+
+  // Calls visit(page, offset in the page, positions, offset in the span) for each part of a span that lies in one
+  // page. Pages lie anywhere, so the processor cannot guess the next one: it is prefetched here.
+  template <typename Visit>
+  void for_each_run(const void* pages, const Task& task, int64_t start, int64_t end, const Visit& visit) const {
+    const int64_t block_size = cache_.block_size, stop = std::min(start + kSpan, end);
+    const auto page_at = [&](int64_t position) {
+      const int64_t block = task.block_table[position / block_size];
+      return static_cast<const T*>(pages) + (block * cache_.heads + task.cached_head) * size_ * block_size;
+    };
+    for (int64_t position = start; position < stop;) {
+      const int64_t offset = position % block_size, count = std::min(block_size - offset, start + kSpan - position);
+      if (position + kSpan < end) {
+        const T* ahead = page_at(position + kSpan) + (position + kSpan) % block_size * size_;
+        for (int64_t i = 0; i < count * size_; i += kCacheLine / sizeof(T)) __builtin_prefetch(ahead + i, 0, 2);
+      }
+      visit(page_at(position), offset, count, position - start);
+      position += count;
+    }
+  }
+
+  // Fills `staged` as [head_size, kSpan]. What lies past `end` is stale, and `weigh` hides it.
+  void stage_keys(const Task& task, int64_t start, int64_t end, float* staged) const {
+    const int64_t size = size_, block_size = cache_.block_size;
+    for_each_run(cache_.keys, task, start, end, [=](const T* page, int64_t offset, int64_t count, int64_t at) {
+      for (int64_t i = 0; i < size; ++i) widen(page + i * block_size + offset, count, staged + i * kSpan + at);
+    });
+  }
+
+  // Fills `staged` as [kSpan, width].
+  void stage_values(const Task& task, int64_t start, int64_t end, float* staged) const {
+    const int64_t size = size_, width = width_;
+    for_each_run(cache_.values, task, start, end, [=](const T* page, int64_t offset, int64_t count, int64_t at) {
+      for (int64_t i = 0; i < count; ++i) widen(page + (offset + i) * size, size, staged + (at + i) * width);
+    });
+  }
+
+  void merge(const Task& task, float* merged, float* next) const {
+    for (int64_t q = 0; q < task.tokens * group_; ++q) softmax(merged, q).merge(softmax(next, q));
+  }
+
+  void finish(const Task& task, float* merged) const {
+    for (int64_t q = 0; q < task.tokens * group_; ++q) {
+      const Softmax result = softmax(merged, q);
+      const float factor = 1 / result.total();
+      float* head = y_[task.first_row + q / group_] + head_offset(task, q);
+      for (int64_t i = 0; i < size_; ++i) head[i] = result.row[i] * factor;
+    }
+  }
+
+  const Input queries_;
+  const Cache cache_;
+  const float scale_;
+  const int64_t window_;
+  const Output y_;
+  const int64_t size_, group_, width_, stride_;
+};
+
+}  // namespace
+
+void paged_attention(Pool& pool, int64_t rows, Input queries, Cache cache, Sequences sequences, float scale,
+                     int64_t window, Output y) {
+  with_type(cache.element,
+            [&](auto type) { Attention<decltype(type)>(queries, cache, scale, window, y).run(pool, rows, sequences); });
+}
+
+}  // namespace NYBBLE_ISA

@@ -1,0 +1,306 @@
+// Matrix products with 4-bit and 8-bit weights.
+//
+// Weights are packed in panels, two vectors of outputs wide. A vector's lanes are *outputs*, and each lane holds the
+// codes of a few neighbouring inputs, whose activations are broadcast. So there are no horizontal sums, and one
+// layout serves one row or five hundred. A panel is read front to back:
+//
+//   for each group:  2 vectors of headers: a float32 scale, whose lowest byte is replaced by the zero point
+//                    for each step:  2 vectors of codes. At 8 bits, byte j of a lane is input j of the step's 4.
+//                                    At 4 bits, its low nibble is input j of the step's 8, and its high one 4 + j.
+//
+// Activations are rounded to int8 in blocks of 64 (32 where the group size demands it), each with its own scale.
+// A block's sum is an exact integer, so every instruction set gives the same bits.
+
+#include "kernels.h"
+#include "vector.h"
+
+namespace NYBBLE_ISA {
+namespace {
+
+constexpr int kColumns = 2;
+constexpr int kPanel = kColumns * kLanes;
+constexpr int kStepBytes = kColumns * kVectorBytes;
+constexpr int kTileRows = kRegisters == 32 ? 12 : 4;
+constexpr int kPrefetchBytes = 2048;
+// The activations that meet one panel after another should stay in the second-level cache.
+constexpr int64_t kBandBytes = 256 << 10;
+
+int64_t panel_bytes(IntegerShape shape) {
+  return shape.groups * (kStepBytes + shape.group_size * kPanel * shape.bits / 8);
+}
+
+struct GroupHeader {
+  NYBBLE_INLINE GroupHeader(const uint8_t* from, int column) {
+    const Ints words = load_ints(from + column * kVectorBytes);
+    scales = (Floats)(words & splat(~0xFF));
+    zeros = words & splat(0xFF);
+  }
+  Floats scales;
+  Ints zeros;
+};
+
+// A tile of activations is, for each block, every row's codes and then every row's header.
+struct BlockHeader {
+  float scale;
+  int32_t minus_sum;  // Times a zero point, this is what the zero point adds to the block's sum.
+};
+
+template <int kBlock>
+void quantize_block(const float* values, int8_t* codes, BlockHeader* header) {
+  // Magnitudes are compared as integers, where NaN is the largest, so that it reaches the scale.
+  Ints magnitudes = (Ints)splat(1e-30f);
+  for (int i = 0; i < kBlock; i += kLanes) magnitudes = max(magnitudes, load_ints(values + i) & splat(0x7FFFFFFF));
+  const float largest = fold((Floats)magnitudes, [](Floats a, Floats b) { return (Floats)max((Ints)a, (Ints)b); });
+  const Floats inverse = splat(127 / largest);
+  Ints sum = {};
+  for (int i = 0; i < kBlock; i += kLanes) {
+    const Ints rounded = round_to_ints(load(values + i) * inverse);
+    store_as_bytes(codes + i, rounded);
+    sum = add(sum, rounded);
+  }
+  *header = {largest / 127, -static_cast<int32_t>(sum_of(to_floats(sum)))};
+}
+
+NYBBLE_INLINE float ordered_input(const float* row, const int32_t* order, int64_t k) {
+  return order == nullptr ? row[k] : order[k] < 0 ? 0.0f : row[order[k]];
+}
+
+template <int kBlock>
+void quantize_row(const float* row, const int32_t* order, int64_t blocks, int index, int tile_rows, int8_t* tile) {
+  for (int64_t block = 0; block < blocks; ++block, tile += tile_rows * (kBlock + sizeof(BlockHeader))) {
+    float gathered[kBlock];
+    if (order != nullptr) {
+      for (int k = 0; k < kBlock; ++k) gathered[k] = ordered_input(row, order, block * kBlock + k);
+    }
+    auto* headers = reinterpret_cast<BlockHeader*>(tile + tile_rows * kBlock);
+    quantize_block<kBlock>(order != nullptr ? gathered : row + block * kBlock, tile + index * kBlock, headers + index);
+  }
+}
+
+NYBBLE_INLINE Ints nibbles(const uint8_t* from, bool high) {
+  const Ints bytes = load_ints(from);
+  return (high ? shift_right(bytes, 4) : bytes) & splat(0x0F0F0F0F);
+}
+
+// Adds the products of one block of codes and activations to `sums`. The accumulating instructions are assembly
+// because GCC otherwise reorders the additions, and then runs out of registers.
+#ifdef __AVX512VNNI__
+
+template <int kBits, int kBlock, int kRows>
+NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, Ints (&sums)[kRows][kColumns]) {
+  NYBBLE_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
+    Ints weights[kColumns];
+    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+      const uint8_t* from = codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes;
+      weights[c] = kBits == 8 ? load_ints(from) : nibbles(from, quad % 2);
+    }
+    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Ints inputs = splat(read<int32_t>(x + r * kBlock + 4 * quad));
+      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+        asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums[r][c]) : "v"(weights[c]), "v"(inputs));
+      }
+    }
+  }
+}
+
+#else
+
+// Without VNNI, byte products come as 16-bit sums of two. With 4-bit codes eight of those fit in 16 bits
+// (16 * 15 * 127 < 32768), so they are widened once per run of 32 inputs. 8-bit codes would overflow at once, and
+// are multiplied as two planes of nibbles.
+template <int kBits, int kBlock, int kRows>
+NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, Ints (&sums)[kRows][kColumns]) {
+  NYBBLE_UNROLL for (int run = 0; run < kBlock / 32; ++run) {
+    NYBBLE_UNROLL for (int plane = 0; plane < kBits / 4; ++plane) {
+      Ints shorts[kRows][kColumns];
+      NYBBLE_UNROLL for (int quad = 8 * run; quad < 8 * run + 8; ++quad) {
+        Ints weights[kColumns];
+        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+          weights[c] = nibbles(codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes, kBits == 8 ? plane : quad % 2);
+        }
+        NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Ints inputs = splat(read<int32_t>(x + r * kBlock + 4 * quad));
+          NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+            const Ints products = multiply_byte_pairs(weights[c], inputs);
+            if (quad % 8 == 0) {
+              shorts[r][c] = products;
+            } else {
+              asm volatile("vpaddw %1, %0, %0" : "+v"(shorts[r][c]) : "v"(products));
+            }
+          }
+        }
+      }
+      const Ints place_value = splat(plane == 0 ? 0x00010001 : 0x00100010);
+      NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+          sums[r][c] = add(sums[r][c], multiply_short_pairs(shorts[r][c], place_value));
+        }
+      }
+      asm volatile("" ::: "memory");  // Or the next plane would reuse this one's loads, by way of the stack.
+    }
+  }
+}
+
+#endif
+
+using Totals = Floats[kTileRows][kColumns];
+
+template <int kBits, int kBlock, int kRows>
+__attribute__((noinline)) void multiply_tile(const uint8_t* panel, IntegerShape shape, const int8_t* x,
+                                             Totals& totals) {
+  constexpr int kBlockBytes = kBlock * kPanel * kBits / 8;
+  for (int64_t group = 0; group < shape.groups; ++group) {
+    const uint8_t* headers = panel;
+    panel += kStepBytes;
+    for (int64_t k = 0; k < shape.group_size; k += kBlock) {
+      NYBBLE_UNROLL for (int offset = 0; offset < kBlockBytes + kStepBytes; offset += kCacheLine) {
+        __builtin_prefetch(panel + kPrefetchBytes + offset);
+      }
+      const auto* blocks = reinterpret_cast<const BlockHeader*>(x + kRows * kBlock);
+      Ints sums[kRows][kColumns];
+      NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+          sums[r][c] = multiply_short_pairs(GroupHeader(headers, c).zeros, splat(blocks[r].minus_sum));
+        }
+      }
+      multiply_block<kBits, kBlock>(panel, x, sums);
+      const Floats scales[kColumns] = {GroupHeader(headers, 0).scales, GroupHeader(headers, 1).scales};
+      NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats scale = splat(blocks[r].scale);
+        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+          totals[r][c] = multiply_add(to_floats(sums[r][c]), scales[c] * scale, totals[r][c]);
+        }
+      }
+      panel += kBlockBytes;
+      x += kRows * (kBlock + sizeof(BlockHeader));
+    }
+  }
+}
+
+// The exact path: dequantizes each vector of weights as it is needed. `x` is [inputs, kRows].
+template <int kBits, int kRows>
+void multiply_tile_exactly(const uint8_t* panel, IntegerShape shape, const float* x, Totals& totals) {
+  constexpr int kStepInputs = 32 / kBits;
+  for (int64_t group = 0; group < shape.groups; ++group) {
+    const GroupHeader headers[kColumns] = {{panel, 0}, {panel, 1}};
+    panel += kStepBytes;
+    Floats sums[kRows][kColumns] = {};
+    for (int64_t k = 0; k < shape.group_size; k += kStepInputs, panel += kStepBytes) {
+      for (int j = 0; j < kStepInputs; ++j, x += kRows) {
+        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+          const Ints codes = shift_right(load_ints(panel + c * kVectorBytes), j % 4 * 8 + j / 4 * 4);
+          const Floats weights = to_floats(codes & splat((1 << kBits) - 1)) - to_floats(headers[c].zeros);
+          NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) sums[r][c] = multiply_add(weights, splat(x[r]), sums[r][c]);
+        }
+      }
+    }
+    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+        totals[r][c] = multiply_add(sums[r][c], headers[c].scales, totals[r][c]);
+      }
+    }
+  }
+}
+
+// Lays the activations out in tiles with prepare_row(row, index in tile, tile's rows, tile), then has every panel
+// meet every tile in multiply(panel, tile, tile's rows, totals).
+template <typename PrepareRow, typename Multiply>
+void multiply_tiles(Pool& pool, int64_t rows, int64_t row_bytes, IntegerWeight weight, const float* bias, Output y,
+                    const PrepareRow& prepare_row, const Multiply& multiply) {
+  static thread_local Scratch<int8_t> scratch;
+  int8_t* const prepared = scratch.reserve(rows * row_bytes);
+  const Tiling tiling(rows, kTileRows);
+  pool.for_each(rows, 4, [&](int64_t row) {
+    const int64_t tile = tiling.tile_of(row);
+    prepare_row(row, row - tiling.start(tile), tiling.size(tile), prepared + tiling.start(tile) * row_bytes);
+  });
+
+  const Tiling bands(tiling.tiles, std::max<int64_t>(2, kBandBytes / (kTileRows * row_bytes)));
+  const int64_t panels = divide_up(y.width, kPanel);
+  pool.for_each(bands.tiles * panels, 1, [&](int64_t item) {
+    const int64_t band = item / panels, panel = item % panels;
+    for (int64_t tile = bands.start(band); tile < bands.start(band + 1); ++tile) {
+      const int64_t first_row = tiling.start(tile), tile_rows = tiling.size(tile);
+      Totals totals;
+      std::memset(totals, 0, tile_rows * sizeof totals[0]);
+      with_constant<kTileRows>(tile_rows, [&](auto count) {
+        multiply(weight.packed + panel * panel_bytes(weight.shape), prepared + first_row * row_bytes, count, totals);
+      });
+      for (int64_t c = 0, n = panel * kPanel; c < kColumns && n < y.width; ++c, n += kLanes) {
+        const Floats offsets = bias == nullptr ? Floats{} : load_some(bias + n, y.width - n);
+        for (int r = 0; r < tile_rows; ++r) store_some(y[first_row + r] + n, totals[r][c] + offsets, y.width - n);
+      }
+    }
+  });
+}
+
+template <int kBits, int kBlock>
+void multiply_in_integers(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, Output y) {
+  const int64_t blocks = weight.shape.groups * weight.shape.group_size / kBlock;
+  multiply_tiles(
+      pool, rows, blocks * (kBlock + sizeof(BlockHeader)), weight, bias, y,
+      [&](int64_t row, int index, int tile_rows, int8_t* tile) {
+        quantize_row<kBlock>(x[row], weight.order, blocks, index, tile_rows, tile);
+      },
+      [&](const uint8_t* panel, const int8_t* tile, auto tile_rows, Totals& totals) {
+        multiply_tile<kBits, kBlock, tile_rows()>(panel, weight.shape, tile, totals);
+      });
+}
+
+template <int kBits>
+void multiply_in_floats(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, Output y) {
+  const int64_t inputs = weight.shape.groups * weight.shape.group_size;
+  multiply_tiles(
+      pool, rows, inputs * sizeof(float), weight, bias, y,
+      [&](int64_t row, int index, int tile_rows, int8_t* tile) {
+        float* column = reinterpret_cast<float*>(tile) + index;
+        for (int64_t k = 0; k < inputs; ++k) column[k * tile_rows] = ordered_input(x[row], weight.order, k);
+      },
+      [&](const uint8_t* panel, const int8_t* tile, auto tile_rows, Totals& totals) {
+        multiply_tile_exactly<kBits, tile_rows()>(panel, weight.shape, reinterpret_cast<const float*>(tile), totals);
+      });
+}
+
+template <int kBits>
+void multiply(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, bool exact, Output y) {
+  if (exact) return multiply_in_floats<kBits>(pool, rows, x, weight, bias, y);
+  if (weight.shape.group_size % 64 == 0) return multiply_in_integers<kBits, 64>(pool, rows, x, weight, bias, y);
+  multiply_in_integers<kBits, 32>(pool, rows, x, weight, bias, y);
+}
+
+}  // namespace
+
+int64_t packed_bytes(IntegerShape shape) { return divide_up(shape.outputs, kPanel) * panel_bytes(shape); }
+
+void pack(Pool& pool, IntegerShape shape, const uint8_t* codes, const float* scales, const uint8_t* zeros,
+          uint8_t* packed) {
+  const int64_t panels = divide_up(shape.outputs, kPanel), stride = shape.outputs;
+  const int64_t group_bytes = panel_bytes(shape) / shape.groups;
+  // Neighbouring items read the same rows of codes.
+  pool.for_each(shape.groups * panels, 16, [=](int64_t item) {
+    const int64_t group = item / panels, first = item % panels * kPanel;
+    const int64_t width = std::min<int64_t>(kPanel, shape.outputs - first);
+    auto* __restrict words = reinterpret_cast<uint32_t*>(packed + (item % panels * shape.groups + group) * group_bytes);
+    std::memset(words, 0, group_bytes);
+    for (int64_t n = 0; n < width; ++n) {
+      // 16-bit scales lose nothing here, and float32 ones are rounded to one part in 65,536.
+      const int64_t at = group * stride + first + n;
+      words[n] = ((read<uint32_t>(scales + at) + 0x80) & ~0xFFu) | zeros[at];
+    }
+    for (int64_t k = 0; k < shape.group_size; k += 4) {
+      const uint8_t* from = codes + (group * shape.group_size + k) * stride + first;
+      uint32_t* __restrict step = words + (1 + k * shape.bits / 32) * kPanel;
+      const int shift = shape.bits == 4 ? k % 8 : 0;
+      for (int64_t n = 0; n < width; ++n) {
+        const uint32_t four = from[n] | from[stride + n] << 8 | from[2 * stride + n] << 16 | from[3 * stride + n] << 24;
+        step[n] |= four << shift;
+      }
+    }
+  });
+}
+
+void integer_matmul(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, bool exact, Output y) {
+  (weight.shape.bits == 4 ? multiply<4> : multiply<8>)(pool, rows, x, weight, bias, exact, y);
+}
+
+}  // namespace NYBBLE_ISA

@@ -1,0 +1,56 @@
+// The threads that share a kernel's work.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace NYBBLE_ISA {
+
+// Threads claim items from a shared counter, and a job ends when its items are done, not when every thread has
+// arrived. So a thread that has lost its core to the HTTP process delays nothing but what it had claimed.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return threads_; }
+
+  // Calls work(item) for each item in [0, items), on the caller's thread too. Up to `serial` items are not worth
+  // sharing. `work` must not throw.
+  template <typename Work>
+  void for_each(int64_t items, int64_t serial, const Work& work) {
+    const auto run_range = [](const void* erased, int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) (*static_cast<const Work*>(erased))(item);
+    };
+    if (items <= serial || threads_ == 1) return run_range(&work, 0, items);
+    share({run_range, &work, items});
+  }
+
+ private:
+  struct Job {
+    void (*run_range)(const void* work, int64_t begin, int64_t end);
+    const void* work;
+    int64_t items;
+  };
+
+  void share(const Job& job);
+  bool run_some();
+  void serve();
+  void stop();
+
+  const int threads_;
+  alignas(64) Job job_{};
+  std::atomic<int64_t> unclaimed_{0};
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace NYBBLE_ISA

@@ -1,0 +1,56 @@
+// Rotary position embedding, and the cache write that follows it.
+
+#include "kernels.h"
+#include "vector.h"
+
+namespace NYBBLE_ISA {
+namespace {
+
+constexpr int64_t kSerialRows = 4;
+
+// Dimension i turns together with dimension i + half. Calls write(dimension, value) for each.
+template <typename Write>
+NYBBLE_INLINE void rotate(const float* head, const float* rotation, int64_t half, const Write& write) {
+  for (int64_t i = 0; i < half; ++i) write(i, head[i] * rotation[i] - head[half + i] * rotation[half + i]);
+  for (int64_t i = 0; i < half; ++i) write(half + i, head[half + i] * rotation[i] + head[i] * rotation[half + i]);
+}
+
+}  // namespace
+
+void compute_rotation(Pool& pool, int64_t rows, const int32_t* positions, const float* frequencies, float scale,
+                      Output rotation) {
+  const int64_t half = rotation.width / 2;
+  pool.for_each(rows, kSerialRows, [&](int64_t row) {
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = positions[row] * frequencies[i];
+      rotation[row][i] = std::cos(angle) * scale;
+      rotation[row][half + i] = std::sin(angle) * scale;
+    }
+  });
+}
+
+void rotate_and_cache(Pool& pool, int64_t rows, Input queries, Input keys, Input values, Input rotation,
+                      const int32_t* slots, Cache cache, Output rotated_queries) {
+  check_indices("cache slot", slots, rows, 0, cache.blocks * cache.block_size);
+  const int64_t size = cache.head_size, block_size = cache.block_size;
+  with_type(cache.element, [&](auto type) {
+    using T = decltype(type);
+    pool.for_each(rows, kSerialRows, [&](int64_t row) {
+      for (int64_t start = 0; start < queries.width; start += size) {
+        float* query = rotated_queries[row] + start;
+        rotate(queries[row] + start, rotation[row], size / 2, [=](int64_t i, float value) { query[i] = value; });
+      }
+      const int64_t block = slots[row] / block_size, offset = slots[row] % block_size;
+      for (int64_t head = 0; head < cache.heads; ++head) {
+        const int64_t page = (block * cache.heads + head) * size * block_size;
+        T* key = static_cast<T*>(cache.keys) + page + offset;
+        rotate(keys[row] + head * size, rotation[row], size / 2,
+               [=](int64_t i, float value) { narrow(value, key + i * block_size); });
+        T* value = static_cast<T*>(cache.values) + page + offset * size;
+        for (int64_t i = 0; i < size; ++i) narrow(values[row][head * size + i], value + i);
+      }
+    });
+  });
+}
+
+}  // namespace NYBBLE_ISA

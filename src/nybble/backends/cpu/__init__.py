@@ -1,0 +1,1 @@
+"""Our own C++ kernels, for x86 processors."""

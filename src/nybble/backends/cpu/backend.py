@@ -1,0 +1,139 @@
+"""The back end protocol on the kernels in csrc/. Activations are float32 from one kernel to the next."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.backends.cpu import layout
+from nybble.backends.cpu.tape import Buffers, OnlyViews, Tape
+from nybble.backends.pages import HugePages, untouched_zeros
+from nybble.backends.protocol import Forward, Replay
+from nybble.backends.threads import torch_threads
+from nybble.core.batch import Batch, PagedCache
+from nybble.core.plan import CacheSpec, FloatType
+from nybble.core.weights import FloatWeight, Weight
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor has and that we have kernels for, best first."""
+    return list(import_module("nybble.backends.cpu._processor").instruction_sets())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panels:
+    """An integer weight, in the layout that csrc/integer_matmul.cpp describes."""
+
+    shape: Any
+    data: Tensor
+    outputs: int
+    order: Tensor | None
+    bias: Tensor | None
+    exact: bool
+
+
+class CpuBackend:
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self._module = import_module(f"nybble.backends.cpu._{instruction_set.replace('-', '_')}")
+        self._kernels = self._module.Kernels(threads)
+        self._pages = HugePages()
+        self._recording: Buffers | None = None
+
+    def pack(self, weight: Weight, kernel: str) -> FloatWeight | Panels:
+        if isinstance(weight, FloatWeight):
+            values = self._pages.allocate(weight.values.nbytes).view(weight.values.dtype).view(weight.values.shape)
+            return FloatWeight(values.copy_(weight.values), weight.bias)
+        weight = weight.pad_groups(layout.padded_group_size(weight.group_size))
+        shape = self._module.IntegerShape(weight.bits, weight.outputs, len(weight.scales), weight.group_size)
+        data = self._pages.allocate(shape.packed_bytes)
+        self._kernels.pack(shape, *(part.contiguous() for part in (weight.codes, weight.scales, weight.zeros)), data)
+        exact = layout.is_exact(kernel)
+        return Panels(shape=shape, data=data, outputs=weight.outputs, order=weight.order, bias=weight.bias, exact=exact)
+
+    def pack_table(self, weight: FloatWeight) -> FloatWeight:
+        """Leaves the table in the mapped file, since most steps read only a few of its rows."""
+        return FloatWeight(weight.values.contiguous(), weight.bias)
+
+    def allocate_cache(self, spec: CacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
+        keys = untouched_zeros((blocks, spec.heads, spec.head_size, block_size), getattr(torch, dtype))
+        values = untouched_zeros((blocks, spec.heads, block_size, spec.head_size), getattr(torch, dtype))
+        return PagedCache(keys, values)
+
+    def embed(self, token_ids: Tensor, table: FloatWeight) -> Tensor:
+        y = self._new(len(token_ids), table.inputs)
+        self._kernels.embed(token_ids, table.values, y)
+        return y
+
+    def linear(self, x: Tensor, weight: FloatWeight | Panels) -> Tensor:
+        y = self._new(len(x), weight.outputs)
+        if isinstance(weight, FloatWeight):
+            self._kernels.float_matmul(x, weight.values, None, weight.bias, y)
+        else:
+            self._kernels.integer_matmul(x, weight.shape, weight.data, weight.order, weight.bias, weight.exact, y)
+        return y
+
+    def linear_rows(self, x: Tensor, table: FloatWeight, rows: Tensor) -> Tensor:
+        y = self._new(len(x), len(rows))
+        self._kernels.float_matmul(x, table.values, rows, None, y)
+        return y
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.rms_norm(x, weight, epsilon, y)
+        return y
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        total = self._new(*x.shape)
+        self._kernels.add(x, residual, total)
+        return self.rms_norm(total, weight, epsilon), total
+
+    def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
+        y = self._new(*gate.shape)
+        self._kernels.gated_silu(gate, up, y)
+        return y
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        y = self._new(len(positions), 2 * len(frequencies))
+        self._kernels.compute_rotation(positions, frequencies, scale, y)
+        return y
+
+    def rotate_and_cache(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        y = self._new(*queries.shape)
+        self._kernels.rotate_and_cache(queries, keys, values, rotation, batch.slots, cache.keys, cache.values, y)
+        return y
+
+    def paged_attention(
+        self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        y = self._new(*queries.shape)
+        sequences = batch.query_lengths, batch.context_lengths, batch.block_tables
+        self._kernels.paged_attention(queries, cache.keys, cache.values, *sequences, scale, window, y)
+        return y
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        best, indices = torch.empty(k, dtype=torch.float32), torch.empty(k, dtype=torch.int32)
+        self._kernels.top_k(values, best, indices)
+        return best, indices
+
+    def capture(self, forward: Forward, batch: Batch) -> Replay:
+        self._recording = buffers = Buffers()
+        self._kernels.start_tape(len(batch.token_ids))
+        try:
+            with OnlyViews():
+                output = forward(batch)
+        finally:
+            self._recording = None
+            calls = self._kernels.finish_tape()
+        return Tape(self._kernels, calls, output, owners=(forward, batch, buffers))
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Keeps PyTorch's threads asleep, or they would spin against the kernels' own."""
+        return torch_threads(1)
+
+    def _new(self, rows: int, width: int) -> Tensor:
+        return self._recording.take(rows, width) if self._recording else torch.empty(rows, width, dtype=torch.float32)

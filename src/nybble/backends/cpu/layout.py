@@ -1,0 +1,30 @@
+"""The names of the CPU's matrix kernels, and the room that their weights take."""
+
+import math
+
+from nybble.core.plan import WeightSpec
+
+_PANEL = 32  # Outputs are padded to whole panels, which are at most this wide.
+_GROUP_HEADER_BYTES = 4
+
+
+def kernel_name(spec: WeightSpec, *, exact: bool) -> str:
+    """Such as w4a8: 4-bit weights times 8-bit activations."""
+    return f"w{spec.bits}a{8 if spec.is_integer and not exact else 32}"
+
+
+def is_exact(kernel: str) -> bool:
+    return kernel.endswith("a32")
+
+
+def padded_group_size(group_size: int) -> int:
+    """A group is whole blocks of activations, of 64 values or, for small groups, 32."""
+    block = 32 if group_size <= 32 else 64
+    return math.ceil(group_size / block) * block
+
+
+def packed_bytes(spec: WeightSpec) -> int:
+    if not spec.is_integer:
+        return spec.inputs * spec.outputs * spec.bits // 8
+    group_bytes = padded_group_size(spec.group_size) * spec.bits // 8 + _GROUP_HEADER_BYTES
+    return math.ceil(spec.outputs / _PANEL) * _PANEL * math.ceil(spec.inputs / spec.group_size) * group_bytes

@@ -1,0 +1,57 @@
+"""How much of this machine the process may really use: its affinity and its control groups count."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+MOST_THREADS = 1024
+
+_MEMORY_FILES = (  # The limit, the usage, and the part of the usage that can be reclaimed, in versions 2 and 1.
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    free: int = psutil.virtual_memory().available
+    for group in _control_groups(root, "memory"):
+        for limit_file, usage_file, reclaimable in _MEMORY_FILES:
+            limit, usage = _words(group / limit_file), _words(group / usage_file)
+            if limit and usage and limit != ["max"]:
+                words = _words(group / "memory.stat")
+                statistics = dict(zip(words[::2], words[1::2], strict=True))
+                cached = sum(int(statistics.get(name, 0)) for name in reclaimable)
+                free = min(free, int(limit[0]) - int(usage[0]) + cached)
+    return max(0, free)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Counts a core's hardware threads as one, since they share its vector units."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(psutil.cpu_count(False) or 1)
+    topology = root / "sys/devices/system/cpu"
+    cores = len({tuple(_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in allowed})
+    for group in _control_groups(root, "cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if quota and quota[0] not in ("max", "-1"):
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors. In a container, only the topmost may be visible."""
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount, group = root / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
+            yield from (mount / path for path in (group, *group.parents))
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text().splitlines() if os.access(path, os.R_OK) else []
+
+
+def _words(path: Path) -> list[str]:
+    return " ".join(_lines(path)).split()

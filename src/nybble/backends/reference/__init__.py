@@ -1,0 +1,1 @@
+"""Plain PyTorch: the definition that the other back ends are tested against."""

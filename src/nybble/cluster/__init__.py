@@ -1,0 +1,1 @@
+"""Starts and watches the engine: in this process, or in a child."""

@@ -1,0 +1,38 @@
+"""One step's tokens, as the layers and the kernels see them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """The new tokens of several sequences, end to end. All tensors are int32.
+
+    The sequences' tensors may be longer than needed: they end where the query lengths have used up the tokens.
+    """
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: where each key and value is written, as block * block_size + offset
+    query_lengths: Tensor  # [sequences]: new tokens
+    context_lengths: Tensor  # [sequences]: cached and new tokens
+    block_tables: Tensor  # [sequences, blocks]
+
+    def first(self, tokens: int) -> "Batch":
+        return Batch(
+            token_ids=self.token_ids[:tokens],
+            positions=self.positions[:tokens],
+            slots=self.slots[:tokens],
+            query_lengths=self.query_lengths,
+            context_lengths=self.context_lengths,
+            block_tables=self.block_tables,
+        )
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    """One layer's keys and values, laid out as the back end that made it likes."""
+
+    keys: Tensor
+    values: Tensor

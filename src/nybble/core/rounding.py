@@ -1,0 +1,29 @@
+"""Quantizing at load: each weight is rounded to the nearest step of its group's range."""
+
+import math
+
+import torch
+from torch.nn.functional import pad
+
+from nybble.core.weights import FloatWeight, IntegerWeight
+
+_VALUES_AT_ONCE = 1 << 18  # A slice and its temporaries stay in the processor's cache.
+
+
+def round_to_integers(weight: FloatWeight, bits: int, group_size: int) -> IntegerWeight:
+    groups, top = math.ceil(weight.inputs / group_size), 2**bits - 1
+    codes = torch.empty(weight.inputs, weight.outputs, dtype=torch.uint8)
+    scales = torch.empty(groups, weight.outputs)
+    zeros = torch.empty(groups, weight.outputs, dtype=torch.uint8)
+    step = max(64, _VALUES_AT_ONCE // weight.inputs)
+    for start in range(0, weight.outputs, step):
+        part = slice(start, start + step)
+        values = pad(weight.values[part], (0, -weight.inputs % group_size)).float().unflatten(1, (groups, group_size))
+        # The range includes zero, so that the zero point is one of the codes.
+        low, high = values.amin(2, keepdim=True).clamp_(max=0), values.amax(2, keepdim=True).clamp_(min=0)
+        scale = ((high - low) / top).clamp_(min=1e-30)
+        zero = (-low / scale).round_()
+        rounded = (values / scale).round_().add_(zero).clamp_(0, top).to(torch.uint8)
+        codes[:, part] = rounded.flatten(1)[:, : weight.inputs].T
+        scales[:, part], zeros[:, part] = scale.squeeze(2).T, zero.squeeze(2).T
+    return IntegerWeight(bits=bits, codes=codes, scales=scales, zeros=zeros, group_size=group_size, bias=weight.bias)

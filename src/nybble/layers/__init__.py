@@ -1,0 +1,1 @@
+"""The parts that models are assembled from. They declare their shapes, and compute through a back end."""

@@ -1,0 +1,26 @@
+"""Root-mean-square normalization."""
+
+from torch import Tensor
+
+from nybble.layers.base import Layer, Loader
+
+
+class RmsNorm(Layer):
+    def __init__(self, size: int, epsilon: float) -> None:
+        super().__init__()
+        self.size, self.epsilon = size, epsilon
+
+    def vectors(self, path: str) -> dict[str, int]:
+        return {f"{path}.weight": self.size}
+
+    def load(self, path: str, loader: Loader) -> None:
+        self.weight = loader.vector(f"{path}.weight", self.size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.rms_norm(x, self.weight, self.epsilon)
+
+    def after_adding(self, update: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Adds an update to the residual stream, or starts the stream with it. Returns its norm, and the stream."""
+        if residual is None:
+            return self(update), update
+        return self.backend.add_rms_norm(update, residual, self.weight, self.epsilon)

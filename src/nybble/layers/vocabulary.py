@@ -1,0 +1,41 @@
+"""From tokens to vectors, and back to a score for every token."""
+
+from torch import Tensor
+
+from nybble.layers.base import Layer, Loader, Matrix
+
+
+class Table(Layer):
+    def __init__(self, vocabulary_size: int, width: int) -> None:
+        super().__init__()
+        self.vocabulary_size, self.width = vocabulary_size, width
+
+    def matrices(self, path: str) -> list[Matrix]:
+        return [Matrix(name=path, inputs=self.width, outputs=self.vocabulary_size)]
+
+    def load(self, path: str, loader: Loader) -> None:
+        self.table = loader.table(*self.matrices(path))
+
+
+class Embedding(Table):
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return self.backend.embed(token_ids, self.table)
+
+
+class Head(Table):
+    """A float head can be 40% of the bytes that a 4-bit model reads per token, so it may have a low-bit copy."""
+
+    def load(self, path: str, loader: Loader) -> None:
+        super().load(path, loader)
+        self.shortlist = loader.shortlist(*self.matrices(path))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.backend.linear(hidden, self.table)
+
+    def estimate(self, hidden: Tensor) -> Tensor:
+        """Rough logits, good for finding the likely tokens."""
+        return self.backend.linear(hidden, self.shortlist)
+
+    def rescore(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
+        """The true logits of some tokens, at one position."""
+        return self.backend.linear_rows(hidden[None], self.table, token_ids)[0]

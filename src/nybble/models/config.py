@@ -1,0 +1,62 @@
+"""What the configs of all decoders share. Fields are spelled as in config.json, with transformers' defaults."""
+
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from nybble.core.plan import CacheSpec
+from nybble.layers.attention import AttentionShape
+from nybble.layers.rotary import AnyRope, Rope
+
+Size = Annotated[int, Meta(ge=1, lt=2**31)]
+
+
+class DecoderConfig(Struct, frozen=True, kw_only=True):
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)] = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
+    tie_word_embeddings: bool = False
+    max_position_embeddings: Size = 2048
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None  # Since transformers 5: both of the above.
+
+    def __post_init__(self) -> None:
+        cache = self.attention_shape().cache
+        if self.num_attention_heads % cache.heads:
+            raise ValueError(f"{cache.heads} key-value heads do not divide {self.num_attention_heads} attention heads")
+        if cache.head_size % 2 or not cache.head_size:
+            raise ValueError(f"rotary positions need an even head size, not {cache.head_size}")
+        self.rope()
+
+    @property
+    def context_length(self) -> int:
+        return max(self.max_position_embeddings, self.rope().reach())
+
+    def attention_shape(self, window: int | None = None) -> AttentionShape:
+        head_size = self.head_dim or self.hidden_size // self.num_attention_heads
+        cache = CacheSpec(self.num_key_value_heads or self.num_attention_heads, head_size)
+        return AttentionShape(query_heads=self.num_attention_heads, cache=cache, window=window)
+
+    def rope(self) -> Rope:
+        fields = {"rope_theta": self.rope_theta, "original_max_position_embeddings": self.max_position_embeddings}
+        stored = self.rope_parameters or {}
+        if self.rope_scaling:  # Added to a newer config, as model cards advise, it keeps that config's base.
+            stored = {"rope_theta": stored.get("rope_theta")} | self.rope_scaling
+        fields |= {name: value for name, value in stored.items() if value is not None}
+        kind = stored.get("rope_type") or stored.get("type") or "default"
+        kinds = [rope.__struct_config__.tag for rope in get_args(AnyRope)]
+        if kind not in kinds:
+            raise ValueError(f"the RoPE type {kind!r} is not one of {', '.join(kinds)}")
+        try:
+            rope: Rope = msgspec.convert(fields | {"rope_type": kind}, AnyRope)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"in the RoPE settings: {error}") from None
+        return rope

@@ -1,0 +1,58 @@
+"""The pre-norm transformer decoder that the families fill in. Attributes are named as their tensors are."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+
+from nybble.core.batch import Batch, PagedCache
+from nybble.layers.attention import Attention
+from nybble.layers.mlp import GatedMlp
+from nybble.layers.norm import RmsNorm
+from nybble.layers.rotary import Rotary
+from nybble.layers.vocabulary import Embedding, Head
+from nybble.models.config import DecoderConfig
+
+
+class Block(nn.Module):
+    def __init__(self, config: DecoderConfig, attention: Attention, *, mlp_bias: bool = False) -> None:
+        super().__init__()
+        self.input_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = GatedMlp(config.hidden_size, config.intermediate_size, bias=mlp_bias)
+
+    def forward(
+        self, update: Tensor, residual: Tensor | None, rotation: Tensor, batch: Batch, cache: PagedCache
+    ) -> tuple[Tensor, Tensor]:
+        """Each update is added to the residual stream by the norm that follows it, so a back end can fuse the two."""
+        x, residual = self.input_layernorm.after_adding(update, residual)
+        update = self.self_attn(x, rotation, batch, cache)
+        x, residual = self.post_attention_layernorm.after_adding(update, residual)
+        return self.mlp(x), residual
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: DecoderConfig, blocks: Iterable[Block]) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.rotary = Rotary(config.rope(), config.attention_shape().cache.head_size)
+        self.layers = nn.ModuleList(blocks)
+        self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
+        rotation = self.rotary(batch.positions)
+        update, residual = self.embed_tokens(batch.token_ids), None
+        for block, cache in zip(self.layers, caches, strict=True):
+            update, residual = block(update, residual, rotation, batch, cache)
+        hidden, _ = self.norm.after_adding(update, residual)
+        return hidden
+
+
+class LanguageModel(nn.Module):
+    """The runner calls the head apart from the decoder, on just the positions that need logits."""
+
+    def __init__(self, config: DecoderConfig, blocks: Iterable[Block]) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Decoder(config, blocks)
+        self.lm_head = Head(config.vocab_size, config.hidden_size)

@@ -1,0 +1,26 @@
+"""Qwen3: Qwen2, with a norm on each query and key head in place of the biases."""
+
+from nybble.layers.attention import Attention
+from nybble.models.config import Size
+from nybble.models.decoder import Block, LanguageModel
+from nybble.models.qwen2 import Qwen2Config
+
+
+class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):
+    head_dim: Size | None = 128
+    attention_bias: bool = False
+
+
+class Qwen3(LanguageModel):
+    def __init__(self, config: Qwen3Config) -> None:
+        def block(layer: int) -> Block:
+            attention = Attention(
+                config.hidden_size,
+                config.attention_shape(config.window(layer)),
+                qkv_bias=config.attention_bias,
+                output_bias=config.attention_bias,
+                head_norm_epsilon=config.rms_norm_eps,
+            )
+            return Block(config, attention)
+
+        super().__init__(config, map(block, range(config.num_hidden_layers)))

@@ -1,0 +1,117 @@
+"""How the free memory is divided among weights, the largest step and the cache, and so what context fits."""
+
+import math
+from dataclasses import dataclass
+
+from nybble.core.errors import StartupError
+from nybble.core.plan import Limits, size_text
+from nybble.core.settings import Settings
+
+DEFAULT_STEP_TOKENS = 512
+SHORTEST_CONTEXT = 2
+_MOST_SLOTS = 2**31 - 1  # Kernels index the cache with 32 bits.
+# A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
+_POLITE_SHARE = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """One rank's memory, and what things cost there, in bytes."""
+
+    free: int
+    weights: int
+    logits: int
+    per_step_token: int
+    per_cached_token: int
+
+    def step(self, tokens: int) -> int:
+        return self.logits + tokens * self.per_step_token
+
+
+def fit(settings: Settings, declared_context: int, budgets: list[Budget]) -> tuple[Limits, list[str]]:
+    """The scheduler's limits, and a note if the context had to shrink."""
+    wanted = _wanted_context(settings, declared_context)
+    blocks = min(_cache_blocks(settings, wanted, budget) for budget in budgets)
+    context = min(wanted, blocks * settings.block_size)
+    notes = []
+    if context < wanted:
+        needed = size_text(wanted * max(budget.per_cached_token for budget in budgets))
+        cause = f"the cache holds {context:,} tokens, and a context of {wanted:,} needs {needed}"
+        remedy = _how_to_grow(settings)
+        if settings.max_model_len or context < SHORTEST_CONTEXT:
+            lower = f"Lower --max-model-len to {context}, or " if context >= SHORTEST_CONTEXT else "Please "
+            raise StartupError(f"The context does not fit: {cause}. {lower}{remedy}.")
+        notes.append(f"The context is cut to {context:,} tokens: {cause}. For more, {remedy}.")
+    step_tokens = _step_tokens(settings, context)
+    if not settings.enable_chunked_prefill and step_tokens < context:
+        raise StartupError(
+            f"Without chunked prefill a step must hold a whole context of {context:,} tokens, but "
+            f"--max-num-batched-tokens is {step_tokens:,}. Raise it, lower --max-model-len, or allow chunked prefill."
+        )
+    limits = Limits(
+        context_length=context,
+        block_size=settings.block_size,
+        cache_blocks=blocks,
+        step_tokens=step_tokens,
+        max_sequences=min(settings.max_num_seqs, step_tokens),
+        chunked_prefill=settings.enable_chunked_prefill,
+        prefix_caching=settings.enable_prefix_caching,
+        by_priority=settings.scheduling_policy == "priority",
+    )
+    return limits, notes
+
+
+def _wanted_context(settings: Settings, declared: int) -> int:
+    wanted = settings.max_model_len or declared
+    if wanted > declared:
+        raise StartupError(
+            f"--max-model-len {wanted} is past the model's own limit of {declared}. Lower it, or stretch the model's "
+            "positions by giving rope_scaling or max_position_embeddings in --hf-overrides."
+        )
+    if wanted < SHORTEST_CONTEXT:
+        raise StartupError("A context of 1 token has no room for a prompt and a reply. Raise --max-model-len.")
+    return wanted
+
+
+def _step_tokens(settings: Settings, context: int) -> int:
+    default = max(DEFAULT_STEP_TOKENS, settings.max_num_seqs if settings.enable_chunked_prefill else context)
+    return min(settings.max_num_batched_tokens or default, settings.max_num_seqs * context)
+
+
+def _cache_blocks(settings: Settings, context: int, budget: Budget) -> int:
+    block_bytes = settings.block_size * budget.per_cached_token
+    step_tokens = _step_tokens(settings, context)
+    fixed = budget.weights + budget.step(step_tokens)
+    usage = f"the weights take {size_text(budget.weights)}, a step of {step_tokens:,} tokens "
+    usage += size_text(budget.step(step_tokens))
+    most_blocks = _MOST_SLOTS // settings.block_size
+
+    if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
+        blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or 0) // block_bytes
+        if fixed + blocks * block_bytes > budget.free:
+            raise StartupError(
+                f"The model does not fit in the {size_text(budget.free)} of free memory: {usage}, and the cache "
+                f"{size_text(blocks * block_bytes)}. Lower {_cache_flag(settings)}, or leave it out."
+            )
+        return min(blocks, most_blocks)
+
+    allowed = budget.free * settings.gpu_memory_utilization
+    room = int(allowed - fixed) // block_bytes
+    if room < 1:
+        raise StartupError(
+            f"The model does not fit in {size_text(allowed)} ({settings.gpu_memory_utilization:.0%} of the free "
+            f"memory): {usage}, and one block of the cache {size_text(block_bytes)}. Free some memory, raise "
+            "--gpu-memory-utilization, lower --max-num-batched-tokens, or use 4-bit weights (--quantization int4)."
+        )
+    one_context = math.ceil(context / settings.block_size)
+    return min(room, max(one_context, int(room * _POLITE_SHARE)), settings.max_num_seqs * one_context, most_blocks)
+
+
+def _cache_flag(settings: Settings) -> str:
+    return "--num-gpu-blocks-override" if settings.num_gpu_blocks_override else "--kv-cache-memory-bytes"
+
+
+def _how_to_grow(settings: Settings) -> str:
+    if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
+        return f"raise {_cache_flag(settings)}"
+    return "free some memory or raise --gpu-memory-utilization"

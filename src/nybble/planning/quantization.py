@@ -1,0 +1,37 @@
+"""What --quantization means for a checkpoint."""
+
+from msgspec.structs import replace
+
+from nybble.core.errors import StartupError
+from nybble.core.plan import WeightSpec
+
+GROUP_SIZE = 64  # One block of activations. At 4 bits, groups of 128 cost a small model far more.
+AT_LOAD = ("int4", "int8")
+# vLLM's names, some of which are its kernels, with the stored formats that each one means.
+_FORMAT_NAMES = {
+    "awq": ("awq",),
+    "awq_marlin": ("awq",),
+    "gptq": ("gptq",),
+    "gptq_marlin": ("gptq",),
+    "moe_wna16": ("awq", "gptq"),
+    "compressed-tensors": ("compressed-tensors",),
+}
+
+
+def check_quantization(asked: str | None, stored: str) -> None:
+    if asked is None:
+        return
+    if asked not in (*AT_LOAD, *_FORMAT_NAMES):
+        choices = ", ".join((*AT_LOAD, *_FORMAT_NAMES))
+        raise StartupError(f"--quantization {asked!r} is not supported. Leave it out, or choose from: {choices}.")
+    if stored not in _FORMAT_NAMES.get(asked, ("float",)):
+        needed = " or ".join(_FORMAT_NAMES.get(asked, ("float",)))
+        remedy = ", or quantize at load with int4 or int8" if stored == "float" else ""
+        raise StartupError(
+            f"--quantization {asked} is for {needed} weights, but this checkpoint's are {stored}. "
+            f"Leave the flag out{remedy}."
+        )
+
+
+def rounded(spec: WeightSpec, element: str) -> WeightSpec:
+    return replace(spec, element=element, group_size=GROUP_SIZE)

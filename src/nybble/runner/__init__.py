@@ -1,0 +1,1 @@
+"""One rank at work: its weights, its cache, and the steps that it runs."""

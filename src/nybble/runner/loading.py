@@ -1,0 +1,74 @@
+"""Binds a model to one rank. Weights are read, cut, joined and packed a layer at a time."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from nybble.backends.protocol import Backend, Communicator, Packed
+from nybble.checkpoint.reader import Checkpoint
+from nybble.core.plan import RankPlan, Share
+from nybble.core.rounding import round_to_integers
+from nybble.core.weights import FloatWeight, Weight, join
+from nybble.layers.base import Layer, Matrix, PackedRun, find_layers
+from nybble.models.decoder import LanguageModel
+from nybble.runner.self_check import check_linear
+
+
+def bind(
+    model: LanguageModel, checkpoint: Checkpoint, plan: RankPlan, backend: Backend, communicator: Communicator
+) -> None:
+    loader = _RankLoader(checkpoint, plan, backend)
+    for path, layer in find_layers(model, Layer):
+        layer.backend, layer.communicator = backend, communicator
+        layer.load(path, loader)
+
+
+class _RankLoader:
+    def __init__(self, checkpoint: Checkpoint, plan: RankPlan, backend: Backend) -> None:
+        self._checkpoint, self._plan, self._backend = checkpoint, plan, backend
+        self._tables: dict[str, Packed] = {}
+        self._checked: set[tuple[str, int, int]] = set()
+
+    def linears(self, matrices: list[Matrix]) -> list[PackedRun]:
+        runs: list[tuple[Share, list[Weight]]] = []
+        for matrix in matrices:
+            share = self._plan.shares[matrix.name]
+            weight = self._read(matrix, share)
+            if runs and runs[-1][1][0].can_join(weight):
+                runs[-1][1].append(weight)
+            else:
+                runs.append((share, [weight]))
+        return [PackedRun(self._pack(join(parts), share), [part.outputs for part in parts]) for share, parts in runs]
+
+    def table(self, matrix: Matrix) -> Packed:
+        share = self._plan.shares[matrix.name]
+        if share.source not in self._tables:
+            weight = self._read(matrix, share)
+            self._tables[share.source] = (
+                self._backend.pack_table(weight) if isinstance(weight, FloatWeight) else self._pack(weight, share)
+            )
+        return self._tables[share.source]
+
+    def shortlist(self, matrix: Matrix) -> Packed | None:
+        share = self._plan.shortlist
+        return share and self._pack(self._read(matrix, share), share)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self._checkpoint.read_vector(name, size)
+
+    def _read(self, matrix: Matrix, share: Share) -> Weight:
+        weight = self._checkpoint.read_linear(share.source, matrix.inputs, matrix.outputs, matrix.bias)
+        weight = weight.cut_outputs(share.outputs).cut_inputs(share.inputs)
+        if not share.has_bias:
+            weight = replace(weight, bias=None)
+        if share.spec.is_integer and isinstance(weight, FloatWeight):
+            return round_to_integers(weight, share.spec.bits, share.spec.group_size)
+        return weight
+
+    def _pack(self, weight: Weight, share: Share) -> Packed:
+        packed = self._backend.pack(weight, share.kernel)
+        case = share.kernel, weight.inputs, weight.outputs
+        if case not in self._checked:
+            self._checked.add(case)
+            check_linear(self._backend, weight, packed, share)
+        return packed

@@ -1,0 +1,80 @@
+"""Runs the scheduler's steps on one rank."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nybble.backends.protocol import Backend
+from nybble.core.batch import Batch
+from nybble.core.errors import StartupError
+from nybble.core.messages import Request, Sampling
+from nybble.core.plan import Plan
+from nybble.core.step import Chunk, ChunkResult, Step
+from nybble.layers.attention import Attention
+from nybble.layers.base import find_layers
+from nybble.models.decoder import LanguageModel
+from nybble.runner.batching import BatchBuffers
+from nybble.runner.decoding import decode
+from nybble.runner.sampler import Sampler
+from nybble.runner.self_check import check_attention
+
+
+class Runner:
+    """An `Executor`: `submit` runs the forward pass, and `collect` samples."""
+
+    depth = 1
+
+    def __init__(self, model: LanguageModel, plan: Plan, rank: int, backend: Backend, *, eager: bool) -> None:
+        self._model, self._plan, self._backend = model, plan, backend
+        limits = plan.limits
+        self._buffers = BatchBuffers(
+            tokens=limits.step_tokens,
+            sequences=limits.max_sequences,
+            context_length=limits.context_length,
+            block_size=limits.block_size,
+        )
+        batch = self._buffers.batch
+        caches = [
+            backend.allocate_cache(spec, limits.cache_blocks, limits.block_size, plan.cache_dtype)
+            for spec in plan.ranks[rank].caches
+        ]
+
+        def forward(batch: Batch) -> Tensor:
+            return model.model.forward(batch, caches)
+
+        self._forward = (lambda tokens: forward(batch.first(tokens))) if eager else backend.capture(forward, batch)
+        self._samplers: dict[int, Sampler] = {}
+        self._chunks: list[Chunk] = []
+        self._hidden = torch.empty(0)
+
+    def submit(self, step: Step) -> None:
+        for request_id in step.released:
+            del self._samplers[request_id]
+        for request in step.admitted:
+            self._samplers[request.id] = Sampler(request, self._backend)
+        self._chunks = step.chunks
+        if step.chunks:
+            self._hidden = self._forward(self._buffers.fill(step.chunks))
+
+    def collect(self) -> list[ChunkResult]:
+        return decode(self._hidden, self._chunks, self._samplers, self._model.lm_head, self._backend)
+
+    def check(self) -> None:
+        """Compares attention with the reference, then runs one prefill and one decode."""
+        limits = self._plan.limits
+        for shape in {attention.shape for _, attention in find_layers(self._model, Attention)}:
+            check_attention(self._backend, shape, limits.block_size, self._plan.cache_dtype)
+        prompt = [0] * min(4, limits.step_tokens, limits.context_length - 1)
+        blocks = list(range(math.ceil((len(prompt) + 1) / limits.block_size)))
+        admitted = [Request(id=0, prompt=prompt, sampling=Sampling(max_tokens=2))]
+        for start, token_ids in (0, prompt), (len(prompt), [0]):
+            self.submit(
+                Step([Chunk(request_id=0, start=start, token_ids=token_ids, blocks=blocks, samples=True)], admitted)
+            )
+            if self.collect()[0].fault:
+                raise StartupError(
+                    "The model's logits are not finite on a trial prompt, so its weights or config are damaged. "
+                    "Download or quantize it again."
+                )
+        self._samplers.clear()

@@ -1,0 +1,113 @@
+"""Chooses one request's next token. The choice depends on its logits, seed and position, and on nothing else."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nybble.backends.protocol import Backend
+from nybble.core.messages import Request, TokenLogprobs
+from nybble.runner.penalties import Penalties
+
+LARGEST_SHORTLISTED_TOP_K = 64
+
+
+class NoTokenLeftError(Exception):
+    """The request's own masks rule out the whole vocabulary."""
+
+
+class Sampler:
+    def __init__(self, request: Request, backend: Backend) -> None:
+        self.request = request
+        self._sampling = sampling = request.sampling
+        self._backend = backend
+        self._penalties = Penalties(request)
+        self._position = len(request.prompt) + len(request.output)
+        self._top_k = sampling.top_k if sampling.temperature else 1
+
+    @property
+    def can_use_shortlist(self) -> bool:
+        """Whether only the best few logits matter. The request alone decides, never its batch."""
+        return 0 < self._top_k <= LARGEST_SHORTLISTED_TOP_K and self._sampling.logprobs is None
+
+    def sample(self, logits: Tensor) -> tuple[int, TokenLogprobs | None]:
+        """Overwrites `logits`."""
+        count = self._sampling.logprobs
+        raw = logits if count is None else logits.clone()
+        self._penalties.apply(logits)
+        token_id = self._advance(self._choose(logits))
+        return token_id, None if count is None else score(raw, token_id, count, self._backend)
+
+    def sample_from_estimate(self, estimate: Tensor, rescore: Callable[[Tensor], Tensor]) -> int:
+        """As `sample`, provided that the estimate puts the true top k among its candidates."""
+        self._penalties.apply(estimate)
+        _, candidates = self._backend.top_k(estimate, min(len(estimate), 48 + 16 * self._top_k))
+        candidates = candidates.sort().values  # So that ties break as they would over the whole vocabulary.
+        estimate[candidates] = rescore(candidates)
+        self._penalties.apply(estimate)
+        return self._advance(int(candidates[self._choose(estimate[candidates])]))
+
+    def _advance(self, token_id: int) -> int:
+        self._penalties.record(token_id)
+        self._position += 1
+        return token_id
+
+    def _choose(self, logits: Tensor) -> int:
+        """Temperature, min-p, top-k, top-p, draw. Min-p is relative to the best token, so top-k may go first."""
+        sampling = self._sampling
+        limited = 0 < self._top_k < len(logits)
+        values, indices = self._backend.top_k(logits, self._top_k if limited else 1)
+        best = _finite(float(values[0]))
+        if self._top_k == 1:
+            return int(indices[0])
+        weights = ((values if limited else logits) - best).div_(sampling.temperature).exp_()
+        if sampling.min_p:
+            weights.masked_fill_(weights < sampling.min_p, 0)
+        chosen = self._draw(weights) if sampling.top_p == 1 else self._draw_from_nucleus(weights)
+        return int(indices[chosen]) if limited else chosen
+
+    def _draw_from_nucleus(self, weights: Tensor) -> int:
+        """The nucleus is usually a tiny part of the vocabulary, so only as much as it needs is sorted."""
+        wanted = self._sampling.top_p * float(weights.sum(dtype=torch.float64))
+        count = 64
+        while True:
+            largest, indices = self._backend.top_k(weights, min(count, len(weights)))
+            last = int(torch.searchsorted(largest.cumsum(0, dtype=torch.float64), wanted))
+            if last < len(largest) or count >= len(weights):
+                return int(indices[self._draw(largest[: last + 1])])
+            count *= 16
+
+    def _draw(self, weights: Tensor) -> int:
+        running = weights.cumsum(0, dtype=torch.float64)
+        target = _uniform(self._sampling.seed, self._position) * float(running[-1])
+        return int(torch.searchsorted(running, target, right=True))
+
+
+def score(logits: Tensor, token_id: int, count: int, backend: Backend) -> TokenLogprobs:
+    """A token's log-probability and rank, and the `count` likeliest tokens."""
+    logprobs = logits.log_softmax(0)
+    values, indices = backend.top_k(logprobs, max(1, min(count, len(logprobs))))
+    _finite(float(values[0]))
+    return TokenLogprobs(
+        logprob=float(logprobs[token_id]),
+        rank=1 + int((logprobs > logprobs[token_id]).sum()),
+        top_ids=indices[:count].tolist(),
+        top_logprobs=values[:count].tolist(),
+    )
+
+
+def _finite(best: float) -> float:
+    if best == -math.inf:
+        raise NoTokenLeftError
+    if not math.isfinite(best):
+        raise FloatingPointError("the model's logits are not finite")
+    return best
+
+
+def _uniform(seed: int, position: int) -> float:
+    """In [0, 1). There is no generator to carry along, so a request that resumes draws as it would have."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 12) / 2**52

@@ -1,0 +1,59 @@
+"""Before the port opens, each kernel meets the reference on this model's own shapes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nybble.backends.protocol import Backend, Packed
+from nybble.backends.reference.backend import ReferenceBackend
+from nybble.core.errors import StartupError
+from nybble.core.plan import FloatType, Share
+from nybble.core.step import Chunk
+from nybble.core.weights import Weight
+from nybble.layers.attention import AttentionShape
+from nybble.runner.batching import BatchBuffers
+
+_TOLERANCE = 0.05  # Rounding activations to 8 bits costs about a tenth of this.
+_TOKENS = 5
+_OUTPUTS = 48
+
+
+def check_linear(backend: Backend, weight: Weight, packed: Packed, share: Share) -> None:
+    reference = ReferenceBackend()
+    x = _noise(weight.inputs)
+    first = max(0, weight.outputs - _OUTPUTS)
+    expected = reference.linear(x, reference.pack(weight.cut_outputs((first, weight.outputs))))
+    if not expected.isfinite().all():
+        raise StartupError(f"The weights of {share.source} are not all finite. Download or quantize the model again.")
+    where = f"{share.source} ({weight.inputs} inputs, {weight.outputs} outputs)"
+    _compare(backend.linear(x, packed)[:, first:], expected, share.kernel, where)
+
+
+def check_attention(backend: Backend, shape: AttentionShape, block_size: int, dtype: FloatType) -> None:
+    blocks, head_size = math.ceil(_TOKENS / block_size), shape.cache.head_size
+    buffers = BatchBuffers(tokens=_TOKENS, sequences=1, context_length=_TOKENS, block_size=block_size)
+    buffers.fill([Chunk(request_id=0, start=0, token_ids=[0] * _TOKENS, blocks=list(range(blocks)))])
+    widths = [heads * head_size for heads in (shape.query_heads, shape.cache.heads, shape.cache.heads)]
+    queries, keys, values = _noise(sum(widths)).split_with_sizes(widths, 1)
+
+    def attend(kernels: Backend) -> Tensor:
+        cache = kernels.allocate_cache(shape.cache, blocks, block_size, dtype)
+        rotation = kernels.rotation(buffers.batch.positions, torch.linspace(1, 0, head_size // 2), 1.0)
+        rotated = kernels.rotate_and_cache(queries, keys, values, rotation, cache, buffers.batch)
+        return kernels.paged_attention(rotated, cache, buffers.batch, head_size**-0.5, shape.window)
+
+    where = f"{shape.query_heads} query and {shape.cache.heads} cached heads of size {head_size}"
+    _compare(attend(backend), attend(ReferenceBackend()), "attention", where)
+
+
+def _noise(width: int) -> Tensor:
+    return torch.randn(_TOKENS, width, generator=torch.Generator().manual_seed(0))
+
+
+def _compare(found: Tensor, expected: Tensor, kernel: str, where: str) -> None:
+    if not (found - expected).square().sum() <= _TOLERANCE**2 * expected.square().sum():
+        raise StartupError(
+            f"The {kernel} kernel disagrees with the reference on {where}. This is a fault in Nybble: "
+            "please report it, and meanwhile choose other kernels with --kernels."
+        )
