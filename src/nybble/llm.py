@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 from msgspec import Struct
@@ -142,14 +141,17 @@ class LLM:
         console = Console(stderr=True)
         try:
             for choice in choices:
-                live.start([choice], partial(_collect, deltas[choice]))
+                live.start([choice], deltas[choice].append)
             with Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal)) as bar:
                 task = bar.add_task("Generating", total=len(choices))
                 while live:
                     live.deliver(self._engine.step().outputs)
                     bar.update(task, completed=len(choices) - len(live))
         finally:
-            live.cancel(choices)  # After an error or Ctrl-C, the next call must find the engine idle.
+            live.cancel(choices)  # After Ctrl-C, the next call must find the engine idle.
+        for parts in deltas.values():
+            if error := parts[-1].error:
+                raise error
         return {choice: join(parts) for choice, parts in deltas.items()}
 
     def _request_output(self, choices: list[Choice], results: list[Delta]) -> RequestOutput:
@@ -199,9 +201,3 @@ def _read_prompt(prompt: PromptInput) -> Prompt:
 
 def _begins_with(items: object, kind: type | tuple[type, ...]) -> bool:
     return isinstance(items, Sequence) and len(items) > 0 and isinstance(items[0], kind)
-
-
-def _collect(deltas: list[Delta], delta: Delta) -> None:
-    if delta.error:
-        raise delta.error
-    deltas.append(delta)

@@ -67,8 +67,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         bool, _help("For greedy and small top-k requests, find the likely tokens with a 4-bit copy of the output head")
     ] = True
 
-    seed: Annotated[int, _help("Seeds the requests that bring no seed of their own")] = 0
-    max_logprobs: Annotated[int, Meta(ge=-1), _help("The most logprobs per token that a request may ask; -1: all")] = 20
+    seed: Annotated[
+        int, Meta(ge=-(2**63), le=2**63 - 1), _help("Seeds the requests that bring no seed of their own")
+    ] = 0
+    max_logprobs: Annotated[
+        int, Meta(ge=-1, le=2**31 - 1), _help("The most logprobs per token that a request may ask; -1: all")
+    ] = 20
     generation_config: Annotated[
         str, _help("Where sampling defaults come from: auto (the model's file), vllm (no file), or a folder")
     ] = "auto"

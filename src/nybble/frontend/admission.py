@@ -36,7 +36,7 @@ class Frontend:
         self.tokenizer = assets.tokenizer
         self.template = assets.template
         self.context_length = plan.limits.context_length
-        self.completion_tokens = assets.defaults.max_tokens or COMPLETION_TOKENS
+        self.completion_tokens = min(assets.defaults.max_tokens or COMPLETION_TOKENS, self.context_length)
         self._defaults = assets.defaults
         self._vocabulary_size = plan.vocabulary_size
         self._max_logprobs = plan.vocabulary_size if settings.max_logprobs == -1 else settings.max_logprobs
@@ -166,13 +166,13 @@ class Frontend:
     def logprob_count(self, asked: int | None, field: str) -> int | None:
         if asked is None:
             return None
-        count = self._vocabulary_size if asked == -1 else asked
+        count = self._vocabulary_size if asked == -1 else min(asked, self._vocabulary_size)
         if count > self._max_logprobs:
             raise RequestError(
-                f"`{field}` asks for {count} logprobs a token; the limit is {self._max_logprobs} (--max-logprobs).",
+                f"`{field}` is {asked}, but the limit is {self._max_logprobs} a token (--max-logprobs).",
                 field,
             )
-        return min(count, self._vocabulary_size)
+        return count
 
 
 def _clamp(value: float, low: float, high: float) -> float:

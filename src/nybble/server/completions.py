@@ -46,8 +46,9 @@ class Completion(OpenAIExchange):
         prompt_logprobs = body.prompt_logprobs
         if body.echo and self._top_count is not None:
             prompt_logprobs = max(self._top_count, frontend.logprob_count(prompt_logprobs, "prompt_logprobs") or 0)
+        default_tokens = max(frontend.completion_tokens, body.min_tokens, body.min_new_tokens)
         options = body.options(
-            max_tokens=max(frontend.completion_tokens, body.min_tokens) if body.max_tokens is None else body.max_tokens,
+            max_tokens=default_tokens if body.max_tokens is None else body.max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=prompt_logprobs,
         )

@@ -33,7 +33,8 @@ class _Server(uvicorn.Server):
         log.info("%s", self._greeting)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """SIGTERM lets open requests finish for a while. Ctrl-C ends them now."""
+        """SIGTERM lets open requests finish for a while. Ctrl-C ends them now; a second waits for no connection."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
         self.should_exit = True
         loop = asyncio.get_running_loop()
         delay = DRAIN_SECONDS if sig == signal.SIGTERM else 0

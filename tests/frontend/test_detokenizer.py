@@ -1,0 +1,45 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nybble.frontend.detokenizer import Detokenizer
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+texts = st.text(st.sampled_from("ab \né你😀�") | st.characters(codec="utf-8", exclude_characters="▁"))
+
+
+def pieces(tokenizer, token_ids, skip=False):
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip)
+    return [*map(detokenizer.add, token_ids), detokenizer.flush()]
+
+
+def encode(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False, field="prompt")
+
+
+@seeded
+@given(token_ids=st.lists(st.integers(0, 399)), skip=st.booleans())
+def test_any_tokens_join_to_what_transformers_decodes(byte_level, token_ids, skip):
+    expected = byte_level.require("").decode(token_ids, skip_special_tokens=skip)
+    assert "".join(pieces(byte_level, token_ids, skip)) == expected
+
+
+@seeded
+@given(text=texts)
+def test_text_comes_back_with_no_broken_character(byte_level, sentencepiece, text):
+    assert "".join(pieces(byte_level, encode(byte_level, text))) == text
+    assert "".join(pieces(sentencepiece, encode(sentencepiece, "a" + text))) == " a" + text
+
+
+def test_a_character_is_held_only_until_it_is_whole(byte_level):
+    assert pieces(byte_level, encode(byte_level, "你!")) == ["", "", "你", "!", ""]
+    assert pieces(byte_level, encode(byte_level, "你")[:2]) == ["", "", "�"]
+
+
+def test_a_word_keeps_its_space_after_a_skipped_token(sentencepiece):
+    assert pieces(sentencepiece, [1, *encode(sentencepiece, "ab")], skip=True) == ["", " ab", ""]
+
+
+def test_every_id_has_a_name_of_its_own(byte_level):
+    names = [byte_level.token_text(token) for token in range(400)]
+    assert len(set(names)) == 400
+    assert {"\\xe4", "<|im_end|>", "token_id:399"} <= set(names)

@@ -1,0 +1,38 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nybble.frontend.stops import StopScanner
+
+
+def read_letter_by_letter(text, stops, keep_stop):
+    for end in range(len(text) + 1):
+        if found := [stop for stop in stops if text[:end].endswith(stop)]:
+            stop = max(found, key=len)
+            return text[: end if keep_stop else end - len(stop)], stop
+    return text, None
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=500)
+@given(
+    pieces=st.lists(st.text("abc", max_size=4)),
+    stops=st.lists(st.text("abc", min_size=1, max_size=5), max_size=3),
+    keep_stop=st.booleans(),
+)
+def test_the_result_does_not_depend_on_how_text_is_cut(pieces, stops, keep_stop):
+    scanner, passed = StopScanner(stops, keep_stop=keep_stop), ""
+    for piece in pieces:
+        passed += scanner.add(piece)
+        if scanner.found:
+            break
+    assert (passed + scanner.flush(), scanner.found) == read_letter_by_letter("".join(pieces), stops, keep_stop)
+
+
+def test_text_is_held_only_while_it_may_become_a_stop():
+    scanner = StopScanner(["END"], keep_stop=False)
+    assert [scanner.add(piece) for piece in ("the E", "N", "E", "D")] == ["the ", "", "EN", "ED"]
+
+
+def test_a_stop_that_was_passed_over_is_not_found_later():
+    scanner = StopScanner(["ab", "abcd"], keep_stop=False)
+    assert scanner.add("ab", may_stop=False) + scanner.add("x") == "abx"
+    assert scanner.found is None

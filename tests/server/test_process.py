@@ -1,0 +1,114 @@
+"""Servers of their own, on a model that is only a config: keys, starting and stopping."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import openai
+import psutil
+import pytest
+
+from tests.support.server import NYBBLE, eventually, serving
+
+DUMMY = ("--load-format", "dummy")
+
+
+@pytest.fixture(scope="module")
+def guarded(config_only):
+    with serving(config_only, *DUMMY, "--api-key", "first", "second", env={"VLLM_API_KEY": "overruled"}) as server:
+        yield server
+
+
+def open_stream(server, max_tokens, key="none"):
+    fields = {"model": "", "prompt": [5, 6], "max_tokens": max_tokens, "extra_body": {"ignore_eos": True}}
+    return server.client(key).completions.create(**fields, stream=True)
+
+
+def refusal(*words):
+    result = subprocess.run([*NYBBLE, "serve", *map(str, words)], capture_output=True, text=True)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def test_every_route_but_the_probes_needs_a_key(guarded):
+    routes = guarded.get("/openapi.json").json()["paths"]
+    ask = {"get": guarded.get, "post": guarded.post}
+    unguarded = {path for path in routes for method in routes[path] if ask[method](path).status_code != 401}
+    assert unguarded == {"/health", "/ping", "/metrics", "/version"}
+    assert guarded.get("/docs").status_code == 200
+
+
+def test_only_the_given_keys_open_it(guarded):
+    offers = [b"Bearer first", b"bearer second", b"Bearer overruled", b"Bearer firs", b"Basic first", b"Bearer \xe9"]
+    statuses = [guarded.get("/v1/models", headers={"Authorization": offer}).status_code for offer in offers]
+    assert statuses == [200, 200, 401, 401, 401, 401]
+
+
+def test_with_no_tokenizer_ids_are_served_and_text_is_refused(guarded):
+    assert [chunk.choices[0].text for chunk in open_stream(guarded, 5, "first")] == [""] * 5
+    with pytest.raises(openai.BadRequestError, match="needs a tokenizer"):
+        guarded.client("first").completions.create(model="", prompt="Hello")
+
+
+def test_a_busy_port_is_reported_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Choose another --port" in refusal(tmp_path, "--port", taken.getsockname()[1])
+
+
+def test_an_empty_key_is_refused(config_only):
+    assert "--api-key is empty" in refusal(config_only, "--api-key", "")
+
+
+def test_the_engines_refusal_is_one_message(config_only):
+    overrides = '{"model_type": "unheard_of", "architectures": ["Unheard"]}'
+    assert "unheard" in refusal(config_only, *DUMMY, "--port", 0, "--hf-overrides", overrides).lower()
+
+
+def test_the_port_is_shut_while_the_model_loads_and_ctrl_c_is_quiet(config_only):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    command = [*NYBBLE, "serve", str(config_only), *DUMMY, "--port", str(address[1])]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        try:
+            (rank,) = eventually(psutil.Process(process.pid).children)
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(address)
+        finally:
+            os.killpg(process.pid, signal.SIGINT)
+        assert (process.stderr.read(), process.wait()) == ("", 130)
+    assert not rank.is_running()
+
+
+def test_ctrl_c_ends_open_streams_and_leaves_no_child(config_only):
+    with serving(config_only, *DUMMY, env={"VLLM_API_KEY": "secret"}) as server:
+        assert server.get("/v1/models").status_code == 401
+        (rank,) = psutil.Process(server.process.pid).children()
+        stream = open_stream(server, 30_000, "secret")
+        next(stream)
+        os.killpg(server.process.pid, signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait() == 0
+        assert not rank.is_running()
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_lets_an_open_stream_finish(config_only):
+    with serving(config_only, *DUMMY) as server:
+        stream = open_stream(server, 300)
+        server.process.terminate()
+        assert len(list(stream)) == 300
+        assert server.process.wait() == 0
+
+
+def test_when_the_rank_dies_streams_get_an_error_and_the_server_exits(config_only):
+    with serving(config_only, *DUMMY) as server:
+        stream = open_stream(server, 30_000)
+        next(stream)
+        psutil.Process(server.process.pid).children()[0].kill()
+        with pytest.raises(openai.APIError, match="engine has stopped"):
+            list(stream)
+        assert server.process.wait() == 1
+        assert "Traceback" not in server.log

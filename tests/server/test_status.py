@@ -1,0 +1,59 @@
+"""Probes, metrics, and what they show when a client leaves."""
+
+import json
+import re
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+
+import nybble
+from tests.support.server import eventually
+
+
+def is_idle(server):
+    return not any(map(server.metric, ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")))
+
+
+def test_probes_and_the_model_list(server, client, oracle):
+    assert [reply.status_code for reply in (server.get("/health"), server.get("/ping"), server.post("/ping"))] == [
+        200
+    ] * 3
+    assert server.get("/version").json() == {"version": nybble.__version__}
+    cards = [(card.id, card.root, card.max_model_len) for card in client.models.list()]
+    assert cards == [(name, str(oracle.folder), 32768) for name in ("tiny", "alias")]
+
+
+def test_the_schema_describes_the_bodies(server):
+    reply = server.get("/openapi.json")
+    schemas = reply.json()["components"]["schemas"]
+    assert set(re.findall(r'"#/components/schemas/(\w+)"', reply.text)) == set(schemas)
+    assert {"prompt", "min_p"} <= set(schemas["CompletionBody"]["properties"])
+
+
+def test_metrics_agree_with_usage_as_soon_as_the_reply_is_in(server, oracle):
+    names = ("prompt_tokens_total", "generation_tokens_total", "request_success_total", "request_params_n_sum")
+    names += ("time_to_first_token_seconds_count", "inter_token_latency_seconds_count")
+    before = [server.metric(name, model_name="tiny", engine="0") for name in names]
+    body = {"prompt": [5, 6, 7], "n": 2, "allowed_token_ids": oracle.tokenizer.encode("a"), "stop": "aaaa"}
+    usage = server.post("/v1/completions", body | {"max_tokens": 30_000}).json()["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (3, 8)
+    assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [3, 8, 2, 2, 2, 6]
+    assert server.metric("cache_config_info", block_size="16") == 1
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_cancels_its_choices(server, stream):
+    eventually(lambda: is_idle(server))
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    computed = server.metric("iteration_tokens_total_sum")
+    body = json.dumps({"prompt": "Hello", "n": 2, "max_tokens": 30_000, "ignore_eos": True, "stream": stream})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    address = urlsplit(server.url)
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        eventually(lambda: server.metric("num_requests_running") == 2)
+        assert 0 < server.metric("kv_cache_usage_perc") <= 1
+    eventually(lambda: is_idle(server))
+    assert server.metric("request_success_total", finished_reason="abort") == aborted + 2
+    assert server.metric("iteration_tokens_total_sum") - computed < 30_000
