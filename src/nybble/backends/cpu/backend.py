@@ -124,7 +124,7 @@ class CpuBackend:
         self._recording = buffers = Buffers()
         self._kernels.start_tape(len(batch.token_ids))
         try:
-            with OnlyViews():
+            with OnlyViews():  # type: ignore[no-untyped-call]
                 output = forward(batch)
         finally:
             self._recording = None

@@ -1,0 +1,61 @@
+"""A wrong argument raises before a kernel touches memory."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nybble.core.plan import CacheSpec
+from nybble.core.rounding import round_to_integers
+from nybble.core.step import Chunk
+from nybble.core.weights import FloatWeight
+from nybble.runner.batching import BatchBuffers
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    "x", [torch.ones(2, 63), torch.ones(2, 64).double(), torch.ones(64, 2).T, torch.ones(2, 1, 64)]
+)
+def test_a_product_checks_its_input(backend, x):
+    weight = FloatWeight(torch.ones(8, 64))
+    for packed in backend.pack(weight, "w32a32"), backend.pack(round_to_integers(weight, 4, 64), "w4a8"):
+        with pytest.raises(ValueError, match=r"^x "):
+            backend.linear(x, packed)
+
+
+@pytest.mark.parametrize("row", [-1, 8])
+def test_a_table_checks_its_indices(backend, row):
+    table = backend.pack_table(FloatWeight(torch.ones(8, 64)))
+    with pytest.raises(IndexError, match="token id"):
+        backend.embed(ints(0, row), table)
+    with pytest.raises(IndexError, match="weight row"):
+        backend.linear_rows(torch.ones(1, 64), table, ints(row))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"slots": ints(0, 1, 8)},
+        {"slots": ints(-1, 1, 2)},
+        {"block_tables": ints(2, 0)[None]},
+        {"query_lengths": ints(2)},
+        {"query_lengths": ints(4)},
+        {"query_lengths": ints(0)},
+        {"context_lengths": ints(2)},
+        {"context_lengths": ints(9)},
+    ],
+)
+def test_attention_checks_the_batch(backend, damage):
+    buffers = BatchBuffers(tokens=3, sequences=1, context_length=8, block_size=4)
+    buffers.fill([Chunk(request_id=0, start=0, token_ids=[0, 0, 0], blocks=[1])])
+    cache, x = backend.allocate_cache(CacheSpec(1, 16), 2, 4, "float16"), torch.ones(3, 16)
+
+    def attend(batch):
+        return backend.paged_attention(backend.rotate_and_cache(x, x, x, x, cache, batch), cache, batch, 1.0, None)
+
+    attend(buffers.batch)
+    with pytest.raises(IndexError):
+        attend(replace(buffers.batch, **damage))

@@ -1,0 +1,95 @@
+import math
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nybble.backends.cpu.backend import CpuBackend
+from nybble.core.plan import CacheSpec
+from nybble.core.step import Chunk
+from nybble.runner.batching import BatchBuffers
+
+
+def make_sequences(lengths, query_heads, spec):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(n, (query_heads + 2 * spec.heads) * spec.head_size, generator=generator) for n in lengths]
+
+
+def attend(backend, sequences, spec, *, block_size=16, dtype="float32", window=None, chunks=(10**6,), seed=0):
+    """Feeds the sequences side by side, in chunks of random sizes, through a shuffled cache that is full of NaN."""
+    chance = random.Random(seed)
+    needs = [math.ceil(len(sequence) / block_size) for sequence in sequences]
+    free = chance.sample(range(sum(needs)), sum(needs))
+    tables = [[free.pop() for _ in range(need)] for need in needs]
+    cache = backend.allocate_cache(spec, sum(needs), block_size, dtype)
+    cache.keys.fill_(math.nan), cache.values.fill_(math.nan)
+    lengths = [len(sequence) for sequence in sequences]
+    buffers = BatchBuffers(tokens=sum(lengths), sequences=9, context_length=max(lengths), block_size=block_size)
+    frequencies = 1000 ** -torch.linspace(0, 1, spec.head_size // 2)
+    outputs = [[] for _ in sequences]
+    done = [0] * len(sequences)
+    while done != lengths:
+        sizes = {i: min(chance.choice(chunks), n - done[i]) for i, n in enumerate(lengths) if done[i] < n}
+        step = [Chunk(request_id=i, start=done[i], token_ids=[0] * n, blocks=tables[i]) for i, n in sizes.items()]
+        batch = buffers.batch.first(buffers.fill(step))
+        x = torch.cat([sequences[i][done[i] : done[i] + n] for i, n in sizes.items()])
+        width = spec.heads * spec.head_size
+        queries, keys, values = x.split([x.shape[1] - 2 * width, width, width], 1)
+        rotation = backend.rotation(batch.positions, frequencies, 1.1)
+        queries = backend.rotate_and_cache(queries, keys, values, rotation, cache, batch)
+        y = backend.paged_attention(queries, cache, batch, spec.head_size**-0.5, window)
+        for i, part in zip(sizes, y.split(list(sizes.values())), strict=True):
+            outputs[i].append(part)
+            done[i] += len(part)
+    return [torch.cat(parts) for parts in outputs]
+
+
+@pytest.mark.parametrize(
+    ("query_heads", "heads", "head_size", "block_size", "dtype", "window"),
+    [
+        (4, 4, 64, 16, "float32", None),
+        (14, 2, 128, 16, "float16", None),
+        (6, 2, 80, 64, "bfloat16", None),
+        (3, 1, 72, 5, "float32", 37),
+        (2, 1, 2, 1, "float32", 1),
+        (8, 2, 32, 48, "float16", 300),
+        (100, 1, 16, 1000, "float32", 256),
+    ],
+)
+def test_attention_matches_the_reference(backend, reference, query_heads, heads, head_size, block_size, dtype, window):
+    spec = CacheSpec(heads, head_size)
+    sequences = make_sequences([600, 1, 257, 33], query_heads, spec)
+    options = {"block_size": block_size, "dtype": dtype, "window": window}
+    # A key that differs in its last float32 bit can round to another 16-bit value.
+    tolerance = {"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2}[dtype]
+    found = attend(backend, sequences, spec, chunks=(1, 1, 7, 200), **options)
+    assert_close(found, attend(reference, sequences, spec, **options), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("window", [None, 100, 290])
+@pytest.mark.parametrize("head_size", [64, 40])
+def test_bits_do_not_depend_on_chunks_neighbours_blocks_or_threads(instruction_set, window, head_size):
+    spec = CacheSpec(2, head_size)
+    sequences = make_sequences([800, 300, 70], 6, spec)
+    options = {"dtype": "float16", "window": window}
+    [alone] = attend(CpuBackend(instruction_set, 1), sequences[:1], spec, **options)
+    for threads, block_size, chunks, crowd in (4, 16, (1,), 1), (1, 32, (1, 2, 3), 3), (2, 7, (1, 13, 90), 3):
+        backend = CpuBackend(instruction_set, threads)
+        found = attend(backend, sequences[:crowd], spec, block_size=block_size, chunks=chunks, **options)
+        assert torch.equal(found[0], alone)
+
+
+def test_values_past_the_range_of_float16_saturate(backend):
+    spec = CacheSpec(1, 16)
+    [y] = attend(backend, [torch.full((1, 48), 1e6)], spec, dtype="float16")
+    assert (y == 65504).all()
+
+
+def test_a_nan_key_reaches_the_queries_that_see_it(backend):
+    spec = CacheSpec(1, 16)
+    [sequence] = make_sequences([300], 1, spec)
+    sequence[280, 20] = math.nan
+    [y] = attend(backend, [sequence], spec, dtype="float16")
+    assert y[:280].isfinite().all()
+    assert y[280:].isnan().all()

@@ -1,0 +1,65 @@
+import gc
+
+import pytest
+import torch
+
+from nybble.core.step import Chunk
+from nybble.core.weights import FloatWeight
+from nybble.runner.batching import BatchBuffers
+
+
+@pytest.fixture
+def buffers():
+    return BatchBuffers(tokens=20, sequences=1, context_length=20, block_size=20)
+
+
+@pytest.fixture
+def table(backend):
+    return backend.pack_table(FloatWeight(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)) / 8))
+
+
+def test_a_replay_follows_new_contents_and_keeps_live_views_intact(backend, buffers, table):
+    def forward(batch):
+        early, _ = backend.embed(batch.token_ids, table).chunk(2, 1)  # Only a view keeps this buffer.
+        x = backend.embed(batch.positions, table)
+        for _ in range(5):
+            x = backend.linear(x, table)
+        return backend.gated_silu(early, x[:, :32])
+
+    replay = backend.capture(forward, buffers.batch)
+    gc.collect()
+    for start, token_ids in (0, [5]), (0, list(range(20))), (9, [7, 3, 1]):
+        tokens = buffers.fill([Chunk(request_id=0, start=start, token_ids=token_ids, blocks=[0])])
+        assert torch.equal(replay(tokens), forward(buffers.batch.first(tokens)))
+    with pytest.raises(ValueError, match="does not fit"):
+        replay(21)
+
+
+def test_a_deep_model_needs_no_more_buffers_than_a_shallow_one(backend, buffers, table):
+    addresses = set()
+
+    def forward(batch):
+        x = backend.embed(batch.token_ids, table)
+        for _ in range(50):
+            x = backend.linear(x, table)
+            addresses.add(x.data_ptr())
+        return x
+
+    backend.capture(forward, buffers.batch)
+    assert len(addresses) == 2
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        lambda x: x + 1,
+        lambda x: x.mul_(2),
+        lambda x: x.T.contiguous(),
+        lambda x: x[:, [0, 1]],
+        lambda x: x[0, 0].item(),
+    ],
+)
+def test_a_pytorch_operation_fails_the_capture(backend, buffers, table, stray):
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        backend.capture(lambda batch: stray(backend.embed(batch.token_ids, table)), buffers.batch)
+    assert torch.equal(backend.embed(buffers.batch.token_ids, table)[0], table.values[0])

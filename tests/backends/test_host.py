@@ -1,0 +1,51 @@
+import os
+
+import pytest
+
+from nybble.backends import host
+
+MIB = 2**20
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {  # Version 2, limited by an ancestor.
+            "proc/self/cgroup": "0::/pod/box",
+            "sys/fs/cgroup/pod/box/memory.max": "max",
+            "sys/fs/cgroup/pod/box/memory.current": 1,
+            "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
+            "sys/fs/cgroup/pod/memory.max": 100 * MIB,
+            "sys/fs/cgroup/pod/memory.current": 70 * MIB,
+            "sys/fs/cgroup/pod/memory.stat": f"anon 5\nactive_file {4 * MIB}\ninactive_file {6 * MIB}",
+            "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+        },
+        {  # Version 1, in a container that sees its own group as the root.
+            "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": 100 * MIB,
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": 70 * MIB,
+            "sys/fs/cgroup/memory/memory.stat": f"total_inactive_file {10 * MIB}",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 250000,
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
+        },
+    ],
+)
+def test_control_groups_limit_memory_and_cores(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    assert host.free_bytes(write(tmp_path, files)) == 40 * MIB
+    assert host.usable_cores(tmp_path) == 3
+
+
+def test_hardware_threads_of_one_core_count_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 4, 6}, raising=False)
+    siblings = {
+        f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)
+    }
+    assert host.usable_cores(write(tmp_path, siblings)) == 3

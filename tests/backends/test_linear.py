@@ -1,0 +1,131 @@
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nybble.backends.cpu import layout
+from nybble.backends.cpu.backend import CpuBackend
+from nybble.core.plan import WeightSpec
+from nybble.core.weights import FloatWeight, IntegerWeight
+
+FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def integer_weight(bits, inputs, outputs, group_size, act_order=False):
+    groups = math.ceil(inputs / group_size)
+    group_index = torch.arange(inputs) // group_size
+    return IntegerWeight.from_group_index(
+        bits=bits,
+        codes=torch.randint(2**bits, (inputs, outputs), dtype=torch.uint8),
+        scales=(torch.randn(groups, outputs) / 2**bits).half().float(),
+        zeros=torch.randint(2**bits, (groups, outputs), dtype=torch.uint8),
+        group_index=group_index[torch.randperm(inputs)] if act_order else group_index,
+        bias=torch.randn(outputs) if outputs % 2 else None,
+    )
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+# Inputs, outputs, group size, act-order: whole, tiny, ragged and single groups, and partial panels.
+SHAPES = [
+    (256, 64, 128, False),
+    (128, 33, 64, False),
+    (96, 7, 32, False),
+    (80, 40, 16, False),
+    (200, 49, 128, False),
+    (200, 17, 200, False),
+    (320, 50, 128, True),
+    (1, 1, 1, False),
+]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("inputs", "outputs", "group_size", "act_order"), SHAPES)
+def test_integer_weights_match_the_reference(backend, reference, bits, inputs, outputs, group_size, act_order):
+    weight = integer_weight(bits, inputs, outputs, group_size, act_order)
+    x = torch.randn(14, inputs + 3)[:, 3:]
+    expected = reference.linear(x, reference.pack(weight))
+    assert relative_error(backend.linear(x, backend.pack(weight, f"w{bits}a32")), expected) < 1e-6
+    packed = backend.pack(weight, f"w{bits}a8")
+    assert relative_error(backend.linear(x, packed), expected) < 0.01
+    spec = WeightSpec(inputs=inputs, outputs=outputs, element=f"int{bits}", group_size=group_size)
+    assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_do_not_overflow(backend, bits, sign):
+    top = 2**bits - 1
+    for code, zero in (top, 0), (0, top):
+        weight = IntegerWeight(
+            bits=bits,
+            codes=torch.full((128, 32), code, dtype=torch.uint8),
+            scales=torch.ones(1, 32),
+            zeros=torch.full((1, 32), zero, dtype=torch.uint8),
+            group_size=128,
+        )
+        y = backend.linear(torch.full((3, 128), sign * 127.0), backend.pack(weight, f"w{bits}a8"))
+        assert (y == sign * 127 * 128 * (code - zero)).all()
+
+
+@pytest.mark.parametrize("kernel", ["w4a8", "w8a8", "w4a32", "w8a32", "w16a32"])
+def test_a_row_has_the_same_bits_in_every_tile_size(backend, kernel):
+    bits = int(kernel[1:].split("a")[0])
+    weight = FloatWeight(torch.randn(37, 136).bfloat16()) if bits == 16 else integer_weight(bits, 128, 37, 64)
+    packed, x = backend.pack(weight, kernel), torch.randn(27, weight.inputs)
+    together = backend.linear(x, packed)
+    for rows in range(1, 15):
+        assert torch.equal(backend.linear(x[rows : 2 * rows], packed), together[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("kernel", ["w4a32", "w32a32"])
+def test_rows_in_several_bands(backend, reference, kernel):
+    weight = integer_weight(4, 4096, 40, 128) if kernel == "w4a32" else FloatWeight(torch.randn(40, 4096))
+    x = torch.randn(101, 4096)
+    expected = reference.linear(x, reference.pack(weight))
+    assert relative_error(backend.linear(x, backend.pack(weight, kernel)), expected) < 1e-5
+
+
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (4, 128), (8, 32), (8, 128)])
+def test_instruction_sets_agree_on_integer_products_bit_for_bit(backend, bits, group_size):
+    weight, x = integer_weight(bits, 256, 45, group_size), torch.randn(13, 256)
+    oldest = CpuBackend("avx2", threads=1)
+    results = [kernels.linear(x, kernels.pack(weight, f"w{bits}a8")) for kernels in (backend, oldest)]
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_bad_activation_spoils_its_own_row_only(backend, poison):
+    packed, x = backend.pack(integer_weight(4, 128, 32, 64), "w4a8"), torch.randn(4, 128)
+    x[3] = 0
+    clean = backend.linear(x, packed)
+    x[1, 70] = poison
+    y = backend.linear(x, packed)
+    assert not y[1].isfinite().any()
+    assert torch.equal(y[[0, 2, 3]], clean[[0, 2, 3]])
+    assert not y[3].any()
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 64), (100, 35), (5, 1)])
+def test_float_weights_match_the_reference(backend, reference, dtype, inputs, outputs):
+    weight, x = FloatWeight(torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)), torch.randn(9, inputs)
+    expected = reference.linear(x, reference.pack(weight))
+    assert_close(backend.linear(x, backend.pack(weight, "w16a32")), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_a_table_embeds_and_rescores_with_the_bits_of_the_whole_head(backend, dtype):
+    weight = FloatWeight(torch.randn(300, 72).to(dtype))
+    table, x = backend.pack_table(weight), torch.randn(7, 72)
+    rows = torch.randint(300, (41,), dtype=torch.int32)
+    assert torch.equal(backend.embed(rows, table), weight.values[rows].float())
+    assert torch.equal(backend.linear_rows(x[2:3], table, rows), backend.linear(x, table)[2:3, rows])

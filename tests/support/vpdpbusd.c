@@ -1,0 +1,58 @@
+// Lets a processor with AVX-512 but no VNNI run the VNNI kernels as they are built: `vpdpbusd` traps as an illegal
+// instruction, and this handler does its arithmetic on the saved registers. Loading the library installs it.
+
+#define _GNU_SOURCE
+#include <cpuid.h>
+#include <signal.h>
+#include <stdint.h>
+#include <string.h>
+#include <ucontext.h>
+
+// The parts of the XSAVE area that hold vector registers.
+enum { XMM = 1, YMM_HIGH = 2, ZMM_HIGH = 6, ZMM_16_TO_31 = 7 };
+static unsigned offsets[8] = {[XMM] = 160}, sizes[8] = {[XMM] = 256};
+
+static uint8_t* part(uint8_t* area, int which) {
+  // A part that is all zeros may be marked absent instead of being saved.
+  uint64_t* present = (uint64_t*)(area + 512);
+  if (!(*present >> which & 1)) memset(area + offsets[which], 0, sizes[which]);
+  *present |= 1 << which;
+  return area + offsets[which];
+}
+
+static uint8_t* lane(uint8_t* area, int zmm, int index) {
+  if (zmm >= 16) return part(area, ZMM_16_TO_31) + (zmm - 16) * 64 + index * 4;
+  if (index >= 8) return part(area, ZMM_HIGH) + zmm * 32 + (index - 8) * 4;
+  return part(area, index >= 4 ? YMM_HIGH : XMM) + zmm * 16 + index % 4 * 4;
+}
+
+static void emulate(int number, siginfo_t* info, void* context) {
+  mcontext_t* machine = &((ucontext_t*)context)->uc_mcontext;
+  const uint8_t* code = info->si_addr;
+  // EVEX.512.66.0F38.W0 50, unmasked, on three registers. Anything else is really illegal.
+  if (code[0] != 0x62 || (code[1] & 0x0F) != 2 || (code[2] & 0x87) != 5 || (code[3] & 0xF7) != 0x40 ||
+      code[4] != 0x50 || code[5] < 0xC0) {
+    signal(number, SIG_DFL);
+    return;
+  }
+  const int p0 = ~code[1], p1 = ~code[2], p2 = ~code[3];  // The prefix stores its register bits inverted.
+  const int sums = (code[5] >> 3 & 7) | (p0 >> 4 & 8) | (p0 & 16);
+  const int unsigned_bytes = (p1 >> 3 & 15) | (p2 << 1 & 16);
+  const int signed_bytes = (code[5] & 7) | (p0 >> 2 & 24);
+  uint8_t* area = (uint8_t*)machine->fpregs;
+  for (int index = 0; index < 16; ++index) {
+    const uint8_t* a = lane(area, unsigned_bytes, index);
+    const int8_t* b = (int8_t*)lane(area, signed_bytes, index);
+    *(uint32_t*)lane(area, sums, index) += a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
+  }
+  machine->gregs[REG_RIP] += 6;
+}
+
+__attribute__((constructor)) static void install(void) {
+  unsigned unused;
+  for (int which = YMM_HIGH; which <= ZMM_16_TO_31; ++which) {
+    __cpuid_count(0xD, which, sizes[which], offsets[which], unused, unused);
+  }
+  const struct sigaction action = {.sa_sigaction = emulate, .sa_flags = SA_SIGINFO};
+  sigaction(SIGILL, &action, NULL);
+}
