@@ -12,7 +12,7 @@ install(TARGETS _processor DESTINATION nybble/backends/cpu)
 # One module for each instruction set, from the same sources. Linked together, they would share inline functions,
 # and one built for AVX-512 could end up running on a processor without it.
 function(add_kernels name)
-  nanobind_add_module(_${name} NOMINSIZE
+  nanobind_add_module(_${name} NOMINSIZE NOSTRIP
     csrc/attention.cpp csrc/bindings.cpp csrc/elementwise.cpp csrc/float_matmul.cpp csrc/integer_matmul.cpp
     csrc/pool.cpp csrc/rotary.cpp csrc/top_k.cpp)
   target_compile_definitions(_${name} PRIVATE NYBBLE_ISA=${name} NYBBLE_MODULE=_${name})

@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 
+#include "cache_reader.h"
 #include "kernels.h"
 #include "vector.h"
 
@@ -13,20 +14,22 @@ namespace NYBBLE_ISA {
 namespace {
 
 constexpr int kSegment = 256;
-constexpr int kColumns = 2;
-constexpr int kSpan = kColumns * kLanes;  // The positions whose keys or values are widened to float32 at a time.
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 constexpr int kQueryRows = 96;  // The queries that share one reading of the cache.
 
 // c[kRows, kSpan] = a[kRows, depth] b[depth, kSpan], added to what c held if `accumulate`.
-template <int kRows>
-void multiply_tile(Input a, Input b, int64_t depth, bool accumulate, Output c) {
+template <int kRows, typename T>
+void multiply_tile(Input a, Strip<T> b, bool accumulate, Output c) {
   Floats sums[kRows][kColumns];
   NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
     NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) sums[r][v] = accumulate ? load(c[r] + v * kLanes) : Floats{};
   }
-  for (int64_t k = 0; k < depth; ++k) {
-    const Floats right[kColumns] = {load(b[k]), load(b[k] + kLanes)};
+  for (int64_t k = 0; k < a.width; ++k) {
+    if constexpr (!std::is_same_v<T, float>) {
+      __builtin_prefetch(b.next_left + k * b.stride);
+      __builtin_prefetch(b.next_right + k * b.stride);
+    }
+    const Floats right[kColumns] = {load(b.left + k * b.stride), load(b.right + k * b.stride)};
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats left = splat(a[r][k]);
       NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
@@ -37,10 +40,11 @@ void multiply_tile(Input a, Input b, int64_t depth, bool accumulate, Output c) {
   }
 }
 
-void multiply(int64_t rows, Input a, Input b, bool accumulate, Output c) {
+template <typename T>
+void multiply(int64_t rows, Input a, Strip<T> b, bool accumulate, Output c) {
   for (int64_t first = 0; first < rows; first += kTileRows) {
     with_constant<kTileRows>(std::min<int64_t>(kTileRows, rows - first), [&](auto count) {
-      multiply_tile<count()>({a[first], a.width, a.stride}, b, a.width, accumulate, {c[first], c.width, c.stride});
+      multiply_tile<count()>({a[first], a.width, a.stride}, b, accumulate, {c[first], c.width, c.stride});
     });
   }
 }
@@ -179,10 +183,12 @@ class Attention {
       for (int64_t i = 0; i < size_; ++i) queries[q * stride_ + i] = query[i] * scale_;
     }
 
+    // One tile of queries reads each key and value once, so widening them first would gain nothing.
+    const CacheReader<T> reader(cache_, task.block_table, task.cached_head, end, staged, rows <= kTileRows);
     for (int64_t start = begin; start < end; start += kSpan) {
-      stage_keys(task, start, end, staged);
-      multiply(rows, {queries, size_, stride_}, {staged, kSpan, kSpan}, false,
-               {scores + (start - begin), kSpan, kScoreStride});
+      reader.visit_keys(start, [&](auto keys) {
+        multiply(rows, {queries, size_, stride_}, keys, false, {scores + (start - begin), kSpan, kScoreStride});
+      });
     }
     for (int64_t q = 0; q < rows; ++q) {
       const int64_t position = task.first_position + q / group_;
@@ -190,12 +196,10 @@ class Attention {
             position + 1 - begin, softmax(results, q));
     }
     for (int64_t start = begin; start < end; start += kSpan) {
-      const int64_t count = std::min<int64_t>(kSpan, end - start);
-      stage_values(task, start, end, staged);
-      for (int64_t i = 0; i < width_; i += kSpan) {
-        multiply(rows, {scores + (start - begin), count, kScoreStride}, {staged + i, kSpan, width_}, start > begin,
-                 {results + i, kSpan, stride_});
-      }
+      reader.visit_values(start, [&](auto values, int64_t position, int64_t count, int64_t dimension) {
+        multiply(rows, {scores + (position - begin), count, kScoreStride}, values, position > begin,
+                 {results + dimension, kSpan, stride_});
+      });
     }
   }
 
@@ -213,42 +217,6 @@ class Attention {
       total += weights;
     }
     result.total() = sum_of(total);
-  }
-
-  // Calls visit(page, offset in the page, positions, offset in the span) for each part of a span that lies in one
-  // page. Pages lie anywhere, so the processor cannot guess the next one: it is prefetched here.
-  template <typename Visit>
-  void for_each_run(const void* pages, const Task& task, int64_t start, int64_t end, const Visit& visit) const {
-    const int64_t block_size = cache_.block_size, stop = std::min(start + kSpan, end);
-    const auto page_at = [&](int64_t position) {
-      const int64_t block = task.block_table[position / block_size];
-      return static_cast<const T*>(pages) + (block * cache_.heads + task.cached_head) * size_ * block_size;
-    };
-    for (int64_t position = start; position < stop;) {
-      const int64_t offset = position % block_size, count = std::min(block_size - offset, start + kSpan - position);
-      if (position + kSpan < end) {
-        const T* ahead = page_at(position + kSpan) + (position + kSpan) % block_size * size_;
-        for (int64_t i = 0; i < count * size_; i += kCacheLine / sizeof(T)) __builtin_prefetch(ahead + i, 0, 2);
-      }
-      visit(page_at(position), offset, count, position - start);
-      position += count;
-    }
-  }
-
-  // Fills `staged` as [head_size, kSpan]. What lies past `end` is stale, and `weigh` hides it.
-  void stage_keys(const Task& task, int64_t start, int64_t end, float* staged) const {
-    const int64_t size = size_, block_size = cache_.block_size;
-    for_each_run(cache_.keys, task, start, end, [=](const T* page, int64_t offset, int64_t count, int64_t at) {
-      for (int64_t i = 0; i < size; ++i) widen(page + i * block_size + offset, count, staged + i * kSpan + at);
-    });
-  }
-
-  // Fills `staged` as [kSpan, width].
-  void stage_values(const Task& task, int64_t start, int64_t end, float* staged) const {
-    const int64_t size = size_, width = width_;
-    for_each_run(cache_.values, task, start, end, [=](const T* page, int64_t offset, int64_t count, int64_t at) {
-      for (int64_t i = 0; i < count; ++i) widen(page + (offset + i) * size, size, staged + (at + i) * width);
-    });
   }
 
   void merge(const Task& task, float* merged, float* next) const {

@@ -33,16 +33,16 @@ struct GroupHeader {
   NYBBLE_INLINE GroupHeader(const uint8_t* from, int column) {
     const Ints words = load_ints(from + column * kVectorBytes);
     scales = (Floats)(words & splat(~0xFF));
-    zeros = words & splat(0xFF);
+    zeros = to_floats(words & splat(0xFF));
   }
-  Floats scales;
-  Ints zeros;
+  Floats scales, zeros;
 };
 
 // A tile of activations is, for each block, every row's codes and then every row's header.
 struct BlockHeader {
   float scale;
-  int32_t minus_sum;  // Times a zero point, this is what the zero point adds to the block's sum.
+  float sum;            // Of the codes, so that zero points can be accounted for after multiplying.
+  int16_t centring[2];  // -8 times the sum of inputs 0 and 1 of every four, and of inputs 2 and 3.
 };
 
 template <int kBlock>
@@ -58,7 +58,9 @@ void quantize_block(const float* values, int8_t* codes, BlockHeader* header) {
     store_as_bytes(codes + i, rounded);
     sum = add(sum, rounded);
   }
-  *header = {largest / 127, -static_cast<int32_t>(sum_of(to_floats(sum)))};
+  const auto fours = fold_to_four(to_floats(sum), [](Floats a, Floats b) { return a + b; });
+  const float front = fours[0] + fours[1], back = fours[2] + fours[3];
+  *header = {largest / 127, front + back, {static_cast<int16_t>(-8 * front), static_cast<int16_t>(-8 * back)}};
 }
 
 NYBBLE_INLINE float ordered_input(const float* row, const int32_t* order, int64_t k) {
@@ -82,12 +84,16 @@ NYBBLE_INLINE Ints nibbles(const uint8_t* from, bool high) {
   return (high ? shift_right(bytes, 4) : bytes) & splat(0x0F0F0F0F);
 }
 
-// Adds the products of one block of codes and activations to `sums`. The accumulating instructions are assembly
-// because GCC otherwise reorders the additions, and then runs out of registers.
+// multiply_block computes sums of (code - kCentre) * activation over one block. The accumulating instructions are
+// assembly because GCC otherwise reorders the additions, and then runs out of registers.
 #ifdef __AVX512VNNI__
 
+template <int kBits>
+constexpr float kCentre = 0;
+
 template <int kBits, int kBlock, int kRows>
-NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, Ints (&sums)[kRows][kColumns]) {
+NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, const BlockHeader*,
+                                  Ints (&sums)[kRows][kColumns]) {
   NYBBLE_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
     Ints weights[kColumns];
     NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
@@ -97,6 +103,7 @@ NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, Ints (&
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
       const Ints inputs = splat(read<int32_t>(x + r * kBlock + 4 * quad));
       NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+        if (quad == 0) sums[r][c] = Ints{};
         asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums[r][c]) : "v"(weights[c]), "v"(inputs));
       }
     }
@@ -105,39 +112,38 @@ NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, Ints (&
 
 #else
 
-// Without VNNI, byte products come as 16-bit sums of two. With 4-bit codes eight of those fit in 16 bits
-// (16 * 15 * 127 < 32768), so they are widened once per run of 32 inputs. 8-bit codes would overflow at once, and
-// are multiplied as two planes of nibbles.
+// Without VNNI, byte products come in 16 bits. Half a block of (nibble - 8) * activation always fits in those, as
+// 32 * 8 * 127 < 32768. So the sums start from the header's centring, may wrap on the way, and are widened only at
+// the end. Whole 8-bit codes would saturate at once, so they are multiplied as two planes of nibbles.
+template <int kBits>
+constexpr float kCentre = kBits == 4 ? 0x8 : 0x88;
+
 template <int kBits, int kBlock, int kRows>
-NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, Ints (&sums)[kRows][kColumns]) {
-  NYBBLE_UNROLL for (int run = 0; run < kBlock / 32; ++run) {
-    NYBBLE_UNROLL for (int plane = 0; plane < kBits / 4; ++plane) {
-      Ints shorts[kRows][kColumns];
-      NYBBLE_UNROLL for (int quad = 8 * run; quad < 8 * run + 8; ++quad) {
-        Ints weights[kColumns];
-        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-          weights[c] = nibbles(codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes, kBits == 8 ? plane : quad % 2);
-        }
-        NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Ints inputs = splat(read<int32_t>(x + r * kBlock + 4 * quad));
-          NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-            const Ints products = multiply_byte_pairs(weights[c], inputs);
-            if (quad % 8 == 0) {
-              shorts[r][c] = products;
-            } else {
-              asm volatile("vpaddw %1, %0, %0" : "+v"(shorts[r][c]) : "v"(products));
-            }
-          }
-        }
+NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, const BlockHeader* headers,
+                                  Ints (&sums)[kRows][kColumns]) {
+  NYBBLE_UNROLL for (int plane = 0; plane < kBits / 4; ++plane) {
+    Ints shorts[kRows][kColumns];
+    NYBBLE_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
+      Ints weights[kColumns];
+      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+        weights[c] = nibbles(codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes, kBits == 8 ? plane : quad % 2);
       }
-      const Ints place_value = splat(plane == 0 ? 0x00010001 : 0x00100010);
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Ints inputs = splat(read<int32_t>(x + r * kBlock + 4 * quad));
         NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-          sums[r][c] = add(sums[r][c], multiply_short_pairs(shorts[r][c], place_value));
+          const Ints before = quad == 0 ? splat(read<int32_t>(headers[r].centring)) : shorts[r][c];
+          const Ints products = multiply_byte_pairs(weights[c], inputs);
+          asm volatile("vpaddw %2, %1, %0" : "=v"(shorts[r][c]) : "v"(before), "v"(products));
         }
       }
-      asm volatile("" ::: "memory");  // Or the next plane would reuse this one's loads, by way of the stack.
     }
+    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+        const Ints widened = multiply_short_pairs(shorts[r][c], splat(plane == 0 ? 0x00010001 : 0x00100010));
+        sums[r][c] = plane == 0 ? widened : add(sums[r][c], widened);
+      }
+    }
+    asm volatile("" ::: "memory");  // Or the next plane would reuse this one's loads, by way of the stack.
   }
 }
 
@@ -150,7 +156,7 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* panel, IntegerShape 
                                              Totals& totals) {
   constexpr int kBlockBytes = kBlock * kPanel * kBits / 8;
   for (int64_t group = 0; group < shape.groups; ++group) {
-    const uint8_t* headers = panel;
+    const uint8_t* group_headers = panel;
     panel += kStepBytes;
     for (int64_t k = 0; k < shape.group_size; k += kBlock) {
       NYBBLE_UNROLL for (int offset = 0; offset < kBlockBytes + kStepBytes; offset += kCacheLine) {
@@ -158,17 +164,14 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* panel, IntegerShape 
       }
       const auto* blocks = reinterpret_cast<const BlockHeader*>(x + kRows * kBlock);
       Ints sums[kRows][kColumns];
+      multiply_block<kBits, kBlock>(panel, x, blocks, sums);
+      const GroupHeader groups[kColumns] = {{group_headers, 0}, {group_headers, 1}};
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats scale = splat(blocks[r].scale), sum = splat(blocks[r].sum);
         NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-          sums[r][c] = multiply_short_pairs(GroupHeader(headers, c).zeros, splat(blocks[r].minus_sum));
-        }
-      }
-      multiply_block<kBits, kBlock>(panel, x, sums);
-      const Floats scales[kColumns] = {GroupHeader(headers, 0).scales, GroupHeader(headers, 1).scales};
-      NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats scale = splat(blocks[r].scale);
-        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-          totals[r][c] = multiply_add(to_floats(sums[r][c]), scales[c] * scale, totals[r][c]);
+          // These are integers below 2^24, so floats hold them exactly.
+          const Floats product = multiply_add(splat(kCentre<kBits>) - groups[c].zeros, sum, to_floats(sums[r][c]));
+          totals[r][c] = multiply_add(product, groups[c].scales * scale, totals[r][c]);
         }
       }
       panel += kBlockBytes;
@@ -189,7 +192,7 @@ void multiply_tile_exactly(const uint8_t* panel, IntegerShape shape, const float
       for (int j = 0; j < kStepInputs; ++j, x += kRows) {
         NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
           const Ints codes = shift_right(load_ints(panel + c * kVectorBytes), j % 4 * 8 + j / 4 * 4);
-          const Floats weights = to_floats(codes & splat((1 << kBits) - 1)) - to_floats(headers[c].zeros);
+          const Floats weights = to_floats(codes & splat((1 << kBits) - 1)) - headers[c].zeros;
           NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) sums[r][c] = multiply_add(weights, splat(x[r]), sums[r][c]);
         }
       }
@@ -199,6 +202,13 @@ void multiply_tile_exactly(const uint8_t* panel, IntegerShape shape, const float
         totals[r][c] = multiply_add(sums[r][c], headers[c].scales, totals[r][c]);
       }
     }
+  }
+}
+
+void write_tile(const Totals& totals, int rows, const float* bias, Output y) {
+  for (int64_t c = 0, n = 0; c < kColumns && n < y.width; ++c, n += kLanes) {
+    const Floats offsets = bias == nullptr ? Floats{} : load_some(bias + n, y.width - n);
+    for (int r = 0; r < rows; ++r) store_some(y[r] + n, totals[r][c] + offsets, y.width - n);
   }
 }
 
@@ -216,20 +226,24 @@ void multiply_tiles(Pool& pool, int64_t rows, int64_t row_bytes, IntegerWeight w
   });
 
   const Tiling bands(tiling.tiles, std::max<int64_t>(2, kBandBytes / (kTileRows * row_bytes)));
-  const int64_t panels = divide_up(y.width, kPanel);
-  pool.for_each(bands.tiles * panels, 1, [&](int64_t item) {
+  const uint32_t panels = divide_up(y.width, kPanel);  // Dividing 64 bits is slow enough to show.
+  const int64_t stride = panel_bytes(weight.shape);
+  pool.for_each(bands.tiles * panels, 1, [&](uint32_t item) {
     const int64_t band = item / panels, panel = item % panels;
     for (int64_t tile = bands.start(band); tile < bands.start(band + 1); ++tile) {
-      const int64_t first_row = tiling.start(tile), tile_rows = tiling.size(tile);
-      Totals totals;
-      std::memset(totals, 0, tile_rows * sizeof totals[0]);
-      with_constant<kTileRows>(tile_rows, [&](auto count) {
-        multiply(weight.packed + panel * panel_bytes(weight.shape), prepared + first_row * row_bytes, count, totals);
+      const int64_t first_row = tiling.start(tile);
+      const Output part{y[first_row] + panel * kPanel, y.width - panel * kPanel, y.stride};
+      with_constant<kTileRows>(tiling.size(tile), [&](auto tile_rows) {
+        Totals totals;
+        for (int r = 0; r < tile_rows(); ++r) {
+          for (int c = 0; c < kColumns; ++c) {
+            totals[r][c] = Floats{};
+            __builtin_prefetch(part[r] + c * kLanes, 1);
+          }
+        }
+        multiply(weight.packed + panel * stride, prepared + first_row * row_bytes, tile_rows, totals);
+        write_tile(totals, tile_rows, bias == nullptr ? nullptr : bias + panel * kPanel, part);
       });
-      for (int64_t c = 0, n = panel * kPanel; c < kColumns && n < y.width; ++c, n += kLanes) {
-        const Floats offsets = bias == nullptr ? Floats{} : load_some(bias + n, y.width - n);
-        for (int r = 0; r < tile_rows; ++r) store_some(y[first_row + r] + n, totals[r][c] + offsets, y.width - n);
-      }
     }
   });
 }

@@ -52,20 +52,21 @@ NYBBLE_INLINE T read(const void* from) {
 // Loads up to kLanes elements, and fills the other lanes with zeros.
 template <typename T>
 NYBBLE_INLINE Floats load_some(const T* from, int64_t count) {
-  if (count >= kLanes) return load(from);
+  if (__builtin_expect(count >= kLanes, true)) return load(from);
   T padded[kLanes] = {};
   std::memcpy(padded, from, count * sizeof(T));
   return load(padded);
 }
 
 NYBBLE_INLINE void store_some(float* to, Floats values, int64_t count) {
-  if (count >= kLanes) return store(to, values);
+  if (__builtin_expect(count >= kLanes, true)) return store(to, values);
   std::memcpy(to, &values, count * sizeof(float));
 }
 
 template <typename T>
 NYBBLE_INLINE void widen(const T* from, int64_t count, float* to) {
-  for (int64_t i = 0; i < count; i += kLanes) store_some(to + i, load_some(from + i, count - i), count - i);
+  for (; count >= kLanes; count -= kLanes, from += kLanes, to += kLanes) store(to, load(from));
+  if (count > 0) store_some(to, load_some(from, count), count);
 }
 
 NYBBLE_INLINE void narrow(float value, float* to) { *to = value; }
@@ -127,12 +128,17 @@ NYBBLE_INLINE void with_constant(int64_t count, const Visit& visit) {
 }
 
 // Rows dealt evenly into tiles, since a short last tile would run at a fraction of the speed.
-struct Tiling {
-  Tiling(int64_t rows, int most) : rows(rows), tiles(divide_up(rows, most)) {}
-  int64_t start(int64_t tile) const { return tile * rows / tiles; }
-  int64_t size(int64_t tile) const { return start(tile + 1) - start(tile); }
-  int64_t tile_of(int64_t row) const { return ((row + 1) * tiles - 1) / rows; }
-  int64_t rows, tiles;
+class Tiling {
+ public:
+  Tiling(int64_t rows, int64_t most) : tiles(divide_up(rows, most)), size_(rows / tiles), larger_(rows % tiles) {}
+  int64_t start(int64_t tile) const { return tile * size_ + std::min(tile, larger_); }
+  int64_t size(int64_t tile) const { return size_ + (tile < larger_); }
+  int64_t tile_of(int64_t row) const { return row < start(larger_) ? row / (size_ + 1) : (row - larger_) / size_; }
+
+  const int64_t tiles;
+
+ private:
+  const int64_t size_, larger_;  // The first `larger_` tiles have one row more.
 };
 
 // Working memory that grows on demand and is aligned for vectors.

@@ -109,9 +109,7 @@ class LLM:
     def close(self) -> None:
         """Frees the model and its cache."""
         with self._turn:
-            if self._engine is not None:
-                self._engine.close()
-                self._engine = None
+            self._engine = None
 
     def __enter__(self) -> Self:
         return self

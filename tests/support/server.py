@@ -19,9 +19,9 @@ NYBBLE = [sys.executable, "-c", "from nybble.cli.main import main; raise SystemE
 PATIENCE_SECONDS = 600
 
 
-def eventually(condition):
+def eventually(condition, seconds=PATIENCE_SECONDS):
     """Waits until `condition()` is true, and returns its value."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)

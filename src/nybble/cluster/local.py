@@ -1,6 +1,7 @@
 """The engine in this process."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from nybble.backends.catalog import create_backend, find_device
@@ -10,7 +11,7 @@ from nybble.checkpoint.files import fetch_weights
 from nybble.checkpoint.formats import detect_format
 from nybble.checkpoint.reader import open_checkpoint
 from nybble.cluster.stopwatch import Stopwatch
-from nybble.core.errors import EngineError, StartupError
+from nybble.core.errors import StartupError
 from nybble.core.messages import Command, ModelFiles, Ready, Report
 from nybble.core.settings import Settings
 from nybble.engine.core import Engine
@@ -46,25 +47,21 @@ class LocalEngine:
             runner = Runner(model, plan, 0, backend, eager=settings.enforce_eager)
             runner.check()
         self.ready = Ready(plan, stopwatch.seconds)
-        self.stepping = backend.stepping
-        self._engine: Engine | None = Engine(plan.limits, runner)
+        self._backend = backend
+        self._engine = Engine(plan.limits, runner)
 
     @property
     def busy(self) -> bool:
-        return self._open().busy
+        return self._engine.busy
 
     def send(self, commands: Sequence[Command]) -> None:
         for command in commands:
-            self._open().accept(command)
+            self._engine.accept(command)
 
     def step(self) -> Report:
         with self.stepping():
-            return self._open().step()
+            return self._engine.step()
 
-    def close(self) -> None:
-        self._engine = None
-
-    def _open(self) -> Engine:
-        if self._engine is None:
-            raise EngineError("The engine has been closed.")
-        return self._engine
+    def stepping(self) -> AbstractContextManager[None]:
+        """Every step enters this. Holding it around many steps saves setting the process up for each."""
+        return self._backend.stepping()

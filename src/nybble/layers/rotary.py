@@ -10,12 +10,14 @@ from torch import Tensor
 from nybble.layers.base import Layer
 
 Positive = Annotated[float, Meta(gt=0)]
+WholeHead = Annotated[float, Meta(ge=1, le=1)]  # Turning only part of a head is refused, not ignored.
 
 
 class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
     """The fields are spelled as in a checkpoint's config."""
 
     rope_theta: Annotated[float, Meta(gt=1)]
+    partial_rotary_factor: WholeHead = 1
 
     def frequencies(self, head_size: int) -> Tensor:
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from nybble.core.plan import CacheSpec
 from nybble.layers.attention import AttentionShape
-from nybble.layers.rotary import AnyRope, Rope
+from nybble.layers.rotary import AnyRope, Rope, WholeHead
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 
@@ -25,6 +25,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     max_position_embeddings: Size = 2048
     rope_theta: float = 10000.0
+    partial_rotary_factor: WholeHead | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None  # Since transformers 5: both of the above.
 

@@ -1,6 +1,7 @@
 """How the free memory is divided among weights, the largest step and the cache, and so what context fits."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from nybble.core.errors import StartupError
@@ -31,17 +32,24 @@ class Budget:
 def fit(settings: Settings, declared_context: int, budgets: list[Budget]) -> tuple[Limits, list[str]]:
     """The scheduler's limits, and a note if the context had to shrink."""
     wanted = _wanted_context(settings, declared_context)
-    blocks = min(_cache_blocks(settings, wanted, budget) for budget in budgets)
-    context = min(wanted, blocks * settings.block_size)
+
+    def holds(context: int) -> bool:
+        return all(_cache_blocks(settings, context, budget) * settings.block_size >= context for budget in budgets)
+
+    # A search, because without chunked prefill a longer context also needs a larger step.
+    context = bisect_left(range(1, wanted + 1), True, key=lambda length: not holds(length))
+    if context < SHORTEST_CONTEXT:
+        raise _does_not_fit(settings, wanted, min(budgets, key=lambda budget: _cache_blocks(settings, 1, budget)))
     notes = []
     if context < wanted:
         needed = size_text(wanted * max(budget.per_cached_token for budget in budgets))
-        cause = f"the cache holds {context:,} tokens, and a context of {wanted:,} needs {needed}"
+        cause = f"there is room for {context:,} tokens, and {wanted:,} need {needed} of cache"
         remedy = _how_to_grow(settings)
-        if settings.max_model_len or context < SHORTEST_CONTEXT:
-            lower = f"Lower --max-model-len to {context}, or " if context >= SHORTEST_CONTEXT else "Please "
-            raise StartupError(f"The context does not fit: {cause}. {lower}{remedy}.")
-        notes.append(f"The context is cut to {context:,} tokens: {cause}. For more, {remedy}.")
+        if settings.max_model_len:
+            raise StartupError(f"The context does not fit: {cause}. Lower --max-model-len to {context}, or {remedy}.")
+        notes.append(
+            f"The context is cut to {context:,} tokens: {wanted:,} would need {needed} of cache. For more, {remedy}."
+        )
     step_tokens = _step_tokens(settings, context)
     if not settings.enable_chunked_prefill and step_tokens < context:
         raise StartupError(
@@ -51,7 +59,7 @@ def fit(settings: Settings, declared_context: int, budgets: list[Budget]) -> tup
     limits = Limits(
         context_length=context,
         block_size=settings.block_size,
-        cache_blocks=blocks,
+        cache_blocks=min(_cache_blocks(settings, context, budget) for budget in budgets),
         step_tokens=step_tokens,
         max_sequences=min(settings.max_num_seqs, step_tokens),
         chunked_prefill=settings.enable_chunked_prefill,
@@ -79,32 +87,43 @@ def _step_tokens(settings: Settings, context: int) -> int:
 
 
 def _cache_blocks(settings: Settings, context: int, budget: Budget) -> int:
+    """How many blocks the cache gets beside the weights and a step: 0 if the size that was asked for does not fit."""
     block_bytes = settings.block_size * budget.per_cached_token
+    fixed = budget.weights + budget.step(_step_tokens(settings, context))
+    if asked := _asked_bytes(settings, budget):
+        blocks = asked // block_bytes if fixed + asked <= budget.free else 0
+    else:
+        room = max(0, int(budget.free * settings.gpu_memory_utilization - fixed) // block_bytes)
+        one_context = math.ceil(context / settings.block_size)
+        blocks = min(room, max(one_context, int(room * _POLITE_SHARE)), settings.max_num_seqs * one_context)
+    return min(blocks, _MOST_SLOTS // settings.block_size)
+
+
+def _asked_bytes(settings: Settings, budget: Budget) -> int | None:
+    if settings.num_gpu_blocks_override:
+        return settings.num_gpu_blocks_override * settings.block_size * budget.per_cached_token
+    return settings.kv_cache_memory_bytes
+
+
+def _does_not_fit(settings: Settings, context: int, budget: Budget) -> StartupError:
+    block_bytes, asked = settings.block_size * budget.per_cached_token, _asked_bytes(settings, budget)
+    if asked and asked < max(block_bytes, SHORTEST_CONTEXT * budget.per_cached_token):
+        return StartupError(f"The cache is too small for a prompt and a reply: {_how_to_grow(settings)}.")
     step_tokens = _step_tokens(settings, context)
-    fixed = budget.weights + budget.step(step_tokens)
     usage = f"the weights take {size_text(budget.weights)}, a step of {step_tokens:,} tokens "
     usage += size_text(budget.step(step_tokens))
-    most_blocks = _MOST_SLOTS // settings.block_size
-
-    if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
-        blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or 0) // block_bytes
-        if fixed + blocks * block_bytes > budget.free:
-            raise StartupError(
-                f"The model does not fit in the {size_text(budget.free)} of free memory: {usage}, and the cache "
-                f"{size_text(blocks * block_bytes)}. Lower {_cache_flag(settings)}, or leave it out."
-            )
-        return min(blocks, most_blocks)
-
-    allowed = budget.free * settings.gpu_memory_utilization
-    room = int(allowed - fixed) // block_bytes
-    if room < 1:
-        raise StartupError(
-            f"The model does not fit in {size_text(allowed)} ({settings.gpu_memory_utilization:.0%} of the free "
-            f"memory): {usage}, and one block of the cache {size_text(block_bytes)}. Free some memory, raise "
-            "--gpu-memory-utilization, lower --max-num-batched-tokens, or use 4-bit weights (--quantization int4)."
+    if asked:
+        return StartupError(
+            f"The model does not fit in the {size_text(budget.free)} of free memory: {usage}, and the cache "
+            f"{size_text(asked)}. Lower {_cache_flag(settings)}, or leave it out."
         )
-    one_context = math.ceil(context / settings.block_size)
-    return min(room, max(one_context, int(room * _POLITE_SHARE)), settings.max_num_seqs * one_context, most_blocks)
+    share = settings.gpu_memory_utilization
+    return StartupError(
+        f"The model does not fit in {size_text(budget.free * share)} ({share:.0%} of the free memory): {usage}, and "
+        f"one block of the cache {size_text(block_bytes)}. Free some memory, raise --gpu-memory-utilization, or "
+        "shrink the largest of those: with 4-bit weights (--quantization int4), --max-num-batched-tokens or "
+        "--block-size."
+    )
 
 
 def _cache_flag(settings: Settings) -> str:

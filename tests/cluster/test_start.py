@@ -1,0 +1,129 @@
+import asyncio
+import gc
+import subprocess
+import sys
+import weakref
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+
+from nybble.backends import catalog
+from nybble.checkpoint.files import locate
+from nybble.cluster.process import EngineProcess
+from nybble.cluster.summary import describe
+from nybble.core.errors import EngineError, StartupError
+from nybble.core.settings import Settings
+from nybble.layers.vocabulary import Head
+from tests.support.checkpoints import write_tiny
+from tests.support.engines import request, run, start
+from tests.support.server import eventually
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("awq")
+    write_tiny(folder, weight_format="awq", vocab_size=2500)
+    return folder
+
+
+def test_a_processor_without_vector_units_falls_back_and_says_so(model, monkeypatch):
+    monkeypatch.setattr(catalog, "instruction_sets", list)
+    engine = start(model)
+    assert "neither AVX2 nor AVX-512" in "\n".join(describe(engine.ready))
+    assert len(run(engine, [request(0, [1, 2])])[0][0].token_ids) == 12
+    with pytest.raises(StartupError, match=r"cannot run --kernels avx2.*reference"):
+        start(model, kernels="avx2")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"quantization": "gptq"}, "for gptq weights, but this checkpoint's are awq"),
+        ({"quantization": "int8"}, "for float weights"),
+        ({"quantization": "bitsandbytes"}, "choose from: int4"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
+        ({"threads": 10**6}, "--threads"),
+        ({"hf_overrides": {"num_hidden_layers": 3}}, r"model\.layers\.2\."),
+        ({"hf_overrides": {"num_hidden_layers": 1}}, r"model\.layers\.1\."),
+        ({"hf_overrides": {"intermediate_size": 384}}, r"gate_proj\.qweight"),
+    ],
+)
+def test_refusals_come_before_any_weight_is_read(model, monkeypatch, options, words):
+    monkeypatch.delattr("nybble.cluster.local.bind")
+    with pytest.raises(StartupError, match=words):
+        start(model, **options)
+
+
+@pytest.mark.parametrize("name", ["awq", "awq_marlin", "moe_wna16"])
+def test_other_engines_names_for_the_format_are_accepted(model, name):
+    assert start(model, quantization=name).ready.plan.weight_format.startswith("AWQ")
+
+
+@pytest.mark.parametrize(
+    ("options", "sampling", "used"),
+    [
+        ({}, {}, bool(catalog.instruction_sets())),
+        ({}, {"logprobs": 0}, False),
+        ({}, {"temperature": 1.0}, False),
+        ({"enable_head_shortlist": False}, {}, False),
+        ({"dtype": "float32"}, {}, False),
+    ],
+)
+def test_who_uses_the_shortlist(model, monkeypatch, options, sampling, used):
+    engine, calls, estimate = start(model, **options), [], Head.estimate
+    monkeypatch.setattr(Head, "estimate", lambda *arguments: calls.append(1) or estimate(*arguments))
+    run(engine, [request(0, [1], **sampling)])
+    assert bool(calls) == used
+
+
+def test_engines_share_a_process_and_leave_it_as_they_found_it(model):
+    threads = torch.get_num_threads()
+    first, second = start(model), start(model)
+    first.send([request(0, [1, 2])])
+    [begun] = first.step().outputs
+    assert run(second, [request(0, [1, 2])])[0][0].token_ids[:2] == begun.token_ids + first.step().outputs[0].token_ids
+    backend = weakref.ref(first._backend)
+    del first
+    gc.collect()
+    assert backend() is None
+    assert torch.get_num_threads() == threads
+
+
+def test_a_child_answers_as_this_process_does_and_its_death_is_reported(model):
+    each = request(0, [1, 2], temperature=1.0, seed=2**64 - 1, logit_bias={5: 1.0}, max_tokens=1, logprobs=3)
+    [expected], _ = run(start(model), [each])
+
+    async def converse(engine):
+        await engine.connect()
+        engine.send([each])
+        [output] = (await engine.receive()).outputs
+        assert (output.token_ids, output.logprobs) == (expected.token_ids, expected.logprobs)
+        engine._process.kill()
+        with pytest.raises(EngineError, match="was killed"):
+            while True:
+                await engine.receive()
+
+    with closing(EngineProcess(Settings(model=str(model)), locate(str(model)))) as engine:
+        engine.wait_until_ready()
+        asyncio.run(converse(engine))
+
+
+def test_a_rank_does_not_outlive_a_server_that_is_killed_while_loading(model):
+    script = f"""
+import os, signal
+from nybble.cluster.process import EngineProcess, ModelFiles, Settings
+print(EngineProcess(Settings(model=""), ModelFiles({str(model)!r}))._process.pid, flush=True)
+os.kill(os.getpid(), signal.SIGKILL)"""
+    # This returns only when the rank, too, has closed the pipes.
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert not finished.stderr
+
+    def gone():
+        try:
+            return psutil.Process(int(finished.stdout)).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    eventually(gone)

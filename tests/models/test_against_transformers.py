@@ -1,0 +1,86 @@
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from tests.support.checkpoints import WEIGHT_FORMATS, write_tiny
+from tests.support.ranks import Rank, mean_kl
+
+TOKENS = random.Random(0).choices(range(384), k=300)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+
+
+def check(folder, oracle, **options):
+    expected = oracle(torch.tensor([TOKENS])).logits[0]
+    for kernels in "auto", "reference":
+        found = Rank(folder, dtype="float32", kernels=kernels, **options).logits(TOKENS)
+        assert_close(found, expected, rtol=0, atol=1e-3)
+    assert mean_kl(Rank(folder, **options).logits(TOKENS), expected) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 40, "num_key_value_heads": None}),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}),
+        ("llama", {"tie_word_embeddings": True, "torch_dtype": "float32", "vocab_size": 401}),
+        ("mistral", {"sliding_window": 40, "torch_dtype": "float16"}),
+        ("qwen2", {"sliding_window": 40, "max_window_layers": 0}),
+        ("qwen2", {"sliding_window": 40, "max_window_layers": 1, "use_sliding_window": True}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", **YARN}}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2.0, "mscale": 2.0, "mscale_all_dim": 0.7}}),
+        ("qwen3", {"rope_parameters": {"rope_type": "default", "rope_theta": 500}, "attention_bias": True}),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "attention_factor": 1.3, "truncate": False, **YARN}}),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "beta_fast": 8, "beta_slow": 2, **YARN}}),
+        (
+            "qwen3",
+            {"use_sliding_window": True, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
+    ],
+)
+def test_families(tmp_path, family, config):
+    check(tmp_path, write_tiny(tmp_path, family, **config))
+
+
+@pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
+def test_formats(tmp_path, weight_format):
+    check(tmp_path, write_tiny(tmp_path, "qwen2", weight_format))
+
+
+@pytest.mark.parametrize("kept", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_a_tied_table_may_be_stored_under_either_name(tmp_path, kept):
+    oracle = write_tiny(tmp_path, tie_word_embeddings=True)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    table = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors | {f"{name}.weight": table.clone() for name in kept}, tmp_path / "model.safetensors")
+    check(tmp_path, oracle)
+
+
+def test_a_float_projection_among_quantized_ones(tmp_path):
+    oracle, module = write_tiny(tmp_path, "llama", "awq"), "model.layers.0.self_attn.k_proj"
+    stored = load_file(tmp_path / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in stored.items() if not name.startswith(module)}
+    tensors[f"{module}.weight"] = oracle.get_parameter(f"{module}.weight").data
+    save_file(tensors, tmp_path / "model.safetensors")
+    check(tmp_path, oracle)
+
+
+def test_yarn_added_to_a_newer_config_keeps_its_base(tmp_path):
+    oracle = write_tiny(tmp_path, rope_parameters={"rope_type": "yarn", "rope_theta": 500, **YARN})
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": 500}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check(tmp_path, oracle, hf_overrides={"rope_scaling": {"rope_type": "yarn", **YARN}})
+
+
+@pytest.mark.parametrize(("quantization", "least", "most"), [("int8", 1e-5, 0.01), ("int4", 0.02, 0.5)])
+def test_quantizing_at_load_costs_what_its_bits_should(tmp_path, quantization, least, most):
+    oracle = write_tiny(tmp_path, intermediate_size=200)  # Not whole groups.
+    found = Rank(tmp_path, quantization=quantization, dtype="float32").logits(TOKENS)
+    assert least < mean_kl(found, oracle(torch.tensor([TOKENS])).logits[0]) < most

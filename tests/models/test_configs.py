@@ -1,0 +1,47 @@
+import msgspec
+import pytest
+from transformers import AutoConfig
+
+from nybble.core.errors import StartupError
+from nybble.models.families import FAMILIES, build_model
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+def test_absent_keys_mean_what_they_do_in_transformers(family):
+    ours, theirs = family.config(), AutoConfig.for_model(family.model_type)
+    derived = {"partial_rotary_factor", "num_key_value_heads", "head_dim", "sliding_window", "layer_types"}
+    for name, value in msgspec.structs.asdict(ours).items():
+        assert name in derived or name.startswith("rope") or value == getattr(theirs, name), name
+    assert ours.rope().rope_theta == theirs.rope_parameters["rope_theta"]
+    shape = build_model({"model_type": family.model_type}).model.layers[-1].self_attn.shape
+    assert (shape.cache.heads, shape.cache.head_size) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 128))
+    assert shape.window == getattr(theirs, "sliding_window", None)
+
+
+def test_yarn_lengthens_the_context():
+    rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert build_model({"model_type": "qwen2", "rope_scaling": rope}).config.context_length == 131072
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "mamba"}, "'mamba'.*LlamaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"model_type": None}, "no architecture"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_key_value_heads": 5}, "5 key-value heads do not divide 32"),
+        ({"head_dim": 7}, "even head size"),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not one of default"),
+        ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 0}}, "factor"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused_by_name(config, words):
+    with pytest.raises(StartupError, match=words):
+        build_model({"model_type": "llama"} | config)

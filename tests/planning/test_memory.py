@@ -1,0 +1,97 @@
+import json
+
+import psutil
+import pytest
+
+from nybble.core.errors import StartupError
+from nybble.core.plan import Device
+from tests.support.engines import request, run, start
+from tests.support.ranks import plan_for
+
+GIB = 2**30
+LLAMA_8B = {  # 8.03 billion weights, and 128 KiB of cache a token.
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+
+    def make(gib, **options):
+        device = Device(kernels="avx2", threads=8, free_bytes=gib * GIB)
+        return plan_for(tmp_path, [device], load_format="dummy", **options)[0]
+
+    return make
+
+
+def test_a_context_that_does_not_fit_shrinks_and_says_so(plan):
+    small = plan(24)
+    [rank], limits = small.ranks, small.limits
+    assert rank.weight_bytes == pytest.approx(2 * 8.03e9 + 128256 * 4096 * 9 / 16, rel=1e-3)
+    assert rank.cache_bytes == limits.context_length * 2**17
+    assert 0 <= 0.9 * 24 * GIB - rank.weight_bytes - rank.step_bytes - rank.cache_bytes < 16 * 2**17
+    assert f"cut to {limits.context_length:,} tokens" in small.notes[0]
+    with pytest.raises(StartupError, match=f"Lower --max-model-len to {limits.context_length}"):
+        plan(24, max_model_len=131072)
+    assert not plan(24, max_model_len=limits.context_length).notes
+
+
+def test_a_large_host_gives_one_context_but_not_all_of_its_memory(plan):
+    assert plan(48).limits.context_length == 131072
+    assert 16 * GIB < plan(1000).ranks[0].cache_bytes < 250 * GIB
+    assert plan(1000, max_model_len=64, max_num_seqs=2).limits.cache_blocks == 8
+
+
+def test_the_advice_for_a_model_that_does_not_fit_works(plan):
+    with pytest.raises(StartupError, match=r"weights take 15\.2 GiB.*--quantization int4"):
+        plan(12)
+    assert plan(12, quantization="int4").limits.context_length > 8192
+
+
+def test_exact_sizes_are_honoured(plan):
+    limits = plan(24, num_gpu_blocks_override=10, block_size=5, max_num_batched_tokens=7).limits
+    assert (limits.cache_blocks, limits.context_length, limits.step_tokens, limits.max_sequences) == (10, 50, 7, 7)
+    assert plan(24, kv_cache_memory_bytes=GIB).limits.cache_blocks == 512
+    assert plan(24, kv_cache_memory_bytes=GIB, dtype="float32").limits.cache_blocks == 256
+    assert plan(24, enable_chunked_prefill=False, max_model_len=3000).limits.step_tokens == 3000
+
+
+def test_without_chunked_prefill_the_step_shrinks_with_the_context(plan):
+    small = plan(24, enable_chunked_prefill=False)
+    [rank] = small.ranks
+    assert 8192 < small.limits.context_length == small.limits.step_tokens < 131072
+    assert rank.weight_bytes + rank.step_bytes + rank.cache_bytes <= 0.9 * 24 * GIB
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"max_model_len": 131073}, "own limit of 131072"),
+        ({"max_model_len": 1}, "Raise --max-model-len"),
+        ({"num_gpu_blocks_override": 10**6}, "Lower --num-gpu-blocks-override"),
+        ({"num_gpu_blocks_override": 2, "max_model_len": 33}, "raise --num-gpu-blocks-override"),
+        ({"kv_cache_memory_bytes": 100}, "raise --kv-cache-memory-bytes"),
+        ({"gpu_memory_utilization": 0.1}, "raise --gpu-memory-utilization"),
+        ({"block_size": 2**30}, "--block-size"),
+        ({"enable_chunked_prefill": False, "max_num_batched_tokens": 64}, "--max-num-batched-tokens is 64"),
+    ],
+)
+def test_limits_that_cannot_be_met_name_the_flag(plan, options, words):
+    with pytest.raises(StartupError, match=words):
+        plan(24, **options)
+
+
+def test_the_cache_is_touched_only_as_it_is_used(tmp_path):
+    config = {"model_type": "llama", "vocab_size": 64, "hidden_size": 256, "intermediate_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
+    before = psutil.Process().memory_info().rss
+    engine = start(tmp_path, load_format="dummy", kv_cache_memory_bytes=GIB)
+    run(engine, [request(n, [n] * 100) for n in range(4)])
+    assert engine.ready.plan.ranks[0].cache_bytes == GIB
+    assert psutil.Process().memory_info().rss - before < GIB / 10

@@ -1,0 +1,28 @@
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+
+
+@pytest.fixture(scope="session")
+def tokenizer(smollm):
+    return AutoTokenizer.from_pretrained(smollm)
+
+
+@pytest.fixture(scope="session")
+def oracle(smollm):
+    return AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32).requires_grad_(False)
+
+
+@pytest.fixture(scope="session")
+def chunks(tokenizer):
+    """The first 12 chunks of 512 tokens of Python's own help topics."""
+    tokens = tokenizer.encode("\n".join(topics[name] for name in sorted(topics)), verbose=False)
+    return [tokens[start : start + 512] for start in range(0, 12 * 512, 512)]

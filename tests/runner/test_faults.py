@@ -1,0 +1,65 @@
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from nybble.backends.cpu.backend import CpuBackend, instruction_sets
+from nybble.core.errors import StartupError
+from nybble.core.plan import LOGIT_ROWS
+from nybble.layers.vocabulary import Head
+from tests.support.checkpoints import write_tiny
+from tests.support.engines import request, run, start
+
+
+def poison(folder, name, index):
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    tensors[name][index] = math.nan
+    save_file(tensors, folder / "model.safetensors")
+
+
+def test_a_failing_request_leaves_its_neighbours_and_its_blocks_harmless(tmp_path):
+    write_tiny(tmp_path, weight_format="awq", vocab_size=2500)
+    poison(tmp_path, "model.embed_tokens.weight", 99)
+    engine, healthy = start(tmp_path, enable_prefix_caching=False), request(0, [1, 2, 3], logprobs=1)
+    [expected], _ = run(engine, [healthy])
+    others = [
+        request(1, [99] * 40),
+        request(2, [5, 99, 5], prompt_logprobs=0, max_tokens=0),
+        request(3, [5], allowed_token_ids=[7], bad_words=[[7]]),
+    ]
+    [*failed, beside], _ = run(engine, [*others, healthy])
+    assert [answer.fault.callers for answer in failed] == [False, False, True]
+    assert beside == expected
+    assert run(engine, [healthy])[0] == [expected]
+
+
+@pytest.mark.parametrize(("name", "index"), [("model.layers.1.mlp.up_proj.weight", 3), ("model.norm.weight", 0)])
+def test_damaged_weights_are_found_at_the_start(tmp_path, name, index):
+    write_tiny(tmp_path)
+    poison(tmp_path, name, index)
+    with pytest.raises(StartupError, match="not finite"):
+        start(tmp_path, quantization="int4")
+
+
+@pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
+@pytest.mark.parametrize(
+    ("operation", "words"),
+    [("linear", r"w4a8 kernel.*layers\.0\.self_attn\.q_proj \(128 inputs"), ("paged_attention", "heads of size 32")],
+)
+def test_a_wrong_kernel_is_named_with_its_shape(tmp_path, monkeypatch, operation, words):
+    write_tiny(tmp_path, weight_format="awq")
+    right = getattr(CpuBackend, operation)
+    monkeypatch.setattr(CpuBackend, operation, lambda *arguments: right(*arguments) * 1.1)
+    with pytest.raises(StartupError, match=words):
+        start(tmp_path, enforce_eager=True)
+
+
+def test_a_prompt_is_scored_in_slices(tmp_path, monkeypatch):
+    oracle, prompt = write_tiny(tmp_path), list(range(300))
+    engine, rows, project = start(tmp_path, dtype="float32", max_num_batched_tokens=128), [], Head.forward
+    monkeypatch.setattr(Head, "forward", lambda head, hidden: rows.append(len(hidden)) or project(head, hidden))
+    [answer], _ = run(engine, [request(0, prompt, prompt_logprobs=0, max_tokens=0)])
+    expected = oracle(torch.tensor([prompt])).logits[0].log_softmax(1)[range(299), prompt[1:]]
+    assert [scores.logprob for scores in answer.prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert max(rows) == LOGIT_ROWS

@@ -1,0 +1,41 @@
+"""Drives a real engine with the records that the frontend would send."""
+
+from dataclasses import dataclass, field
+
+from nybble.checkpoint.files import locate
+from nybble.cluster.local import LocalEngine
+from nybble.core.messages import Request, Sampling
+from nybble.core.settings import Settings
+
+
+def start(model, **options):
+    return LocalEngine(Settings(model=str(model), **options), locate(str(model)))
+
+
+def request(id, prompt, **sampling):
+    return Request(id=id, prompt=prompt, sampling=Sampling(**{"max_tokens": 12} | sampling))
+
+
+@dataclass
+class Answer:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    fault: object = None
+    cached_tokens: int = field(default=0, compare=False)
+
+
+def run(engine, requests):
+    """Returns the requests' answers in order, and the engine's final load."""
+    answers = {each.id: Answer() for each in requests}
+    engine.send(requests)
+    while engine.busy:
+        report = engine.step()
+        for output in report.outputs:
+            answer = answers[output.request_id]
+            answer.token_ids += output.token_ids
+            answer.logprobs += output.logprobs
+            answer.prompt_logprobs += output.prompt_logprobs
+            answer.cached_tokens += output.cached_tokens
+            answer.fault = output.fault
+    return list(answers.values()), report.load
