@@ -46,17 +46,17 @@ class Tiny:
     def norms(self):
         return [(name, len(value)) for name, value in self.oracle.named_parameters() if name.endswith("norm.weight")]
 
-    def describe(self, ignored=(), **overrides):
+    def describe(self, **overrides):
         checkpoint = self.open(**overrides)
         for linear in self.linears():
             checkpoint.describe_linear(*linear)
         for norm in self.norms():
             checkpoint.describe_vector(*norm)
-        checkpoint.refuse_surplus(ignored)
+        checkpoint.refuse_surplus()
         return checkpoint
 
-    def assert_reads_exactly(self, ignored=()):
-        checkpoint = self.describe(ignored)
+    def assert_reads_exactly(self):
+        checkpoint = self.describe()
         parameters = dict(self.oracle.named_parameters())
         for name, size in self.norms():
             assert checkpoint.read_vector(name, size).equal(parameters[name])

@@ -78,11 +78,11 @@ def test_a_quantizers_non_zero_bias_is_kept(tiny):
     assert model.describe().read_linear(UP, 128, 320, False).bias.tolist() == [0.5] * 320
 
 
-def test_a_tied_head_may_be_absent_or_ignored(tiny):
+def test_a_tied_head_may_be_absent_or_stored(tiny):
     model = tiny(tie_word_embeddings=True)
     assert not model.assert_reads_exactly().has("lm_head")
     model.change("lm_head.weight", lambda _: torch.zeros(384, 128))
-    assert model.assert_reads_exactly(ignored=["lm_head"]).has("lm_head")
+    assert model.open().has("lm_head")
 
 
 def test_leftover_buffers_and_files_are_passed_over(tiny):

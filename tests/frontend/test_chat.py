@@ -26,7 +26,7 @@ def test_the_last_message_can_be_left_open(make_frontend):
 
 
 def test_request_variables_override_the_flags(make_frontend, folder):
-    (folder / "own.jinja").write_text("{{ a }} {{ b }} {{ enable_thinking }} {{ documents[0].title }}")
+    (folder / "own.jinja").write_text("{{ a }} {{ b }} {{ enable_thinking }} {{ documents[0].title }}", "utf-8-sig")
     frontend = make_frontend(chat_template=str(folder / "own.jinja"), default_chat_template_kwargs={"a": 1, "b": 2})
     fields = {"chat_template_kwargs": {"b": 3}, "enable_thinking": False, "documents": [{"title": "T"}]}
     assert render(frontend, HELLO, **fields) == "1 3 False T"

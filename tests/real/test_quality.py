@@ -31,7 +31,7 @@ def test_divergence(smollm, chunks, float_logits, quantization, limit):
     fast = logits_of(Rank(smollm, quantization=quantization), chunks)
     exact = logits_of(Rank(smollm, quantization=quantization, dtype="float32"), chunks)
     from_float, from_exact = divergence(fast, float_logits), divergence(fast, exact)
-    print(f"{quantization or 'bfloat16'}: KL {from_float:.2g} from the float model, {from_exact:.2g} from float32")
+    print(f"{quantization or 'bfloat16'}: KL {from_float:.3g} from the float model, {from_exact:.3g} from float32")
     assert from_float < limit
     assert from_exact < 0.005
 

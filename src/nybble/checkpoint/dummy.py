@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Collection
 from typing import Any, get_args
 
 import numpy as np
@@ -59,7 +58,7 @@ class DummyCheckpoint:
     def read_vector(self, name: str, size: int) -> Tensor:
         return torch.ones(size)
 
-    def refuse_surplus(self, ignored: Collection[str] = ()) -> None:
+    def refuse_surplus(self) -> None:
         """Nothing is stored, so nothing is left over."""
 
 

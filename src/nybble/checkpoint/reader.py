@@ -1,6 +1,5 @@
 """A checkpoint, as the rest of the engine sees it: modules to describe from headers, and then to read."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -39,8 +38,8 @@ class Checkpoint(Protocol):
     def read_vector(self, name: str, size: int) -> Tensor:
         """Returns float32."""
 
-    def refuse_surplus(self, ignored: Collection[str] = ()) -> None:
-        """Refuses tensors that nothing has described, apart from those of the `ignored` modules."""
+    def refuse_surplus(self) -> None:
+        """Refuses tensors that nothing has described."""
 
 
 def open_checkpoint(folder: Path, config: dict[str, Any], *, dummy: bool) -> Checkpoint:
@@ -86,13 +85,8 @@ class StoredCheckpoint:
         self.describe_vector(name, size)
         return self._tensors.read(name).to(torch.float32, copy=True)  # A copy, so that the file need not stay mapped.
 
-    def refuse_surplus(self, ignored: Collection[str] = ()) -> None:
-        prefixes = tuple(f"{module}." for module in ignored)
-        surplus = [
-            header
-            for header in self._tensors.unexpected()
-            if not header.name.startswith(prefixes) and not header.name.endswith(LEFTOVERS)
-        ]
+    def refuse_surplus(self) -> None:
+        surplus = [header for header in self._tensors.unexpected() if not header.name.endswith(LEFTOVERS)]
         if surplus:
             others = f", nor for {len(surplus) - 1} more" if len(surplus) > 1 else ""
             raise StartupError(f"The model has no place for tensor {surplus[0]}{others}. {MISMATCH_REMEDY}")

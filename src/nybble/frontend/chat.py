@@ -129,7 +129,7 @@ def load_chat_template(settings: Settings, tokenizer: Tokenizer) -> ChatTemplate
     source = settings.chat_template
     if source is not None and "{{" not in source and "{%" not in source:
         try:
-            source = Path(source).read_text(encoding="utf-8")
+            source = Path(source).read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise StartupError(f"--chat-template takes Jinja text or a readable file of it: {error}") from None
     template = ChatTemplate(tokenizer, source, settings.default_chat_template_kwargs)
