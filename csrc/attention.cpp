@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kSegment = 256;
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
-constexpr int kQueryRows = 96;  // The queries that share one reading of the cache.
+constexpr int kQueryRows = 96;                  // The queries that share one reading of the cache.
+constexpr int64_t kMostSharedFloats = 4 << 20;  // Bounds the segments' results that wait to be merged.
 
 // c[kRows, kSpan] = a[kRows, depth] b[depth, kSpan], added to what c held if `accumulate`.
 template <int kRows, typename T>
@@ -89,7 +90,11 @@ class Attention {
 
   void run(Pool& pool, int64_t rows, Sequences sequences) const {
     const std::vector<Task> tasks = list_tasks(rows, sequences);
-    if (static_cast<int64_t>(tasks.size()) < 4 * pool.threads()) return share_segments(pool, tasks);
+    int64_t floats = 0;
+    for (const Task& task : tasks) floats += (end_segment(task) - first_segment(task)) * result_floats(task);
+    if (static_cast<int64_t>(tasks.size()) < 4 * pool.threads() && floats <= kMostSharedFloats) {
+      return share_segments(pool, tasks);
+    }
     // The last tokens of a prompt have the most to read, so they go first.
     pool.for_each(tasks.size(), 1, [&](int64_t item) {
       const Task& task = tasks[tasks.size() - 1 - item];

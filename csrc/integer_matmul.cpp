@@ -108,6 +108,7 @@ NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, const B
       }
     }
   }
+  asm volatile("" ::: "memory");  // Or the caller's totals would compete with the sums for registers.
 }
 
 #else

@@ -47,7 +47,13 @@ void rotate_and_cache(Pool& pool, int64_t rows, Input queries, Input keys, Input
         rotate(keys[row] + head * size, rotation[row], size / 2,
                [=](int64_t i, float value) { narrow(value, key + i * block_size); });
         T* value = static_cast<T*>(cache.values) + page + offset * size;
-        for (int64_t i = 0; i < size; ++i) narrow(values[row][head * size + i], value + i);
+        for (int64_t i = 0; i < size; ++i) {
+          // A value that is not finite would spoil even the queries that weigh it by zero, and with them blocks that
+          // other requests may share. In the key, it reaches only those that see it.
+          const float computed = values[row][head * size + i];
+          narrow(std::isfinite(computed) ? computed : 0.0f, value + i);
+          if (!std::isfinite(computed)) narrow(NAN, key);
+        }
       }
     });
   });

@@ -122,3 +122,16 @@ def test_a_second_engine_takes_its_defaults_and_can_be_closed(llm, folder):
 
 def test_every_public_name_can_be_imported():
     assert [getattr(nybble, name).__name__ for name in nybble.__all__] == nybble.__all__
+
+
+@pytest.mark.parametrize(
+    "place", ["runner.runner.Runner.submit", "runner.runner.Runner.collect", "engine.blocks.BlockPool.take"]
+)
+def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(llm, model, monkeypatch, place):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"nybble.{place}", interrupt)
+        llm.generate([[1, 2], [3, 4]], GREEDY)
+    assert llm.generate([5, 6], GREEDY)[0].outputs[0].token_ids == greedy(model, [5, 6])

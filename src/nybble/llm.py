@@ -145,8 +145,9 @@ class LLM:
                 while live:
                     live.deliver(self._engine.step().outputs)
                     bar.update(task, completed=len(choices) - len(live))
-        finally:
-            live.cancel(choices)  # After Ctrl-C, the next call must find the engine idle.
+        except BaseException:
+            self._engine.reset()  # Ctrl-C may come in the middle of a step, which no cancelling would mend.
+            raise
         for parts in deltas.values():
             if error := parts[-1].error:
                 raise error

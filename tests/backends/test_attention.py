@@ -1,6 +1,7 @@
 import math
 import random
 
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
@@ -86,10 +87,22 @@ def test_values_past_the_range_of_float16_saturate(backend):
     assert (y == 65504).all()
 
 
-def test_a_nan_key_reaches_the_queries_that_see_it(backend):
+@pytest.mark.parametrize(("column", "poison"), [(20, math.nan), (40, math.nan), (40, math.inf)])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_bad_key_or_value_reaches_only_the_queries_that_see_it(backend, column, poison, dtype):
     spec = CacheSpec(1, 16)
     [sequence] = make_sequences([300], 1, spec)
-    sequence[280, 20] = math.nan
-    [y] = attend(backend, [sequence], spec, dtype="float16")
+    sequence[280, column] = poison
+    [y] = attend(backend, [sequence], spec, dtype=dtype)
     assert y[:280].isfinite().all()
     assert y[280:].isnan().all()
+
+
+def test_many_threads_on_a_long_prompt_need_little_memory(instruction_set):
+    backend, tokens, context = CpuBackend(instruction_set, threads=48), 512, 8192
+    buffers = BatchBuffers(tokens=tokens, sequences=1, context_length=context, block_size=context)
+    buffers.fill([Chunk(request_id=0, start=context - tokens, token_ids=[0] * tokens, blocks=[0])])
+    cache, queries = backend.allocate_cache(CacheSpec(1, 32), 1, context, "float16"), torch.ones(tokens, 32 * 32)
+    before = psutil.Process().memory_info().rss
+    backend.paged_attention(queries, cache, buffers.batch, 1.0, None)
+    assert psutil.Process().memory_info().rss - before < 48 << 20  # Every segment's results at once take 96 MiB.

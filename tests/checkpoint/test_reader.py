@@ -1,14 +1,17 @@
 """Checkpoints that must load, and give back exactly what was stored."""
 
 import json
+import os
 import struct
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from nybble.checkpoint.tensors import Tensors
 from tests.support.checkpoints import FAMILIES, RECIPES, WEIGHT_FORMATS
 from tests.support.packers import Recipe
 
@@ -127,3 +130,18 @@ def test_only_a_live_float_weight_keeps_the_file_mapped(tiny, weight_format):
     assert is_mapped()
     kept.pop()
     assert not is_mapped()
+
+
+def test_a_file_larger_than_memory_with_unaligned_tensors(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) + 1
+    entries = {
+        "vast": {"dtype": "I8", "shape": [size], "data_offsets": [0, size]},
+        "small": {"dtype": "F32", "shape": [2], "data_offsets": [size, size + 8]},
+    }
+    header = json.dumps(entries).encode().ljust(256)
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(size, os.SEEK_CUR)  # A hole, which takes no room on disk.
+        file.write(struct.pack("<2f", 1.5, -2))
+    assert Tensors(tmp_path).read("small").tolist() == [1.5, -2]
+    (tmp_path / "model.safetensors").unlink()

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import shutil
 import subprocess
 import sys
 import weakref
@@ -11,9 +12,11 @@ import torch
 
 from nybble.backends import catalog
 from nybble.checkpoint.files import locate
+from nybble.cluster.local import LocalEngine
 from nybble.cluster.process import EngineProcess
 from nybble.cluster.summary import describe
 from nybble.core.errors import EngineError, StartupError
+from nybble.core.messages import ModelFiles
 from nybble.core.settings import Settings
 from nybble.layers.vocabulary import Head
 from tests.support.checkpoints import write_tiny
@@ -127,3 +130,22 @@ os.kill(os.getpid(), signal.SIGKILL)"""
             return True
 
     eventually(gone)
+
+
+def test_a_hub_model_that_cannot_fit_is_refused_before_its_download(model, tmp_path, monkeypatch):
+    shutil.copy(model / "config.json", tmp_path)
+    monkeypatch.delattr("nybble.cluster.local.fetch_weights")
+    with pytest.raises(StartupError, match="does not fit"):
+        LocalEngine(Settings(model="a/b", gpu_memory_utilization=1e-9), ModelFiles(str(tmp_path), "a/b"))
+
+
+@pytest.mark.parametrize("options", [{}, {"load_format": "dummy"}])
+def test_the_callers_default_dtype_changes_nothing(model, options):
+    each = request(0, [1, 2], temperature=1.0, top_k=5, frequency_penalty=0.3, repetition_penalty=1.1)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        [answer], _ = run(start(model, **options), [each])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert len(answer.token_ids) == 12
+    assert options or [answer] == run(start(model), [each])[0]

@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import WEIGHT_FORMATS, write_tiny
 from tests.support.ranks import Rank, mean_kl
@@ -62,6 +63,12 @@ def test_a_tied_table_may_be_stored_under_either_name(tmp_path, kept):
     check(tmp_path, oracle)
 
 
+def test_mistral_with_alternating_windows(tmp_path):
+    layer_types = ["full_attention", "sliding_attention"]
+    write_tiny(tmp_path, "mistral", sliding_window=8, head_dim=32, layer_types=layer_types)
+    check(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False))
+
+
 def test_a_float_projection_among_quantized_ones(tmp_path):
     oracle, module = write_tiny(tmp_path, "llama", "awq"), "model.layers.0.self_attn.k_proj"
     stored = load_file(tmp_path / "model.safetensors")
@@ -75,8 +82,9 @@ def test_yarn_added_to_a_newer_config_keeps_its_base(tmp_path):
     oracle = write_tiny(tmp_path, rope_parameters={"rope_type": "yarn", "rope_theta": 500, **YARN})
     config = json.loads((tmp_path / "config.json").read_text())
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": 500}
+    config["rope_scaling"] = {"rope_type": "yarn", **YARN}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    check(tmp_path, oracle, hf_overrides={"rope_scaling": {"rope_type": "yarn", **YARN}})
+    check(tmp_path, oracle)
 
 
 @pytest.mark.parametrize(("quantization", "least", "most"), [("int8", 1e-5, 0.01), ("int4", 0.02, 0.5)])

@@ -1,8 +1,12 @@
+import json
+
 import msgspec
 import pytest
 from transformers import AutoConfig
 
+from nybble.checkpoint.config import read_config
 from nybble.core.errors import StartupError
+from nybble.layers.rotary import LinearRope, Llama3Rope, PlainRope
 from nybble.models.families import FAMILIES, build_model
 
 
@@ -45,3 +49,29 @@ def test_yarn_lengthens_the_context():
 def test_a_config_that_cannot_run_is_refused_by_name(config, words):
     with pytest.raises(StartupError, match=words):
         build_model({"model_type": "llama"} | config)
+
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_theta": 500, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+        {"rope_parameters": {"rope_theta": 500, "rope_type": "llama3", **LLAMA3}},
+    ],
+)
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, LinearRope(rope_theta=500, factor=4)),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4}}, LinearRope(rope_theta=500, factor=4)),
+        ({"rope_scaling": None}, PlainRope(rope_theta=500)),
+        ({"rope_scaling": {"factor": 2}}, Llama3Rope(rope_theta=500, **LLAMA3 | {"factor": 2})),
+        ({"rope_theta": 900}, Llama3Rope(rope_theta=900, **LLAMA3)),
+        ({"rope_parameters": {"rope_theta": 900}}, Llama3Rope(rope_theta=900, **LLAMA3)),
+    ],
+)
+def test_an_override_of_rope_wins_in_either_spelling(tmp_path, stored, overrides, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["LLaMAForCausalLM"]} | stored))
+    assert build_model(read_config(tmp_path, overrides)).config.rope() == expected

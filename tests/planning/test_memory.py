@@ -54,6 +54,22 @@ def test_the_advice_for_a_model_that_does_not_fit_works(plan):
     assert plan(12, quantization="int4").limits.context_length > 8192
 
 
+def test_a_quantized_model_is_not_told_to_quantize(plan):
+    with pytest.raises(StartupError, match="smaller model"):
+        plan(4, hf_overrides={"quantization_config": {"quant_method": "awq"}})
+
+
+def test_room_is_left_for_unpacking(plan):
+    weights = plan(24).ranks[0].weight_bytes
+    with pytest.raises(StartupError, match=r"loading them 501\.0 MiB more"):
+        plan(weights / GIB + 0.4, gpu_memory_utilization=1)
+
+
+def test_a_mistyped_override_is_pointed_out(plan):
+    [note] = plan(48, hf_overrides={"max_position_embedding": 64, "num_hidden_layers": 2}).notes
+    assert note.endswith("no effect: max_position_embedding.")
+
+
 def test_exact_sizes_are_honoured(plan):
     limits = plan(24, num_gpu_blocks_override=10, block_size=5, max_num_batched_tokens=7).limits
     assert (limits.cache_blocks, limits.context_length, limits.step_tokens, limits.max_sequences) == (10, 50, 7, 7)

@@ -38,7 +38,8 @@ def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.exists():
         raise StartupError(f"{folder} has no config.json. {_where_to_look(folder)}")
-    return _merged(read_json(path), overrides)
+    config = read_json(path)
+    return _merged(config, overrides) | _overridden_rope(config, overrides)
 
 
 def _where_to_look(folder: Path) -> str:
@@ -47,6 +48,23 @@ def _where_to_look(folder: Path) -> str:
     if (folder / "adapter_config.json").exists():
         return "It holds an adapter: merge that into its base model, and give the result."
     return "Give a model in the Hugging Face layout, with config.json and safetensors weights; GGUF is not read."
+
+
+def _overridden_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """RoPE has an old spelling and a new one. An override in either must win over a file in either."""
+    stored = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    given = overrides.get("rope_scaling", overrides.get("rope_parameters", {}))
+    is_well_formed = isinstance(stored, dict) and isinstance(given, dict | None)  # If not, the model's config says so.
+    if not overrides.keys() & {"rope_scaling", "rope_parameters", "rope_theta"} or not is_well_formed:
+        return {}
+    if given is None or given.keys() & {"type", "rope_type"}:  # Another kind of scaling keeps only the base.
+        stored = {}
+    base = _base_in(config.get("rope_parameters"))
+    return {"rope_scaling": None, "rope_parameters": base | stored | _base_in(overrides) | (given or {})}
+
+
+def _base_in(settings: object) -> dict[str, Any]:
+    return {"rope_theta": settings["rope_theta"]} if isinstance(settings, dict) and "rope_theta" in settings else {}
 
 
 def _merged(base: dict[str, Any], patch: dict[str, Any]) -> dict[str, Any]:

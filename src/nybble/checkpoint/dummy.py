@@ -35,7 +35,7 @@ class DummyCheckpoint:
     def read_linear(self, module: str, inputs: int, outputs: int, bias: bool) -> Weight:
         spec = self.describe_linear(module, inputs, outputs, bias)
         generator = torch.Generator().manual_seed(zlib.crc32(module.encode()))
-        biases = torch.randn(outputs, generator=generator) / 10 if bias else None
+        biases = torch.randn(outputs, generator=generator).float() / 10 if bias else None
         if not spec.is_integer:
             run = torch.randn(RUN_LENGTH, generator=generator) / math.sqrt(inputs)
             return FloatWeight(_repeated(run.to(getattr(torch, spec.element)), outputs, inputs), biases)
@@ -56,7 +56,7 @@ class DummyCheckpoint:
         """Any vector can be made up."""
 
     def read_vector(self, name: str, size: int) -> Tensor:
-        return torch.ones(size)
+        return torch.ones(size, dtype=torch.float32)
 
     def refuse_surplus(self) -> None:
         """Nothing is stored, so nothing is left over."""

@@ -41,14 +41,19 @@ def locate(name: str, revision: str | None = None, download_dir: str | None = No
         return ModelFiles(_fetch_small_files(name, revision, download_dir), name)
 
 
+def lacks_weights(files: ModelFiles) -> bool:
+    """Whether a hub model's weights have yet to be downloaded."""
+    with suppress(StartupError):
+        find_shards(Path(files.folder))
+        return False
+    return files.repository is not None
+
+
 def fetch_weights(files: ModelFiles, download_dir: str | None) -> None:
     """Downloads the weights that the folder still lacks."""
-    if files.repository is None:
+    if files.repository is None or not lacks_weights(files):
         return
     folder = Path(files.folder)
-    with suppress(StartupError):
-        find_shards(folder)
-        return
     commit = folder.name  # The cache names each snapshot after its commit.
     with _explaining_errors(files.repository, commit):
         on_hub = HfApi().list_repo_files(files.repository, revision=commit)

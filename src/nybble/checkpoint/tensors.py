@@ -1,11 +1,13 @@
 """The tensors of a checkpoint's safetensors files: checked by their headers, and mapped one at a time."""
 
+import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -17,6 +19,8 @@ from nybble.core.plan import FloatType
 Shape = tuple[int, ...]
 FLOATS: dict[str, FloatType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 MISMATCH_REMEDY = "Check that config.json and any --hf-overrides belong to these weights, or download the model again."
+_INTEGERS = {"I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64"}
+_TORCH_TYPES = {name: getattr(torch, dtype) for name, dtype in (*FLOATS.items(), *_INTEGERS.items())}
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Header:
     path: Path
     dtype: str  # As safetensors spells it.
     shape: Shape
+    span: tuple[int, ...]  # Its first byte in the file, and the one after its last.
 
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
@@ -71,23 +76,32 @@ class Tensors:
 
     def read(self, name: str) -> Tensor:
         """A view of a mapping of its own, so the pages that it touches leave this process when the tensor does."""
-        with _opened(self.header(name).path) as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+        header = self.header(name)
+        start, stop = header.span
+        with _explaining_errors(header.path):
+            content = torch.from_numpy(np.memmap(header.path, np.uint8, "c", start, stop - start))
+        dtype = _TORCH_TYPES[header.dtype]
+        return (content.clone() if start % dtype.itemsize else content).view(dtype).view(header.shape)
 
 
 def _read_headers(path: Path) -> list[Header]:
-    with _opened(path) as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (the file is not iterable)
-        return [Header(name, path, part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()]
+    """safetensors checks the file, but its own tensors would map all of it, which fails if it is larger than memory."""
+    with _explaining_errors(path):
+        refuse_lfs_pointer(path)
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            base = file.tell()
+    entries.pop("__metadata__", None)
+    return [
+        Header(name, path, entry["dtype"], tuple(entry["shape"]), tuple(base + at for at in entry["data_offsets"]))
+        for name, entry in sorted(entries.items())
+    ]
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
-        refuse_lfs_pointer(path)
-        with safe_open(path, framework="pt") as file:
-            yield file
+        yield
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror or error}. Check the file's permissions.") from error
     except SafetensorError as error:

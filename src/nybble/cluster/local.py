@@ -6,8 +6,9 @@ from pathlib import Path
 
 from nybble.backends.catalog import create_backend, find_device
 from nybble.backends.protocol import Alone
+from nybble.backends.threads import torch_threads
 from nybble.checkpoint.config import read_config
-from nybble.checkpoint.files import fetch_weights
+from nybble.checkpoint.files import fetch_weights, lacks_weights
 from nybble.checkpoint.formats import detect_format
 from nybble.checkpoint.reader import open_checkpoint
 from nybble.cluster.stopwatch import Stopwatch
@@ -34,20 +35,22 @@ class LocalEngine:
             model = build_model(config)
             check_quantization(settings.quantization, detect_format(folder, config).name)
             device = find_device(settings)
-        if files.repository and not dummy:
+        if not dummy and lacks_weights(files):
+            # A trial on the config alone refuses a model that cannot fit before it is downloaded.
+            make_plan(settings, model, open_checkpoint(folder, config, dummy=True), [device])
             with stopwatch.phase("download"):
                 fetch_weights(files, settings.download_dir)
         with stopwatch.phase("plan"):
             checkpoint = open_checkpoint(folder, config, dummy=dummy)
             plan = make_plan(settings, model, checkpoint, [device])
-        with stopwatch.phase("weights"):
+        with stopwatch.phase("weights"), torch_threads(device.threads):
             backend = create_backend(device)
             bind(model, checkpoint, plan.ranks[0], backend, Alone())
-        with stopwatch.phase("capture and check"):
+        with stopwatch.phase("capture and check"), backend.stepping():
             runner = Runner(model, plan, 0, backend, eager=settings.enforce_eager)
             runner.check()
         self.ready = Ready(plan, stopwatch.seconds)
-        self._backend = backend
+        self._backend, self._runner = backend, runner
         self._engine = Engine(plan.limits, runner)
 
     @property
@@ -61,6 +64,11 @@ class LocalEngine:
     def step(self) -> Report:
         with self.stepping():
             return self._engine.step()
+
+    def reset(self) -> None:
+        """Drops every request, and the prefix cache."""
+        self._runner.forget_requests()
+        self._engine = Engine(self.ready.plan.limits, self._runner)
 
     def stepping(self) -> AbstractContextManager[None]:
         """Every step enters this. Holding it around many steps saves setting the process up for each."""

@@ -13,7 +13,7 @@ _VALUES_AT_ONCE = 1 << 18  # A slice and its temporaries stay in the processor's
 def round_to_integers(weight: FloatWeight, bits: int, group_size: int) -> IntegerWeight:
     groups, top = math.ceil(weight.inputs / group_size), 2**bits - 1
     codes = torch.empty(weight.inputs, weight.outputs, dtype=torch.uint8)
-    scales = torch.empty(groups, weight.outputs)
+    scales = torch.empty(groups, weight.outputs, dtype=torch.float32)
     zeros = torch.empty(groups, weight.outputs, dtype=torch.uint8)
     step = max(64, _VALUES_AT_ONCE // weight.inputs)
     for start in range(0, weight.outputs, step):

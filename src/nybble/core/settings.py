@@ -41,7 +41,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Count | None, _help("The most tokens in prompt plus output (default: the model's limit, or what fits)")
     ] = None
     max_num_seqs: Annotated[Count, _help("The most sequences that run at once; the rest wait")] = 128
-    max_num_batched_tokens: Annotated[Count | None, _help("The most tokens in one step (default: 512)")] = None
+    max_num_batched_tokens: Annotated[
+        Count | None, _help("The most tokens in one step (default: 512, or more if other flags need it)")
+    ] = None
     enable_chunked_prefill: Annotated[bool, _help("Read a long prompt over several steps")] = True
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"], _help("Serve by arrival, or by each request's priority, lowest first")

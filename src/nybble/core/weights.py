@@ -151,7 +151,7 @@ def join(parts: Sequence[Weight]) -> Weight:
         return first
     bias = None
     if any(part.bias is not None for part in parts):
-        bias = torch.cat([torch.zeros(part.outputs) if part.bias is None else part.bias for part in parts])
+        bias = torch.cat([torch.zeros(part.outputs).float() if part.bias is None else part.bias for part in parts])
 
     def joined(name: str, axis: int) -> Tensor:
         return torch.cat([getattr(part, name) for part in parts], axis)

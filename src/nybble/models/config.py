@@ -61,3 +61,16 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise ValueError(f"in the RoPE settings: {error}") from None
         return rope
+
+
+class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
+    sliding_window: Size | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError(f"layer_types lists {len(self.layer_types)} of the {self.num_hidden_layers} layers")
+
+    def window(self, layer: int) -> int | None:
+        return None if self.layer_types and self.layer_types[layer] == "full_attention" else self.sliding_window

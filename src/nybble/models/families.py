@@ -51,7 +51,7 @@ def _find_family(identity: _Identity) -> Family:
     # The architecture comes first, because a classifier shares its model type with the model that generates.
     names = identity.architectures or [identity.model_type or ""]
     for family in FAMILIES:
-        if family.architecture in names or family.model_type in names:
+        if {family.architecture.lower(), family.model_type} & {name.lower() for name in names}:
             return family
     found = f"the architecture {names[0]!r}, which Nybble does not run" if names[0] else "no architecture"
     supported = ", ".join(family.architecture for family in FAMILIES)

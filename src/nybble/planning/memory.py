@@ -21,9 +21,11 @@ class Budget:
 
     free: int
     weights: int
+    loading: int  # The most that is unpacked at once. It is freed before the first step.
     logits: int
     per_step_token: int
     per_cached_token: int
+    shrinks_at_4_bits: bool
 
     def step(self, tokens: int) -> int:
         return self.logits + tokens * self.per_step_token
@@ -74,7 +76,7 @@ def _wanted_context(settings: Settings, declared: int) -> int:
     if wanted > declared:
         raise StartupError(
             f"--max-model-len {wanted} is past the model's own limit of {declared}. Lower it, or stretch the model's "
-            "positions by giving rope_scaling or max_position_embeddings in --hf-overrides."
+            "positions with a yarn rope_scaling, or a larger max_position_embeddings, in --hf-overrides."
         )
     if wanted < SHORTEST_CONTEXT:
         raise StartupError("A context of 1 token has no room for a prompt and a reply. Raise --max-model-len.")
@@ -96,7 +98,7 @@ def _cache_blocks(settings: Settings, context: int, budget: Budget) -> int:
         room = max(0, int(budget.free * settings.gpu_memory_utilization - fixed) // block_bytes)
         one_context = math.ceil(context / settings.block_size)
         blocks = min(room, max(one_context, int(room * _POLITE_SHARE)), settings.max_num_seqs * one_context)
-    return min(blocks, _MOST_SLOTS // settings.block_size)
+    return min(blocks, _MOST_SLOTS // settings.block_size) if budget.weights + budget.loading <= budget.free else 0
 
 
 def _asked_bytes(settings: Settings, budget: Budget) -> int | None:
@@ -109,9 +111,15 @@ def _does_not_fit(settings: Settings, context: int, budget: Budget) -> StartupEr
     block_bytes, asked = settings.block_size * budget.per_cached_token, _asked_bytes(settings, budget)
     if asked and asked < max(block_bytes, SHORTEST_CONTEXT * budget.per_cached_token):
         return StartupError(f"The cache is too small for a prompt and a reply: {_how_to_grow(settings)}.")
+    weights = f"the weights take {size_text(budget.weights)}"
+    remedy = "Free some memory, or use " + ("--quantization int4" if budget.shrinks_at_4_bits else "a smaller model")
+    if budget.weights + budget.loading > budget.free:
+        return StartupError(
+            f"The model does not fit in the {size_text(budget.free)} of free memory: {weights}, and loading them "
+            f"{size_text(budget.loading)} more. {remedy}."
+        )
     step_tokens = _step_tokens(settings, context)
-    usage = f"the weights take {size_text(budget.weights)}, a step of {step_tokens:,} tokens "
-    usage += size_text(budget.step(step_tokens))
+    usage = f"{weights}, a step of {step_tokens:,} tokens {size_text(budget.step(step_tokens))}"
     if asked:
         return StartupError(
             f"The model does not fit in the {size_text(budget.free)} of free memory: {usage}, and the cache "
@@ -120,9 +128,8 @@ def _does_not_fit(settings: Settings, context: int, budget: Budget) -> StartupEr
     share = settings.gpu_memory_utilization
     return StartupError(
         f"The model does not fit in {size_text(budget.free * share)} ({share:.0%} of the free memory): {usage}, and "
-        f"one block of the cache {size_text(block_bytes)}. Free some memory, raise --gpu-memory-utilization, or "
-        "shrink the largest of those: with 4-bit weights (--quantization int4), --max-num-batched-tokens or "
-        "--block-size."
+        f"one block of the cache {size_text(block_bytes)}. {remedy}; or raise --gpu-memory-utilization, or lower "
+        "--max-num-batched-tokens or --block-size."
     )
 
 
@@ -133,4 +140,5 @@ def _cache_flag(settings: Settings) -> str:
 def _how_to_grow(settings: Settings) -> str:
     if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
         return f"raise {_cache_flag(settings)}"
-    return "free some memory or raise --gpu-memory-utilization"
+    chunking = "" if settings.enable_chunked_prefill else "allow chunked prefill, which makes steps small, "
+    return f"{chunking}free some memory or raise --gpu-memory-utilization"

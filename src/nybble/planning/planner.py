@@ -16,6 +16,8 @@ from nybble.planning.memory import Budget, fit
 from nybble.planning.shares import deal, share_of
 
 _SMALLEST_SHORTLISTED_VOCABULARY = 2048
+# What is read from config.json outside the family's own config.
+_OTHER_CONFIG_KEYS = ("architectures", "model_type", "quantization_config", "compression_config", "eos_token_id")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ def make_plan(settings: Settings, model: LanguageModel, checkpoint: Checkpoint, 
     limits, notes = fit(settings, model.config.context_length, [held.budget for held in holdings])
     if settings.kernels == "auto" and devices[0].is_reference:
         notes.append("This processor has neither AVX2 nor AVX-512, so it runs the reference kernels, which are slow.")
+    dummy_keys = ("dtype", "torch_dtype") if settings.load_format == "dummy" else ()
+    if unread := settings.hf_overrides.keys() - {*model.config.__struct_fields__, *_OTHER_CONFIG_KEYS, *dummy_keys}:
+        notes.append(f"These keys of --hf-overrides have no effect: {', '.join(sorted(unread))}.")
     weight_format = checkpoint.format.description
     if settings.quantization in quantization.AT_LOAD:
         weight_format += f", rounded at load to {settings.quantization} in groups of {quantization.GROUP_SIZE}"
@@ -124,11 +129,18 @@ def _hold(
         caches.append(CacheSpec(last - first, attention.shape.cache.head_size))
 
     held = [*{share.source: share for share in shares.values()}.values(), *([shortlist] if shortlist else [])]
+    in_blocks = [share.spec for name, share in shares.items() if stored[name].matrix.split]
     # Buffers are reused from block to block, so a step needs about one block's inputs and outputs.
-    widths = sum(share.spec.inputs + share.spec.outputs for name, share in shares.items() if stored[name].matrix.split)
+    widths = sum(spec.inputs + spec.outputs for spec in in_blocks)
+    # Codes take a byte each until they are packed, and a pair that is joined exists twice.
+    unpacked = [4 * spec.inputs * spec.outputs for spec in in_blocks]
+    unpacked += [share.spec.inputs * share.spec.outputs for share in held if share.spec.is_integer]
+    is_float_file = not any(spec.is_integer for spec in in_blocks) or settings.quantization == "int8"
     budget = Budget(
         free=device.free_bytes,
         weights=sum(packed_bytes(share.spec, device) for share in held),
+        loading=max(unpacked),
+        shrinks_at_4_bits=is_float_file and not device.is_reference,
         logits=2 * LOGIT_ROWS * model.config.vocab_size * float_bytes("float32"),
         per_step_token=widths // len(caches) * float_bytes("float32"),
         per_cached_token=sum(2 * cache.heads * cache.head_size for cache in caches) * float_bytes(cache_dtype),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nybble.backends.protocol import Backend, Communicator, Packed
 from nybble.checkpoint.reader import Checkpoint
-from nybble.core.plan import RankPlan, Share
+from nybble.core.plan import RankPlan, Share, WeightSpec
 from nybble.core.rounding import round_to_integers
 from nybble.core.weights import FloatWeight, Weight, join
 from nybble.layers.base import Layer, Matrix, PackedRun, find_layers
@@ -27,7 +27,7 @@ class _RankLoader:
     def __init__(self, checkpoint: Checkpoint, plan: RankPlan, backend: Backend) -> None:
         self._checkpoint, self._plan, self._backend = checkpoint, plan, backend
         self._tables: dict[str, Packed] = {}
-        self._checked: set[tuple[str, int, int]] = set()
+        self._checked: set[tuple[str, WeightSpec, int]] = set()
 
     def linears(self, matrices: list[Matrix]) -> list[PackedRun]:
         runs: list[tuple[Share, list[Weight]]] = []
@@ -67,7 +67,7 @@ class _RankLoader:
 
     def _pack(self, weight: Weight, share: Share) -> Packed:
         packed = self._backend.pack(weight, share.kernel)
-        case = share.kernel, weight.inputs, weight.outputs
+        case = share.kernel, share.spec, weight.outputs
         if case not in self._checked:
             self._checked.add(case)
             check_linear(self._backend, weight, packed, share)

@@ -48,7 +48,7 @@ class Penalties:
             # However extreme the penalty, a finite logit stays finite.
             logits[seen] = torch.where(old.isfinite(), new.clamp(-_LARGEST, _LARGEST), old).float()
         if sampling.frequency_penalty or sampling.presence_penalty:
-            counts = _indices(self._counts.values())
+            counts = _indices(self._counts.values()).float()
             logits[_indices(self._counts)] -= counts * sampling.frequency_penalty + sampling.presence_penalty
         if len(self._output) < sampling.min_tokens:
             logits[self._stops] = -math.inf

@@ -60,6 +60,9 @@ class Runner:
     def collect(self) -> list[ChunkResult]:
         return decode(self._hidden, self._chunks, self._samplers, self._model.lm_head, self._backend)
 
+    def forget_requests(self) -> None:
+        self._samplers.clear()
+
     def check(self) -> None:
         """Compares attention with the reference, then runs one prefill and one decode."""
         limits = self._plan.limits
@@ -77,4 +80,4 @@ class Runner:
                     "The model's logits are not finite on a trial prompt, so its weights or config are damaged. "
                     "Download or quantize it again."
                 )
-        self._samplers.clear()
+        self.forget_requests()

@@ -1,4 +1,4 @@
-"""Before the port opens, each kernel meets the reference on this model's own shapes."""
+"""Before the port opens, the matrix and attention kernels meet the reference on this model's own shapes."""
 
 import math
 
@@ -39,7 +39,9 @@ def check_attention(backend: Backend, shape: AttentionShape, block_size: int, dt
 
     def attend(kernels: Backend) -> Tensor:
         cache = kernels.allocate_cache(shape.cache, blocks, block_size, dtype)
-        rotation = kernels.rotation(buffers.batch.positions, torch.linspace(1, 0, head_size // 2), 1.0)
+        rotation = kernels.rotation(
+            buffers.batch.positions, torch.linspace(1, 0, head_size // 2, dtype=torch.float32), 1.0
+        )
         rotated = kernels.rotate_and_cache(queries, keys, values, rotation, cache, buffers.batch)
         return kernels.paged_attention(rotated, cache, buffers.batch, head_size**-0.5, shape.window)
 
@@ -48,7 +50,7 @@ def check_attention(backend: Backend, shape: AttentionShape, block_size: int, dt
 
 
 def _noise(width: int) -> Tensor:
-    return torch.randn(_TOKENS, width, generator=torch.Generator().manual_seed(0))
+    return torch.randn(_TOKENS, width, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
 
 
 def _compare(found: Tensor, expected: Tensor, kernel: str, where: str) -> None:

@@ -77,8 +77,8 @@ class ReferenceBackend:
             blocks = batch.block_tables[sequence, : math.ceil(length / block_size)]
             q = queries[:new].unflatten(1, (-1, head_size))
             k, v = (pages[blocks].flatten(0, 1)[:length].float() for pages in (cache.keys, cache.values))
-            age = torch.arange(length - new, length)[:, None] - torch.arange(length)
-            visible = (age >= 0) & (age < (window or length))
+            own, other = torch.arange(length - new, length)[:, None], torch.arange(length)
+            visible = (other <= own) & (other > own - (window or length))
             q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
             attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
             outputs.append(attended[0].transpose(0, 1).flatten(1))
