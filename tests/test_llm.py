@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -135,3 +136,20 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(llm, model, mon
         patch.setattr(f"nybble.{place}", interrupt)
         llm.generate([[1, 2], [3, 4]], GREEDY)
     assert llm.generate([5, 6], GREEDY)[0].outputs[0].token_ids == greedy(model, [5, 6])
+
+
+def test_numpy_numbers_and_whole_floats_are_numbers(llm):
+    plain = llm.generate([5, 6], SamplingParams(temperature=0.5, max_tokens=5, seed=3, top_k=40))[0].outputs
+    params = SamplingParams(temperature=np.float64(0.5), max_tokens=np.int64(5), seed=np.uint8(3), top_k=40.0)
+    ids = np.array([5, 6])
+    for prompt in ids, list(ids), {"prompt_token_ids": ids}, {"prompt_token_ids": list(ids)}:
+        assert llm.generate(prompt, params)[0].outputs == plain
+
+
+def test_vllms_harmless_arguments_pass_and_the_others_are_refused(folder, model):
+    with LLM(folder, disable_log_stats=True, seed=None, enable_prefix_caching=None) as other:
+        assert other.generate("Hi", GREEDY, lora_request=None)[0].metrics is None
+        with pytest.raises(RequestError, match="lora_request"):
+            other.chat(HELLO, lora_request=object())
+        with pytest.raises(RequestError, match="text of a Jinja template"):
+            other.chat(HELLO, chat_template="templates/messages.jinja")

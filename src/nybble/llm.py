@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Self
 
 from msgspec import Struct
@@ -18,7 +19,7 @@ from nybble.core.errors import EngineError, RequestError
 from nybble.core.settings import make_settings
 from nybble.frontend.admission import Frontend, Prompt
 from nybble.frontend.assets import read_assets
-from nybble.frontend.chat import Conversation
+from nybble.frontend.chat import Conversation, is_template
 from nybble.frontend.checks import checked
 from nybble.frontend.choice import Choice, Delta, join
 from nybble.frontend.live import LiveChoices
@@ -52,12 +53,15 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    metrics: None = None  # As in vLLM when it keeps no statistics, which LLM never does.
 
 
 class LLM:
     """Loads a model. The options are the engine flags of `nybble serve`, with underscores."""
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str], *, disable_log_stats: bool = True, **options: Any) -> None:
+        if not disable_log_stats:
+            log.warning("disable_log_stats=False has no effect: only the server keeps statistics.")
         given = {"model": model, **options}
         settings = make_settings({name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items()})
         files = locate(settings.model, settings.revision, settings.download_dir)
@@ -70,10 +74,16 @@ class LLM:
         self._turn = threading.Lock()  # Calls from several threads step the engine one after another.
 
     def generate(
-        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Results keep their order."""
-        is_one = not isinstance(prompts, Sequence) or isinstance(prompts, str) or _begins_with(prompts, int)
+        _refuse_adapter(lora_request)
+        is_one = not isinstance(prompts, Sequence) or isinstance(prompts, str) or _begins_with(prompts, Integral)
         batch: Sequence[Any] = [prompts] if is_one else prompts  # type: ignore[assignment]
         return self._complete([_read_prompt(prompt) for prompt in batch], sampling_params, use_tqdm)
 
@@ -83,6 +93,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -90,6 +101,9 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list. `tools` are shown to the model; its calls come back as text."""
+        _refuse_adapter(lora_request)
+        if chat_template is not None and not is_template(chat_template):
+            raise RequestError("`chat_template` must be the text of a Jinja template of `messages`.", "chat_template")
         shared = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -196,6 +210,11 @@ def _read_prompt(prompt: PromptInput) -> Prompt:
             raise RequestError(f"`{name}` is not supported. A prompt has `prompt` or `prompt_token_ids`.", name)
     fields = checked(values, _PromptFields)
     return Prompt(fields.prompt_token_ids or fields.prompt)
+
+
+def _refuse_adapter(lora_request: object) -> None:
+    if lora_request is not None:
+        raise RequestError("`lora_request` is not supported. Merge the adapter into the model.", "lora_request")
 
 
 def _begins_with(items: object, kind: type | tuple[type, ...]) -> bool:

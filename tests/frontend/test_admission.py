@@ -49,6 +49,7 @@ def test_seeds_are_per_choice_and_follow_the_request_or_else_the_flag(make_front
     assert first == seeds(same, seed=-1)
     assert len({*first, *seeds(one), *seeds(other)}) == 9
     assert seeds(one, seed=8) == seeds(other, seed=8)
+    assert not {*seeds(one, seed=8)} & {*seeds(one, seed=9)}
 
 
 def test_the_output_limit_shrinks_to_the_room_that_is_left(make_frontend):
@@ -71,6 +72,8 @@ def test_truncation_keeps_the_end_of_the_prompt(make_frontend):
     assert request(frontend, range(100), truncate_prompt_tokens=3).prompt == [97, 98, 99]
     assert request(frontend, range(100), truncate_prompt_tokens=-1, max_tokens=60).prompt == [96, 97, 98, 99]
     assert len(request(frontend, "x" * 10_000, truncate_prompt_tokens=5).prompt) == 5
+    with pytest.raises(RequestError, match="no room"):
+        request(frontend, range(100), truncate_prompt_tokens=-1, max_tokens=64)
 
 
 def test_a_huge_prompt_is_refused_by_its_size_but_one_of_long_tokens_is_not(make_frontend):
@@ -106,7 +109,9 @@ def test_sampling_params_are_checked_where_they_are_written():
         ({"generation": {"eos_token_id": "</s>"}}, "eos_token_id"),
         ({"generation_config": "no/such/folder"}, "--generation-config takes"),
         ({"chat_template": "no/such/file.jinja"}, "--chat-template takes"),
-        ({"chat_template": "{% if %}"}, "not valid Jinja"),
+        ({"chat_template": "{% if messages %}"}, "not valid Jinja"),
+        ({"chat_template": "{{ prompt }}"}, "not a Jinja template of `messages`"),
+        ({"generation": {"max_new_tokens": 0}}, "max_new_tokens"),
         ({"default_chat_template_kwargs": {"tokenize": True}}, "--default-chat-template-kwargs"),
     ],
 )
@@ -132,3 +137,26 @@ def test_code_in_a_checkpoint_is_never_run(make_frontend, folder, caplog):
     make_frontend(trust_remote_code=True)
     assert not (folder / "ran").exists()
     assert "--trust-remote-code has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("content", ["", "chatml", '{"model_name": "x"}', '{"chat_template": "{{ messages }}"}'])
+def test_a_file_that_is_no_template_stops_the_start(make_frontend, folder, content):
+    (folder / "own").write_text(content)
+    with pytest.raises(StartupError, match="not a Jinja template"):
+        make_frontend(chat_template=str(folder / "own"))
+
+
+def test_a_models_own_broken_template_is_pointed_out(make_frontend, folder, caplog):
+    (folder / "chat_template.jinja").write_text("{% if %}")
+    make_frontend()
+    assert "chat template is not valid Jinja" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize(
+    ("content", "cause"), [("version https://git-lfs", "Git LFS"), ('{"a": 1,}', "not valid JSON")]
+)
+def test_a_damaged_tokenizer_file_is_named(make_frontend, folder, name, content, cause):
+    (folder / name).write_text(content)
+    with pytest.raises(StartupError, match=f"{name} is (a )?{cause}"):
+        make_frontend()

@@ -26,10 +26,12 @@ def test_the_last_message_can_be_left_open(make_frontend):
 
 
 def test_request_variables_override_the_flags(make_frontend, folder):
-    (folder / "own.jinja").write_text("{{ a }} {{ b }} {{ enable_thinking }} {{ documents[0].title }}", "utf-8-sig")
+    (folder / "own.jinja").write_text(
+        "{{ messages | length }} {{ a }} {{ b }} {{ enable_thinking }} {{ documents[0].title }}", "utf-8-sig"
+    )
     frontend = make_frontend(chat_template=str(folder / "own.jinja"), default_chat_template_kwargs={"a": 1, "b": 2})
     fields = {"chat_template_kwargs": {"b": 3}, "enable_thinking": False, "documents": [{"title": "T"}]}
-    assert render(frontend, HELLO, **fields) == "1 3 False T"
+    assert render(frontend, HELLO, **fields) == "1 1 3 False T"
 
 
 def test_earlier_tool_calls_reach_the_template_as_objects(make_frontend):
@@ -40,7 +42,7 @@ def test_earlier_tool_calls_reach_the_template_as_objects(make_frontend):
 
 def test_a_template_that_refuses_is_quoted(make_frontend):
     with pytest.raises(RequestError, match="Roles must alternate"):
-        render(make_frontend(chat_template="{{ raise_exception('Roles must alternate') }}"), HELLO)
+        render(make_frontend(chat_template="{{ raise_exception('Roles must alternate') if messages }}"), HELLO)
 
 
 def test_a_model_without_a_template_says_what_to_do(make_frontend, folder):

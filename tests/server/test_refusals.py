@@ -84,6 +84,7 @@ def test_other_mistakes_have_the_same_shape(server):
         server.post("/v1/completions", content=b" " * (32 * 2**20 + 1), headers=JSON),
     ]
     assert [reply.status_code for reply in replies] == [400, 404, 404, 405, 413]
+    assert ["/v1" in reply.json()["message"] for reply in replies[1:3]].count(True) == 1
     assert all(reply.json()["error"]["code"] == reply.status_code for reply in replies)
 
 

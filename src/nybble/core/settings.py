@@ -101,10 +101,11 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 def make_settings(options: Mapping[str, Any]) -> Settings:
-    """Checks the keywords of `LLM`, or the flags of `nybble serve`."""
+    """Checks the keywords of `LLM`, or the flags of `nybble serve`. None means the default."""
+    options = {name: value for name, value in options.items() if value is not None}
     if options.get("max_model_len") in ("auto", -1):
-        options = {**options, "max_model_len": None}
+        del options["max_model_len"]
     try:
         return convert(options, Settings)
     except ValidationError as error:
-        raise StartupError(f"Invalid option: {error}. `nybble serve --help` lists the options.") from None
+        raise StartupError(f"Invalid option: {error}. `nybble serve --help` lists the engine's options.") from None

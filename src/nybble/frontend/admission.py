@@ -18,6 +18,7 @@ from nybble.frontend.defaults import SAMPLING_FIELDS
 from nybble.frontend.options import COMPLETION_TOKENS, Options
 
 GREEDY_BELOW = 1e-5
+SEED_STRIDE = 0x9E3779B97F4A7C15  # Far apart, or the choices of seeds 1 and 2 would be nearly the same set.
 LARGEST_BIAS = 100.0
 LARGEST_REPETITION_PENALTY = 1e10  # Logits scaled by more, or by less than its inverse, could overflow float32.
 
@@ -58,7 +59,7 @@ class Frontend:
                 request = Request(
                     id=next(self._request_ids),
                     prompt=token_ids,
-                    sampling=replace(sampling, seed=(seed + copy) % 2**64),
+                    sampling=replace(sampling, seed=(seed + copy * SEED_STRIDE) % 2**64),
                     priority=options.priority,
                     cache_salt=options.cache_salt,
                 )
@@ -97,7 +98,9 @@ class Frontend:
         if keep == 0:
             raise RequestError("`truncate_prompt_tokens` must be at least 1, or -1.", "truncate_prompt_tokens")
         if keep == -1:
-            return max(1, self.context_length - (1 if options.max_tokens is None else options.max_tokens))
+            keep = self.context_length - (1 if options.max_tokens is None else options.max_tokens)
+        if keep is not None and keep < 1:
+            raise RequestError("`max_tokens` leaves no room for a truncated prompt. Ask for fewer.", "max_tokens")
         return keep
 
     def _too_long(self, size: str, field: str) -> RequestError:

@@ -1,6 +1,8 @@
 """A conversation, and the template that turns it into the model's prompt."""
 
 import inspect
+import logging
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +14,8 @@ from msgspec import Meta, Struct
 from nybble.core.errors import RequestError, StartupError
 from nybble.core.settings import Settings
 from nybble.frontend.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class Part(Struct):
@@ -125,6 +129,11 @@ def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
     return plain
 
 
+def is_template(source: str) -> bool:
+    """Any text is valid Jinja, so a name, a path or a JSON file would silently become the whole prompt."""
+    return bool(re.search(r"\{[{%]", source)) and "messages" in source and not re.match(r'\s*\{\s*"', source)
+
+
 def load_chat_template(settings: Settings, tokenizer: Tokenizer) -> ChatTemplate:
     source = settings.chat_template
     if source is not None and "{{" not in source and "{%" not in source:
@@ -132,13 +141,19 @@ def load_chat_template(settings: Settings, tokenizer: Tokenizer) -> ChatTemplate
             source = Path(source).read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise StartupError(f"--chat-template takes Jinja text or a readable file of it: {error}") from None
+    if source is not None and not is_template(source):
+        raise StartupError(
+            "--chat-template is not a Jinja template of `messages`. Give the template itself, not its name or JSON."
+        )
     template = ChatTemplate(tokenizer, source, settings.default_chat_template_kwargs)
     try:
         template.render(Conversation(messages=[Message("user", "Hello")]))  # Compiles it before the first request.
     except RequestError as error:
         # A sound template may refuse this conversation, and a model may have none. Only a bad flag stops the start.
-        if source is not None and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
-            raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__.message}") from None
+        if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
+            if source is not None:
+                raise StartupError(f"--chat-template is not valid Jinja: {cause.message}") from None
+            log.warning("The model's chat template is not valid Jinja (%s). To chat, give --chat-template.", cause)
         if error.field == "chat_template_kwargs":
             raise StartupError(f"Invalid --default-chat-template-kwargs: {error}") from None
     return template

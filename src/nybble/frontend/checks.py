@@ -13,13 +13,25 @@ Record = TypeVar("Record", bound=msgspec.Struct)
 
 def checked(values: Mapping[str, Any], kind: type[Record]) -> Record:
     """None counts as unset, and names that `kind` does not know are ignored."""
-    given = {name: values[name] for name in kind.__struct_fields__ if values.get(name) is not None}
+    given = {name: _plain(values[name]) for name in kind.__struct_fields__ if values.get(name) is not None}
     for name, value in given.items():
         _check_encodable(name, value)
     try:
         return msgspec.convert(given, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise _name_the_field(str(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays become Python's, and 5.0 may stand for 5."""
+    value = _from_numpy(value)
+    if isinstance(value, list | tuple):
+        return [_from_numpy(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _from_numpy(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _check_encodable(name: str, value: Any) -> None:

@@ -46,13 +46,15 @@ def read_defaults(settings: Settings, folder: Path) -> Defaults:
         raise StartupError(
             f"The generation config cannot be used. {error} Correct it with --override-generation-config."
         ) from None
+    if options.max_tokens == 0:
+        raise StartupError("The generation config's max_new_tokens is 0. Raise it with --override-generation-config.")
     if sampling:
         log.info("Sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in sampling.items()))
     sources = (read_config(folder, settings.hf_overrides), models_own, users_own)
     return Defaults(
         sampling={name: getattr(options, name) for name in sampling},
         max_tokens=options.max_tokens,
-        max_tokens_cap=users_own.get("max_new_tokens"),
+        max_tokens_cap=options.max_tokens if "max_new_tokens" in users_own else None,
         end_token_ids={token for source in sources for token in _end_tokens(source)},
     )
 

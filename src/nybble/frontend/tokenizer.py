@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nybble.checkpoint.config import read_json
 from nybble.core.errors import RequestError, StartupError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -95,5 +96,7 @@ def load_tokenizer(folder: Path, *, required: bool) -> Tokenizer:
             raise ValueError(f"{type(pretrained).__name__} is not backed by the tokenizers library")
         return Tokenizer(pretrained)
     except Exception as error:  # For a damaged file, the tokenizers library raises nothing narrower.
+        for file in folder.glob("tokenizer*.json"):
+            read_json(file)  # Names the file, if that is where the fault is.
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"Cannot read the tokenizer in {folder} ({cause}). {remedy}") from error

@@ -79,6 +79,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         return JsonResponse({"object": "list", "data": [_model_card(service, name) for name in service.names]})
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:

@@ -40,5 +40,7 @@ def error_response(error: Exception) -> Response:
     return JsonResponse(body, body["code"], error.headers if isinstance(error, HTTPException) else None)
 
 
-async def handle_error(_: Request, error: Exception) -> Response:
+async def handle_error(request: Request, error: Exception) -> Response:
+    if "route" not in request.scope and isinstance(error, HTTPException) and error.status_code == 404:
+        error = HTTPException(404, "There is no such route. OpenAI's begin with /v1, and /docs lists them all.")
     return error_response(error)

@@ -18,7 +18,7 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._labels = {"model_name": model_name, "engine": "0"}
         self._load = Load()
-        self._unlogged_prompt_tokens = self._unlogged_generated_tokens = 0
+        self._unlogged_computed_tokens = self._unlogged_generated_tokens = 0
 
         self._load_gauge("num_requests_running", "Choices in the running batch", "running")
         self._load_gauge("num_requests_waiting", "Choices that wait to run", "waiting")
@@ -69,10 +69,10 @@ class Metrics:
         self._prefix_hits.inc(load.prefix_hit_tokens - before.prefix_hit_tokens)
         if load.step_tokens:
             self._step_size.observe(load.step_tokens)
+            self._unlogged_computed_tokens += load.step_tokens
 
     def record_prompt(self, tokens: int) -> None:
         self._prompt_tokens.inc(tokens)
-        self._unlogged_prompt_tokens += tokens
 
     def record_generated(self, tokens: int) -> None:
         self._generated_tokens.inc(tokens)
@@ -84,12 +84,12 @@ class Metrics:
 
     def take_summary(self, seconds: float) -> str | None:
         """A log line about the `seconds` since the last call, or None if they were idle."""
-        prompt, generated, load = self._unlogged_prompt_tokens, self._unlogged_generated_tokens, self._load
-        self._unlogged_prompt_tokens = self._unlogged_generated_tokens = 0
-        if not (prompt or generated or load.running or load.waiting):
+        computed, generated, load = self._unlogged_computed_tokens, self._unlogged_generated_tokens, self._load
+        self._unlogged_computed_tokens = self._unlogged_generated_tokens = 0
+        if not (computed or generated or load.running or load.waiting):
             return None
         return (
-            f"Prompt {prompt / seconds:.1f} tokens/s, output {generated / seconds:.1f} tokens/s; "
+            f"Computed {computed / seconds:.1f} tokens/s, output {generated / seconds:.1f} tokens/s; "
             f"{load.running} running, {load.waiting} waiting; cache {load.cache_usage:.0%} full"
         )
 
