@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from nybble.core.plan import CacheSpec, FloatType
 from nybble.core.weights import FloatWeight, Weight
 
 Packed = Any  # A weight in a back end's own layout.
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu"]
 Forward = Callable[[Batch], Tensor]
 Replay = Callable[[int], Tensor]  # Runs the first so many tokens of the batch that it was made for.
 
@@ -25,7 +26,8 @@ class Backend(Protocol):
     def allocate_cache(self, spec: CacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
         """The memory is not touched until it is written."""
 
-    def embed(self, token_ids: Tensor, table: Packed) -> Tensor: ...
+    def embed(self, token_ids: Tensor, table: Packed) -> Tensor:
+        """The id NO_TOKEN gives a row of zeros."""
 
     def linear(self, x: Tensor, weight: Packed) -> Tensor: ...
 
@@ -38,10 +40,19 @@ class Backend(Protocol):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         """Returns the norm of `x + residual`, and that sum."""
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor: ...
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor: ...
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        """Returns [tokens, head size]: the cosines of each position's angles, then their sines, times `scale`."""
+    def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """Returns [tokens, head size]: the cosines of each token's angles, then their sines, times `scale`.
+
+        A position has one coordinate or several, and angle i is `positions[token, axes[i]] * frequencies[i]`.
+        """
 
     def rotate_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor, cache: PagedCache, batch: Batch
@@ -52,6 +63,14 @@ class Backend(Protocol):
         self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None
     ) -> Tensor:
         """Each query attends to its own position and those before it: all of them, or `window` in all."""
+
+    def segment_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor | None, lengths: Tensor, head_size: int
+    ) -> Tensor:
+        """Each query attends to all of its own segment: one of the runs of `lengths` rows. Nothing is cached.
+
+        Queries and keys are first turned by `rotation`, if there is one. Scores are scaled by 1 / sqrt(head_size).
+        """
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k largest of a vector and their indices, best first. NaN comes first, as NaN or as infinity."""

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+NO_TOKEN = -1  # In place of a token id, where a picture supplies the embedding.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
@@ -13,7 +15,7 @@ class Batch:
     """
 
     token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens, 3]: time, row and column. All three are the same for text.
     slots: Tensor  # [tokens]: where each key and value is written, as block * block_size + offset
     query_lengths: Tensor  # [sequences]: new tokens
     context_lengths: Tensor  # [sequences]: cached and new tokens

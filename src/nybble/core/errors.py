@@ -17,5 +17,9 @@ class RequestError(NybbleError, ValueError):
         self.field = field
 
 
+class MediaError(RequestError):
+    """An image or a video is unusable. The message goes on from the part's name: "is not a JPEG...", "has..."."""
+
+
 class EngineError(NybbleError, RuntimeError):
     """The engine failed on a valid request, or has stopped."""

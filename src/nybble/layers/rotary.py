@@ -108,6 +108,7 @@ class Rotary(Layer):
     def __init__(self, rope: Rope, head_size: int) -> None:
         super().__init__()
         self.frequencies, self.magnitude = rope.frequencies(head_size), rope.magnitude()
+        self.axes = torch.zeros(head_size // 2, dtype=torch.int32)
 
     def forward(self, positions: Tensor) -> Tensor:
-        return self.backend.rotation(positions, self.frequencies, self.magnitude)
+        return self.backend.rotation(positions, self.axes, self.frequencies, self.magnitude)

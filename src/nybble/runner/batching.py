@@ -13,7 +13,8 @@ from nybble.core.step import Chunk
 class BatchBuffers:
     def __init__(self, *, tokens: int, sequences: int, context_length: int, block_size: int) -> None:
         self._block_size = block_size
-        self._token_ids, self._positions, self._slots = np.zeros((3, tokens), np.int32)
+        self._token_ids, self._slots = np.zeros((2, tokens), np.int32)
+        self._positions = np.zeros((tokens, 3), np.int32)
         self._query_lengths, self._context_lengths = np.zeros((2, sequences), np.int32)
         self._block_tables = np.zeros((sequences, math.ceil(context_length / block_size)), np.int32)
         self.batch = Batch(
@@ -39,5 +40,5 @@ class BatchBuffers:
             self._query_lengths[index], self._context_lengths[index] = len(span), span.stop
             self._block_tables[index, : len(chunk.blocks)] = chunk.blocks
         tokens = len(token_ids)
-        self._token_ids[:tokens], self._positions[:tokens], self._slots[:tokens] = token_ids, positions, slots
+        self._token_ids[:tokens], self._positions[:tokens].T[:], self._slots[:tokens] = token_ids, positions, slots
         return tokens

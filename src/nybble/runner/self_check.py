@@ -39,9 +39,9 @@ def check_attention(backend: Backend, shape: AttentionShape, block_size: int, dt
 
     def attend(kernels: Backend) -> Tensor:
         cache = kernels.allocate_cache(shape.cache, blocks, block_size, dtype)
-        rotation = kernels.rotation(
-            buffers.batch.positions, torch.linspace(1, 0, head_size // 2, dtype=torch.float32), 1.0
-        )
+        frequencies = torch.linspace(1, 0, head_size // 2, dtype=torch.float32)
+        axes = torch.zeros(head_size // 2, dtype=torch.int32)
+        rotation = kernels.rotation(buffers.batch.positions, axes, frequencies, 1.0)
         rotated = kernels.rotate_and_cache(queries, keys, values, rotation, cache, buffers.batch)
         return kernels.paged_attention(rotated, cache, buffers.batch, head_size**-0.5, shape.window)
 
