@@ -1,0 +1,224 @@
+"""Reads a video file with FFmpeg: its frames' times from the packets alone, and its pictures on demand."""
+
+import io
+import re
+import struct
+import time
+from bisect import bisect_left
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import accumulate, dropwhile, pairwise
+from typing import NamedTuple
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+from PIL.Image import Transpose
+
+from nybble.core.errors import MediaError
+from nybble.frontend.media.colours import to_rgb
+from nybble.frontend.media.images import MOST_PIXELS, check_size, turned_size
+
+MOST_FRAMES = 500_000
+MOST_DECODING_SECONDS = 60.0  # Of processor time, so that a busy server refuses no more than an idle one.
+ASSUMED_FRAME_RATE = 25
+FORMATS = "MP4, MOV, Matroska, WebM, AVI, MPEG-TS or GIF"
+# Other formats, such as playlists, name files and URLs for FFmpeg to open.
+CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "none"}
+DECODER_OPTIONS = {"threads": "1", "max_pixels": str(MOST_PIXELS)}
+# By the signs of a, b, c and d in the display matrix, which moves (x, y) to (ax + cy, bx + dy).
+TURN_FOR_MATRIX = {
+    (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
+    (-1, 0, 0, -1): Transpose.ROTATE_180,
+    (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Transpose.TRANSPOSE,
+    (0, 1, -1, 0): Transpose.ROTATE_270,
+    (0, -1, -1, 0): Transpose.TRANSVERSE,
+    (0, -1, 1, 0): Transpose.ROTATE_90,
+}
+CUT_SHORT = "is cut short. Send the whole file."
+UNDECODABLE = (
+    f"has frames that are damaged, or larger than the limit of {MOST_PIXELS:,} pixels. Encode it again as H.264."
+)
+
+
+class Timing(NamedTuple):
+    """Of one packet, in ticks of its stream's time base."""
+
+    shown_at: int | None
+    decoded_at: int | None
+    length: int
+
+
+class VideoFile:
+    """A `Clip`. It holds only the file's bytes, and opens them anew for each pass."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        with _open(data) as (container, stream):
+            check_size((stream.width or 1, stream.height or 1))  # Zero if only a frame can tell.
+            timings = _read_timings(container, stream)
+            tick = float(stream.time_base or 1)
+            usual_length = 1 / float(stream.guessed_rate or ASSUMED_FRAME_RATE) / tick
+            pixel_aspect = stream.sample_aspect_ratio or 1
+            # AVI stores no presentation times, and FFmpeg's guesses are wrong for B-frames.
+            stamps = None if container.format.name == "avi" else _presentation_stamps(timings)
+
+        with closing(_decode_all(data)) as frames:
+            first = next(frames, None)
+        if first is None or not timings:
+            raise MediaError(UNDECODABLE)
+        self._unturned_size = (max(1, round(first.width * pixel_aspect)), first.height)
+        check_size(self._unturned_size)
+        self._turn = _turn_of(first)
+        self.size = turned_size(self._unturned_size, self._turn)
+
+        # A recording that was cut may start with frames that refer to lost ones, and so are never shown.
+        self._stamps = stamps[stamps.index(first.pts) :] if stamps and first.pts in stamps else None
+        ticks = self._stamps or _inferred_stamps(timings, usual_length)
+        last = next(timing for timing in timings if timing.shown_at == ticks[-1]) if self._stamps else timings[-1]
+        self.times = [(stamp - ticks[0]) * tick for stamp in ticks]
+        self.duration = self.times[-1] + (last.length or usual_length) * tick
+
+    def decode(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+        converter = VideoReformatter()
+        with closing(self._frames_in_order()) as frames:
+            numbered = enumerate(frames)
+            for wanted in indices:
+                frame = next((frame for index, frame in numbered if index == wanted), None)
+                if frame is None:
+                    raise MediaError(UNDECODABLE)
+                yield self._picture(frame, converter)
+
+    def _frames_in_order(self) -> Generator[av.VideoFrame, None, None]:
+        """One for each of `times`. Where a packet gives no frame, the one before stays on the screen."""
+        count, previous = 0, None
+        with closing(_decode_all(self._data)) as frames:
+            for frame in frames:
+                index = bisect_left(self._stamps, frame.pts) if self._stamps and frame.pts is not None else count
+                while count <= index:
+                    yield frame if count == index or previous is None else previous
+                    count += 1
+                previous = frame
+        if previous is not None:
+            yield previous  # The last packet may be one of those.
+
+    def _picture(self, frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        try:
+            converted = converter.reformat(
+                frame, *self._unturned_size, "rgba" if has_alpha else "rgb24", interpolation="BICUBIC", threads=1
+            )
+        except av.FFmpegError:
+            raise MediaError("has a pixel format that is not supported. Encode it again as H.264.") from None
+        image = to_rgb(Image.fromarray(converted.to_ndarray()))
+        return image if self._turn is None else image.transpose(self._turn)
+
+
+@contextmanager
+def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    if not data:
+        raise MediaError(f"is empty. Send an {FORMATS} video.")
+    if len(data) < _declared_matroska_size(data):
+        raise MediaError(CUT_SHORT)
+    try:
+        container = av.open(
+            io.BytesIO(data),
+            "r",
+            options=DECODER_OPTIONS,
+            container_options=CONTAINER_OPTIONS,
+            metadata_errors="replace",
+        )
+    except (av.FFmpegError, OSError, ValueError):
+        raise MediaError(f"is not a whole {FORMATS} video. Send all of the file, or convert it to MP4.") from None
+    with container:
+        stream = _main_stream(container)
+        try:
+            yield container, stream
+        except MediaError:
+            raise
+        except (av.FFmpegError, OSError, ValueError):  # The last two are BytesIO's, for a seek to nowhere.
+            raise MediaError(UNDECODABLE) from None
+
+
+def _declared_matroska_size(data: bytes) -> int:
+    """Zero if unknown. FFmpeg takes the early end of a Matroska file for its proper end."""
+    segment = re.match(rb"\x1a\x45\xdf\xa3.{0,64}?\x18\x53\x80\x67\x01(\x00.{6})", data, re.DOTALL)
+    return segment.end() + int.from_bytes(segment[1]) if segment else 0
+
+
+def _main_stream(container: InputContainer) -> av.VideoStream:
+    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    if not streams:
+        raise MediaError("has no video track. Send a file with moving pictures, not only sound or cover art.")
+    stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
+    if stream.codec_context is None:
+        raise MediaError("has a codec that is not supported. Encode it again as H.264.")
+    stream.codec_context.options = dict(DECODER_OPTIONS)
+    stream.codec_context.thread_count = 1
+    return stream
+
+
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
+    """From the first key frame, as nothing before it can be decoded."""
+    packet = None
+    for packet in dropwhile(lambda packet: not packet.is_keyframe, (p for p in container.demux(stream) if p.size)):
+        yield packet
+    # A transport stream has no proper end, and may stop anywhere.
+    if packet is not None and packet.is_corrupt and container.format.name != "mpegts":
+        raise MediaError(CUT_SHORT)
+
+
+def _read_timings(container: InputContainer, stream: av.VideoStream) -> list[Timing]:
+    timings = []
+    for count, packet in enumerate(_packets(container, stream), start=1):
+        if count > MOST_FRAMES:
+            raise MediaError(f"has more than {MOST_FRAMES:,} frames, which is the limit. Send a shorter video.")
+        if not packet.is_discard:  # An edit list hides it, though later frames may refer to it.
+            timings.append(Timing(packet.pts, packet.dts, max(packet.duration or 0, 0)))
+    return timings
+
+
+def _presentation_stamps(timings: list[Timing]) -> list[int] | None:
+    """None unless each frame has its own, on a clock that never starts again as it does in joined recordings."""
+    stamps = sorted({timing.shown_at for timing in timings if timing.shown_at is not None})
+    clock = [timing.decoded_at for timing in timings if timing.decoded_at is not None]
+    return stamps if len(stamps) == len(timings) and clock == sorted(clock) else None
+
+
+def _inferred_stamps(timings: list[Timing], usual_length: float) -> list[float]:
+    """Frames are taken to be shown at the pace at which they are decoded."""
+
+    def step(this: Timing, following: Timing) -> float:
+        if this.decoded_at is not None and following.decoded_at is not None and following.decoded_at > this.decoded_at:
+            return following.decoded_at - this.decoded_at
+        return this.length or usual_length
+
+    return list(accumulate((step(*pair) for pair in pairwise(timings)), initial=0.0))
+
+
+def _decode_all(data: bytes) -> Generator[av.VideoFrame, None, None]:
+    seconds = 0.0
+    with _open(data) as (container, stream):
+        for packet in _packets(container, stream):
+            start = time.thread_time()
+            frames = stream.decode(packet)
+            seconds += time.thread_time() - start
+            if seconds > MOST_DECODING_SECONDS:
+                raise MediaError(
+                    f"takes more than {MOST_DECODING_SECONDS:g} s to decode, which is the limit. "
+                    "Send a shorter or smaller video."
+                )
+            yield from frames
+        yield from stream.decode(None)  # The frames that the decoder held back to reorder them.
+
+
+def _turn_of(frame: av.VideoFrame) -> Transpose | None:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return None
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    a, b, c, d = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)  # The nearest right angle.
+    a, b, c, d = ((value > 0) - (value < 0) for value in (a, b, c, d))
+    return TURN_FOR_MATRIX.get((a, b, c, d))
