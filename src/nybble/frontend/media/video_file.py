@@ -7,12 +7,12 @@ import time
 from bisect import bisect_left
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import accumulate, dropwhile, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import av
 from av.container import InputContainer
-from av.stream import Disposition
+from av.stream import Discard, Disposition
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 from PIL.Image import Transpose
@@ -135,6 +135,9 @@ def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         raise MediaError(f"is not a whole {FORMATS} video. Send all of the file, or convert it to MP4.") from None
     with container:
         stream = _main_stream(container)
+        for other in container.streams:
+            if other is not stream:
+                other.discard = Discard.all
         try:
             yield container, stream
         except MediaError:
@@ -163,22 +166,24 @@ def _main_stream(container: InputContainer) -> av.VideoStream:
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
     """From the first key frame, as nothing before it can be decoded."""
-    packet = None
-    for packet in dropwhile(lambda packet: not packet.is_keyframe, (p for p in container.demux(stream) if p.size)):
-        yield packet
+    last = None
+    for count, packet in enumerate(container.demux(stream)):
+        if count > MOST_FRAMES:  # PyAV ends with an empty packet.
+            raise MediaError(f"has more than {MOST_FRAMES:,} frames, which is the limit. Send a shorter video.")
+        if packet.size and (packet.is_keyframe or last is not None):
+            last = packet
+            yield packet
     # A transport stream has no proper end, and may stop anywhere.
-    if packet is not None and packet.is_corrupt and container.format.name != "mpegts":
+    if last is not None and last.is_corrupt and container.format.name != "mpegts":
         raise MediaError(CUT_SHORT)
 
 
 def _read_timings(container: InputContainer, stream: av.VideoStream) -> list[Timing]:
-    timings = []
-    for count, packet in enumerate(_packets(container, stream), start=1):
-        if count > MOST_FRAMES:
-            raise MediaError(f"has more than {MOST_FRAMES:,} frames, which is the limit. Send a shorter video.")
-        if not packet.is_discard:  # An edit list hides it, though later frames may refer to it.
-            timings.append(Timing(packet.pts, packet.dts, max(packet.duration or 0, 0)))
-    return timings
+    return [
+        Timing(packet.pts, packet.dts, max(packet.duration or 0, 0))
+        for packet in _packets(container, stream)
+        if not packet.is_discard  # An edit list hides it, though later frames may refer to it.
+    ]
 
 
 def _presentation_stamps(timings: list[Timing]) -> list[int] | None:

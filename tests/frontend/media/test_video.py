@@ -1,0 +1,215 @@
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from av.stream import Disposition
+from PIL import Image
+
+from nybble.core.errors import MediaError
+from nybble.frontend.media import video_file as reader
+from nybble.frontend.media.images import open_image
+from nybble.frontend.media.video import clip_of, open_video
+from tests.support.media import (
+    CORNERS,
+    RED,
+    WHITE,
+    has_corners,
+    image_file,
+    loopback_server,
+    number_of,
+    numbered_frames,
+    picture,
+    reply,
+    video_file,
+)
+
+B_FRAMES = {"x264-params": "bframes=2:b-adapt=0:keyint=6:scenecut=0:open-gop=1:qp=10"}
+KINDS = [
+    ("mp4", "libx264", B_FRAMES),
+    ("mov", "libx264", B_FRAMES),
+    ("matroska", "libx264", B_FRAMES),
+    ("mpegts", "libx264", B_FRAMES),
+    ("avi", "libx264", B_FRAMES),
+    ("avi", "mpeg4", {"bf": "2", "qmin": "1", "qmax": "1"}),
+    ("mpegts", "mpeg2video", {"bf": "2", "qmin": "1", "qmax": "1"}),
+    ("webm", "libvpx-vp9", {}),
+]
+
+
+@pytest.fixture(autouse=True)
+def ffmpeg_prints_nothing(capfd):
+    yield
+    assert capfd.readouterr() == ("", "")
+
+
+def numbers(clip, indices=None):
+    return [number_of(image) for image in clip.decode(indices or range(len(clip.times)))]
+
+
+def tenths(count):
+    return pytest.approx([index / 10 for index in range(count)])
+
+
+def noise(count):
+    return [Image.fromarray(frame) for frame in np.random.default_rng(0).integers(0, 256, (count, 32, 64, 3), np.uint8)]
+
+
+@pytest.mark.parametrize(("format", "codec", "options"), KINDS)
+def test_frames_come_in_the_order_shown(format, codec, options):
+    clip = open_video(video_file(numbered_frames(20), format, codec, options=options))
+    assert (clip.size, clip.times, clip.duration) == ((64, 32), tenths(20), pytest.approx(2))
+    for indices in (list(range(20)), [0], [19], [5, 6, 17], [11, 12]):
+        assert numbers(clip, indices) == indices
+    assert list(clip.decode([])) == []
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts"])
+def test_a_variable_rate_and_a_late_start(format):
+    clip = open_video(video_file(numbered_frames(6), format, stamps=[50, 51, 55, 56, 70, 71], options=B_FRAMES))
+    assert clip.times == pytest.approx([0, 0.1, 0.5, 0.6, 2, 2.1])
+    assert numbers(clip) == list(range(6))
+
+
+def test_frames_that_an_avi_dropped_leave_a_gap():
+    clip = open_video(video_file(numbered_frames(3), "avi", "mpeg4", stamps=[0, 1, 5]))
+    assert (clip.times, numbers(clip)) == (pytest.approx([0, 0.1, 0.5]), [0, 1, 2])
+
+
+def test_an_edit_list_hides_frames():
+    clip = open_video(video_file(numbered_frames(12), stamps=range(-4, 8), options=B_FRAMES))
+    assert (clip.times, numbers(clip)) == (tenths(8), list(range(4, 12)))
+
+
+def test_joined_recordings_whose_clock_and_size_change():
+    frames = numbered_frames(6) + numbered_frames(12, (128, 96))[6:]
+    clip = open_video(video_file(frames[:6], "mpegts") + video_file(frames[6:], "mpegts"))
+    assert (clip.times, numbers(clip)) == (tenths(12), list(range(12)))
+    assert {image.size for image in clip.decode([0, 11])} == {clip.size}
+
+
+def test_a_recording_that_starts_between_key_frames():
+    data = video_file(numbered_frames(20), "mpegts", options=B_FRAMES)
+    with av.open(io.BytesIO(data)) as container:
+        third_packet = list(container.demux())[2].pos
+    assert numbers(open_video(data[third_packet:])) == list(range(6, 20))
+
+
+def test_a_gif_has_its_own_delays_and_a_white_background():
+    first, *others = numbered_frames(3)
+    clip = open_video(image_file(first, "GIF", save_all=True, append_images=others, duration=[100, 500, 200]))
+    assert (clip.times, clip.duration, numbers(clip)) == (pytest.approx([0, 0.1, 0.6]), pytest.approx(0.8), [0, 1, 2])
+    cut_out = picture(colours=[(*RED, 255), *[(0, 0, 0, 0)] * 3])
+    assert has_corners(next(open_video(image_file(cut_out, "GIF")).decode([0])), [RED, WHITE, WHITE, WHITE])
+
+
+@pytest.mark.parametrize(
+    ("anticlockwise", "mirrored", "order"),
+    [(0, False, "0123"), (90, False, "1302"), (180, False, "3210"), (-90, False, "2031"), (0, True, "1032")],
+)
+def test_rotation(anticlockwise, mirrored, order):
+    clip = open_video(video_file([picture()], setup=lambda s: s.set_display_rotation(anticlockwise, hflip=mirrored)))
+    (image,) = clip.decode([0])
+    assert image.size == clip.size == ((32, 64) if anticlockwise % 180 else (64, 32))
+    assert has_corners(image, [CORNERS[int(corner)] for corner in order])
+
+
+def test_wide_pixels_are_stretched_before_they_are_turned():
+    def setup(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+        stream.set_display_rotation(90)
+
+    clip = open_video(video_file([picture()], setup=setup))
+    assert next(clip.decode([0])).size == clip.size == (32, 96)
+
+
+def test_the_colour_matrix_of_hd_video_is_honoured():
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as container:
+        stream = container.add_stream("libx264", 10, {"colorspace": "bt709"}, width=64, height=32, pix_fmt="yuv444p")
+        red = np.tile(np.array([63, 102, 240], np.uint8)[:, None, None], (1, 32, 64))  # From BT.709's colour bars.
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(red, "yuv444p")) + stream.encode())
+    assert has_corners(next(open_video(file.getvalue()).decode([0])), [RED] * 4, within=4)
+
+
+@pytest.mark.parametrize("with_cover", [False, True])
+def test_sound_is_no_video(with_cover):
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as container:
+        sound = container.add_stream("aac", 8000, layout="mono")
+        if with_cover:
+            cover = container.add_stream("png", width=64, height=32, pix_fmt="rgb24")
+            cover.disposition = Disposition.attached_pic.value
+            container.mux(cover.encode(av.VideoFrame.from_image(picture())) + cover.encode())
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 4096), np.float32), "fltp", "mono")
+        silence.sample_rate = 8000
+        container.mux(sound.encode(silence) + sound.encode())
+    with pytest.raises(MediaError, match="no video track"):
+        open_video(file.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("format", "muxing"), [("mp4", {}), ("mp4", {"movflags": "empty_moov"}), ("matroska", {}), ("avi", {})]
+)
+def test_a_truncated_file(format, muxing):
+    data = video_file(noise(20), format, muxing=muxing)
+    with pytest.raises(MediaError, match="whole"):
+        open_video(data[: len(data) * 2 // 3])
+
+
+@pytest.mark.parametrize(("format", "codec", "options"), KINDS)
+def test_a_damaged_file_gives_every_frame_or_a_refusal(format, codec, options):
+    data, random = video_file(noise(8), format, codec, options=options), np.random.default_rng(0)
+    for _ in range(10):
+        damaged = np.frombuffer(data, np.uint8).copy()
+        damaged[random.integers(len(data), size=20)] = random.integers(256, size=20)
+        try:
+            clip = open_video(damaged.tobytes())
+            sizes = [image.size for image in clip.decode(range(len(clip.times)))]
+        except MediaError:
+            continue
+        assert sizes == [clip.size] * len(clip.times)
+        assert list(clip.times) == sorted(set(clip.times)) and clip.duration > clip.times[-1]
+
+
+def test_other_files_are_refused_and_playlists_open_nothing(tmp_path, monkeypatch):
+    segment = video_file(numbered_frames(3), "mpegts")
+    (tmp_path / "a.ts").write_bytes(segment)
+    monkeypatch.chdir(tmp_path)
+    playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n"
+    with loopback_server({"/a.ts": reply(segment)}) as server:
+        url = f"http://127.0.0.1:{server.server_port}/a.ts"
+        texts = ["", "text", "ffconcat version 1.0\nfile a.ts\n", playlist.format("a.ts"), playlist.format(url)]
+        for data in (*map(str.encode, texts), image_file(picture())):
+            with pytest.raises(MediaError, match="MP4, MOV"):
+                open_video(data)
+    assert not server.requests
+
+
+def test_a_frame_size_past_the_limit():
+    gif = image_file(picture(), "GIF")
+    with pytest.raises(MediaError, match="80,000,000"):
+        open_video(gif[:6] + (9000).to_bytes(2, "little") * 2 + gif[10:])
+
+
+def test_a_frame_size_that_grows_past_the_limit(monkeypatch):
+    monkeypatch.setitem(reader.DECODER_OPTIONS, "max_pixels", "10000")
+    small, large = numbered_frames(20), numbered_frames(5, (256, 256))
+    with pytest.raises(MediaError, match="larger than the limit"):
+        numbers(open_video(video_file(small, "mpegts") + video_file(large, "mpegts", stamps=range(30, 35))))
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_FRAMES", 4), ("MOST_DECODING_SECONDS", -1)])
+def test_work_is_bounded(monkeypatch, limit, value):
+    monkeypatch.setattr(reader, limit, value)
+    with pytest.raises(MediaError, match="Send a shorter"):
+        numbers(open_video(video_file(numbered_frames(5))))
+
+
+def test_a_list_of_frames():
+    clip = clip_of([open_image(picture(size)) for size in [(8, 4), (2, 2), (6, 6)]], [0, 1, 2], 3)
+    assert (clip.size, clip.times, clip.duration) == ((8, 4), [0, 1, 2], 3)
+    assert [image.size for image in clip.decode([0, 2])] == [(8, 4), (6, 6)]
+    with pytest.raises(MediaError, match="no frames"):
+        clip_of([], [], 0)
