@@ -8,47 +8,15 @@
 
 #include "cache_reader.h"
 #include "kernels.h"
+#include "strip.h"
 #include "vector.h"
 
 namespace NYBBLE_ISA {
 namespace {
 
 constexpr int kSegment = 256;
-constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 constexpr int kQueryRows = 96;                  // The queries that share one reading of the cache.
 constexpr int64_t kMostSharedFloats = 4 << 20;  // Bounds the segments' results that wait to be merged.
-
-// c[kRows, kSpan] = a[kRows, depth] b[depth, kSpan], added to what c held if `accumulate`.
-template <int kRows, typename T>
-void multiply_tile(Input a, Strip<T> b, bool accumulate, Output c) {
-  Floats sums[kRows][kColumns];
-  NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-    NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) sums[r][v] = accumulate ? load(c[r] + v * kLanes) : Floats{};
-  }
-  for (int64_t k = 0; k < a.width; ++k) {
-    if constexpr (!std::is_same_v<T, float>) {
-      __builtin_prefetch(b.next_left + k * b.stride);
-      __builtin_prefetch(b.next_right + k * b.stride);
-    }
-    const Floats right[kColumns] = {load(b.left + k * b.stride), load(b.right + k * b.stride)};
-    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats left = splat(a[r][k]);
-      NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
-    }
-  }
-  NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-    NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) store(c[r] + v * kLanes, sums[r][v]);
-  }
-}
-
-template <typename T>
-void multiply(int64_t rows, Input a, Strip<T> b, bool accumulate, Output c) {
-  for (int64_t first = 0; first < rows; first += kTileRows) {
-    with_constant<kTileRows>(std::min<int64_t>(kTileRows, rows - first), [&](auto count) {
-      multiply_tile<count()>({a[first], a.width, a.stride}, b, accumulate, {c[first], c.width, c.stride});
-    });
-  }
-}
 
 // Some of one sequence's new tokens, with the query heads that share one cached head.
 struct Task {
@@ -189,10 +157,11 @@ class Attention {
     }
 
     // One tile of queries reads each key and value once, so widening them first would gain nothing.
-    const CacheReader<T> reader(cache_, task.block_table, task.cached_head, end, staged, rows <= kTileRows);
+    const CacheReader<T> reader(cache_, task.block_table, task.cached_head, end, staged, rows <= kStripRows);
     for (int64_t start = begin; start < end; start += kSpan) {
       reader.visit_keys(start, [&](auto keys) {
-        multiply(rows, {queries, size_, stride_}, keys, false, {scores + (start - begin), kSpan, kScoreStride});
+        multiply_strip(rows, Input{queries, size_, stride_}, keys, false,
+                       {scores + (start - begin), kSpan, kScoreStride});
       });
     }
     for (int64_t q = 0; q < rows; ++q) {
@@ -202,8 +171,8 @@ class Attention {
     }
     for (int64_t start = begin; start < end; start += kSpan) {
       reader.visit_values(start, [&](auto values, int64_t position, int64_t count, int64_t dimension) {
-        multiply(rows, {scores + (position - begin), count, kScoreStride}, values, position > begin,
-                 {results + dimension, kSpan, stride_});
+        multiply_strip(rows, Input{scores + (position - begin), count, kScoreStride}, values, position > begin,
+                       {results + dimension, kSpan, stride_});
       });
     }
   }

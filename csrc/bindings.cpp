@@ -88,15 +88,27 @@ class Kernels {
     submit(y, NYBBLE_ISA::rms_norm, like(x, "x", y), factors, weight.size(), epsilon, output);
   }
 
+  void layer_norm(Array x, Array weight, Array bias, float epsilon, Array y) {
+    const auto output = rows_of<float>(y, "y");
+    submit(y, NYBBLE_ISA::layer_norm, like(x, "x", y), data_of<const float>(weight, "weight", {output.width}),
+           data_of<const float>(bias, "bias", {output.width}), epsilon, output);
+  }
+
+  void activate(Array x, Activation activation, Array y) {
+    const auto output = rows_of<float>(y, "y");
+    submit(y, NYBBLE_ISA::activate, like(x, "x", y), activation, output);
+  }
+
   void gated_silu(Array gate, Array up, Array y) {
     const auto output = rows_of<float>(y, "y");
     submit(y, NYBBLE_ISA::gated_silu, like(gate, "gate", y), like(up, "up", y), output);
   }
 
-  void compute_rotation(Array positions, Array frequencies, float scale, Array y) {
+  void compute_rotation(Array positions, Array axes, Array frequencies, float scale, Array y) {
     const auto* rates = data_of<const float>(frequencies, "frequencies", {kAny});
     const auto output = rows_of<float>(y, "y", kAny, 2 * frequencies.size());
-    submit(y, NYBBLE_ISA::compute_rotation, column(positions, "positions", y), rates, scale, output);
+    submit(y, NYBBLE_ISA::compute_rotation, rows_of<const int32_t>(positions, "positions", y.shape(0)),
+           data_of<const int32_t>(axes, "axes", {output.width / 2}), rates, scale, output);
   }
 
   void rotate_and_cache(Array queries, Array keys, Array values, Array rotation, Array slots, Array cached_keys,
@@ -121,6 +133,18 @@ class Kernels {
     require(!window || *window > 0, "window", "is not positive");
     submit(y, NYBBLE_ISA::paged_attention, like(queries, "queries", y), cache, sequences, scale,
            window.value_or(INT32_MAX), output);
+  }
+
+  void segment_attention(Array queries, Array keys, Array values, MaybeArray rotation, Array lengths, int64_t head_size,
+                         Array y) {
+    const auto output = rows_of<float>(y, "y");
+    require(head_size > 0 && output.width % head_size == 0, "head_size", "does not divide a row");
+    require(!rotation || head_size % 2 == 0, "head_size", "is odd");
+    std::optional<Input> turns;
+    if (rotation) turns = rows_of<const float>(*rotation, "rotation", y.shape(0), head_size);
+    const Segments segments{data_of<const int32_t>(lengths, "lengths", {kAny}), static_cast<int64_t>(lengths.size())};
+    submit(y, NYBBLE_ISA::segment_attention, like(queries, "queries", y), like(keys, "keys", y),
+           like(values, "values", y), turns, segments, head_size, output);
   }
 
   void top_k(Array logits, Array values, Array indices) {
@@ -180,6 +204,11 @@ class Kernels {
 NYBBLE_DEFINE_MODULE(NYBBLE_MODULE, module) {
   using namespace NYBBLE_ISA;
   using nanobind::arg;
+  nanobind::enum_<Activation>(module, "Activation")
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("silu", Activation::kSilu);
   nanobind::class_<Tape>(module, "Tape");
   nanobind::class_<IntegerShape>(module, "IntegerShape")
       .def(nanobind::new_(&integer_shape))
@@ -195,10 +224,13 @@ NYBBLE_DEFINE_MODULE(NYBBLE_MODULE, module) {
       .def("embed", &Kernels::embed)
       .def("add", &Kernels::add)
       .def("rms_norm", &Kernels::rms_norm)
+      .def("layer_norm", &Kernels::layer_norm)
+      .def("activate", &Kernels::activate)
       .def("gated_silu", &Kernels::gated_silu)
       .def("compute_rotation", &Kernels::compute_rotation)
       .def("rotate_and_cache", &Kernels::rotate_and_cache)
       .def("paged_attention", &Kernels::paged_attention, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(),
            arg())
+      .def("segment_attention", &Kernels::segment_attention, arg(), arg(), arg(), arg().none(), arg(), arg(), arg())
       .def("top_k", &Kernels::top_k);
 }

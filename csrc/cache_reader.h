@@ -2,21 +2,10 @@
 #pragma once
 
 #include "kernels.h"
+#include "strip.h"
 #include "vector.h"
 
 namespace NYBBLE_ISA {
-
-constexpr int kColumns = 2;
-constexpr int kSpan = kColumns * kLanes;
-
-// A matrix two vectors wide, whose halves need not be neighbours.
-template <typename T>
-struct Strip {
-  const T *left, *right;
-  int64_t stride;
-  // The strip that will be read a span later. Pages lie anywhere, so the processor cannot guess it.
-  const T *next_left = nullptr, *next_right = nullptr;
-};
 
 // Strips point into the cache itself if `in_place` and the shape allows it. Otherwise they are widened to float32 in
 // `staged`, which has room for kSpan rows of the head size rounded up to kSpan. Their values are the same either way.
@@ -42,7 +31,7 @@ class CacheReader {
       float* to = staged + (run.position - start);
       for (int64_t i = 0; i < size; ++i) widen(run.page + i * block_size + run.offset, run.count, to + i * kSpan);
     });
-    visit(Strip<float>{staged, staged + kLanes, kSpan});
+    visit(dense_strip(staged));
   }
 
   // Calls visit(values, position, count, dimension), in order of position, for pieces that cover the span up to

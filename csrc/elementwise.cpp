@@ -1,5 +1,6 @@
 // The small operations between the matrix products.
 
+#include "activations.h"
 #include "kernels.h"
 #include "vector.h"
 
@@ -9,14 +10,15 @@ namespace {
 // Below this many values, waking another thread costs more than it saves.
 constexpr int64_t kSerialValues = 16384;
 
-template <typename Combine>
-void combine_rows(Pool& pool, int64_t rows, Input a, Input b, Output y, const Combine& combine) {
+// y = function(inputs...), a vector at a time.
+template <typename Function, typename... Inputs>
+void map_rows(Pool& pool, int64_t rows, Output y, const Function& function, Inputs... inputs) {
   pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
-    const float *left = a[row], *right = b[row];
-    float* to = y[row];
-    for (int64_t count = y.width; count > 0; count -= kLanes, left += kLanes, right += kLanes, to += kLanes) {
-      store_some(to, combine(load_some(left, count), load_some(right, count)), count);
-    }
+    const auto map_row = [&function, width = y.width](float* to, const auto*... from) {
+      for (int64_t i = 0; i < width; i += kLanes)
+        store_some(to + i, function(load_some(from + i, width - i)...), width - i);
+    };
+    map_row(y[row], inputs[row]...);
   });
 }
 
@@ -32,19 +34,31 @@ void normalize(const float* x, const float* weight, int64_t size, float epsilon,
   }
 }
 
+// Centres first, since the mean square less the squared mean would cancel badly.
+void standardize(const float* x, const float* weight, const float* bias, int64_t size, float epsilon, float* y) {
+  Floats sums = {};
+  for (int64_t i = 0; i < size; i += kLanes) sums += load_some(x + i, size - i);
+  const Floats mean = splat(sum_of(sums) / size);
+  for (int64_t i = 0; i < size; i += kLanes) store_some(y + i, load_some(x + i, size - i) - mean, size - i);
+  normalize(y, weight, size, epsilon, y);
+  for (int64_t i = 0; i < size; i += kLanes)
+    store_some(y + i, load_some(y + i, size - i) + load_some(bias + i, size - i), size - i);
+}
+
 }  // namespace
 
 void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, Output y) {
-  check_indices("token id", token_ids, rows, 0, table.rows);
+  check_indices("token id", token_ids, rows, -1, table.rows);
   with_type(table.element, [&](auto type) {
     pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
+      if (token_ids[row] < 0) return static_cast<void>(std::fill_n(y[row], y.width, 0.0f));
       widen(static_cast<const decltype(type)*>(table.data) + token_ids[row] * table.width, table.width, y[row]);
     });
   });
 }
 
 void add(Pool& pool, int64_t rows, Input a, Input b, Output y) {
-  combine_rows(pool, rows, a, b, y, [](Floats left, Floats right) { return left + right; });
+  map_rows(pool, rows, y, [](Floats left, Floats right) { return left + right; }, a, b);
 }
 
 void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t size, float epsilon, Output y) {
@@ -55,8 +69,26 @@ void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t si
   });
 }
 
+void layer_norm(Pool& pool, int64_t rows, Input x, const float* weight, const float* bias, float epsilon, Output y) {
+  pool.for_each(rows, kSerialValues / y.width,
+                [&](int64_t row) { standardize(x[row], weight, bias, y.width, epsilon, y[row]); });
+}
+
+void activate(Pool& pool, int64_t rows, Input x, Activation activation, Output y) {
+  switch (activation) {
+    case Activation::kGelu:
+      return map_rows(pool, rows, y, [](Floats values) { return gelu(values); }, x);
+    case Activation::kGeluTanh:
+      return map_rows(pool, rows, y, [](Floats values) { return gelu_tanh(values); }, x);
+    case Activation::kQuickGelu:
+      return map_rows(pool, rows, y, [](Floats values) { return quick_gelu(values); }, x);
+    case Activation::kSilu:
+      return map_rows(pool, rows, y, [](Floats values) { return silu(values); }, x);
+  }
+}
+
 void gated_silu(Pool& pool, int64_t rows, Input gate, Input up, Output y) {
-  combine_rows(pool, rows, gate, up, y, [](Floats g, Floats u) { return g / (splat(1.0f) + exponential(-g)) * u; });
+  map_rows(pool, rows, y, [](Floats g, Floats u) { return silu(g) * u; }, gate, up);
 }
 
 }  // namespace NYBBLE_ISA

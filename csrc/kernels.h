@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -57,6 +58,14 @@ struct Sequences {
   int64_t capacity;
 };
 
+// The runs of rows that attend only to themselves, in order.
+struct Segments {
+  const int32_t* lengths;
+  int64_t count;
+};
+
+enum class Activation { kGelu, kGeluTanh, kQuickGelu, kSilu };
+
 int64_t packed_bytes(IntegerShape shape);
 void pack(Pool& pool, IntegerShape shape, const uint8_t* codes, const float* scales, const uint8_t* zeros,
           uint8_t* packed);
@@ -67,21 +76,29 @@ void integer_matmul(Pool& pool, int64_t rows, Input x, IntegerWeight weight, con
 // With `chosen`, output n is computed from the weight's row chosen[n].
 void float_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t* chosen, const float* bias, Output y);
 
+// The id -1 gives a row of zeros.
 void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, Output y);
 void add(Pool& pool, int64_t rows, Input a, Input b, Output y);
 // Normalizes each run of `size` values.
 void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t size, float epsilon, Output y);
+void layer_norm(Pool& pool, int64_t rows, Input x, const float* weight, const float* bias, float epsilon, Output y);
+void activate(Pool& pool, int64_t rows, Input x, Activation activation, Output y);
 void gated_silu(Pool& pool, int64_t rows, Input gate, Input up, Output y);
 
-// A row of `rotation` is the cosines of a position's angles, then their sines.
-void compute_rotation(Pool& pool, int64_t rows, const int32_t* positions, const float* frequencies, float scale,
-                      Output rotation);
+// A row of `rotation` is the cosines of a position's angles, then their sines. Angle i is the position's
+// coordinate axes[i] times frequencies[i].
+void compute_rotation(Pool& pool, int64_t rows, Rows<const int32_t> positions, const int32_t* axes,
+                      const float* frequencies, float scale, Output rotation);
 void rotate_and_cache(Pool& pool, int64_t rows, Input queries, Input keys, Input values, Input rotation,
                       const int32_t* slots, Cache cache, Output rotated_queries);
 
 // Causal attention over the last `window` positions.
 void paged_attention(Pool& pool, int64_t rows, Input queries, Cache cache, Sequences sequences, float scale,
                      int64_t window, Output y);
+
+// Unmasked attention within each segment, with queries and keys first turned by `rotation`.
+void segment_attention(Pool& pool, int64_t rows, Input queries, Input keys, Input values, std::optional<Input> rotation,
+                       Segments segments, int64_t head_size, Output y);
 
 // The k largest values with their indices, best first; of equals, the lower index. NaN is reported as infinity.
 std::vector<std::pair<float, int32_t>> top_k(const float* values, int64_t count, int64_t k);

@@ -1,5 +1,7 @@
 // Rotary position embedding, and the cache write that follows it.
 
+#include "rotary.h"
+
 #include "kernels.h"
 #include "vector.h"
 
@@ -8,21 +10,15 @@ namespace {
 
 constexpr int64_t kSerialRows = 4;
 
-// Dimension i turns together with dimension i + half. Calls write(dimension, value) for each.
-template <typename Write>
-NYBBLE_INLINE void rotate(const float* head, const float* rotation, int64_t half, const Write& write) {
-  for (int64_t i = 0; i < half; ++i) write(i, head[i] * rotation[i] - head[half + i] * rotation[half + i]);
-  for (int64_t i = 0; i < half; ++i) write(half + i, head[half + i] * rotation[i] + head[i] * rotation[half + i]);
-}
-
 }  // namespace
 
-void compute_rotation(Pool& pool, int64_t rows, const int32_t* positions, const float* frequencies, float scale,
-                      Output rotation) {
+void compute_rotation(Pool& pool, int64_t rows, Rows<const int32_t> positions, const int32_t* axes,
+                      const float* frequencies, float scale, Output rotation) {
   const int64_t half = rotation.width / 2;
+  check_indices("axis", axes, half, 0, positions.width);
   pool.for_each(rows, kSerialRows, [&](int64_t row) {
     for (int64_t i = 0; i < half; ++i) {
-      const float angle = positions[row] * frequencies[i];
+      const float angle = positions[row][axes[i]] * frequencies[i];
       rotation[row][i] = std::cos(angle) * scale;
       rotation[row][half + i] = std::sin(angle) * scale;
     }

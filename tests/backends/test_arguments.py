@@ -26,11 +26,11 @@ def test_a_product_checks_its_input(backend, x):
             backend.linear(x, packed)
 
 
-@pytest.mark.parametrize("row", [-1, 8])
-def test_a_table_checks_its_indices(backend, row):
+@pytest.mark.parametrize(("token_id", "row"), [(-2, -1), (8, 8)])
+def test_a_table_checks_its_indices(backend, token_id, row):
     table = backend.pack_table(FloatWeight(torch.ones(8, 64)))
     with pytest.raises(IndexError, match="token id"):
-        backend.embed(ints(0, row), table)
+        backend.embed(ints(0, token_id), table)
     with pytest.raises(IndexError, match="weight row"):
         backend.linear_rows(torch.ones(1, 64), table, ints(row))
 
@@ -59,3 +59,54 @@ def test_attention_checks_the_batch(backend, damage):
     attend(buffers.batch)
     with pytest.raises(IndexError):
         attend(replace(buffers.batch, **damage))
+
+
+@pytest.mark.parametrize(
+    ("positions", "axes", "error"),
+    [
+        (ints(1, 2)[None], ints(0, 2), IndexError),
+        (ints(1, 2)[None], ints(-1, 0), IndexError),
+        (ints(1, 2)[None], ints(0), ValueError),
+        (ints(1, 2)[None], ints(0, 1).long(), ValueError),
+        (ints(1, 2), ints(0, 0), ValueError),
+    ],
+)
+def test_rotation_checks_positions_and_axes(backend, positions, axes, error):
+    with pytest.raises(error, match=r"^(axis|axes|positions) "):
+        backend.rotation(positions, axes, torch.ones(2), 1.0)
+
+
+def test_small_operations_check_their_shapes(backend):
+    x = torch.ones(2, 8)
+    with pytest.raises(ValueError, match=r"^weight "):
+        backend.layer_norm(x, torch.ones(4), torch.ones(8), 1e-6)
+    with pytest.raises(ValueError, match=r"^bias "):
+        backend.layer_norm(x, torch.ones(8), torch.ones(7), 1e-6)
+    with pytest.raises(ValueError, match=r"^b "):
+        backend.add(x, x[:1])
+    with pytest.raises(ValueError, match=r"^x "):
+        backend.activate(x.T, "gelu")
+
+
+@pytest.mark.parametrize(
+    ("damage", "error"),
+    [
+        ({"lengths": ints(2, 3)}, IndexError),
+        ({"lengths": ints(2, 5)}, IndexError),
+        ({"lengths": ints(-1, 7)}, IndexError),
+        ({"lengths": ints(0, 6)}, IndexError),
+        ({"lengths": ints(6).long()}, ValueError),
+        ({"keys": torch.ones(5, 12)}, ValueError),
+        ({"values": torch.ones(12, 6).T}, ValueError),
+        ({"rotation": torch.ones(6, 2)}, ValueError),
+        ({"rotation": torch.ones(6, 3), "head_size": 3}, ValueError),
+        ({"rotation": None, "head_size": 5}, ValueError),
+        ({"rotation": None, "head_size": 0}, ValueError),
+    ],
+)
+def test_segment_attention_checks_its_arguments(backend, damage, error):
+    x = torch.ones(6, 12)
+    sound = {"queries": x, "keys": x, "values": x, "rotation": x[:, :4], "lengths": ints(2, 4), "head_size": 4}
+    backend.segment_attention(**sound)
+    with pytest.raises(error):
+        backend.segment_attention(**sound | damage)

@@ -28,6 +28,7 @@ def attend(backend, sequences, spec, *, block_size=16, dtype="float32", window=N
     lengths = [len(sequence) for sequence in sequences]
     buffers = BatchBuffers(tokens=sum(lengths), sequences=9, context_length=max(lengths), block_size=block_size)
     frequencies = 1000 ** -torch.linspace(0, 1, spec.head_size // 2)
+    axes = torch.zeros(len(frequencies), dtype=torch.int32)
     outputs = [[] for _ in sequences]
     done = [0] * len(sequences)
     while done != lengths:
@@ -37,7 +38,7 @@ def attend(backend, sequences, spec, *, block_size=16, dtype="float32", window=N
         x = torch.cat([sequences[i][done[i] : done[i] + n] for i, n in sizes.items()])
         width = spec.heads * spec.head_size
         queries, keys, values = x.split([x.shape[1] - 2 * width, width, width], 1)
-        rotation = backend.rotation(batch.positions, frequencies, 1.1)
+        rotation = backend.rotation(batch.positions, axes, frequencies, 1.1)
         queries = backend.rotate_and_cache(queries, keys, values, rotation, cache, batch)
         y = backend.paged_attention(queries, cache, batch, spec.head_size**-0.5, window)
         for i, part in zip(sizes, y.split(list(sizes.values())), strict=True):

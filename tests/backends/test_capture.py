@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 
+from nybble.core.batch import NO_TOKEN
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight
 from nybble.runner.batching import BatchBuffers
@@ -21,14 +22,15 @@ def table(backend):
 def test_a_replay_follows_new_contents_and_keeps_live_views_intact(backend, buffers, table):
     def forward(batch):
         early, _ = backend.embed(batch.token_ids, table).chunk(2, 1)  # Only a view keeps this buffer.
-        x = backend.embed(batch.positions, table)
+        x = backend.embed(batch.slots, table)
         for _ in range(5):
             x = backend.linear(x, table)
-        return backend.gated_silu(early, x[:, :32])
+        x = backend.activate(backend.layer_norm(x, table.values[0], table.values[1], 1e-6), "gelu")
+        return backend.gated_silu(early, backend.add(x[:, :32], x[:, 32:]))
 
     replay = backend.capture(forward, buffers.batch)
     gc.collect()
-    for start, token_ids in (0, [5]), (0, list(range(20))), (9, [7, 3, 1]):
+    for start, token_ids in (0, [5]), (0, list(range(20))), (9, [7, NO_TOKEN, 1]):
         tokens = buffers.fill([Chunk(request_id=0, start=start, token_ids=token_ids, blocks=[0])])
         assert torch.equal(replay(tokens), forward(buffers.batch.first(tokens)))
     with pytest.raises(ValueError, match="does not fit"):

@@ -1,8 +1,13 @@
 import math
+from typing import get_args
 
 import pytest
 import torch
 from torch.testing import assert_close
+
+from nybble.backends.protocol import Activation
+from nybble.core.batch import NO_TOKEN
+from nybble.core.weights import FloatWeight
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +30,45 @@ def test_gated_silu_matches_the_reference(backend, reference, rows, width):
     assert_close(backend.gated_silu(gate, up), reference.gated_silu(gate, up), equal_nan=True)
 
 
-def test_rotation_is_accurate_far_into_a_context(backend, reference):
-    positions = torch.tensor([0, 1, 77, 4095, 131071, 1_000_000], dtype=torch.int32)
-    frequencies = 1e6 ** -torch.linspace(0, 1, 36)
-    assert_close(backend.rotation(positions, frequencies, 1.2), reference.rotation(positions, frequencies, 1.2))
+@pytest.mark.parametrize(("rows", "width"), [(1, 768), (300, 100), (2, 3), (2, 1)])
+def test_layer_norm_and_add_match_the_reference(backend, reference, rows, width):
+    x, other = (5 * torch.randn(rows, 2 * width) + 3).chunk(2, 1)
+    weight, bias = torch.randn(2, width)
+    assert_close(backend.layer_norm(x, weight, bias, 0.1), reference.layer_norm(x, weight, bias, 0.1))
+    assert torch.equal(backend.add(x, other), reference.add(x, other))
+
+
+def test_layer_norm_is_accurate_around_a_large_mean(backend, reference):
+    arguments = torch.randn(4, 100) + 1000, torch.ones(100), torch.zeros(100), 1e-6
+    assert_close(backend.layer_norm(*arguments), reference.layer_norm(*arguments), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_activations_match_the_reference(backend, reference, activation):
+    x = torch.linspace(-30, 30, 40 * 1004).view(40, 1004)[:, 3:]
+    expected = reference.activate(x.double(), activation).float()
+    assert_close(backend.activate(x, activation), expected, rtol=5e-7, atol=5e-7)
+
+
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_activations_keep_nan_and_make_none(backend, activation):
+    huge = torch.tensor([[200, 1e4, 1e13, 1e20, 3e38, math.inf, math.nan]])
+    x = torch.cat([huge, -huge])
+    assert_close(backend.activate(x, activation), x.relu(), equal_nan=True)
+
+
+def test_no_token_embeds_as_zeros(backend, reference):
+    weight, token_ids = FloatWeight(torch.randn(9, 21)), torch.tensor([8, NO_TOKEN, 0], dtype=torch.int32)
+    found, expected = (kernels.embed(token_ids, kernels.pack_table(weight)) for kernels in (backend, reference))
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("coordinates", [1, 2, 3])
+def test_rotation_is_accurate_far_into_a_context(backend, reference, coordinates):
+    times = torch.tensor([0, 1, 77, 4095, 131071, 1_000_000], dtype=torch.int32)
+    positions = torch.stack([times, times.flip(0), times // 3], 1)[:, :coordinates]
+    arguments = positions, torch.randint(coordinates, (36,), dtype=torch.int32), 1e6 ** -torch.linspace(0, 1, 36), 1.2
+    assert_close(backend.rotation(*arguments), reference.rotation(*arguments))
 
 
 @pytest.mark.parametrize(("count", "k"), [(1, 1), (50_001, 1), (50_001, 20), (1000, 999), (17, 17)])

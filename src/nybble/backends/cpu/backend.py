@@ -11,7 +11,7 @@ from torch import Tensor
 from nybble.backends.cpu import layout
 from nybble.backends.cpu.tape import Buffers, OnlyViews, Tape
 from nybble.backends.pages import HugePages, untouched_zeros
-from nybble.backends.protocol import Forward, Replay
+from nybble.backends.protocol import Activation, Forward, Replay
 from nybble.backends.threads import torch_threads
 from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import CacheSpec, FloatType
@@ -86,18 +86,32 @@ class CpuBackend:
         return y
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        total = self._new(*x.shape)
-        self._kernels.add(x, residual, total)
+        total = self.add(x, residual)
         return self.rms_norm(total, weight, epsilon), total
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.layer_norm(x, weight, bias, epsilon, y)
+        return y
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        y = self._new(*a.shape)
+        self._kernels.add(a, b, y)
+        return y
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.activate(x, self._module.Activation[activation], y)
+        return y
 
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
         y = self._new(*gate.shape)
         self._kernels.gated_silu(gate, up, y)
         return y
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         y = self._new(len(positions), 2 * len(frequencies))
-        self._kernels.compute_rotation(positions, frequencies, scale, y)
+        self._kernels.compute_rotation(positions, axes, frequencies, scale, y)
         return y
 
     def rotate_and_cache(
@@ -113,6 +127,13 @@ class CpuBackend:
         y = self._new(*queries.shape)
         sequences = batch.query_lengths, batch.context_lengths, batch.block_tables
         self._kernels.paged_attention(queries, cache.keys, cache.values, *sequences, scale, window, y)
+        return y
+
+    def segment_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor | None, lengths: Tensor, head_size: int
+    ) -> Tensor:
+        y = self._new(*queries.shape)
+        self._kernels.segment_attention(queries, keys, values, rotation, lengths, head_size, y)
         return y
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:

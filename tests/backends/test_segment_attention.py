@@ -1,0 +1,60 @@
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nybble.backends.cpu.backend import CpuBackend
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def attend(backend, x, rotation, lengths, head_size):
+    return backend.segment_attention(*x.chunk(3, 1), rotation, torch.tensor(lengths, dtype=torch.int32), head_size)
+
+
+def random_rotation(rows, head_size):
+    angles = 6 * torch.rand(rows, head_size // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "head_size", "rotated"),
+    [
+        ([1100], 2, 64, False),
+        ([64, 4, 16, 64, 48], 3, 80, True),
+        ([1, 193, 33, 96], 2, 72, True),
+        ([5, 130], 4, 2, True),
+        ([40], 1, 7, False),
+    ],
+)
+def test_segments_match_the_reference(backend, reference, lengths, heads, head_size, rotated):
+    x = torch.randn(sum(lengths), 3 * heads * head_size)
+    arguments = x, random_rotation(len(x), head_size) if rotated else None, lengths, head_size
+    assert_close(attend(backend, *arguments), attend(reference, *arguments), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_scores_may_span_more_than_an_exponential_can(backend, reference, direction):
+    x = torch.randn(400, 48)
+    x[:, 0], x[:, 16] = direction * 4, torch.arange(400) - 1000
+    assert_close(attend(backend, x, None, [400], 16), attend(reference, x, None, [400], 16), rtol=0, atol=1e-3)
+
+
+def test_bits_do_not_depend_on_neighbours_or_threads(instruction_set):
+    x, rotation, own = torch.randn(1000, 3 * 144), random_rotation(1000, 72), slice(37, 737)
+    alone = attend(CpuBackend(instruction_set, 1), x[own], rotation[own], [700], 72)
+    for threads in 1, 2, 5:
+        found = attend(CpuBackend(instruction_set, threads), x, rotation, [37, 700, 263], 72)
+        assert torch.equal(found[own], alone)
+
+
+@pytest.mark.parametrize(("column", "spoiled"), [(3, [50]), (20, range(10, 210)), (40, range(10, 210))])
+def test_nan_reaches_only_the_queries_that_see_it(backend, column, spoiled):
+    x = torch.randn(230, 48)
+    x[50, column] = math.nan
+    y = attend(backend, x, None, [10, 200, 20], 16)
+    assert y.isnan().any(1).nonzero().flatten().tolist() == list(spoiled)
