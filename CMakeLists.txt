@@ -14,7 +14,7 @@ install(TARGETS _processor DESTINATION nybble/backends/cpu)
 function(add_kernels name)
   nanobind_add_module(_${name} NOMINSIZE NOSTRIP
     csrc/attention.cpp csrc/bindings.cpp csrc/elementwise.cpp csrc/float_matmul.cpp csrc/integer_matmul.cpp
-    csrc/pool.cpp csrc/rotary.cpp csrc/segment_attention.cpp csrc/top_k.cpp)
+    csrc/pool.cpp csrc/rotary.cpp csrc/segment_attention.cpp csrc/table_matmul.cpp csrc/top_k.cpp)
   target_compile_definitions(_${name} PRIVATE NYBBLE_ISA=${name} NYBBLE_MODULE=_${name})
   # Left to itself, the compiler would fuse a multiply and an add in one tile size and not in another.
   target_compile_options(_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -Wall)

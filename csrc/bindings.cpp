@@ -22,6 +22,8 @@ namespace {
 using Call = std::function<void(Pool& pool, int64_t rows)>;
 using MaybeArray = std::optional<Array>;
 
+int64_t panel_count(int64_t outputs) { return (outputs + panel_width() - 1) / panel_width(); }
+
 // Calls that were recorded with `capacity` rows, and can be replayed on fewer. The tape holds bare addresses, so
 // whoever records it keeps the arrays alive.
 struct Tape {
@@ -43,12 +45,12 @@ class Kernels {
     });
   }
 
-  void pack(IntegerShape shape, Array codes, Array scales, Array zeros, Array packed) {
+  void pack_integers(IntegerShape shape, Array codes, Array scales, Array zeros, Array packed) {
     const auto* from = data_of<const uint8_t>(codes, "codes", {shape.groups * shape.group_size, shape.outputs});
     const auto* factors = data_of<const float>(scales, "scales", {shape.groups, shape.outputs});
     const auto* offsets = data_of<const uint8_t>(zeros, "zeros", {shape.groups, shape.outputs});
     auto* to = data_of<uint8_t>(packed, "packed", {packed_bytes(shape)});
-    run([&] { NYBBLE_ISA::pack(pool_, shape, from, factors, offsets, to); });
+    run([&] { NYBBLE_ISA::pack_integers(pool_, shape, from, factors, offsets, to); });
   }
 
   void integer_matmul(Array x, IntegerShape shape, Array packed, MaybeArray order, MaybeArray bias, bool exact,
@@ -62,11 +64,25 @@ class Kernels {
            rows_of<float>(y, "y", x.shape(0), shape.outputs));
   }
 
-  void float_matmul(Array x, Array weight, MaybeArray chosen, MaybeArray bias, Array y) {
+  void pack_floats(Array weight, Array packed) {
+    const Table table = table_of(weight, "weight");
+    check_layout(packed, "packed", {panel_count(table.rows), table.width, panel_width()}, 0);
+    require(packed.dtype() == weight.dtype(), "packed", "differs from the weight in type");
+    run([&] { NYBBLE_ISA::pack_floats(pool_, table, packed.data()); });
+  }
+
+  void float_matmul(Array x, Array packed, MaybeArray bias, Array y) {
+    const auto output = rows_of<float>(y, "y");
+    check_layout(packed, "packed", {panel_count(output.width), kAny, panel_width()}, 0);
+    submit(y, NYBBLE_ISA::float_matmul, rows_of<const float>(x, "x", y.shape(0), packed.shape(1)), packed.data(),
+           element_of(packed, "packed"), data_or_null<float>(bias, "bias", output.width), output);
+  }
+
+  void table_matmul(Array x, Array weight, MaybeArray chosen, MaybeArray bias, Array y) {
     const Table table = table_of(weight, "weight");
     const auto input = rows_of<const float>(x, "x", kAny, table.width);
     const auto output = rows_of<float>(y, "y", x.shape(0), chosen ? kAny : table.rows);
-    submit(x, NYBBLE_ISA::float_matmul, input, table, data_or_null<int32_t>(chosen, "chosen", output.width),
+    submit(x, NYBBLE_ISA::table_matmul, input, table, data_or_null<int32_t>(chosen, "chosen", output.width),
            data_or_null<float>(bias, "bias", output.width), output);
   }
 
@@ -204,6 +220,7 @@ class Kernels {
 NYBBLE_DEFINE_MODULE(NYBBLE_MODULE, module) {
   using namespace NYBBLE_ISA;
   using nanobind::arg;
+  module.attr("PANEL") = panel_width();
   nanobind::enum_<Activation>(module, "Activation")
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
@@ -218,9 +235,11 @@ NYBBLE_DEFINE_MODULE(NYBBLE_MODULE, module) {
       .def("start_tape", &Kernels::start_tape)
       .def("finish_tape", &Kernels::finish_tape)
       .def("replay", &Kernels::replay)
-      .def("pack", &Kernels::pack)
+      .def("pack_integers", &Kernels::pack_integers)
       .def("integer_matmul", &Kernels::integer_matmul, arg(), arg(), arg(), arg().none(), arg().none(), arg(), arg())
-      .def("float_matmul", &Kernels::float_matmul, arg(), arg(), arg().none(), arg().none(), arg())
+      .def("pack_floats", &Kernels::pack_floats)
+      .def("float_matmul", &Kernels::float_matmul, arg(), arg(), arg().none(), arg())
+      .def("table_matmul", &Kernels::table_matmul, arg(), arg(), arg().none(), arg().none(), arg())
       .def("embed", &Kernels::embed)
       .def("add", &Kernels::add)
       .def("rms_norm", &Kernels::rms_norm)

@@ -1,8 +1,7 @@
 // Matrix products with 4-bit and 8-bit weights.
 //
-// Weights are packed in panels, two vectors of outputs wide. A vector's lanes are *outputs*, and each lane holds the
-// codes of a few neighbouring inputs, whose activations are broadcast. So there are no horizontal sums, and one
-// layout serves one row or five hundred. A panel is read front to back:
+// Weights are packed in the panels that panels.h describes, and each lane holds the codes of a few neighbouring inputs.
+// A panel is:
 //
 //   for each group:  2 vectors of headers: a float32 scale, whose lowest byte is replaced by the zero point
 //                    for each step:  2 vectors of codes. At 8 bits, byte j of a lane is input j of the step's 4.
@@ -12,18 +11,14 @@
 // A block's sum is an exact integer, so every instruction set gives the same bits.
 
 #include "kernels.h"
+#include "panels.h"
 #include "vector.h"
 
 namespace NYBBLE_ISA {
 namespace {
 
-constexpr int kColumns = 2;
-constexpr int kPanel = kColumns * kLanes;
 constexpr int kStepBytes = kColumns * kVectorBytes;
 constexpr int kTileRows = kRegisters == 32 ? 12 : 4;
-constexpr int kPrefetchBytes = 2048;
-// The activations that meet one panel after another should stay in the second-level cache.
-constexpr int64_t kBandBytes = 256 << 10;
 
 int64_t panel_bytes(IntegerShape shape) {
   return shape.groups * (kStepBytes + shape.group_size * kPanel * shape.bits / 8);
@@ -150,11 +145,9 @@ NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, const B
 
 #endif
 
-using Totals = Floats[kTileRows][kColumns];
-
 template <int kBits, int kBlock, int kRows>
 __attribute__((noinline)) void multiply_tile(const uint8_t* panel, IntegerShape shape, const int8_t* x,
-                                             Totals& totals) {
+                                             Totals<kRows>& totals) {
   constexpr int kBlockBytes = kBlock * kPanel * kBits / 8;
   for (int64_t group = 0; group < shape.groups; ++group) {
     const uint8_t* group_headers = panel;
@@ -183,7 +176,7 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* panel, IntegerShape 
 
 // The exact path: dequantizes each vector of weights as it is needed. `x` is [inputs, kRows].
 template <int kBits, int kRows>
-void multiply_tile_exactly(const uint8_t* panel, IntegerShape shape, const float* x, Totals& totals) {
+void multiply_tile_exactly(const uint8_t* panel, IntegerShape shape, const float* x, Totals<kRows>& totals) {
   constexpr int kStepInputs = 32 / kBits;
   for (int64_t group = 0; group < shape.groups; ++group) {
     const GroupHeader headers[kColumns] = {{panel, 0}, {panel, 1}};
@@ -206,73 +199,32 @@ void multiply_tile_exactly(const uint8_t* panel, IntegerShape shape, const float
   }
 }
 
-void write_tile(const Totals& totals, int rows, const float* bias, Output y) {
-  for (int64_t c = 0, n = 0; c < kColumns && n < y.width; ++c, n += kLanes) {
-    const Floats offsets = bias == nullptr ? Floats{} : load_some(bias + n, y.width - n);
-    for (int r = 0; r < rows; ++r) store_some(y[r] + n, totals[r][c] + offsets, y.width - n);
-  }
-}
-
-// Lays the activations out in tiles with prepare_row(row, index in tile, tile's rows, tile), then has every panel
-// meet every tile in multiply(panel, tile, tile's rows, totals).
-template <typename PrepareRow, typename Multiply>
-void multiply_tiles(Pool& pool, int64_t rows, int64_t row_bytes, IntegerWeight weight, const float* bias, Output y,
-                    const PrepareRow& prepare_row, const Multiply& multiply) {
-  static thread_local Scratch<int8_t> scratch;
-  int8_t* const prepared = scratch.reserve(rows * row_bytes);
-  const Tiling tiling(rows, kTileRows);
-  pool.for_each(rows, 4, [&](int64_t row) {
-    const int64_t tile = tiling.tile_of(row);
-    prepare_row(row, row - tiling.start(tile), tiling.size(tile), prepared + tiling.start(tile) * row_bytes);
-  });
-
-  const Tiling bands(tiling.tiles, std::max<int64_t>(2, kBandBytes / (kTileRows * row_bytes)));
-  const uint32_t panels = divide_up(y.width, kPanel);  // Dividing 64 bits is slow enough to show.
-  const int64_t stride = panel_bytes(weight.shape);
-  pool.for_each(bands.tiles * panels, 1, [&](uint32_t item) {
-    const int64_t band = item / panels, panel = item % panels;
-    for (int64_t tile = bands.start(band); tile < bands.start(band + 1); ++tile) {
-      const int64_t first_row = tiling.start(tile);
-      const Output part{y[first_row] + panel * kPanel, y.width - panel * kPanel, y.stride};
-      with_constant<kTileRows>(tiling.size(tile), [&](auto tile_rows) {
-        Totals totals;
-        for (int r = 0; r < tile_rows(); ++r) {
-          for (int c = 0; c < kColumns; ++c) {
-            totals[r][c] = Floats{};
-            __builtin_prefetch(part[r] + c * kLanes, 1);
-          }
-        }
-        multiply(weight.packed + panel * stride, prepared + first_row * row_bytes, tile_rows, totals);
-        write_tile(totals, tile_rows, bias == nullptr ? nullptr : bias + panel * kPanel, part);
-      });
-    }
-  });
-}
+Panels panels_of(IntegerWeight weight, const float* bias) { return {weight.packed, panel_bytes(weight.shape), bias}; }
 
 template <int kBits, int kBlock>
 void multiply_in_integers(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, Output y) {
   const int64_t blocks = weight.shape.groups * weight.shape.group_size / kBlock;
-  multiply_tiles(
-      pool, rows, blocks * (kBlock + sizeof(BlockHeader)), weight, bias, y,
-      [&](int64_t row, int index, int tile_rows, int8_t* tile) {
-        quantize_row<kBlock>(x[row], weight.order, blocks, index, tile_rows, tile);
+  multiply_panels<kTileRows>(
+      pool, rows, x, blocks * (kBlock + sizeof(BlockHeader)), panels_of(weight, bias), y,
+      [&](const float* row, int index, int tile_rows, int8_t* tile) {
+        quantize_row<kBlock>(row, weight.order, blocks, index, tile_rows, tile);
       },
-      [&](const uint8_t* panel, const int8_t* tile, auto tile_rows, Totals& totals) {
-        multiply_tile<kBits, kBlock, tile_rows()>(panel, weight.shape, tile, totals);
+      [&](const uint8_t* panel, const int8_t* tile, auto& totals) {
+        multiply_tile<kBits, kBlock>(panel, weight.shape, tile, totals);
       });
 }
 
 template <int kBits>
 void multiply_in_floats(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, Output y) {
   const int64_t inputs = weight.shape.groups * weight.shape.group_size;
-  multiply_tiles(
-      pool, rows, inputs * sizeof(float), weight, bias, y,
-      [&](int64_t row, int index, int tile_rows, int8_t* tile) {
+  multiply_panels<kTileRows>(
+      pool, rows, x, inputs * sizeof(float), panels_of(weight, bias), y,
+      [&](const float* row, int index, int tile_rows, int8_t* tile) {
         float* column = reinterpret_cast<float*>(tile) + index;
-        for (int64_t k = 0; k < inputs; ++k) column[k * tile_rows] = ordered_input(x[row], weight.order, k);
+        for (int64_t k = 0; k < inputs; ++k) column[k * tile_rows] = ordered_input(row, weight.order, k);
       },
-      [&](const uint8_t* panel, const int8_t* tile, auto tile_rows, Totals& totals) {
-        multiply_tile_exactly<kBits, tile_rows()>(panel, weight.shape, reinterpret_cast<const float*>(tile), totals);
+      [&](const uint8_t* panel, const int8_t* tile, auto& totals) {
+        multiply_tile_exactly<kBits>(panel, weight.shape, reinterpret_cast<const float*>(tile), totals);
       });
 }
 
@@ -287,8 +239,8 @@ void multiply(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const flo
 
 int64_t packed_bytes(IntegerShape shape) { return divide_up(shape.outputs, kPanel) * panel_bytes(shape); }
 
-void pack(Pool& pool, IntegerShape shape, const uint8_t* codes, const float* scales, const uint8_t* zeros,
-          uint8_t* packed) {
+void pack_integers(Pool& pool, IntegerShape shape, const uint8_t* codes, const float* scales, const uint8_t* zeros,
+                   uint8_t* packed) {
   const int64_t panels = divide_up(shape.outputs, kPanel), stride = shape.outputs;
   const int64_t group_bytes = panel_bytes(shape) / shape.groups;
   // Neighbouring items read the same rows of codes.

@@ -67,14 +67,19 @@ struct Segments {
 enum class Activation { kGelu, kGeluTanh, kQuickGelu, kSilu };
 
 int64_t packed_bytes(IntegerShape shape);
-void pack(Pool& pool, IntegerShape shape, const uint8_t* codes, const float* scales, const uint8_t* zeros,
-          uint8_t* packed);
+void pack_integers(Pool& pool, IntegerShape shape, const uint8_t* codes, const float* scales, const uint8_t* zeros,
+                   uint8_t* packed);
 
 // y = x weightᵀ + bias, where bias may be null. Unless `exact`, x is rounded to 8 bits and multiplied in integers.
 void integer_matmul(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, bool exact, Output y);
 
+// `packed` is [panels, inputs, panel_width()], in the weight's type.
+int64_t panel_width();
+void pack_floats(Pool& pool, Table weight, void* packed);
+void float_matmul(Pool& pool, int64_t rows, Input x, const void* packed, Element element, const float* bias, Output y);
+
 // With `chosen`, output n is computed from the weight's row chosen[n].
-void float_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t* chosen, const float* bias, Output y);
+void table_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t* chosen, const float* bias, Output y);
 
 // The id -1 gives a row of zeros.
 void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, Output y);

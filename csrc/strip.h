@@ -8,7 +8,6 @@
 
 namespace NYBBLE_ISA {
 
-constexpr int kColumns = 2;
 constexpr int kSpan = kColumns * kLanes;
 constexpr int kStripRows = kRegisters == 32 ? 12 : 6;  // The most whose sums fit in registers.
 

@@ -36,6 +36,7 @@ namespace NYBBLE_ISA {
 
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kCacheLine = 64;
+constexpr int kColumns = 2;  // The vectors of sums in each row of a tile, which share one broadcast.
 
 constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 constexpr int64_t round_up(int64_t count, int64_t size) { return divide_up(count, size) * size; }

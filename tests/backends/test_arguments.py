@@ -21,7 +21,11 @@ def ints(*values):
 )
 def test_a_product_checks_its_input(backend, x):
     weight = FloatWeight(torch.ones(8, 64))
-    for packed in backend.pack(weight, "w32a32"), backend.pack(round_to_integers(weight, 4, 64), "w4a8"):
+    for packed in (
+        backend.pack_table(weight),
+        backend.pack(weight, "w32a32"),
+        backend.pack(round_to_integers(weight, 4, 64), "w4a8"),
+    ):
         with pytest.raises(ValueError, match=r"^x "):
             backend.linear(x, packed)
 

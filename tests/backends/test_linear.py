@@ -76,22 +76,26 @@ def test_the_largest_products_do_not_overflow(backend, bits, sign):
         assert (y == sign * 127 * 128 * (code - zero)).all()
 
 
-@pytest.mark.parametrize("kernel", ["w4a8", "w8a8", "w4a32", "w8a32", "w16a32"])
+@pytest.mark.parametrize("kernel", ["w4a8", "w8a8", "w4a32", "w8a32", "w16a32", "table"])
 def test_a_row_has_the_same_bits_in_every_tile_size(backend, kernel):
-    bits = int(kernel[1:].split("a")[0])
-    weight = FloatWeight(torch.randn(37, 136).bfloat16()) if bits == 16 else integer_weight(bits, 128, 37, 64)
-    packed, x = backend.pack(weight, kernel), torch.randn(27, weight.inputs)
+    if kernel in ("w16a32", "table"):
+        weight = FloatWeight(torch.randn(37, 136).bfloat16())
+    else:
+        weight = integer_weight(int(kernel[1]), 128, 37, 64)
+    packed = backend.pack_table(weight) if kernel == "table" else backend.pack(weight, kernel)
+    x = torch.randn(27, weight.inputs)
     together = backend.linear(x, packed)
     for rows in range(1, 15):
         assert torch.equal(backend.linear(x[rows : 2 * rows], packed), together[rows : 2 * rows])
 
 
-@pytest.mark.parametrize("kernel", ["w4a32", "w32a32"])
-def test_rows_in_several_bands(backend, reference, kernel):
-    weight = integer_weight(4, 4096, 40, 128) if kernel == "w4a32" else FloatWeight(torch.randn(40, 4096))
-    x = torch.randn(101, 4096)
-    expected = reference.linear(x, reference.pack(weight))
-    assert relative_error(backend.linear(x, backend.pack(weight, kernel)), expected) < 1e-5
+@pytest.mark.parametrize("kernel", ["w4a32", "w32a32", "table"])
+@pytest.mark.parametrize(("rows", "inputs"), [(101, 4096), (2501, 128)])
+def test_rows_in_several_bands_and_passes(backend, reference, kernel, rows, inputs):
+    weight = integer_weight(4, inputs, 40, 128) if kernel == "w4a32" else FloatWeight(torch.randn(40, inputs))
+    packed = backend.pack_table(weight) if kernel == "table" else backend.pack(weight, kernel)
+    x = torch.randn(rows, inputs)
+    assert relative_error(backend.linear(x, packed), reference.linear(x, reference.pack(weight))) < 1e-5
 
 
 @pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (4, 128), (8, 32), (8, 128)])
@@ -119,7 +123,19 @@ def test_a_bad_activation_spoils_its_own_row_only(backend, poison):
 def test_float_weights_match_the_reference(backend, reference, dtype, inputs, outputs):
     weight, x = FloatWeight(torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)), torch.randn(9, inputs)
     expected = reference.linear(x, reference.pack(weight))
-    assert_close(backend.linear(x, backend.pack(weight, "w16a32")), expected, rtol=1e-5, atol=1e-4)
+    packed = backend.pack(weight, f"w{8 * dtype.itemsize}a32")
+    assert_close(backend.linear(x, packed), expected, rtol=1e-5, atol=1e-4)
+    assert_close(backend.linear(x, backend.pack_table(weight)), expected, rtol=1e-5, atol=1e-4)
+    spec = WeightSpec(inputs=inputs, outputs=outputs, element=str(dtype).removeprefix("torch."))
+    assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_instruction_sets_and_threads_agree_on_float_products_bit_for_bit(backend, dtype):
+    weight, x = FloatWeight(torch.randn(45, 200).to(dtype)[:, 7:]), torch.randn(29, 193)
+    oldest = CpuBackend("avx2", threads=1)
+    results = [kernels.linear(x, kernels.pack(weight, f"w{8 * dtype.itemsize}a32")) for kernels in (backend, oldest)]
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)

@@ -1,5 +1,6 @@
 """The back end protocol on the kernels in csrc/. Activations are float32 from one kernel to the next."""
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
@@ -15,7 +16,7 @@ from nybble.backends.protocol import Activation, Forward, Replay
 from nybble.backends.threads import torch_threads
 from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import CacheSpec, FloatType
-from nybble.core.weights import FloatWeight, Weight
+from nybble.core.weights import FloatWeight, IntegerWeight, Weight
 
 
 def instruction_sets() -> list[str]:
@@ -24,7 +25,16 @@ def instruction_sets() -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Panels:
+class FloatPanels:
+    """A float weight, in the layout that csrc/float_matmul.cpp describes."""
+
+    data: Tensor
+    outputs: int
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegerPanels:
     """An integer weight, in the layout that csrc/integer_matmul.cpp describes."""
 
     shape: Any
@@ -42,16 +52,8 @@ class CpuBackend:
         self._pages = HugePages()
         self._recording: Buffers | None = None
 
-    def pack(self, weight: Weight, kernel: str) -> FloatWeight | Panels:
-        if isinstance(weight, FloatWeight):
-            values = self._pages.allocate(weight.values.nbytes).view(weight.values.dtype).view(weight.values.shape)
-            return FloatWeight(values.copy_(weight.values), weight.bias)
-        weight = weight.pad_groups(layout.padded_group_size(weight.group_size))
-        shape = self._module.IntegerShape(weight.bits, weight.outputs, len(weight.scales), weight.group_size)
-        data = self._pages.allocate(shape.packed_bytes)
-        self._kernels.pack(shape, *(part.contiguous() for part in (weight.codes, weight.scales, weight.zeros)), data)
-        exact = layout.is_exact(kernel)
-        return Panels(shape=shape, data=data, outputs=weight.outputs, order=weight.order, bias=weight.bias, exact=exact)
+    def pack(self, weight: Weight, kernel: str) -> FloatPanels | IntegerPanels:
+        return self._pack_floats(weight) if isinstance(weight, FloatWeight) else self._pack_integers(weight, kernel)
 
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         """Leaves the table in the mapped file, since most steps read only a few of its rows."""
@@ -67,17 +69,19 @@ class CpuBackend:
         self._kernels.embed(token_ids, table.values, y)
         return y
 
-    def linear(self, x: Tensor, weight: FloatWeight | Panels) -> Tensor:
+    def linear(self, x: Tensor, weight: FloatPanels | IntegerPanels | FloatWeight) -> Tensor:
         y = self._new(len(x), weight.outputs)
         if isinstance(weight, FloatWeight):
-            self._kernels.float_matmul(x, weight.values, None, weight.bias, y)
+            self._kernels.table_matmul(x, weight.values, None, weight.bias, y)
+        elif isinstance(weight, FloatPanels):
+            self._kernels.float_matmul(x, weight.data, weight.bias, y)
         else:
             self._kernels.integer_matmul(x, weight.shape, weight.data, weight.order, weight.bias, weight.exact, y)
         return y
 
     def linear_rows(self, x: Tensor, table: FloatWeight, rows: Tensor) -> Tensor:
         y = self._new(len(x), len(rows))
-        self._kernels.float_matmul(x, table.values, rows, None, y)
+        self._kernels.table_matmul(x, table.values, rows, None, y)
         return y
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -155,6 +159,24 @@ class CpuBackend:
     def stepping(self) -> AbstractContextManager[None]:
         """Keeps PyTorch's threads asleep, or they would spin against the kernels' own."""
         return torch_threads(1)
+
+    def _pack_floats(self, weight: FloatWeight) -> FloatPanels:
+        shape = math.ceil(weight.outputs / self._module.PANEL), weight.inputs, self._module.PANEL
+        dtype = weight.values.dtype
+        data = self._pages.allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+        self._kernels.pack_floats(weight.values.contiguous(), data)
+        return FloatPanels(data=data, outputs=weight.outputs, bias=weight.bias)
+
+    def _pack_integers(self, weight: IntegerWeight, kernel: str) -> IntegerPanels:
+        weight = weight.pad_groups(layout.padded_group_size(weight.group_size))
+        shape = self._module.IntegerShape(weight.bits, weight.outputs, len(weight.scales), weight.group_size)
+        data = self._pages.allocate(shape.packed_bytes)
+        parts = (part.contiguous() for part in (weight.codes, weight.scales, weight.zeros))
+        self._kernels.pack_integers(shape, *parts, data)
+        exact = layout.is_exact(kernel)
+        return IntegerPanels(
+            shape=shape, data=data, outputs=weight.outputs, order=weight.order, bias=weight.bias, exact=exact
+        )
 
     def _new(self, rows: int, width: int) -> Tensor:
         return self._recording.take(rows, width) if self._recording else torch.empty(rows, width, dtype=torch.float32)

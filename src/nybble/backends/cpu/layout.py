@@ -24,7 +24,8 @@ def padded_group_size(group_size: int) -> int:
 
 
 def packed_bytes(spec: WeightSpec) -> int:
+    outputs = math.ceil(spec.outputs / _PANEL) * _PANEL
     if not spec.is_integer:
-        return spec.inputs * spec.outputs * spec.bits // 8
+        return spec.inputs * outputs * spec.bits // 8
     group_bytes = padded_group_size(spec.group_size) * spec.bits // 8 + _GROUP_HEADER_BYTES
-    return math.ceil(spec.outputs / _PANEL) * _PANEL * math.ceil(spec.inputs / spec.group_size) * group_bytes
+    return outputs * math.ceil(spec.inputs / spec.group_size) * group_bytes
