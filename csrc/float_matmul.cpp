@@ -42,6 +42,7 @@ __attribute__((noinline)) void multiply_tile(const T* panel, int64_t inputs, con
       NYBBLE_UNROLL for (size_t offset = 0; offset < kPanel * sizeof(T); offset += kCacheLine) {
         __builtin_prefetch(panel + (kPrefetchBytes + offset) / sizeof(T));
       }
+      __builtin_prefetch(x + (2 * kBlock + k) * kRows);  // Two blocks on: a tile may outgrow the first-level cache.
       const Floats weights[kColumns] = {load_weights(panel, 0), load_weights(panel, 1)};
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats input = splat(x[r * kBlock + k]);

@@ -17,6 +17,7 @@ namespace NYBBLE_ISA {
 namespace {
 
 constexpr int kKeyBlock = 96;
+constexpr int kPrefetchRows = 8;
 // The queries that share one copying of the keys. They and their results should stay in the second-level cache.
 constexpr int64_t kMostQueries = 512;
 
@@ -38,6 +39,14 @@ struct QueryStrip {
   float *queries, *sums;   // [head_size, kSpan]: the scaled queries, and the weighted sums of values.
   float *largest, *total;  // [kSpan]: the largest score so far, and the sum of weights.
 };
+
+// Calls visit(address, column) for each vector of a [rows, kSpan] matrix.
+template <typename Visit>
+NYBBLE_INLINE void for_each_vector(float* strip, int64_t rows, const Visit& visit) {
+  for (int64_t row = 0; row < rows; ++row) {
+    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) visit(strip + row * kSpan + c * kLanes, c);
+  }
+}
 
 std::vector<Task> list_tasks(int64_t rows, Segments segments, int64_t width, int64_t head_size, int threads) {
   const int64_t fair_share = round_up(divide_up(rows * (width / head_size), 8 * threads), kSpan);
@@ -86,10 +95,18 @@ class SegmentAttention {
   }
 
  private:
+  // One head of a row. Rows lie too far apart for the processor to guess the next, so a later one is fetched too.
+  template <typename T>
+  NYBBLE_INLINE T* head_of(Rows<T> x, int64_t row, int64_t head_offset) const {
+    const T* later = x[row + kPrefetchRows] + head_offset;
+    for (int64_t i = 0; i < size_; i += kCacheLine / sizeof(float)) __builtin_prefetch(later + i);
+    return x[row] + head_offset;
+  }
+
   // Calls write(dimension, value) for one head of a row of queries or keys.
   template <typename Write>
   NYBBLE_INLINE void read_rotated(Input x, int64_t row, int64_t head_offset, const Write& write) const {
-    const float* head = x[row] + head_offset;
+    const float* head = head_of(x, row, head_offset);
     if (rotation_) return rotate(head, (*rotation_)[row], size_ / 2, write);
     for (int64_t i = 0; i < size_; ++i) write(i, head[i]);
   }
@@ -111,35 +128,33 @@ class SegmentAttention {
   void copy_block(int64_t first_row, int64_t count, int64_t head_offset, float* keys, float* values) const {
     for (int64_t row = first_row; row < first_row + count; ++row, keys += size_, values += size_) {
       read_rotated(keys_, row, head_offset, [=](int64_t i, float value) { keys[i] = value; });
-      widen(values_[row] + head_offset, size_, values);
+      widen(head_of(values_, row, head_offset), size_, values);
     }
   }
 
   // Turns a block's scores into weights, and shrinks what came before to match a new largest score.
   void weigh(float* scores, int64_t count, QueryStrip strip) const {
-    for (int lane = 0; lane < kSpan; lane += kLanes) {
-      const Floats before = load(strip.largest + lane);
-      Floats largest = before, total = {};
-      for (int64_t k = 0; k < count; ++k) largest = max(largest, load(scores + k * kSpan + lane));
-      for (int64_t k = 0; k < count; ++k) {
-        const Floats weights = exponential(load(scores + k * kSpan + lane) - largest);
-        store(scores + k * kSpan + lane, weights);
-        total += weights;
-      }
-      const Floats shrink = exponential(before - largest);
-      store(strip.largest + lane, largest);
-      store(strip.total + lane, multiply_add(load(strip.total + lane), shrink, total));
-      for (float* sum = strip.sums + lane; sum < strip.sums + size_ * kSpan; sum += kSpan) {
-        store(sum, load(sum) * shrink);
-      }
-    }
+    Floats largest[kColumns], totals[kColumns] = {}, shrink[kColumns];
+    for_each_vector(strip.largest, 1, [&](const float* at, int c) { largest[c] = load(at); });
+    for_each_vector(scores, count, [&](const float* at, int c) { largest[c] = max(largest[c], load(at)); });
+    for_each_vector(scores, count, [&](float* at, int c) {
+      const Floats weights = exponential(load(at) - largest[c]);
+      store(at, weights);
+      totals[c] += weights;
+    });
+    for_each_vector(strip.largest, 1, [&](float* at, int c) {
+      shrink[c] = exponential(load(at) - largest[c]);
+      store(at, largest[c]);
+    });
+    for_each_vector(strip.total, 1, [&](float* at, int c) { store(at, multiply_add(load(at), shrink[c], totals[c])); });
+    for_each_vector(strip.sums, size_, [&](float* at, int c) { store(at, load(at) * shrink[c]); });
   }
 
   void finish(const Task& task, float* strips) const {
     for (int64_t q = 0; q < task.queries; ++q) {
       const QueryStrip strip(strips, q / kSpan, size_);
       const float factor = 1 / strip.total[q % kSpan];
-      float* head = y_[task.first_query + q] + task.head_offset;
+      float* head = head_of(y_, task.first_query + q, task.head_offset);
       for (int64_t i = 0; i < size_; ++i) head[i] = strip.sums[i * kSpan + q % kSpan] * factor;
     }
   }

@@ -3,6 +3,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from nybble.backends.cpu.backend import CpuBackend, instruction_sets
 from nybble.backends.reference.backend import ReferenceBackend
@@ -10,6 +11,7 @@ from nybble.backends.reference.backend import ReferenceBackend
 
 @pytest.fixture(scope="session")
 def reference():
+    torch.ones(1).cos()  # If two threads make PyTorch's first such call together, one of them may be off by 2e-4.
     return ReferenceBackend()
 
 
