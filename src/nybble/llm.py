@@ -17,14 +17,16 @@ from nybble.cluster.local import LocalEngine
 from nybble.cluster.summary import describe
 from nybble.core.errors import EngineError, RequestError
 from nybble.core.settings import make_settings
-from nybble.frontend.admission import Frontend, Prompt
+from nybble.frontend.admission import Frontend
 from nybble.frontend.assets import read_assets
 from nybble.frontend.chat import Conversation, is_template
 from nybble.frontend.checks import checked
 from nybble.frontend.choice import Choice, Delta, join
 from nybble.frontend.live import LiveChoices
 from nybble.frontend.logprobs import Logprob, by_prompt_position, by_token
+from nybble.frontend.media.parts import read_multi_modal_data
 from nybble.frontend.options import SamplingParams
+from nybble.frontend.prompts import Prompt
 
 log = logging.getLogger(__name__)
 
@@ -81,11 +83,14 @@ class LLM:
         use_tqdm: bool = True,
         lora_request: None = None,
     ) -> list[RequestOutput]:
-        """Continues each prompt: text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Results keep their order."""
+        """Continues each prompt: text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Results keep their order.
+
+        Either dict may add `multi_modal_data`, with an image or video for each placeholder, and `mm_processor_kwargs`.
+        """
         _refuse_adapter(lora_request)
         is_one = not isinstance(prompts, Sequence) or isinstance(prompts, str) or _begins_with(prompts, Integral)
         batch: Sequence[Any] = [prompts] if is_one else prompts  # type: ignore[assignment]
-        return self._complete([_read_prompt(prompt) for prompt in batch], sampling_params, use_tqdm)
+        return self._complete([self._read_prompt(prompt) for prompt in batch], sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -99,6 +104,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list. `tools` are shown to the model; its calls come back as text."""
         _refuse_adapter(lora_request)
@@ -109,11 +115,12 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
         }
         prompts = []
         for turns in messages if _begins_with(messages, (list, tuple)) else [messages]:
-            text = self._frontend.template.render(checked(shared | {"messages": turns}, Conversation), chat_template)
-            prompts.append(Prompt(text, add_special_tokens=False, field="messages"))
+            conversation = checked(shared | {"messages": turns}, Conversation)
+            prompts.append(self._frontend.prompts.of_conversation(conversation, chat_template, trusted=True))
         return self._complete(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -130,6 +137,16 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _read_prompt(self, prompt: PromptInput) -> Prompt:
+        values = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+        attachments = read_multi_modal_data(values.pop("multi_modal_data", None) or {})
+        for name in values.keys() - set(_PromptFields.__struct_fields__):
+            if values[name] is not None:
+                raise RequestError(f"`{name}` is not supported. A prompt has `prompt` or `prompt_token_ids`.", name)
+        fields = checked(values, _PromptFields)
+        content = self._frontend.in_vocabulary(fields.prompt_token_ids, "prompt") or fields.prompt
+        return self._frontend.prompts.with_placeholders(content, attachments, fields.mm_processor_kwargs)
 
     def _complete(self, prompts: list[Prompt], params: Params, show_progress: bool) -> list[RequestOutput]:
         if params is None:
@@ -201,15 +218,7 @@ class LLM:
 class _PromptFields(Struct):
     prompt: str | list[int] = ""
     prompt_token_ids: list[int] = []
-
-
-def _read_prompt(prompt: PromptInput) -> Prompt:
-    values = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-    for name in values.keys() - set(_PromptFields.__struct_fields__):
-        if values[name] is not None:
-            raise RequestError(f"`{name}` is not supported. A prompt has `prompt` or `prompt_token_ids`.", name)
-    fields = checked(values, _PromptFields)
-    return Prompt(fields.prompt_token_ids or fields.prompt)
+    mm_processor_kwargs: dict[str, Any] = {}
 
 
 def _refuse_adapter(lora_request: object) -> None:

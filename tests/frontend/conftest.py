@@ -57,7 +57,14 @@ def make_frontend(folder):
         settings = Settings(model=str(folder), **options)
         limits = Limits(context_length=64, block_size=16, cache_blocks=4, step_tokens=64, max_sequences=1)
         plan = Plan(
-            family="", weight_format="", vocabulary_size=400, cache_dtype="float32", limits=limits, ranks=[], notes=[]
+            family="",
+            weight_format="",
+            vocabulary_size=400,
+            cache_dtype="float32",
+            limits=limits,
+            vision=None,
+            ranks=[],
+            notes=[],
         )
         return Frontend(read_assets(settings, ModelFiles(str(folder))), settings, plan)
 

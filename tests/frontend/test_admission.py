@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from nybble.core.errors import RequestError, StartupError
-from nybble.frontend.admission import Prompt
 from nybble.frontend.options import Options, SamplingParams
+from nybble.frontend.prompts import Prompt
 from tests.support.tiny_tokenizer import TURN_END
 
 

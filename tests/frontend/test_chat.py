@@ -10,7 +10,7 @@ HELLO = {"role": "user", "content": "Hello"}
 
 
 def render(frontend, *messages, **fields):
-    return frontend.template.render(checked({"messages": messages, **fields}, Conversation))
+    return frontend.prompts.of_conversation(checked({"messages": messages, **fields}, Conversation)).content
 
 
 def test_text_parts_are_joined_and_a_developer_is_a_system(make_frontend):

@@ -4,11 +4,11 @@ import pytest
 
 from nybble.core.errors import EngineError, RequestError
 from nybble.core.messages import Cancel, Fault, Output, TokenLogprobs
-from nybble.frontend.admission import Prompt
 from nybble.frontend.choice import join
 from nybble.frontend.live import LiveChoices
 from nybble.frontend.logprobs import by_token
 from nybble.frontend.options import Options
+from nybble.frontend.prompts import Prompt
 from tests.support.tiny_tokenizer import TURN_END
 
 

@@ -9,13 +9,21 @@ import pytest
 from tests.support.server import serving
 
 FIXTURES = Path(__file__).parents[3] / "shared" / "fixtures"
+TEXT = ["qwen2-awq", "llama-gptq-actorder"]
+VISION = ["qwen2_vl-bf16", "qwen2_5_vl-awq", "qwen3_vl-bf16"]
 
 
 @pytest.mark.skipif(not FIXTURES.is_dir(), reason="the fixtures are absent")
-@pytest.mark.parametrize("name", ["qwen2-awq", "llama-gptq-actorder"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", "0.002"), ("auto", "0.4")])
-def test_known_answers(name, dtype, tolerance):
-    with serving(FIXTURES / name, "--dtype", dtype) as server:
+@pytest.mark.parametrize(
+    ("name", "flags", "tolerance"),
+    [
+        *((name, "--dtype float32", "0.002") for name in TEXT + VISION),
+        *((name, "--dtype float32 --max-num-batched-tokens 7", "0.002") for name in VISION),
+        *((name, "--dtype auto", "0.4") for name in TEXT + VISION),
+    ],
+)
+def test_known_answers(name, flags, tolerance):
+    with serving(FIXTURES / name, *flags.split()) as server:
         command = [sys.executable, FIXTURES / "check", server.url, FIXTURES / name, "--tolerance", tolerance]
         finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr

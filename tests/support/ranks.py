@@ -19,8 +19,9 @@ def plan_for(folder, devices=None, **options):
     """Returns the plan, the unbound model and the checkpoint."""
     settings = Settings(model=str(folder), **options)
     config = read_config(Path(folder), settings.hf_overrides)
-    model = build_model(config)
-    checkpoint = open_checkpoint(Path(folder), config, dummy=settings.load_format == "dummy")
+    model = build_model(config, settings.media_limit)
+    dummy = settings.load_format == "dummy"
+    checkpoint = open_checkpoint(Path(folder), config, dummy=dummy, prefixes=model.stored_prefixes)
     return make_plan(settings, model, checkpoint, devices or [find_device(settings)]), model, checkpoint
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble.core.errors import StartupError
+from nybble.core.pictures import MediaKind
 
 LFS_SIGNATURE = b"version https://git-lfs"
 
@@ -38,8 +39,31 @@ def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.exists():
         raise StartupError(f"{folder} has no config.json. {_where_to_look(folder)}")
-    config = read_json(path)
+    config, overrides = _flattened(read_json(path)), _flattened(overrides)
     return _merged(config, overrides) | _overridden_rope(config, overrides)
+
+
+def read_processor_config(folder: Path, kind: MediaKind) -> dict[str, Any] | None:
+    """The first that there is of the places where transformers has kept it. Video falls back on the images'."""
+    combined = read_json(folder / "processor_config.json") if (folder / "processor_config.json").exists() else {}
+    own_file = folder / ("preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json")
+    if isinstance(nested := combined.get(f"{kind}_processor"), dict):
+        return nested
+    if own_file.exists():
+        return read_json(own_file)
+    return read_processor_config(folder, "image") if kind == "video" else None
+
+
+def _flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """A vision model has its decoder's keys at the top level, in `text_config`, or in both."""
+    nested = config.get("text_config")
+    if not isinstance(nested, dict):
+        return config
+    flat = {key: value for key, value in config.items() if key != "text_config"}
+    outer_wins = {"architectures", "model_type", *(key for key, value in nested.items() if value is None)}
+    if flat.get("tie_word_embeddings"):
+        outer_wins.add("tie_word_embeddings")
+    return flat | nested | {key: flat[key] for key in outer_wins & flat.keys()}
 
 
 def _where_to_look(folder: Path) -> str:
@@ -57,8 +81,8 @@ def _overridden_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[
     is_well_formed = isinstance(stored, dict) and isinstance(given, dict | None)  # If not, the model's config says so.
     if not overrides.keys() & {"rope_scaling", "rope_parameters", "rope_theta"} or not is_well_formed:
         return {}
-    if given is None or given.keys() & {"type", "rope_type"}:  # Another kind of scaling keeps only the base.
-        stored = {}
+    if given is None or given.keys() & {"type", "rope_type"}:  # Another kind of scaling keeps the base and the axes.
+        stored = {key: value for key, value in stored.items() if key == "mrope_section"}
     base = _base_in(config.get("rope_parameters"))
     return {"rope_scaling": None, "rope_parameters": base | stored | _base_in(overrides) | (given or {})}
 

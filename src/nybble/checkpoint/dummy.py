@@ -2,6 +2,8 @@
 
 import math
 import zlib
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nybble.checkpoint.formats.base import Format, IntegerFormat
+from nybble.checkpoint.tensors import Shape
 from nybble.core.plan import FloatType, WeightSpec
 from nybble.core.weights import FloatWeight, IntegerWeight, Weight
 
@@ -19,21 +22,23 @@ RUN_LENGTH = 262_147
 class DummyCheckpoint:
     """Every matrix has entries of variance 1 / inputs, and so keeps the size of what passes through it."""
 
-    def __init__(self, weight_format: Format, config: dict[str, Any]) -> None:
-        self.format = weight_format
+    def __init__(self, folder: Path, weight_format: Format, config: dict[str, Any]) -> None:
+        self.folder, self.format = folder, weight_format
         declared = config.get("dtype") or config.get("torch_dtype")
         self._float_type: FloatType = next((name for name in get_args(FloatType) if name == declared), "bfloat16")
 
     def has(self, module: str) -> bool:
         return False
 
-    def describe_linear(self, module: str, inputs: int, outputs: int, bias: bool) -> WeightSpec:
-        if isinstance(self.format, IntegerFormat) and "layers" in module.split("."):
+    def describe_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> WeightSpec:
+        inputs = inputs if isinstance(inputs, int) else math.prod(inputs)
+        if isinstance(self.format, IntegerFormat) and module.startswith("model.layers."):
             return self.format.schemes[0].spec(inputs, outputs)
         return WeightSpec(inputs=inputs, outputs=outputs, element=self._float_type)
 
-    def read_linear(self, module: str, inputs: int, outputs: int, bias: bool) -> Weight:
+    def read_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> Weight:
         spec = self.describe_linear(module, inputs, outputs, bias)
+        inputs = spec.inputs
         generator = torch.Generator().manual_seed(zlib.crc32(module.encode()))
         biases = torch.randn(outputs, generator=generator).float() / 10 if bias else None
         if not spec.is_integer:
@@ -58,7 +63,7 @@ class DummyCheckpoint:
     def read_vector(self, name: str, size: int) -> Tensor:
         return torch.ones(size, dtype=torch.float32)
 
-    def refuse_surplus(self) -> None:
+    def refuse_surplus(self, left_out: Iterable[str] = ()) -> None:
         """Nothing is stored, so nothing is left over."""
 
 

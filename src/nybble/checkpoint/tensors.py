@@ -52,6 +52,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._headers
 
+    def has_under(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._headers)
+
     def header(self, name: str) -> Header:
         if name not in self._headers:
             raise StartupError(f"Tensor {name} is missing from {self._folder}. {MISMATCH_REMEDY}")
@@ -82,6 +85,10 @@ class Tensors:
             content = torch.from_numpy(np.memmap(header.path, np.uint8, "c", start, stop - start))
         dtype = _TORCH_TYPES[header.dtype]
         return (content.clone() if start % dtype.itemsize else content).view(dtype).view(header.shape)
+
+    def read_floats(self, name: str) -> Tensor:
+        """A float32 copy, so that the file need not stay mapped."""
+        return self.read(name).to(torch.float32, copy=True)
 
 
 def _read_headers(path: Path) -> list[Header]:

@@ -58,6 +58,8 @@ def _reading(field: FieldInfo) -> dict[str, Any]:
             return {"choices": get_args(get_args(field.type)[0])}
         case types.ListType():
             return {"action": "extend", "nargs": "+", "metavar": "TEXT"}
+        case types.DictType() if field.name == "limit_mm_per_prompt":
+            return {"type": partial(_read, field, _counts, "like image=4,video=1, or JSON"), "metavar": "COUNTS"}
         case types.DictType():
             return {"type": partial(_read, field, msgspec.json.decode, "a JSON object"), "metavar": "JSON"}
         case types.IntType():
@@ -98,3 +100,10 @@ def _count(text: str) -> int:
         return int(text)
     number, suffix = found.groups()
     return int(Fraction(number) * (1000 if suffix.islower() else 1024) ** ("kmgt".index(suffix.lower()) + 1))
+
+
+def _counts(text: str) -> object:
+    """JSON, or older vLLM's `image=4,video=1`."""
+    if "=" not in text:
+        return msgspec.json.decode(text)
+    return {kind.strip().lower(): int(count) for kind, count in (pair.split("=") for pair in text.split(","))}

@@ -32,7 +32,7 @@ class LocalEngine:
             if settings.tensor_parallel_size != 1:
                 raise StartupError("--tensor-parallel-size above 1 is not supported. One rank uses every core already.")
             config = read_config(folder, settings.hf_overrides)
-            model = build_model(config)
+            model = build_model(config, settings.media_limit)
             check_quantization(settings.quantization, detect_format(folder, config).name)
             device = find_device(settings)
         if not dummy and lacks_weights(files):
@@ -41,7 +41,7 @@ class LocalEngine:
             with stopwatch.phase("download"):
                 fetch_weights(files, settings.download_dir)
         with stopwatch.phase("plan"):
-            checkpoint = open_checkpoint(folder, config, dummy=dummy)
+            checkpoint = open_checkpoint(folder, config, dummy=dummy, prefixes=model.stored_prefixes)
             plan = make_plan(settings, model, checkpoint, [device])
         with stopwatch.phase("weights"), torch_threads(device.threads):
             backend = create_backend(device)

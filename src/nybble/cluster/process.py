@@ -50,7 +50,7 @@ class EngineProcess:
     def send(self, commands: Sequence[Command]) -> None:
         """Commands to a rank that has gone are dropped; `receive` reports that."""
         if not self._writer.is_closing():
-            self._writer.write(wire.frame(commands))
+            self._writer.write(wire.frame(wire.Commands.pack(commands)))
 
     async def receive(self) -> Report:
         try:

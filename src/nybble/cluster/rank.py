@@ -18,11 +18,11 @@ from nybble.core.messages import Command, Refusal
 
 def _listen(link: socket.socket, inbox: SimpleQueue[list[Command]]) -> None:
     """Also ends the process when the server has gone, even in the middle of loading or of a step."""
-    decoder = msgpack.Decoder(list[Command])
+    decoder = msgpack.Decoder(wire.Commands)
     try:
         with suppress(EOFError, ConnectionError):
             while True:
-                inbox.put(wire.read(link, decoder))
+                inbox.put(wire.read(link, decoder).unpack())
         os._exit(0)
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)

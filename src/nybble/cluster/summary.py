@@ -1,9 +1,11 @@
 """The start-up log."""
 
+import math
 from collections import Counter
 
 from nybble.core.messages import Ready
-from nybble.core.plan import RankPlan, size_text
+from nybble.core.plan import Limits, RankPlan, VisionSpec, size_text
+from nybble.core.processing import AreaProcessing
 
 
 def describe(ready: Ready) -> list[str]:
@@ -18,6 +20,7 @@ def describe(ready: Ready) -> list[str]:
         + ("on" if limits.prefix_caching else "off"),
         f"Limits: a context of {limits.context_length:,} tokens; {limits.step_tokens:,} tokens "
         f"({size_text(rank.step_bytes)}) and {limits.max_sequences:,} sequences a step",
+        *([_pictures(plan.vision, limits, rank)] if plan.vision else []),
         *plan.notes,
         f"Engine start: {phases}",
     ]
@@ -29,3 +32,18 @@ def _kernels(rank: RankPlan) -> str:
     if rank.shortlist:
         uses.append(f"{rank.shortlist.kernel} for the head's shortlist")
     return f"{rank.device.kernels} on {rank.device.threads} threads; {', '.join(uses)}"
+
+
+def _pictures(vision: VisionSpec, limits: Limits, rank: RankPlan) -> str:
+    images, token_pixels = vision.processing["image"], vision.token_side**2
+    if isinstance(images, AreaProcessing):
+        pixels = min(images.max_pixels, limits.picture_tokens * token_pixels)
+        tokens = pixels // token_pixels
+    else:
+        side = math.ceil(images.longest_edge / vision.tile_side) if images.do_image_splitting else 1
+        tiles = max(1, min(side**2, limits.attachment_tokens // vision.tile_tokens - 1))
+        pixels, tokens = tiles * vision.tile_side**2, (tiles + (tiles > 1)) * vision.tile_tokens
+    return (
+        f"Images: up to {pixels:,} pixels ({tokens:,} tokens) each, and larger ones are scaled down; "
+        f"{size_text(rank.encoder_bytes)} to encode them and keep {limits.encoder_cache_tokens:,} tokens"
+    )

@@ -3,11 +3,13 @@
 import asyncio
 import socket
 import struct
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
-from nybble.core.messages import ModelFiles
+from nybble.core.messages import Command, ModelFiles, Request
 from nybble.core.settings import Settings
 
 _LENGTH = struct.Struct("<Q")
@@ -18,6 +20,27 @@ class Launch(Struct):
 
     settings: Settings
     files: ModelFiles
+
+
+class Commands(Struct):
+    """Every later message. The choices of one prompt share its pictures, so their pixels travel once, by key."""
+
+    commands: list[Command]
+    pixels: dict[bytes, bytes]
+
+    @classmethod
+    def pack(cls, commands: Sequence[Command]) -> Self:
+        pictures = (picture for each in commands if isinstance(each, Request) for picture in each.pictures)
+        return cls([_with_pixels(each, {}) for each in commands], {each.key: each.pixels for each in pictures})
+
+    def unpack(self) -> list[Command]:
+        return [_with_pixels(command, self.pixels) for command in self.commands]
+
+
+def _with_pixels(command: Command, pixels: dict[bytes, bytes]) -> Command:
+    if not isinstance(command, Request) or not command.pictures:
+        return command
+    return replace(command, pictures=[replace(each, pixels=pixels.get(each.key, b"")) for each in command.pictures])
 
 
 def frame(message: object) -> bytes:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nybble.core.pictures import Picture
 from nybble.core.plan import Plan
 
 
@@ -46,6 +47,10 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     output: list[int] = []
     priority: int = 0
     cache_salt: str = ""
+    pictures: list[Picture] = []  # In the prompt's order.
+    # Where a model lays pictures out in space and time: an int32 time, row and column for each token of the prompt,
+    # and for the one after it, from which the output counts on. Otherwise a token's position is its index.
+    positions: bytes = b""
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -55,6 +60,7 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 Command = Request | Cancel
+POSITION_BYTES = 12
 
 
 class TokenLogprobs(Struct, frozen=True):
@@ -96,6 +102,7 @@ class Load(Struct, frozen=True, kw_only=True):
     preemptions: int = 0
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
+    encoded_pictures: int = 0
 
 
 class Report(Struct, frozen=True, tag=True):

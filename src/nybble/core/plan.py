@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nybble.core.pictures import MediaKind
+from nybble.core.processing import AnyProcessing
+
 FloatType = Literal["float32", "float16", "bfloat16"]
 Span = tuple[int, int]  # [start, stop)
 
@@ -42,6 +45,22 @@ class CacheSpec(Struct, frozen=True):
     head_size: int
 
 
+class VisionSpec(Struct, frozen=True, kw_only=True):
+    """What the frontend must know of a model to lay out its images and video."""
+
+    family: Literal["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm"]
+    placeholders: dict[MediaKind, int]  # The token that marks each kind that the model takes.
+    processing: dict[MediaKind, AnyProcessing]
+    token_side: int  # A token stands for a square of so many pixels a side,
+    token_frames: int = 1  # in so many frames.
+    tile_side: int = 0  # For a tower that takes only squares of one size.
+    positions_per_second: float = 0  # For a model whose positions follow a video's clock.
+
+    @property
+    def tile_tokens(self) -> int:
+        return (self.tile_side // self.token_side) ** 2
+
+
 class Device(Struct, frozen=True, kw_only=True):
     kernels: str  # An instruction set, or "reference".
     threads: int
@@ -71,6 +90,7 @@ class RankPlan(Struct, frozen=True, kw_only=True):
     weight_bytes: int
     step_bytes: int
     cache_bytes: int
+    encoder_bytes: int  # For encoding the largest picture, and for the features that are kept.
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -84,6 +104,14 @@ class Limits(Struct, frozen=True, kw_only=True):
     chunked_prefill: bool = True  # When off, `step_tokens` is at least `context_length`.
     prefix_caching: bool = True
     by_priority: bool = False
+    picture_tokens: int = 0  # The most in one picture.
+    encoder_step_tokens: int = 0  # A step encodes pictures up to this many tokens, or a single larger one.
+    encoder_cache_tokens: int = 0  # At least `picture_tokens`.
+
+    @property
+    def attachment_tokens(self) -> int:
+        """The most for one image or video, with all its tiles or frames."""
+        return self.context_length // 2
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -92,5 +120,6 @@ class Plan(Struct, frozen=True, kw_only=True):
     vocabulary_size: int
     cache_dtype: FloatType
     limits: Limits
+    vision: VisionSpec | None  # With the processor's files and the user's options applied.
     ranks: list[RankPlan]
     notes: list[str]  # What differs from what the user asked for or might expect.

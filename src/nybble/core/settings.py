@@ -6,11 +6,24 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, ValidationError, convert, field
 
 from nybble.core.errors import StartupError
+from nybble.core.pictures import MediaKind
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 ByteCount = Annotated[int, Meta(ge=1, le=2**62)]
 Dtype = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
 Kernels = Literal["auto", "avx512-vnni", "avx512", "avx2", "reference"]
+MediaCount = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+DEFAULT_MEDIA_COUNT = 999
+
+
+class MediaLimit(Struct, frozen=True, forbid_unknown_fields=True):
+    """vLLM's longer way to give a count. The rest only tells that engine what to try at its start."""
+
+    count: MediaCount = DEFAULT_MEDIA_COUNT
+    width: Count | None = None
+    height: Count | None = None
+    num_frames: Count | None = None
 
 
 def _help(text: str) -> Meta:
@@ -85,6 +98,26 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     default_chat_template_kwargs: Annotated[dict[str, Any], _help("JSON variables for the chat template")] = field(
         default_factory=dict
     )
+
+    language_model_only: Annotated[bool, _help("Leave the vision tower out, and serve only text")] = False
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image", "video", "audio"], MediaCount | MediaLimit],
+        _help('The most images and videos in a prompt: image=4,video=0 or {"image": 4} (default: 999 of each)'),
+    ] = field(default_factory=dict)
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], _help("JSON that patches how images and video are sized, such as max_pixels or fps")
+    ] = field(default_factory=dict)
+    mm_encoder_cache_bytes: Annotated[
+        ByteCount | None, _help("Room for encoded pictures (default: two of the largest, and at least 32 MiB)")
+    ] = None
+    allowed_local_media_path: Annotated[str | None, _help("The folder under which requests may name files")] = None
+    allowed_media_domains: Annotated[
+        list[str], _help("The only hosts to fetch media from, public or not (default: any public address)")
+    ] = []
+
+    def media_limit(self, kind: MediaKind) -> int:
+        limit = 0 if self.language_model_only else self.limit_mm_per_prompt.get(kind, DEFAULT_MEDIA_COUNT)
+        return limit if isinstance(limit, int) else limit.count
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

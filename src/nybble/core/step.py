@@ -5,6 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from nybble.core.messages import Fault, Request, TokenLogprobs
+from nybble.core.pictures import Picture
 
 
 class Chunk(Struct, frozen=True, kw_only=True):
@@ -19,11 +20,13 @@ class Chunk(Struct, frozen=True, kw_only=True):
 
 
 class Step(Struct, frozen=True):
-    """One forward pass. The runner forgets `released`, learns `admitted`, then computes `chunks`, which may be none."""
+    """One forward pass, over `chunks`, which may be none. First the runner forgets, then it learns and encodes."""
 
     chunks: list[Chunk]
     admitted: list[Request] = []  # Starting, or resuming after preemption with their output so far.
     released: list[int] = []  # Finished, cancelled or preempted.
+    encoded: list[Picture] = []  # The runner keeps their features, by key, for this step's chunks and later ones.
+    evicted: list[bytes] = []  # The keys of features to drop.
 
 
 class ChunkResult(Struct, frozen=True, kw_only=True):

@@ -1,11 +1,13 @@
 """One request inside the engine: its tokens, how far they are computed, and when it is finished."""
 
 import time
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
 from nybble.core.messages import Output, Request, Sampling, TokenLogprobs
+from nybble.core.pictures import Picture, overlapping
 from nybble.core.plan import Limits
 from nybble.core.step import Chunk, ChunkResult
 from nybble.engine.blocks import BlockPool
@@ -25,7 +27,7 @@ class Generation:
         self.request = request
         self.order = (request.priority if limits.by_priority else 0, arrival)  # The lowest is served first.
         self.tokens = request.prompt + request.output
-        self.cache = PagedAllocation(pool, limits, self.tokens, request.cache_salt)
+        self.cache = PagedAllocation(pool, limits, self.tokens, request)
         self.computed = 0
         self.scheduled = 0
         self.has_started = False
@@ -71,9 +73,12 @@ class Generation:
             self._queued_seconds = time.monotonic() - self._arrived_at
         return replace(self.request, output=self.tokens[len(self.request.prompt) :])
 
-    def next_chunk(self, budget: int) -> Chunk:
-        start = self.scheduled
-        self.scheduled = stop = min(start + budget, len(self.tokens))
+    def next_picture(self) -> Sequence[Picture]:
+        """The picture that the next token belongs to, if any."""
+        return overlapping(self.request.pictures, self.scheduled, self.scheduled + 1)
+
+    def next_chunk(self, stop: int) -> Chunk:
+        start, self.scheduled = self.scheduled, stop
         score_from, score_to = max(start, len(self._scores)), min(stop, self._scores_wanted)
         return Chunk(
             request_id=self.request.id,

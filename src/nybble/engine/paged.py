@@ -4,6 +4,8 @@ from array import array
 from dataclasses import dataclass
 from hashlib import sha256
 
+from nybble.core.messages import POSITION_BYTES, Request
+from nybble.core.pictures import overlapping
 from nybble.core.plan import Limits
 from nybble.engine.blocks import BlockPool
 
@@ -21,15 +23,16 @@ class Prefix:
 class PagedAllocation:
     """The blocks that hold `tokens`, a list that its owner only appends to."""
 
-    def __init__(self, pool: BlockPool, limits: Limits, tokens: list[int], salt: str) -> None:
+    def __init__(self, pool: BlockPool, limits: Limits, tokens: list[int], request: Request) -> None:
         self._pool = pool
         self._block_size = limits.block_size
         self._prefix_caching = limits.prefix_caching
         self._tokens = tokens
+        self._request = request
         self._blocks: list[int] = []
         self._published = 0
         # Link n of the chain stands for the salt and the first n blocks. The tags keep a salt from posing as a block.
-        self._chain = [sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()]
+        self._chain = [sha256(b"salt" + request.cache_salt.encode(errors="surrogatepass")).digest()]
 
     def table(self, length: int) -> list[int]:
         """The blocks that hold the first `length` tokens."""
@@ -93,6 +96,14 @@ class PagedAllocation:
     def _key(self, index: int) -> bytes:
         while len(self._chain) <= index + 1:
             start = (len(self._chain) - 1) * self._block_size
-            tokens = array("q", self._tokens[start : start + self._block_size])
-            self._chain.append(sha256(b"block" + self._chain[-1] + tokens.tobytes()).digest())
+            self._chain.append(sha256(b"block" + self._chain[-1] + self._contents(start)).digest())
         return self._chain[index + 1]
+
+    def _contents(self, start: int) -> bytes:
+        """A block's tokens. All pictures have the same ones, so also which pictures they are, and where they lie."""
+        stop = start + self._block_size
+        contents = array("q", self._tokens[start:stop]).tobytes()
+        if pictures := overlapping(self._request.pictures, start, stop):
+            contents += repr([(picture.key, picture.start) for picture in pictures]).encode()
+            contents += self._request.positions[start * POSITION_BYTES : stop * POSITION_BYTES]
+        return contents

@@ -6,9 +6,11 @@ from collections import deque
 from operator import attrgetter
 
 from nybble.core.messages import Load, Output, Request
+from nybble.core.pictures import overlapping
 from nybble.core.plan import Limits
 from nybble.core.step import Chunk, ChunkResult, Step
 from nybble.engine.blocks import BlockPool
+from nybble.engine.encoder import EncoderLedger
 from nybble.engine.generation import Generation
 
 # A request is admitted only if it and all that are running could then decode this long without a preemption.
@@ -38,6 +40,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._pool = BlockPool(limits.cache_blocks)
+        self._encoder = EncoderLedger(limits)
         self._arrivals = itertools.count()
         self._by_id: dict[int, Generation] = {}
         self._waiting = Line()
@@ -62,6 +65,7 @@ class Scheduler:
             preemptions=self._preemptions,
             prefix_queried_tokens=self._queried_tokens,
             prefix_hit_tokens=self._hit_tokens,
+            encoded_pictures=self._encoder.pictures_encoded,
         )
 
     def add(self, request: Request) -> None:
@@ -82,19 +86,22 @@ class Scheduler:
         """The next step, or None if there is nothing to tell the runner until a step returns or a request arrives."""
         if not self._make_room():
             return None
+        self._encoder.begin_step(picture for each in self._running for picture in each.next_picture())
         batch, budget = self._continue_running()
         admitted = self._admit(batch, budget)
-        if not batch and not self._released:
+        if not batch and not admitted and not self._released:
             return None
         self._in_flight.append(batch)
         released, self._released = self._released, []
-        return Step([chunk for _, chunk in batch], admitted, released)
+        return Step([chunk for _, chunk in batch], admitted, released, *self._encoder.end_step())
 
     def update(self, results: list[ChunkResult]) -> list[Output]:
         """Takes in the results of the oldest step in flight."""
         outputs = []
         for (generation, chunk), result in zip(self._in_flight.popleft(), results, strict=True):
             generation.computed += len(chunk.token_ids)
+            if result.fault:
+                self._encoder.forget(overlapping(generation.request.pictures, chunk.start, generation.computed))
             if generation.has_ended:
                 self._free_unless_in_flight(generation)
             elif output := generation.absorb(result):
@@ -121,13 +128,19 @@ class Scheduler:
         """Shares the budget among the running requests, and returns what is left of it."""
         budget = self._limits.step_tokens
         ready = [generation for generation in self._running if generation.pending][:budget]
-        batch = []
+        batch: Batch = []
         for place, generation in enumerate(ready, 1):
             # Leaving a token for each one behind keeps answers flowing while a long prompt is read.
-            chunk = generation.next_chunk(budget - (len(ready) - place))
-            budget -= len(chunk.token_ids)
-            batch.append((generation, chunk))
+            budget -= self._add_chunk(batch, generation, budget - (len(ready) - place))
         return batch, budget
+
+    def _add_chunk(self, batch: Batch, generation: Generation, budget: int) -> int:
+        """Returns the chunk's tokens: none, if it begins with a picture that has to wait for the encoder."""
+        start = generation.scheduled
+        stop = self._encoder.reach(generation.request.pictures, start, start + min(budget, generation.pending))
+        if stop > start:
+            batch.append((generation, generation.next_chunk(stop)))
+        return stop - start
 
     def _admit(self, batch: Batch, budget: int) -> list[Request]:
         """Adds waiting requests to `batch`. Nobody overtakes the first in line, so a large request cannot starve."""
@@ -150,9 +163,7 @@ class Scheduler:
             self._waiting.leave(generation)
             self._running.join(generation)
             admitted.append(generation.start(prefix))
-            chunk = generation.next_chunk(budget)
-            budget -= len(chunk.token_ids)
-            batch.append((generation, chunk))
+            budget -= self._add_chunk(batch, generation, budget)
         return admitted
 
     @staticmethod

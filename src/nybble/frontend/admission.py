@@ -3,7 +3,6 @@
 import itertools
 import random
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +14,10 @@ from nybble.core.settings import Settings
 from nybble.frontend.assets import Assets
 from nybble.frontend.choice import Choice
 from nybble.frontend.defaults import SAMPLING_FIELDS
+from nybble.frontend.media.attachment import Interleaved
+from nybble.frontend.media.expansion import Tokenized
 from nybble.frontend.options import COMPLETION_TOKENS, Options
+from nybble.frontend.prompts import Prompt, Prompts
 
 GREEDY_BELOW = 1e-5
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Far apart, or the choices of seeds 1 and 2 would be nearly the same set.
@@ -23,19 +25,12 @@ LARGEST_BIAS = 100.0
 LARGEST_REPETITION_PENALTY = 1e10  # Logits scaled by more, or by less than its inverse, could overflow float32.
 
 
-@dataclass(frozen=True)
-class Prompt:
-    content: str | list[int]
-    add_special_tokens: bool = True
-    field: str = "prompt"  # What errors call it.
-
-
 class Frontend:
     """Raises RequestError for all that the engine could not do. Its methods may be called from any thread."""
 
     def __init__(self, assets: Assets, settings: Settings, plan: Plan) -> None:
         self.tokenizer = assets.tokenizer
-        self.template = assets.template
+        self.prompts = Prompts(assets, settings, plan)
         self.context_length = plan.limits.context_length
         self.completion_tokens = min(assets.defaults.max_tokens or COMPLETION_TOKENS, self.context_length)
         self._defaults = assets.defaults
@@ -51,7 +46,8 @@ class Frontend:
         common = self._sampling(options)
         choices: list[Choice] = []
         for prompt in prompts:
-            token_ids, text = self._read(prompt, options)
+            tokenized = self._read(prompt, options)
+            token_ids, pictures = list(tokenized.token_ids), tokenized.render()
             max_tokens = min(common.max_tokens, self.context_length - len(token_ids))
             sampling = replace(common, max_tokens=max_tokens, min_tokens=min(common.min_tokens, max_tokens))
             seed = self._seeds.getrandbits(64) if options.seed is None or options.seed == -1 else options.seed
@@ -62,8 +58,10 @@ class Frontend:
                     sampling=replace(sampling, seed=(seed + copy * SEED_STRIDE) % 2**64),
                     priority=options.priority,
                     cache_salt=options.cache_salt,
+                    pictures=pictures,
+                    positions=tokenized.positions,
                 )
-                choices.append(Choice(len(choices), request, text, options, self.tokenizer))
+                choices.append(Choice(len(choices), request, tokenized.text, options, self.tokenizer))
         return choices
 
     def in_vocabulary(self, token_ids: Collection[int], field: str) -> list[int]:
@@ -73,25 +71,31 @@ class Frontend:
                 raise RequestError(f"`{field}` has the token id {token}; this model's are 0 to {size - 1}.", field)
         return list(token_ids)
 
-    def _read(self, prompt: Prompt, options: Options) -> tuple[list[int], str | None]:
-        """The prompt's tokens, and its text if they still spell it."""
+    def _read(self, prompt: Prompt, options: Options) -> Tokenized:
         content, field = prompt.content, prompt.field
         room = self.context_length - (0 if options.max_tokens == 0 else 1)
         keep = self._tokens_to_keep(options)
-        text = None
-        if isinstance(content, str):
-            text = content
+        has_pictures = isinstance(content, Interleaved) and bool(content.attachments)
+        remedy = "send fewer images" if has_pictures else "set `truncate_prompt_tokens`"
+        if not isinstance(content, list):
             self.tokenizer.require(field)
-            if keep is None and len(text) > room and len(text) > room * self.tokenizer.longest_token:
-                raise self._too_long(f"{len(text)} characters, more than that many tokens can spell", field)
-            content = self.tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens, field=field)
-        if not content or text == "":
+            size = len(content) if isinstance(content, str) else sum(map(len, content.texts))
+            if keep is None and size > room and size > room * self.tokenizer.longest_token:
+                raise self._too_long(f"{size} characters, more than that many tokens can spell", field, remedy)
+        tokenized = self.prompts.tokenize(prompt)
+        if not tokenized.token_ids or content == "":
             raise RequestError(f"`{field}` is empty. The model needs at least one token to continue.", field)
-        if keep is not None and len(content) > keep:
-            content, text = content[-keep:], None
-        if len(content) > room:
-            raise self._too_long(f"{len(content)} tokens, which leaves none for the output", field)
-        return self.in_vocabulary(content, field), text
+        if keep is not None and len(tokenized.token_ids) > keep:
+            if has_pictures:
+                raise RequestError(
+                    "`truncate_prompt_tokens` cannot cut a prompt with images or video. Shorten it yourself.",
+                    "truncate_prompt_tokens",
+                )
+            tokenized = Tokenized(tokenized.token_ids[-keep:], None)
+        if len(tokenized.token_ids) > room:
+            raise self._too_long(f"{len(tokenized.token_ids)} tokens, which leaves none for the output", field, remedy)
+        self.in_vocabulary(tokenized.token_ids, field)
+        return tokenized
 
     def _tokens_to_keep(self, options: Options) -> int | None:
         keep = options.truncate_prompt_tokens
@@ -103,10 +107,10 @@ class Frontend:
             raise RequestError("`max_tokens` leaves no room for a truncated prompt. Ask for fewer.", "max_tokens")
         return keep
 
-    def _too_long(self, size: str, field: str) -> RequestError:
+    def _too_long(self, size: str, field: str, remedy: str) -> RequestError:
         return RequestError(
             f"This model's maximum context length is {self.context_length} tokens, but the prompt has {size}. "
-            "Shorten it, or set `truncate_prompt_tokens`.",
+            f"Shorten it, or {remedy}.",
             field,
         )
 

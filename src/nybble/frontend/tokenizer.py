@@ -26,6 +26,10 @@ class Tokenizer:
             self.end_token_ids = {pretrained.eos_token_id} - {None}
             self._anchor = self.encode("a", add_special_tokens=False, field="prompt")
 
+    @property
+    def exists(self) -> bool:
+        return self._pretrained is not None
+
     def require(self, field: str) -> Any:
         """The transformers tokenizer, for a `field` that cannot do without it."""
         if self._pretrained is None:

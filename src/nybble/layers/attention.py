@@ -34,7 +34,7 @@ class Attention(Layer):
         units, head_size = shape.cache.heads, shape.cache.head_size
         widths = {"q_proj": shape.query_heads * head_size, "k_proj": units * head_size, "v_proj": units * head_size}
         self.qkv = ColumnLinear(hidden_size, widths, bias=qkv_bias, units=units)
-        self.o_proj = RowLinear(widths["q_proj"], hidden_size, bias=output_bias, units=units)
+        self.o_proj = RowLinear("o_proj", widths["q_proj"], hidden_size, bias=output_bias, units=units)
         self.q_norm = None if head_norm_epsilon is None else RmsNorm(head_size, head_norm_epsilon)
         self.k_norm = None if head_norm_epsilon is None else RmsNorm(head_size, head_norm_epsilon)
 

@@ -26,6 +26,12 @@ class Matrix:
     outputs: int
     bias: bool = False
     split: Split | None = None  # None: every rank holds all of it.
+    fewest_bits: Literal[4, 8] | None = 4  # How far quantizing at load may go. None: not at all.
+    kernel_shape: tuple[int, ...] = ()  # For a convolution: the shape that its inputs are stored in.
+
+    @property
+    def stored_inputs(self) -> int | tuple[int, ...]:
+        return self.kernel_shape or self.inputs
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Loader(Protocol):
 
 
 class Layer(nn.Module):
-    """Built with shapes only, and bound to a rank later. `path` is its name in the checkpoint."""
+    """Built with shapes only, and bound to a rank later. `path` is its name in the model and the checkpoint."""
 
     backend: Backend
     communicator: Communicator

@@ -1,9 +1,10 @@
-"""The gated feed-forward block."""
+"""Feed-forward blocks."""
 
 import math
 
 from torch import Tensor
 
+from nybble.backends.protocol import Activation
 from nybble.layers.base import Layer
 from nybble.layers.linear import ColumnLinear, RowLinear
 
@@ -11,12 +12,26 @@ _USUAL_GROUP = 128  # Cuts at multiples of this fall between quantization groups
 
 
 class GatedMlp(Layer):
-    def __init__(self, hidden_size: int, width: int, *, bias: bool) -> None:
+    def __init__(self, hidden_size: int, width: int, *, bias: bool, split: bool = True) -> None:
         super().__init__()
-        units = width // math.gcd(width, _USUAL_GROUP)
+        units = width // math.gcd(width, _USUAL_GROUP) if split else None
         self.gate_up = ColumnLinear(hidden_size, {"gate_proj": width, "up_proj": width}, bias=bias, units=units)
-        self.down_proj = RowLinear(width, hidden_size, bias=bias, units=units)
+        self.down_proj = RowLinear("down_proj", width, hidden_size, bias=bias, units=units)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up.forward(x)
         return self.down_proj.forward(self.backend.gated_silu(gate, up))
+
+
+class Mlp(Layer):
+    """Two projections, by the `names` that a family gives them, and an activation between."""
+
+    def __init__(self, names: tuple[str, str], inputs: int, width: int, outputs: int, activation: Activation) -> None:
+        super().__init__()
+        self.up = ColumnLinear(inputs, {names[0]: width}, bias=True)
+        self.down = RowLinear(names[1], width, outputs, bias=True)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        [wide] = self.up.forward(x)
+        return self.down.forward(self.backend.activate(wide, self.activation))

@@ -1,4 +1,4 @@
-"""Root-mean-square normalization."""
+"""Normalization."""
 
 from torch import Tensor
 
@@ -24,3 +24,18 @@ class RmsNorm(Layer):
         if residual is None:
             return self(update), update
         return self.backend.add_rms_norm(update, residual, self.weight, self.epsilon)
+
+
+class LayerNorm(Layer):
+    def __init__(self, size: int, epsilon: float) -> None:
+        super().__init__()
+        self.size, self.epsilon = size, epsilon
+
+    def vectors(self, path: str) -> dict[str, int]:
+        return {f"{path}.weight": self.size, f"{path}.bias": self.size}
+
+    def load(self, path: str, loader: Loader) -> None:
+        self.weight, self.bias = (loader.vector(name, size) for name, size in self.vectors(path).items())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.layer_norm(x, self.weight, self.bias, self.epsilon)

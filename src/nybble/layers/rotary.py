@@ -1,6 +1,7 @@
 """Rotary position embedding, and the ways of stretching it past the context that a model was trained on."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -105,10 +106,10 @@ AnyRope = PlainRope | LinearRope | Llama3Rope | YarnRope
 class Rotary(Layer):
     """Computes a step's angles once for all layers, so no table grows with the context."""
 
-    def __init__(self, rope: Rope, head_size: int) -> None:
+    def __init__(self, frequencies: Tensor, axes: Sequence[int], magnitude: float = 1.0) -> None:
+        """Each pair of a head's dimensions has a frequency, and the axis of the position that it turns with."""
         super().__init__()
-        self.frequencies, self.magnitude = rope.frequencies(head_size), rope.magnitude()
-        self.axes = torch.zeros(head_size // 2, dtype=torch.int32)
+        self.frequencies, self.axes, self.magnitude = frequencies, torch.tensor(axes, dtype=torch.int32), magnitude
 
     def forward(self, positions: Tensor) -> Tensor:
         return self.backend.rotation(positions, self.axes, self.frequencies, self.magnitude)

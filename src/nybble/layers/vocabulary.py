@@ -11,7 +11,7 @@ class Table(Layer):
         self.vocabulary_size, self.width = vocabulary_size, width
 
     def matrices(self, path: str) -> list[Matrix]:
-        return [Matrix(name=path, inputs=self.width, outputs=self.vocabulary_size)]
+        return [Matrix(name=path, inputs=self.width, outputs=self.vocabulary_size, fewest_bits=None)]
 
     def load(self, path: str, loader: Loader) -> None:
         self.table = loader.table(*self.matrices(path))

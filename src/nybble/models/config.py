@@ -5,23 +5,32 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from nybble.backends.protocol import Activation
 from nybble.core.plan import CacheSpec
 from nybble.layers.attention import AttentionShape
 from nybble.layers.rotary import AnyRope, Rope, WholeHead
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
+Depth = Annotated[int, Meta(ge=1, le=4096)]
+Epsilon = Annotated[float, Meta(ge=0)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "silu"]
+
+
+def activation(name: ActivationName) -> Activation:
+    return "gelu_tanh" if name in ("gelu_new", "gelu_pytorch_tanh") else name
 
 
 class DecoderConfig(Struct, frozen=True, kw_only=True):
     vocab_size: Size = 32000
     hidden_size: Size = 4096
     intermediate_size: Size = 11008
-    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)] = 32
+    num_hidden_layers: Depth = 32
     num_attention_heads: Size = 32
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     hidden_act: Literal["silu", "swish"] = "silu"
-    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
     max_position_embeddings: Size = 2048
     rope_theta: float = 10000.0
@@ -36,6 +45,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         if cache.head_size % 2 or not cache.head_size:
             raise ValueError(f"rotary positions need an even head size, not {cache.head_size}")
         self.rope()
+        self.rotary_axes()
 
     @property
     def context_length(self) -> int:
@@ -46,13 +56,22 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         cache = CacheSpec(self.num_key_value_heads or self.num_attention_heads, head_size)
         return AttentionShape(query_heads=self.num_attention_heads, cache=cache, window=window)
 
-    def rope(self) -> Rope:
-        fields = {"rope_theta": self.rope_theta, "original_max_position_embeddings": self.max_position_embeddings}
+    def rotary_axes(self) -> list[int]:
+        """For each pair of a head's dimensions, whether it turns with time (0), the row (1) or the column (2)."""
+        return [0] * (self.attention_shape().cache.head_size // 2)
+
+    def rope_settings(self) -> dict[str, Any]:
         stored = self.rope_parameters or {}
         if self.rope_scaling:  # Added to a newer config, as model cards advise, it keeps that config's base.
             stored = {"rope_theta": stored.get("rope_theta")} | self.rope_scaling
-        fields |= {name: value for name, value in stored.items() if value is not None}
+        return {name: value for name, value in stored.items() if value is not None}
+
+    def rope(self) -> Rope:
+        fields = {"rope_theta": self.rope_theta, "original_max_position_embeddings": self.max_position_embeddings}
+        fields |= (stored := self.rope_settings())
         kind = stored.get("rope_type") or stored.get("type") or "default"
+        if kind == "mrope":  # That is about axes, not frequencies.
+            kind = "default"
         kinds = [rope.__struct_config__.tag for rope in get_args(AnyRope)]
         if kind not in kinds:
             raise ValueError(f"the RoPE type {kind!r} is not one of {', '.join(kinds)}")

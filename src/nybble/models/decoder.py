@@ -1,14 +1,17 @@
 """The pre-norm transformer decoder that the families fill in. Attributes are named as their tensors are."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from nybble.core.batch import Batch, PagedCache
 from nybble.layers.attention import Attention
+from nybble.layers.base import Layer
 from nybble.layers.mlp import GatedMlp
 from nybble.layers.norm import RmsNorm
 from nybble.layers.rotary import Rotary
+from nybble.layers.vision import Tower
 from nybble.layers.vocabulary import Embedding, Head
 from nybble.models.config import DecoderConfig
 
@@ -31,28 +34,44 @@ class Block(nn.Module):
         return self.mlp(x), residual
 
 
-class Decoder(nn.Module):
+class Decoder(Layer):
     def __init__(self, config: DecoderConfig, blocks: Iterable[Block]) -> None:
         super().__init__()
+        rope, head_size = config.rope(), config.attention_shape().cache.head_size
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.rotary = Rotary(config.rope(), config.attention_shape().cache.head_size)
+        self.rotary = Rotary(rope.frequencies(head_size), config.rotary_axes(), rope.magnitude())
         self.layers = nn.ModuleList(blocks)
         self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
         rotation = self.rotary(batch.positions)
-        update, residual = self.embed_tokens(batch.token_ids), None
-        for block, cache in zip(self.layers, caches, strict=True):
+        update, residual = self._with_features(self.embed_tokens(batch.token_ids), batch, 0), None
+        for depth, (block, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             update, residual = block(update, residual, rotation, batch, cache)
+            update = self._with_features(update, batch, depth)
         hidden, _ = self.norm.after_adding(update, residual)
         return hidden
 
+    def _with_features(self, update: Tensor, batch: Batch, depth: int) -> Tensor:
+        if batch.features is None or depth >= batch.features.shape[1]:
+            return update
+        return self.backend.add(update, batch.features[:, depth])
+
 
 class LanguageModel(nn.Module):
-    """The runner calls the head apart from the decoder, on just the positions that need logits."""
+    """The runner calls the tower on new pictures, and the head on just the positions that need logits."""
+
+    # For a prefix of our names, the ways that files spell it, the most particular first.
+    stored_prefixes: ClassVar[Mapping[str, Sequence[str]]] = {}
 
     def __init__(self, config: DecoderConfig, blocks: Iterable[Block]) -> None:
         super().__init__()
         self.config = config
         self.model = Decoder(config, blocks)
         self.lm_head = Head(config.vocab_size, config.hidden_size)
+        self.visual: Tower | None = None
+        self.left_out: list[str] = []  # Prefixes of tensors that a file may hold, and that are not read.
+
+    def leave_tower_out(self) -> None:
+        self.visual = None
+        self.left_out += (prefix for prefix in self.stored_prefixes if prefix.startswith("visual."))

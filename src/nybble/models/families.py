@@ -7,12 +7,17 @@ from typing import Any
 import msgspec
 
 from nybble.core.errors import StartupError
+from nybble.core.pictures import MediaKind
 from nybble.models.config import DecoderConfig
 from nybble.models.decoder import LanguageModel
 from nybble.models.llama import Llama, LlamaConfig
 from nybble.models.mistral import Mistral, MistralConfig
 from nybble.models.qwen2 import Qwen2, Qwen2Config
+from nybble.models.qwen2_5_vl import Qwen25VL, Qwen25VLConfig
+from nybble.models.qwen2_vl import Qwen2VL, Qwen2VLConfig
 from nybble.models.qwen3 import Qwen3, Qwen3Config
+from nybble.models.qwen3_vl import Qwen3VL, Qwen3VLConfig
+from nybble.models.smolvlm import SmolVLM, SmolVLMConfig
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,11 @@ FAMILIES = (
     Family("mistral", "MistralForCausalLM", MistralConfig, Mistral),
     Family("qwen2", "Qwen2ForCausalLM", Qwen2Config, Qwen2),
     Family("qwen3", "Qwen3ForCausalLM", Qwen3Config, Qwen3),
+    Family("qwen2_vl", "Qwen2VLForConditionalGeneration", Qwen2VLConfig, Qwen2VL),
+    Family("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", Qwen25VLConfig, Qwen25VL),
+    Family("qwen3_vl", "Qwen3VLForConditionalGeneration", Qwen3VLConfig, Qwen3VL),
+    Family("idefics3", "Idefics3ForConditionalGeneration", SmolVLMConfig, SmolVLM),
+    Family("smolvlm", "SmolVLMForConditionalGeneration", SmolVLMConfig, SmolVLM),
 )
 
 
@@ -36,15 +46,18 @@ class _Identity(msgspec.Struct):
     model_type: str | None = None
 
 
-def build_model(config: dict[str, Any]) -> LanguageModel:
-    """The whole model as shapes, with no weights."""
+def build_model(config: dict[str, Any], is_wanted: Callable[[MediaKind], object] = lambda kind: True) -> LanguageModel:
+    """The whole model as shapes, with no weights. It has no tower if none of the media that it takes is wanted."""
     try:
         family = _find_family(msgspec.convert(config, _Identity))
-        return family.build(msgspec.convert(config, family.config))
+        model = family.build(msgspec.convert(config, family.config))
     except msgspec.ValidationError as error:
         raise StartupError(
             f"config.json is not usable: {error}. Correct the file, or patch it with --hf-overrides."
         ) from None
+    if model.visual and not any(map(is_wanted, model.visual.spec.placeholders)):
+        model.leave_tower_out()
+    return model
 
 
 def _find_family(identity: _Identity) -> Family:

@@ -26,9 +26,16 @@ class Budget:
     per_step_token: int
     per_cached_token: int
     shrinks_at_4_bits: bool
+    encoder: int = 0
 
     def step(self, tokens: int) -> int:
         return self.logits + tokens * self.per_step_token
+
+
+def room_beside_weights(settings: Settings, budget: Budget) -> int:
+    """What the weights and a usual step leave, less a cache whose size the user has fixed."""
+    taken = budget.weights + budget.step(settings.max_num_batched_tokens or DEFAULT_STEP_TOKENS)
+    return max(0, int(budget.free * settings.gpu_memory_utilization) - taken - (_asked_bytes(settings, budget) or 0))
 
 
 def fit(settings: Settings, declared_context: int, budgets: list[Budget]) -> tuple[Limits, list[str]]:
@@ -91,7 +98,7 @@ def _step_tokens(settings: Settings, context: int) -> int:
 def _cache_blocks(settings: Settings, context: int, budget: Budget) -> int:
     """How many blocks the cache gets beside the weights and a step: 0 if the size that was asked for does not fit."""
     block_bytes = settings.block_size * budget.per_cached_token
-    fixed = budget.weights + budget.step(_step_tokens(settings, context))
+    fixed = budget.weights + budget.encoder + budget.step(_step_tokens(settings, context))
     if asked := _asked_bytes(settings, budget):
         blocks = asked // block_bytes if fixed + asked <= budget.free else 0
     else:
@@ -120,6 +127,8 @@ def _does_not_fit(settings: Settings, context: int, budget: Budget) -> StartupEr
         )
     step_tokens = _step_tokens(settings, context)
     usage = f"{weights}, a step of {step_tokens:,} tokens {size_text(budget.step(step_tokens))}"
+    if budget.encoder:
+        usage += f", pictures {size_text(budget.encoder)} (less with a lower max_pixels in --mm-processor-kwargs)"
     if asked:
         return StartupError(
             f"The model does not fit in the {size_text(budget.free)} of free memory: {usage}, and the cache "

@@ -1,6 +1,6 @@
 """Makes the plan from a model's shapes, a checkpoint's headers and a description of the devices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nybble.backends.catalog import packed_bytes
 from nybble.checkpoint.reader import Checkpoint
@@ -12,12 +12,20 @@ from nybble.layers.base import Layer, Matrix, find_layers
 from nybble.layers.vocabulary import Embedding, Head
 from nybble.models.decoder import LanguageModel
 from nybble.planning import quantization
-from nybble.planning.memory import Budget, fit
+from nybble.planning.memory import Budget, fit, room_beside_weights
 from nybble.planning.shares import deal, share_of
+from nybble.planning.vision import feature_bytes, idle_flags, plan_encoder
 
 _SMALLEST_SHORTLISTED_VOCABULARY = 2048
 # What is read from config.json outside the family's own config.
-_OTHER_CONFIG_KEYS = ("architectures", "model_type", "quantization_config", "compression_config", "eos_token_id")
+_OTHER_CONFIG_KEYS = (
+    "architectures",
+    "model_type",
+    "quantization_config",
+    "compression_config",
+    "eos_token_id",
+    "text_config",
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,16 @@ def make_plan(settings: Settings, model: LanguageModel, checkpoint: Checkpoint, 
     cache_dtype = _cache_dtype(settings)
     stored = _match_checkpoint(settings, model, checkpoint)
     holdings = [_hold(settings, model, stored, rank, devices) for rank in range(len(devices))]
-    limits, notes = fit(settings, model.config.context_length, [held.budget for held in holdings])
+    budgets, context, encoder = [held.budget for held in holdings], model.config.context_length, None
+    if model.visual:
+        room = min(room_beside_weights(settings, budget) for budget in budgets)
+        longest = settings.max_model_len or context
+        encoder = plan_encoder(settings, model.visual, model.config.hidden_size, checkpoint.folder, longest, room)
+        budgets = [replace(budget, encoder=encoder.size) for budget in budgets]
+    limits, notes = fit(settings, context, budgets)
+    if encoder:
+        limits, notes = encoder.limit(limits), notes + encoder.notes
+    notes += idle_flags(settings, model)
     if settings.kernels == "auto" and devices[0].is_reference:
         notes.append("This processor has neither AVX2 nor AVX-512, so it runs the reference kernels, which are slow.")
     dummy_keys = ("dtype", "torch_dtype") if settings.load_format == "dummy" else ()
@@ -59,6 +76,7 @@ def make_plan(settings: Settings, model: LanguageModel, checkpoint: Checkpoint, 
             weight_bytes=held.budget.weights,
             step_bytes=held.budget.step(limits.step_tokens),
             cache_bytes=held.budget.per_cached_token * limits.cache_blocks * limits.block_size,
+            encoder_bytes=encoder.size if encoder else 0,
         )
         for device, held in zip(devices, holdings, strict=True)
     ]
@@ -68,6 +86,7 @@ def make_plan(settings: Settings, model: LanguageModel, checkpoint: Checkpoint, 
         vocabulary_size=model.config.vocab_size,
         cache_dtype=cache_dtype,
         limits=limits,
+        vision=encoder.spec if encoder else None,
         ranks=ranks,
         notes=notes,
     )
@@ -96,15 +115,15 @@ def _match_checkpoint(settings: Settings, model: LanguageModel, checkpoint: Chec
             checkpoint.describe_vector(name, size)
         for matrix in layer.matrices(path):
             source = sources.get(matrix.name, matrix.name)
-            spec = checkpoint.describe_linear(source, matrix.inputs, matrix.outputs, matrix.bias)
-            if settings.quantization in quantization.AT_LOAD and path not in (embedding, head):
-                spec = quantization.rounded(spec, settings.quantization)
+            spec = checkpoint.describe_linear(source, matrix.stored_inputs, matrix.outputs, matrix.bias)
+            if settings.quantization in quantization.AT_LOAD and matrix.fewest_bits:
+                spec = quantization.rounded(spec, settings.quantization if matrix.fewest_bits == 4 else "int8")
             stored[matrix.name] = _Stored(matrix, source, spec)
     if stored[embedding].spec.is_integer:
         raise StartupError(
             f"The embedding table {stored[embedding].source} is quantized. Use a checkpoint that keeps it in floats."
         )
-    checkpoint.refuse_surplus()
+    checkpoint.refuse_surplus(model.left_out)
     return stored
 
 
@@ -136,13 +155,14 @@ def _hold(
     unpacked = [4 * spec.inputs * spec.outputs for spec in in_blocks]
     unpacked += [share.spec.inputs * share.spec.outputs for share in held if share.spec.is_integer]
     is_float_file = not any(spec.is_integer for spec in in_blocks) or settings.quantization == "int8"
+    features = feature_bytes(model.visual, model.config.hidden_size) if model.visual else 0
     budget = Budget(
         free=device.free_bytes,
         weights=sum(packed_bytes(share.spec, device) for share in held),
         loading=max(unpacked),
         shrinks_at_4_bits=is_float_file and not device.is_reference,
         logits=2 * LOGIT_ROWS * model.config.vocab_size * float_bytes("float32"),
-        per_step_token=widths // len(caches) * float_bytes("float32"),
+        per_step_token=widths // len(caches) * float_bytes("float32") + features,
         per_cached_token=sum(2 * cache.heads * cache.head_size for cache in caches) * float_bytes(cache_dtype),
     )
     return _Holdings(shares, shortlist, caches, budget)

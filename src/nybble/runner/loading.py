@@ -57,7 +57,7 @@ class _RankLoader:
         return self._checkpoint.read_vector(name, size)
 
     def _read(self, matrix: Matrix, share: Share) -> Weight:
-        weight = self._checkpoint.read_linear(share.source, matrix.inputs, matrix.outputs, matrix.bias)
+        weight = self._checkpoint.read_linear(share.source, matrix.stored_inputs, matrix.outputs, matrix.bias)
         weight = weight.cut_outputs(share.outputs).cut_inputs(share.inputs)
         if not share.has_bias:
             weight = replace(weight, bias=None)

@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on one rank."""
 
 import math
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -8,16 +9,18 @@ from torch import Tensor
 from nybble.backends.protocol import Backend
 from nybble.core.batch import Batch
 from nybble.core.errors import StartupError
-from nybble.core.messages import Request, Sampling
+from nybble.core.messages import Fault, Request, Sampling
 from nybble.core.plan import Plan
 from nybble.core.step import Chunk, ChunkResult, Step
 from nybble.layers.attention import Attention
 from nybble.layers.base import find_layers
+from nybble.layers.vision import SegmentAttention
 from nybble.models.decoder import LanguageModel
 from nybble.runner.batching import BatchBuffers
 from nybble.runner.decoding import decode
+from nybble.runner.encoder import Encoder
 from nybble.runner.sampler import Sampler
-from nybble.runner.self_check import check_attention
+from nybble.runner.self_check import check_attention, check_segment_attention, trial_picture
 
 
 class Runner:
@@ -33,6 +36,7 @@ class Runner:
             sequences=limits.max_sequences,
             context_length=limits.context_length,
             block_size=limits.block_size,
+            features=(model.visual.depth, model.config.hidden_size) if model.visual else None,
         )
         batch = self._buffers.batch
         caches = [
@@ -44,8 +48,10 @@ class Runner:
             return model.model.forward(batch, caches)
 
         self._forward = (lambda tokens: forward(batch.first(tokens))) if eager else backend.capture(forward, batch)
+        self._encoder = Encoder(model.visual) if model.visual else None
         self._samplers: dict[int, Sampler] = {}
         self._chunks: list[Chunk] = []
+        self._unseen: list[int] = []  # The chunks with a picture that could not be encoded.
         self._hidden = torch.empty(0)
 
     def submit(self, step: Step) -> None:
@@ -54,30 +60,50 @@ class Runner:
         for request in step.admitted:
             self._samplers[request.id] = Sampler(request, self._backend)
         self._chunks = step.chunks
-        if step.chunks:
-            self._hidden = self._forward(self._buffers.fill(step.chunks))
+        tokens = self._buffers.fill(step.chunks)
+        if self._encoder:
+            self._encoder.run(step)
+            self._unseen = list(self._show_pictures(self._encoder.features))
+        if tokens:
+            self._hidden = self._forward(tokens)
 
     def collect(self) -> list[ChunkResult]:
-        return decode(self._hidden, self._chunks, self._samplers, self._model.lm_head, self._backend)
+        results = decode(self._hidden, self._chunks, self._samplers, self._model.lm_head, self._backend)
+        for index in self._unseen:
+            results[index] = ChunkResult(fault=Fault("A picture could not be encoded. The server's log says why."))
+        return results
 
     def forget_requests(self) -> None:
         self._samplers.clear()
+        if self._encoder:
+            self._encoder.features.clear()
 
     def check(self) -> None:
-        """Compares attention with the reference, then runs one prefill and one decode."""
+        """Compares attention with the reference, then runs one prefill, with a picture if it can, and one decode."""
         limits = self._plan.limits
         for shape in {attention.shape for _, attention in find_layers(self._model, Attention)}:
             check_attention(self._backend, shape, limits.block_size, self._plan.cache_dtype)
+        for head_size in {attention.head_size for _, attention in find_layers(self._model, SegmentAttention)}:
+            check_segment_attention(self._backend, head_size)
         prompt = [0] * min(4, limits.step_tokens, limits.context_length - 1)
         blocks = list(range(math.ceil((len(prompt) + 1) / limits.block_size)))
-        admitted = [Request(id=0, prompt=prompt, sampling=Sampling(max_tokens=2))]
+        pictures = [trial_picture(self._plan.vision, len(prompt))] if self._plan.vision else []
+        admitted = [Request(id=0, prompt=prompt, sampling=Sampling(max_tokens=2), pictures=pictures)]
         for start, token_ids in (0, prompt), (len(prompt), [0]):
-            self.submit(
-                Step([Chunk(request_id=0, start=start, token_ids=token_ids, blocks=blocks, samples=True)], admitted)
-            )
+            chunk = Chunk(request_id=0, start=start, token_ids=token_ids, blocks=blocks, samples=True)
+            self.submit(Step([chunk], admitted, encoded=[] if start else pictures))
             if self.collect()[0].fault:
                 raise StartupError(
                     "The model's logits are not finite on a trial prompt, so its weights or config are damaged. "
                     "Download or quantize it again."
                 )
         self.forget_requests()
+
+    def _show_pictures(self, features: Mapping[bytes, Tensor]) -> Iterator[int]:
+        """Yields the index of each chunk that lacks features."""
+        row = 0
+        for index, chunk in enumerate(self._chunks):
+            request = self._samplers[chunk.request_id].request
+            if request.pictures and not self._buffers.show_pictures(row, chunk, request, features):
+                yield index
+            row += len(chunk.token_ids)

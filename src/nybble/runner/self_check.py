@@ -1,6 +1,7 @@
 """Before the port opens, the matrix and attention kernels meet the reference on this model's own shapes."""
 
 import math
+import random
 
 import torch
 from torch import Tensor
@@ -8,7 +9,8 @@ from torch import Tensor
 from nybble.backends.protocol import Backend, Packed
 from nybble.backends.reference.backend import ReferenceBackend
 from nybble.core.errors import StartupError
-from nybble.core.plan import FloatType, Share
+from nybble.core.pictures import Picture
+from nybble.core.plan import FloatType, Share, VisionSpec
 from nybble.core.step import Chunk
 from nybble.core.weights import Weight
 from nybble.layers.attention import AttentionShape
@@ -47,6 +49,22 @@ def check_attention(backend: Backend, shape: AttentionShape, block_size: int, dt
 
     where = f"{shape.query_heads} query and {shape.cache.heads} cached heads of size {head_size}"
     _compare(attend(backend), attend(ReferenceBackend()), "attention", where)
+
+
+def check_segment_attention(backend: Backend, head_size: int) -> None:
+    queries, keys, values = _noise(3 * 2 * head_size).chunk(3, 1)
+    rotation = None if head_size % 2 else _noise(head_size).cos()
+    arguments = queries, keys, values, rotation, torch.tensor([2, _TOKENS - 2], dtype=torch.int32), head_size
+    found, expected = backend.segment_attention(*arguments), ReferenceBackend().segment_attention(*arguments)
+    _compare(found, expected, "vision attention", f"heads of size {head_size}")
+
+
+def trial_picture(vision: VisionSpec, tokens: int) -> Picture:
+    """A strip of noise, one token high."""
+    shape = 1, vision.token_side, tokens * vision.token_side
+    mean, deviation = vision.processing["image"].normalization()
+    pixels = random.Random(0).randbytes(3 * math.prod(shape))
+    return Picture(key=b"", shape=shape, pixels=pixels, mean=mean, deviation=deviation, start=0, stop=tokens)
 
 
 def _noise(width: int) -> Tensor:

@@ -1,8 +1,8 @@
-"""The routes. Bodies are read with msgspec, not by FastAPI, and all work on text happens off the event loop."""
+"""The routes. Bodies are read with msgspec, not by FastAPI, and work on text and media happens off the event loop."""
 
-import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -22,6 +22,7 @@ from nybble.server.errors import handle_error
 from nybble.server.reply import Exchange, Reply
 from nybble.server.service import Service
 from nybble.server.wire import Json, JsonResponse, read_json
+from nybble.server.workers import Workers
 
 
 def build_app(service: Service, api_keys: list[str]) -> FastAPI:
@@ -37,6 +38,7 @@ def build_app(service: Service, api_keys: list[str]) -> FastAPI:
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
     schemas: Json = {}
+    workers = Workers()
 
     def body_schema(combination: str, *kinds: type) -> Json:
         parts, named = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
@@ -51,7 +53,7 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
 
     async def generate(request: Request, admit: Callable[[Service, Json], Exchange]) -> Response:
         arrival = time.monotonic()
-        return Reply(await asyncio.to_thread(admit, service, await read(request)), service.dispatcher, arrival)
+        return Reply(await workers.run(partial(admit, service), await read(request)), service.dispatcher, arrival)
 
     @app.post("/v1/chat/completions", openapi_extra=body_schema("allOf", Conversation, ChatBody))
     async def chat_completions(request: Request) -> Response:
@@ -63,11 +65,11 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/tokenize", openapi_extra=body_schema("anyOf", tokens.TokenizeText, tokens.TokenizeChat))
     async def tokenize(request: Request) -> Response:
-        return JsonResponse(await asyncio.to_thread(tokens.tokenize, service.frontend, await read(request)))
+        return JsonResponse(await workers.run(partial(tokens.tokenize, service.frontend), await read(request)))
 
     @app.post("/detokenize", openapi_extra=body_schema("allOf", tokens.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        return JsonResponse(await asyncio.to_thread(tokens.detokenize, service.frontend, await read(request)))
+        return JsonResponse(await workers.run(partial(tokens.detokenize, service.frontend), await read(request)))
 
     describe_routes = app.openapi
     app.openapi = lambda: describe_routes() | {"components": {"schemas": schemas}}  # type: ignore[method-assign]

@@ -30,7 +30,7 @@ UNSUPPORTED: tuple[tuple[str, *tuple[object, ...]], ...] = (
     ("modalities", ["text"]),
     ("audio",),
     ("web_search_options",),
-    ("mm_processor_kwargs", {}),
+    ("multi_modal_data", {}),
     ("media_io_kwargs", {}),
 )
 

@@ -2,7 +2,6 @@
 
 from nybble.core.errors import RequestError
 from nybble.core.messages import TokenLogprobs
-from nybble.frontend.admission import Prompt
 from nybble.frontend.chat import Conversation
 from nybble.frontend.checks import checked
 from nybble.frontend.choice import Delta
@@ -41,7 +40,7 @@ class ChatCompletion(OpenAIExchange):
             logprobs=frontend.logprob_count(body.top_logprobs, "top_logprobs") if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
         )
-        prompt = Prompt(frontend.template.render(conversation), conversation.add_special_tokens, "messages")
+        prompt = frontend.prompts.of_conversation(conversation)
         super().__init__(service, body, frontend.admit([prompt], options))
         last = conversation.messages[-1]
         self._echoed = last.text if body.echo and last.role == "assistant" else ""

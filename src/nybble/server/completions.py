@@ -5,11 +5,11 @@ from typing import Any
 
 from nybble.core.errors import RequestError
 from nybble.core.messages import TokenLogprobs
-from nybble.frontend.admission import Prompt
 from nybble.frontend.checks import checked
 from nybble.frontend.choice import Delta
 from nybble.frontend.detokenizer import Detokenizer
 from nybble.frontend.logprobs import clamp
+from nybble.frontend.prompts import Prompt
 from nybble.server.bodies import GenerationBody
 from nybble.server.envelope import OpenAIExchange
 from nybble.server.service import Service

@@ -35,6 +35,7 @@ class Metrics:
         self._preemptions = self._counter("num_preemptions", "Times that a choice gave its cache back")
         self._prefix_queries = self._counter("prefix_cache_queries", "Tokens looked up in the prefix cache")
         self._prefix_hits = self._counter("prefix_cache_hits", "Tokens found in the prefix cache")
+        self._encoded = self._counter("encoded_pictures", "Images, tiles and pairs of frames that the tower encoded")
         self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens read")
         self._generated_tokens = self._counter("generation_tokens", "Tokens generated")
         finished = Counter(
@@ -67,6 +68,7 @@ class Metrics:
         self._preemptions.inc(load.preemptions - before.preemptions)
         self._prefix_queries.inc(load.prefix_queried_tokens - before.prefix_queried_tokens)
         self._prefix_hits.inc(load.prefix_hit_tokens - before.prefix_hit_tokens)
+        self._encoded.inc(load.encoded_pictures - before.encoded_pictures)
         if load.step_tokens:
             self._step_size.observe(load.step_tokens)
             self._unlogged_computed_tokens += load.step_tokens

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from nybble.frontend.admission import Frontend
 from nybble.frontend.chat import Conversation
 from nybble.frontend.checks import checked
+from nybble.frontend.prompts import Prompt
 from nybble.server.wire import Json
 
 
@@ -28,11 +29,11 @@ def tokenize(frontend: Frontend, values: Json) -> Json:
     body: TokenizeText | TokenizeChat
     if values.get("messages") is None:
         body = checked(values, TokenizeText)
-        text, field = body.prompt, "prompt"
+        prompt = Prompt(body.prompt, body.add_special_tokens)
     else:
         body = checked(values, TokenizeChat)
-        text, field = frontend.template.render(body), "messages"
-    tokens = frontend.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, field=field)
+        prompt = frontend.prompts.of_conversation(body)
+    tokens = frontend.prompts.tokenize(prompt).token_ids
     entries = list(map(frontend.tokenizer.vocabulary_entry, tokens)) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": frontend.context_length, "tokens": tokens, "token_strs": entries}
 

@@ -48,7 +48,7 @@ def _find_settings(folder: Path, config: dict[str, Any]) -> tuple[str, dict[str,
         for name, method in SIDE_FILES.items()
         if (folder / name).exists()
     ]
-    for section in (config, config.get("text_config"), config.get("llm_config")):
+    for section in (config, config.get("llm_config")):
         for key in ("quantization_config", "compression_config"):
             if not isinstance(section, dict) or not section.get(key):
                 continue

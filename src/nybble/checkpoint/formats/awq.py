@@ -9,7 +9,6 @@ from nybble.checkpoint.formats.base import (
     IntegerFormat,
     Scheme,
     group_count,
-    read_scales,
     unsupported,
     word_count,
 )
@@ -64,7 +63,7 @@ class Awq(IntegerFormat):
         return IntegerWeight(
             bits=spec.bits,
             codes=unpack_interleaved_columns(tensors.read(f"{module}.qweight"), spec.outputs),
-            scales=read_scales(tensors, f"{module}.scales"),
+            scales=tensors.read_floats(f"{module}.scales"),
             zeros=unpack_interleaved_columns(tensors.read(f"{module}.qzeros"), spec.outputs),
             group_size=spec.group_size,
         )

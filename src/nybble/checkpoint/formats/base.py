@@ -8,7 +8,6 @@ from typing import Annotated, ClassVar, Literal
 
 import torch
 from msgspec import Meta
-from torch import Tensor
 
 from nybble.checkpoint.tensors import MISMATCH_REMEDY, Shape, Tensors
 from nybble.core.errors import StartupError
@@ -103,10 +102,6 @@ def group_count(spec: WeightSpec) -> int:
 
 def word_count(codes: int, bits: int, word_bits: int = 32) -> int:
     return math.ceil(codes * bits / word_bits)
-
-
-def read_scales(tensors: Tensors, name: str) -> Tensor:
-    return tensors.read(name).to(torch.float32, copy=True)
 
 
 def in_stored_groups(weight: IntegerWeight, tensors: Tensors, index_name: str) -> IntegerWeight:

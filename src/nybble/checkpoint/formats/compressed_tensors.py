@@ -12,7 +12,6 @@ from nybble.checkpoint.formats.base import (
     Scheme,
     group_count,
     in_stored_groups,
-    read_scales,
     unsupported,
     word_count,
 )
@@ -97,7 +96,7 @@ class CompressedTensors(IntegerFormat):
         weight = IntegerWeight(
             bits=spec.bits,
             codes=unpack_rows(tensors.read(f"{module}.weight_packed").T, spec.bits, spec.inputs),
-            scales=read_scales(tensors, f"{module}.weight_scale").T.contiguous(),
+            scales=tensors.read_floats(f"{module}.weight_scale").T.contiguous(),
             zeros=_read_zeros(tensors, f"{module}.weight_zero_point", spec),
             group_size=spec.group_size,
         )

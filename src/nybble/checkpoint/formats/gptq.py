@@ -11,7 +11,6 @@ from nybble.checkpoint.formats.base import (
     Scheme,
     group_count,
     in_stored_groups,
-    read_scales,
     unsupported,
     word_count,
 )
@@ -92,7 +91,7 @@ class Gptq(IntegerFormat):
         weight = IntegerWeight(
             bits=spec.bits,
             codes=unpack_rows(tensors.read(f"{module}.qweight"), spec.bits, spec.inputs),
-            scales=read_scales(tensors, f"{module}.scales"),
+            scales=tensors.read_floats(f"{module}.scales"),
             zeros=self._read_zeros(tensors, f"{module}.qzeros", spec),
             group_size=spec.group_size,
         )

@@ -1,0 +1,33 @@
+"""Images and video as the engine sees them."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+MediaKind = Literal["image", "video"]
+Rgb = tuple[float, float, float]
+
+
+class Picture(Struct, frozen=True, kw_only=True):
+    """What a vision tower encodes alone: an image, one tile of an image, or neighbouring frames of a video."""
+
+    key: bytes  # A hash of all that its features depend on: the four fields below.
+    shape: tuple[int, int, int]  # Frames, height and width.
+    pixels: bytes  # RGB, a byte a channel.
+    mean: Rgb  # The tower sees (pixels - mean) / deviation.
+    deviation: Rgb
+
+    start: int  # Its features stand in for the prompt's tokens from here up to `stop`.
+    stop: int
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+
+def overlapping(pictures: Sequence[Picture], start: int, stop: int) -> Sequence[Picture]:
+    """Those of a prompt's pictures that have a token in [start, stop)."""
+    first = bisect_right(pictures, start, key=lambda picture: picture.stop)
+    return pictures[first : bisect_left(pictures, stop, first, key=lambda picture: picture.start)]

@@ -1,0 +1,81 @@
+"""How images and video are sized and normalized. Fields are spelled as in transformers' processors."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+
+from nybble.core.pictures import Rgb
+
+Pixels = Annotated[int, Meta(ge=1, le=2**40)]
+Frames = Annotated[int, Meta(ge=1, le=2**16)]
+Level = Annotated[float, Meta(ge=-1e6, le=1e6)]
+Spread = Annotated[float, Meta(ge=1e-6, le=1e6)]
+
+LANCZOS, BICUBIC = 1, 3  # Pillow's numbers for its filters.
+
+
+class Processing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag=True):
+    size_keys: ClassVar[Mapping[str, str]]  # The field that each key of a processor's `size` means.
+
+    do_resize: bool = True
+    resample: Annotated[int, Meta(ge=0, le=5)] = BICUBIC
+    do_rescale: bool = True
+    rescale_factor: Spread = 1 / 255
+    do_normalize: bool = True
+    image_mean: tuple[Level, Level, Level] = (0.5, 0.5, 0.5)
+    image_std: tuple[Spread, Spread, Spread] = (0.5, 0.5, 0.5)
+
+    def normalization(self) -> tuple[Rgb, Rgb]:
+        """The mean and the deviation, in the units of a byte."""
+        unit = self.rescale_factor if self.do_rescale else 1
+
+        def in_bytes(levels: Rgb) -> Rgb:
+            return levels[0] / unit, levels[1] / unit, levels[2] / unit
+
+        mean, deviation = (self.image_mean, self.image_std) if self.do_normalize else ((0, 0, 0), (1, 1, 1))
+        return in_bytes(mean), in_bytes(deviation)
+
+    def patched(self, options: Mapping[str, Any], *, from_file: bool = False) -> Self:
+        """Raises ValueError. A file holds much that is of no concern here, but each of a user's options must count."""
+        given = {name: value for name, value in options.items() if value is not None}
+        size = given.pop("size", {})
+        if not isinstance(size, dict):
+            raise ValueError(f"`size` must be an object with {' or '.join(self.size_keys)}")
+        size = {self.size_keys.get(key, f"size.{key}"): value for key, value in size.items() if value is not None}
+        fields, given = asdict(self), size | given
+        if not from_file and (unknown := given.keys() - fields.keys()):
+            raise ValueError(f"this model has no option {min(unknown)!r:.100}, only: size, {', '.join(fields)}")
+        return msgspec.convert({name: given.get(name, value) for name, value in fields.items()}, type(self))
+
+
+class AreaProcessing(Processing, frozen=True, kw_only=True):
+    """Keeps an image's proportions, and brings its area within bounds."""
+
+    size_keys = {
+        "shortest_edge": "min_pixels",  # Despite their names, these are areas.
+        "longest_edge": "max_pixels",
+        "min_pixels": "min_pixels",
+        "max_pixels": "max_pixels",
+    }
+
+    min_pixels: Pixels
+    max_pixels: Pixels
+    fps: Annotated[float, Meta(ge=1e-3, le=1e3)] = 2
+    min_frames: Frames = 4
+    max_frames: Frames = 768
+    num_frames: Frames | None = None
+
+
+class TileProcessing(Processing, frozen=True, kw_only=True):
+    """Scales an image to a given longest edge, and cuts it into squares."""
+
+    size_keys = {"longest_edge": "longest_edge"}
+
+    longest_edge: Pixels
+    do_image_splitting: bool = True
+
+
+AnyProcessing = AreaProcessing | TileProcessing

@@ -1,0 +1,83 @@
+"""A prompt in any of its forms, and the tokens and pictures that it comes to."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from dataclasses import field as dataclass_field
+from typing import Any
+
+from nybble.core.errors import RequestError
+from nybble.core.plan import Plan
+from nybble.core.settings import Settings
+from nybble.frontend.assets import Assets
+from nybble.frontend.chat import Conversation
+from nybble.frontend.media.attachment import Attachment, Interleaved, interleave
+from nybble.frontend.media.expansion import Expander, Tokenized
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | list[int] | Interleaved
+    add_special_tokens: bool = True
+    field: str = "prompt"  # What errors call it.
+    processor_options: Mapping[str, Any] = dataclass_field(default_factory=dict)
+
+
+class Prompts:
+    def __init__(self, assets: Assets, settings: Settings, plan: Plan) -> None:
+        self._tokenizer, self._template = assets.tokenizer, assets.template
+        self._expander = None
+        self._why_only_text = "this model takes only text"
+        if plan.vision and assets.tokenizer.exists:
+            self._expander = Expander(plan.vision, plan.limits, settings, assets.tokenizer, assets.loader)
+        elif not settings.media_limit("image"):
+            self._why_only_text = "this server takes only text (--language-model-only or --limit-mm-per-prompt)"
+        self._placeholders = self._expander.placeholders if self._expander else {}
+        # The template writes these for its placeholders. Nobody can type them, so slots come from structure alone.
+        self._marks = {kind: f"<{kind}-{secrets.token_hex()}>" for kind in self._placeholders}
+
+    def of_conversation(
+        self, conversation: Conversation, template: str | None = None, *, trusted: bool = False
+    ) -> Prompt:
+        attachments = self._accepted(conversation.attachments(trusted=trusted))
+        marks = {self._placeholders[kind]: mark for kind, mark in self._marks.items()}
+        text = self._template.render(conversation, template, marks)
+        content: str | Interleaved | None = text
+        if attachments or any(spelling in text for pair in marks.items() for spelling in pair):
+            content = interleave(text, self._marks, attachments)
+        if content is None:
+            raise RequestError(
+                "The chat template does not show each image and video once. Put them in a user's message, "
+                "or start with a --chat-template that shows them.",
+                "messages",
+            )
+        return Prompt(content, conversation.add_special_tokens, "messages", conversation.mm_processor_kwargs)
+
+    def with_placeholders(
+        self, content: str | list[int], attachments: Sequence[Attachment], options: Mapping[str, Any]
+    ) -> Prompt:
+        """For a program that writes the model's placeholders itself."""
+        if not self._accepted(attachments):
+            return Prompt(content)
+        text = content if isinstance(content, str) else self._tokenizer.decode(content)
+        if (interleaved := interleave(text, self._placeholders, attachments)) is None:
+            wanted = " and ".join(f"one {text} for each {kind}" for kind, text in self._placeholders.items())
+            raise RequestError(f"`prompt` must have {wanted} in `multi_modal_data`.", "prompt")
+        return Prompt(interleaved, isinstance(content, str), processor_options=options)
+
+    def tokenize(self, prompt: Prompt) -> Tokenized:
+        content, field = prompt.content, prompt.field
+        if isinstance(content, list):
+            return Tokenized(content, None)
+        if isinstance(content, str):
+            token_ids = self._tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens, field=field)
+            return Tokenized(token_ids, content)
+        assert self._expander, "only a model with a tower has interleaved prompts"
+        return self._expander.expand(content, prompt.processor_options, prompt.add_special_tokens, field)
+
+    def _accepted(self, attachments: Sequence[Attachment]) -> Sequence[Attachment]:
+        if self._expander:
+            self._expander.check_counts(attachments)
+        elif attachments:
+            raise attachments[0].error(f"is not text, and {self._why_only_text}. Leave it out.")
+        return attachments

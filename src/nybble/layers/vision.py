@@ -1,0 +1,71 @@
+"""The parts of a vision tower. Families name them differently, so each takes its names as arguments."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from nybble.core.plan import VisionSpec
+from nybble.layers.base import Layer
+from nybble.layers.linear import ColumnLinear, RowLinear
+from nybble.layers.mlp import Mlp
+from nybble.layers.norm import LayerNorm, RmsNorm
+
+
+class Tower(Layer, ABC):
+    """Encodes one picture at a time, so a picture's features never depend on what else is being served."""
+
+    def __init__(self, spec: VisionSpec, *, patches_per_token: int, depth: int = 1) -> None:
+        super().__init__()
+        self.spec, self.patches_per_token, self.depth = spec, patches_per_token, depth
+
+    @abstractmethod
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Takes [frames, height, width, channels], normalized. Returns [tokens, depth, the decoder's hidden size].
+
+        The first of a token's vectors is its embedding. Any others join the stream after the decoder's first blocks.
+        """
+
+
+class SegmentAttention(Layer):
+    """Attention with no mask, within each run of patches: the whole picture, or one window of it."""
+
+    def __init__(self, width: int, heads: int, *, inputs: tuple[str, ...], output: str) -> None:
+        """`inputs` names the projections of queries, keys and values: three, or one for all."""
+        super().__init__()
+        self.head_size = width // heads
+        self.project_in = ColumnLinear(width, dict.fromkeys(inputs, 3 * width // len(inputs)), bias=True)
+        self.project_out = RowLinear(output, width, width, bias=True)
+
+    def forward(self, x: Tensor, rotation: Tensor | None, lengths: Tensor) -> Tensor:
+        queries, keys, values = (part for y in self.project_in.forward(x) for part in y.split(x.shape[1], 1))
+        attended = self.backend.segment_attention(queries, keys, values, rotation, lengths, self.head_size)
+        return self.project_out.forward(attended)
+
+
+class TowerBlock(Layer):
+    def __init__(self, **parts: nn.Module) -> None:
+        """Takes a norm, attention, another norm and an MLP, in that order."""
+        super().__init__()
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+    def forward(self, x: Tensor, rotation: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:
+        first_norm, attention, second_norm, mlp = self.children()
+        lengths = torch.tensor([len(x)], dtype=torch.int32) if lengths is None else lengths
+        x = self.backend.add(x, attention(first_norm(x), rotation, lengths))
+        return self.backend.add(x, mlp(second_norm(x)))
+
+
+class Merger(Mlp):
+    """Turns each square of patches into one vector for the decoder."""
+
+    def __init__(self, names: tuple[str, str, str], norm: LayerNorm | RmsNorm, width: int, outputs: int) -> None:
+        """`names` are the norm's and the two projections'. The norm's size is one patch's, or the whole square's."""
+        super().__init__(names[1:], width, width, outputs, "gelu")
+        self.add_module(names[0], norm)
+        self.norm_name, self.norm_size, self.width = names[0], norm.size, width
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalized = self.get_submodule(self.norm_name)(x.view(-1, self.norm_size))
+        return super().forward(normalized.view(-1, self.width))

@@ -1,0 +1,102 @@
+"""What Qwen's vision models share: patches two frames deep, and rotary positions along several axes (M-RoPE)."""
+
+from typing import Annotated, Literal, Protocol
+
+import msgspec
+from msgspec import Meta, Struct
+from torch import Tensor, nn
+
+from nybble.core.plan import VisionSpec
+from nybble.core.processing import AreaProcessing
+from nybble.layers.base import Layer
+from nybble.layers.norm import LayerNorm, RmsNorm
+from nybble.layers.patches import Grid, PatchEmbedding
+from nybble.layers.rotary import PlainRope, Rotary
+from nybble.layers.vision import SegmentAttention, Tower, TowerBlock
+from nybble.models.config import DecoderConfig, Depth, Size
+
+IMAGE_TOKEN, VIDEO_TOKEN = 151655, 151656
+NORM_EPSILON = 1e-6
+# As published, and as transformers has named them in memory since.
+STORED_PREFIXES = {"model.": ("model.language_model.", "model."), "visual.": ("model.visual.", "visual.")}
+
+Pairs = Annotated[int, Meta(ge=0, lt=2**16)]
+
+
+class QwenTowerConfig(Struct, frozen=True, kw_only=True):
+    hidden_size: Size = 3584
+    depth: Depth = 32
+    num_heads: Size = 16
+    patch_size: Size = 14
+    spatial_merge_size: Size = 2
+    temporal_patch_size: Size = 2
+
+    def __post_init__(self) -> None:
+        if self.width % (4 * self.num_heads):
+            raise ValueError(f"a width of {self.width} is not {self.num_heads} heads of a size that 4 divides")
+
+    @property
+    def width(self) -> int:
+        return self.hidden_size
+
+    @property
+    def merged_width(self) -> int:
+        return self.width * self.spatial_merge_size**2
+
+
+class Placeholders(Protocol):
+    @property
+    def image_token_id(self) -> int: ...
+
+    @property
+    def video_token_id(self) -> int: ...
+
+
+def sections(config: DecoderConfig, *, default: tuple[int, int, int]) -> tuple[int, int, int]:
+    """How many pairs of a head's dimensions turn with time, with the row and with the column."""
+    given = config.rope_settings().get("mrope_section", default)
+    counts: tuple[int, int, int] = msgspec.convert(given, tuple[Pairs, Pairs, Pairs])
+    if sum(counts) != (pairs := config.attention_shape().cache.head_size // 2):
+        raise ValueError(f"mrope_section {list(counts)} does not add up to {pairs}, half of the head size")
+    return counts
+
+
+class QwenTower(Tower):
+    def __init__(
+        self,
+        family: Literal["qwen2_vl", "qwen2_5_vl", "qwen3_vl"],
+        model: Placeholders,
+        config: QwenTowerConfig,
+        processing: AreaProcessing,
+        *,
+        patch_bias: bool = False,
+        depth: int = 1,
+        positions_per_second: float = 0,
+    ) -> None:
+        side, merge, frames = config.patch_size, config.spatial_merge_size, config.temporal_patch_size
+        spec = VisionSpec(
+            family=family,
+            placeholders={"image": model.image_token_id, "video": model.video_token_id},
+            processing={"image": processing, "video": processing},
+            token_side=side * merge,
+            token_frames=frames,
+            positions_per_second=positions_per_second,
+        )
+        super().__init__(spec, patches_per_token=merge**2, depth=depth)
+        embedding = PatchEmbedding(config.width, side=side, merge=merge, frames=frames, bias=patch_bias)
+        self.patch_embed = nn.ModuleDict({"proj": embedding})
+        # Half of a head turns with the patch's row, and half with its column.
+        frequencies = PlainRope(rope_theta=10000).frequencies(config.width // config.num_heads // 2)
+        self.rotary = Rotary(frequencies.repeat(2), [0] * len(frequencies) + [1] * len(frequencies))
+
+    def embed(self, pixels: Tensor) -> tuple[Tensor, Tensor, Grid]:
+        """Each patch's vector and rotation, and the picture's grid."""
+        x, grid = self.patch_embed["proj"](pixels)
+        return x, self.rotary(grid.coordinates()), grid
+
+
+def tower_block(config: QwenTowerConfig, norm: type[LayerNorm | RmsNorm], mlp: Layer) -> TowerBlock:
+    attention = SegmentAttention(config.width, config.num_heads, inputs=("qkv",), output="proj")
+    return TowerBlock(
+        norm1=norm(config.width, NORM_EPSILON), attn=attention, norm2=norm(config.width, NORM_EPSILON), mlp=mlp
+    )

@@ -1,0 +1,132 @@
+"""How large a picture may be, and what the vision tower needs beside the decoder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from nybble.checkpoint.config import read_processor_config
+from nybble.core.errors import StartupError
+from nybble.core.plan import Limits, VisionSpec, float_bytes, size_text
+from nybble.core.processing import AreaProcessing
+from nybble.core.settings import MediaLimit, Settings
+from nybble.layers.base import Layer, find_layers
+from nybble.layers.vision import Tower, TowerBlock
+from nybble.models.decoder import LanguageModel
+
+# A tower's attention grows with the square of the area, and at this size already outweighs the rest of it.
+USUAL_PICTURE_TOKENS = 4096
+_SMALLEST_PICTURE_TOKENS = 16
+_STEP_PATCHES = 1024  # Small pictures share a step up to about the cost of one middling one.
+_SMALLEST_DEFAULT_CACHE = 32 * 2**20
+_MEMORY_SHARE = 0.25  # Of what the weights and a step leave.
+_MEDIA_SETTINGS = (
+    "language_model_only",
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+    "mm_encoder_cache_bytes",
+    "allowed_local_media_path",
+    "allowed_media_domains",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """A tower with its limits settled."""
+
+    spec: VisionSpec
+    picture_tokens: int
+    step_tokens: int
+    cache_tokens: int
+    size: int  # In bytes: encoding the largest picture, and the cache.
+    notes: list[str]
+
+    def limit(self, limits: Limits) -> Limits:
+        picture_tokens = self.spec.tile_tokens or min(self.picture_tokens, limits.attachment_tokens)
+        return replace(
+            limits,
+            picture_tokens=picture_tokens,
+            encoder_step_tokens=self.step_tokens,
+            encoder_cache_tokens=self.cache_tokens,
+        )
+
+
+def feature_bytes(tower: Tower, hidden_size: int) -> int:
+    """For one token."""
+    return tower.depth * hidden_size * float_bytes("float32")
+
+
+def plan_encoder(settings: Settings, tower: Tower, hidden_size: int, folder: Path, context: int, room: int) -> Encoder:
+    """`room` is the memory that the weights and a step leave, and `context` the longest that may be planned."""
+    spec, notes = _with_processing(tower.spec, settings, folder)
+    kept, working = feature_bytes(tower, hidden_size), _working_bytes(tower)
+    asked = _asked_tokens(spec, settings)
+    wanted = spec.tile_tokens or min(max(asked, USUAL_PICTURE_TOKENS), context // 2)
+    affordable = int(room * _MEMORY_SHARE) // (working + 2 * kept)
+    tokens = min(wanted, max(affordable, spec.tile_tokens or _SMALLEST_PICTURE_TOKENS, asked))
+    cache_bytes = settings.mm_encoder_cache_bytes or max(2 * tokens * kept, _SMALLEST_DEFAULT_CACHE)
+    if cache_bytes < tokens * kept:
+        raise StartupError(
+            f"--mm-encoder-cache-bytes must hold the largest picture: {tokens:,} tokens, or {tokens * kept:,} bytes. "
+            "Raise it, or leave it out."
+        )
+    if tokens < wanted:
+        notes.append(
+            f"Pictures are cut to {tokens:,} tokens: {wanted:,} would need {size_text(wanted * working)} to encode. "
+            "For more, free some memory, or set max_pixels in --mm-processor-kwargs."
+        )
+    return Encoder(
+        spec=spec,
+        picture_tokens=tokens,
+        step_tokens=_STEP_PATCHES // tower.patches_per_token,
+        cache_tokens=cache_bytes // kept,
+        size=tokens * working + cache_bytes,
+        notes=notes,
+    )
+
+
+def idle_flags(settings: Settings, model: LanguageModel) -> list[str]:
+    """A note on each media flag that does nothing here."""
+    notes = []
+    in_use = ("language_model_only", "limit_mm_per_prompt") if hasattr(model.config, "vision_config") else ()
+    idle = [] if model.visual else [name for name in _MEDIA_SETTINGS if getattr(settings, name) and name not in in_use]
+    if idle:
+        flags = ", ".join("--" + name.replace("_", "-") for name in idle)
+        notes.append(f"No images or video are served, so these have no effect: {flags}.")
+    limits = settings.limit_mm_per_prompt.values()
+    if any(isinstance(limit, MediaLimit) and limit != MediaLimit(limit.count) for limit in limits):
+        notes.append("In --limit-mm-per-prompt, only counts have an effect. --mm-processor-kwargs sets sizes.")
+    return notes
+
+
+def _with_processing(spec: VisionSpec, settings: Settings, folder: Path) -> tuple[VisionSpec, list[str]]:
+    """The user's options override the processor's files, which override the family's defaults."""
+    files = {kind: read_processor_config(folder, kind) for kind in spec.processing}
+    try:
+        stored = {kind: spec.processing[kind].patched(file or {}, from_file=True) for kind, file in files.items()}
+    except ValueError as error:
+        raise StartupError(
+            f"The processor's config in {folder} is not usable: {error}. Restore the published one."
+        ) from None
+    try:
+        processing = {kind: each.patched(settings.mm_processor_kwargs) for kind, each in stored.items()}
+    except ValueError as error:
+        raise StartupError(f"Invalid --mm-processor-kwargs: {error}.") from None
+    notes = ["There is no preprocessor_config.json, so images get the family's usual sizes and normalization."]
+    return replace(spec, processing=processing), notes if files["image"] is None else []
+
+
+def _asked_tokens(spec: VisionSpec, settings: Settings) -> int:
+    """The picture size that the user has fixed, or 0."""
+    images = spec.processing["image"]
+    if not isinstance(images, AreaProcessing):
+        return 0
+    return replace(images, max_pixels=1).patched(settings.mm_processor_kwargs).max_pixels // spec.token_side**2
+
+
+def _working_bytes(tower: Tower) -> int:
+    """For one token: a block's inputs and outputs for each of its patches, and its pixels, before and after cutting."""
+    path, block = next(find_layers(tower, TowerBlock))
+    matrices = [matrix for _, layer in find_layers(block, Layer) for matrix in layer.matrices(path)]
+    floats = tower.patches_per_token * sum(matrix.inputs + matrix.outputs for matrix in matrices)
+    return (floats + 2 * 3 * tower.spec.token_frames * tower.spec.token_side**2) * float_bytes("float32")

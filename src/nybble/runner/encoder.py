@@ -1,0 +1,37 @@
+"""Encodes pictures, and keeps their features until the scheduler evicts them."""
+
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nybble.core.pictures import Picture
+from nybble.core.step import Step
+from nybble.layers.vision import Tower
+
+logger = logging.getLogger(__name__)
+
+
+class Encoder:
+    def __init__(self, tower: Tower) -> None:
+        self._tower = tower
+        self.features: dict[bytes, Tensor] = {}  # A picture whose encoding failed has none.
+
+    def run(self, step: Step) -> None:
+        for key in step.evicted:
+            self.features.pop(key, None)
+        for picture in step.encoded:
+            try:
+                self.features[picture.key] = self._encode(picture)
+            except Exception:  # Most likely for lack of memory. It ends the requests that show this picture.
+                logger.exception("Encoding a picture failed")
+
+    def _encode(self, picture: Picture) -> Tensor:
+        pixels = np.frombuffer(picture.pixels, np.uint8).reshape(*picture.shape, 3).astype(np.float32)
+        pixels -= np.array(picture.mean, np.float32)
+        pixels /= np.array(picture.deviation, np.float32)
+        features = self._tower.forward(torch.from_numpy(pixels))
+        if len(features) != picture.tokens:
+            raise ValueError(f"a picture of shape {picture.shape} has {len(features)} tokens, not {picture.tokens}")
+        return features
