@@ -8,7 +8,7 @@ MODEL ?= $(DEFAULT_MODEL)
 # Four bits hurt so small a model. Any other model runs as it is stored.
 MODEL_FLAGS := $(if $(filter $(DEFAULT_MODEL),$(MODEL)),--quantization int8)
 
-.PHONY: install serve lint test test-slow clean
+.PHONY: install serve lint test test-slow soak clean
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -q -m slow -rP
+
+soak: install
+	$(BIN)/pytest -q -m soak -rP
 
 clean:
 	rm -rf .venv

@@ -38,18 +38,20 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.is_refused("/v1/completions"):
+        if self.is_refused("/v1/chat/completions" if "messages" in body else "/v1/completions"):
             return
         self.server.log.append((self.server.url, body))
         self.server.on_request(body)
         if body["model"] not in MODELS:
             self.reply(404, json.dumps({"error": {"message": f"The model `{body['model']}` does not exist."}}))
+        elif "messages" in body:
+            self.stream(77, body["max_tokens"], {"delta": {"content": "A word"}})
         elif len(body["prompt"]) + body["max_tokens"] > self.server.context:
             self.reply(400, json.dumps({"object": "error", "message": f"The context is {self.server.context} tokens"}))
         elif self.server.flaw == "no stream":
             self.reply(200, json.dumps({"choices": [{"text": "all at once"}]}))
         else:
-            self.stream(len(body["prompt"]), body["max_tokens"])
+            self.stream(len(body["prompt"]), body["max_tokens"], {"text": "two tokens"})
 
     def is_refused(self, path):
         if self.path != path:
@@ -66,13 +68,13 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(text.encode())
 
-    def stream(self, prompt_tokens, tokens):
+    def stream(self, prompt_tokens, tokens, choice):
         flaw = self.server.flaw
         usage = {
             "prompt_tokens": prompt_tokens - (flaw == "truncates"),
             "completion_tokens": tokens - (flaw == "stops early"),
         }
-        events = [{"choices": [{"text": "two tokens"}]} for _ in range(0, tokens, 2)]
+        events = [{"choices": [choice]} for _ in range(0, tokens, 2)]
         if flaw == "error event":
             events.append({"error": {"message": "out of memory"}})
         elif flaw != "no usage":

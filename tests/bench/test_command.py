@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import socket
 import subprocess
@@ -7,6 +9,7 @@ from argparse import ArgumentParser
 from collections import Counter
 
 import pytest
+from PIL import Image
 
 from nybble.bench import command
 from nybble.core.errors import NybbleError
@@ -37,6 +40,16 @@ def test_the_default_run_warms_up_and_sends_fresh_prompts(capsys):
     table = capsys.readouterr().out
     assert [line.split()[0] for line in table.strip().splitlines()[-3:]] == ["decode", "prefill", "crowd"]
     assert "ratio" not in table
+
+
+def test_each_picture_is_new_and_its_tokens_are_the_servers_count(capsys):
+    with serving() as server:
+        bench(server.url, "--workload", "picture", "--json")
+
+    urls = {body["messages"][0]["content"][0]["image_url"]["url"] for _, body in server.log[1:]}
+    assert [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).size for url in urls] == [(512, 512)] * 3
+    [result] = json.loads(capsys.readouterr().out)
+    assert (result["input_len"], list(result["figures"])) == (77, ["picture"])
 
 
 def test_json_holds_named_and_custom_workloads(capsys):

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from nybble.checkpoint.tensors import Tensors
-from tests.support.checkpoints import FAMILIES, RECIPES, WEIGHT_FORMATS
+from tests.support.checkpoints import RECIPES, WEIGHT_FORMATS
 from tests.support.packers import Recipe
 
 UP = "model.layers.0.mlp.up_proj"
@@ -27,7 +27,7 @@ def test_every_format_is_read_exactly(tiny, weight_format):
     assert checkpoint.has("lm_head")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_every_family_is_read_from_shards_that_divide_its_modules(tiny, family):
     model = tiny("gptq-actorder", family)
     model.shard()

@@ -1,25 +1,40 @@
 """A stand-in for the runner that really keeps a paged cache, and the answers that it should lead to."""
 
+import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
 from nybble.core.messages import Fault, Request, Sampling, TokenLogprobs
+from nybble.core.pictures import Picture
 from nybble.core.plan import Limits
 from nybble.core.step import ChunkResult
 from nybble.engine.core import Engine
 
 VOCABULARY = 12
+PICTURE = 1000
 
 
 def make_limits(**changes):
     defaults = {"context_length": 256, "block_size": 4, "cache_blocks": 256, "step_tokens": 64, "max_sequences": 8}
-    return Limits(**defaults | changes)
+    return Limits(**defaults | {"encoder_step_tokens": 8, "encoder_cache_tokens": 32} | changes)
+
+
+def find_pictures(prompt):
+    """Each run of one id from PICTURE on is a picture, with that id as its content."""
+    start = 0
+    for content, run in itertools.groupby(prompt):
+        stop = start + len(list(run))
+        if content >= PICTURE:
+            unused = {"shape": (0, 0, 0), "pixels": b"", "mean": (0, 0, 0), "deviation": (1, 1, 1)}
+            yield Picture(key=bytes([content - PICTURE, stop - start]), start=start, stop=stop, **unused)
+        start = stop
 
 
 def make_request(request_id, prompt, max_tokens=4, *, output=(), priority=0, cache_salt="", **sampling):
     return Request(
         id=request_id,
-        prompt=list(prompt),
+        prompt=[min(token, PICTURE) for token in prompt],
+        pictures=list(find_pictures(prompt)),
         sampling=Sampling(max_tokens=max_tokens, **sampling),
         output=list(output),
         priority=priority,
@@ -29,7 +44,12 @@ def make_request(request_id, prompt, max_tokens=4, *, output=(), priority=0, cac
 
 def digest(request, context, token):
     """What the model caches for `token`. It depends on the salt, so that sharing across salts changes an answer."""
-    return hash((tuple(request.cache_salt.encode()), tuple(context), token))
+    features = [(*each.key, len(context) - each.start) for each in shown(request, len(context), len(context) + 1)]
+    return hash((tuple(request.cache_salt.encode()), tuple(context), token, *features))
+
+
+def shown(request, start, stop):
+    return [picture for picture in request.pictures if picture.start < stop and picture.stop > start]
 
 
 def choose(request, context):
@@ -81,10 +101,11 @@ class SimulatedRunner:
         self.requests = {}
         self._tokens = {}
         self._slots = {}
+        self._features = {}
 
     def submit(self, step):
         assert len(self.queue) < self.depth
-        assert step.chunks or step.released
+        assert step.chunks or step.released or step.admitted
         assert sum(len(chunk.token_ids) for chunk in step.chunks) <= self.limits.step_tokens
         assert len({chunk.request_id for chunk in step.chunks}) == len(step.chunks)
         self.queue.append(step)
@@ -101,6 +122,12 @@ class SimulatedRunner:
             self.requests[request.id] = request
             self._tokens[request.id] = request.prompt + request.output
         assert len(self.requests) <= self.limits.max_sequences
+        for key in step.evicted:
+            del self._features[key]
+        assert self._features.keys().isdisjoint(picture.key for picture in step.encoded)
+        self._features |= {picture.key: picture.tokens for picture in step.encoded}
+        assert sum(self._features.values()) <= self.limits.encoder_cache_tokens
+        assert len(step.encoded) < 2 or sum(each.tokens for each in step.encoded) <= self.limits.encoder_step_tokens
         return [self._compute(chunk) for chunk in step.chunks]
 
     def _check_writes_are_private(self, chunk):
@@ -122,7 +149,8 @@ class SimulatedRunner:
         stop = chunk.start + len(chunk.token_ids)
         assert chunk.token_ids and chunk.token_ids == tokens[chunk.start : stop]
         assert chunk.samples == (stop == len(tokens) and request.sampling.max_tokens > 0)
-        assert self.limits.chunked_prefill or stop == len(tokens)
+        assert self.limits.chunked_prefill or stop == len(tokens) or request.pictures
+        assert all(picture.key in self._features for picture in shown(request, chunk.start, stop))
         assert chunk.scored == (0, 0) or chunk.start <= chunk.scored[0] < chunk.scored[1] <= stop
 
         is_faulty = chunk.start <= self.faulty_positions.get(request.id, -1) < stop

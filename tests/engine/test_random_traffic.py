@@ -7,10 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from nybble.core.messages import Cancel
-from tests.engine.simulation import VOCABULARY, Simulation, answer_alone, make_request
+from tests.engine.simulation import PICTURE, VOCABULARY, Simulation, answer_alone, make_request
 
 CONTEXT = 96
-SEEDS = range(80)
+LARGEST_PICTURE = 9
+SEEDS = range(100)
 
 
 def random_simulation(rng, depth):
@@ -26,18 +27,22 @@ def random_simulation(rng, depth):
         chunked_prefill=chunked_prefill,
         prefix_caching=rng.random() < 0.8,
         by_priority=rng.random() < 0.5,
+        encoder_step_tokens=rng.choice([1, 12]),
+        encoder_cache_tokens=rng.choice([LARGEST_PICTURE, 20, 200]),
     )
 
 
 def random_tokens(rng, most):
-    return rng.choices(range(VOCABULARY), k=rng.randint(1, most))
+    """Sometimes with a picture, which is one of a few. Text follows, so that two never merge."""
+    picture = [PICTURE + rng.randrange(3)] * rng.choice([0, 0, 1, 4, LARGEST_PICTURE])
+    return picture + rng.choices(range(VOCABULARY), k=rng.randint(1, most))
 
 
 def random_request(rng, request_id, histories):
     """Prompts repeat, cut short and continue earlier conversations, so that there is much to share."""
     history = rng.choice(histories)
     prompt = rng.choice([history, history[: rng.randint(1, len(history))], random_tokens(rng, 6)])
-    prompt = (prompt + rng.choice([[], random_tokens(rng, 8)]))[:CONTEXT]
+    prompt = (prompt + rng.choice([[], [0, *random_tokens(rng, 8)]]))[:CONTEXT]
     room = CONTEXT - len(prompt)
     request = make_request(
         request_id,
@@ -78,6 +83,7 @@ def run_traffic(seed, depth):
     simulation.run()
 
     events = Counter(preemptions=simulation.load.preemptions, hits=simulation.load.prefix_hit_tokens)
+    events["evictions"] = sum(len(step.evicted) for step in simulation.runner.steps)
     for request in requests:
         answer, alone = simulation.answer(request.id), answer_alone(request)
         events[answer.finish or "cancelled"] += 1
@@ -99,5 +105,5 @@ def test_every_request_gets_the_answer_it_would_get_alone(depth):
         except Exception as error:
             error.add_note(f"Reproduce with run_traffic({seed}, {depth})")
             raise
-    for event in ("preemptions", "hits", "stop", "length", "error", "cancelled"):
+    for event in ("preemptions", "hits", "evictions", "stop", "length", "error", "cancelled"):
         assert events[event] >= 50, events

@@ -9,15 +9,26 @@ from nybble.core.errors import StartupError
 from nybble.layers.rotary import LinearRope, Llama3Rope, PlainRope
 from nybble.models.families import FAMILIES, build_model
 
+NO_USABLE_DEFAULT = {"idefics3": {"scale_factor": 7}, "smolvlm": {"scale_factor": 7}}
+
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
 def test_absent_keys_mean_what_they_do_in_transformers(family):
-    ours, theirs = family.config(), AutoConfig.for_model(family.model_type)
+    given = NO_USABLE_DEFAULT.get(family.model_type, {})
+    model, whole = (
+        build_model({"model_type": family.model_type} | given),
+        AutoConfig.for_model(family.model_type, **given),
+    )
+    ours, theirs = model.config, whole.get_text_config()
     derived = {"partial_rotary_factor", "num_key_value_heads", "head_dim", "sliding_window", "layer_types"}
     for name, value in msgspec.structs.asdict(ours).items():
-        assert name in derived or name.startswith("rope") or value == getattr(theirs, name), name
+        if name == "vision_config":
+            found = msgspec.to_builtins(value)
+            assert found == {key: msgspec.to_builtins(getattr(whole.vision_config, key)) for key in found}
+        elif name not in derived and not name.startswith("rope"):
+            assert value == getattr(whole if hasattr(whole, name) else theirs, name), name
     assert ours.rope().rope_theta == theirs.rope_parameters["rope_theta"]
-    shape = build_model({"model_type": family.model_type}).model.layers[-1].self_attn.shape
+    shape = model.model.layers[-1].self_attn.shape
     assert (shape.cache.heads, shape.cache.head_size) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 128))
     assert shape.window == getattr(theirs, "sliding_window", None)
 

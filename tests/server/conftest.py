@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support.checkpoints import SHARED_CONFIG, write_tiny
+from tests.support.checkpoints import write_tiny
+from tests.support.families import SHARED_CONFIG
 from tests.support.server import serving
 
 CONTEXT = 32768  # Long enough that a request for all of it never ends by itself during a test.

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tests.support.families import FAMILIES, SHARED_CONFIG
 from tests.support.packers import Recipe, quantization_config, quantize, stored_tensors
 from tests.support.tiny_tokenizer import END_OF_TEXT, TURN_END, write_tokenizer
 
@@ -35,39 +36,23 @@ RECIPES = {
 }
 WEIGHT_FORMATS = ("float", *RECIPES)
 
-FAMILIES = {
-    "llama": {"architectures": ["LlamaForCausalLM"]},
-    "mistral": {"architectures": ["MistralForCausalLM"], "sliding_window": None},
-    "qwen2": {"architectures": ["Qwen2ForCausalLM"]},
-    "qwen3": {"architectures": ["Qwen3ForCausalLM"], "head_dim": 64},
-}
-SHARED_CONFIG = {
-    "hidden_size": 128,
-    "intermediate_size": 320,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 384,
-    "max_position_embeddings": 2048,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-    "tie_word_embeddings": False,
-    "bos_token_id": END_OF_TEXT,
-    "eos_token_id": TURN_END,
-}
-
 
 def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, **config_overrides):
     """Writes a checkpoint, and returns the float32 model that holds exactly its dequantized weights."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"model_type": family, **FAMILIES[family], **SHARED_CONFIG, **config_overrides}
+    kind = FAMILIES[family]
+    config = {"model_type": family, "architectures": [kind.architecture]} | SHARED_CONFIG | kind.config
+    if kind.text_config:
+        config["text_config"] = {key: config.pop(key) for key in SHARED_CONFIG} | kind.text_config
+        config["tie_word_embeddings"] = False
+    config |= config_overrides
     if "dtype" not in config:
         config.setdefault("torch_dtype", "bfloat16")
     model = _random_model(config, seed)
     recipe = None if weight_format == "float" else RECIPES[weight_format]
     tensors = _store(model, recipe, getattr(torch, config.get("dtype") or config["torch_dtype"]))
+    tensors = {kind.published_name(name): tensor for name, tensor in tensors.items()}
 
     weights_name = "model.safetensors"
     if recipe and recipe.old and recipe.method == "awq":
@@ -80,24 +65,27 @@ def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, **confi
     save_file(tensors, folder / weights_name, metadata={"format": "pt"})
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {"eos_token_id": [TURN_END, END_OF_TEXT]})
-    write_tokenizer(folder, config["vocab_size"])
+    write_tokenizer(folder, model.config.get_text_config().vocab_size, kind.placeholders)
+    if kind.processor:
+        _write_json(folder / "preprocessor_config.json", kind.processor)
     return model
 
 
 def _random_model(config, seed):
     settings = {key: value for key, value in copy.deepcopy(config).items() if key not in ("dtype", "torch_dtype")}
+    auto = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
     with torch.random.fork_rng():
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
+        model = auto.from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.eval().requires_grad_(False).named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("norm.weight"):
+        if name.endswith("weight") and parameter.ndim == 1:
             parameter.copy_(1 + 0.2 * noise)
         elif name.endswith("bias"):
             parameter.copy_(0.2 * noise)
         else:
-            gain = 1 if ".layers." in name else 2.5  # The deviation of the logits.
-            parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+            gain = 2.5 if "embed_tokens" in name or "lm_head" in name else 1  # The deviation of the logits.
+            parameter.copy_(gain * noise / parameter[0].numel() ** 0.5)
     return model
 
 
@@ -106,7 +94,8 @@ def _store(model, recipe, dtype):
     tensors = {}
     for name, parameter in model.named_parameters():  # A tied head is not listed.
         module = name.removesuffix(".weight")
-        if not recipe or not (module.endswith("_proj") or (module == "lm_head" and recipe.head)):
+        is_in_decoder = module.endswith("_proj") and "vis" not in module
+        if not recipe or not (is_in_decoder or (module == "lm_head" and recipe.head)):
             tensors[name] = parameter.to(dtype, copy=True)
             parameter.copy_(tensors[name])
             continue

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from nybble.bench.figures import Stream
+from nybble.bench.prompts import Prompt
 from nybble.core.errors import NybbleError
 
 CONNECT_SECONDS = 10
@@ -24,9 +25,19 @@ class Models(Struct):
     data: list[Model]
 
 
+class Delta(Struct):
+    content: str | None = None
+
+
 class Choice(Struct):
     text: str | None = None
+    delta: Delta | None = None
     finish_reason: str | None = None
+
+    @property
+    def has_token(self) -> bool:
+        """Some servers open with a chunk that holds only the role, or close with one that holds only the reason."""
+        return bool(self.delta.content if self.delta else self.text or not self.finish_reason)
 
 
 class Usage(Struct):
@@ -56,10 +67,10 @@ class Server:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.model = model or self._first_model()
 
-    def complete(self, prompt: list[int], output_len: int) -> Stream:
+    def complete(self, prompt: Prompt, output_len: int) -> Stream:
         body = {
             "model": self.model,
-            "prompt": prompt,
+            **prompt.fields,
             "max_tokens": output_len,
             "ignore_eos": True,
             # Greedy text falls into loops, which would flatter a server that speculates.
@@ -70,11 +81,11 @@ class Server:
             "stream_options": {"include_usage": True},
         }
         sent = time.perf_counter()
-        with self._request("POST", "/v1/completions", body) as response:
+        with self._request("POST", prompt.route, body) as response:
             stream = read_stream(sent, ((time.perf_counter(), piece) for piece in response.iter_bytes()))
-            if stream.prompt_tokens < len(prompt) or stream.output_tokens != output_len:
+            if stream.prompt_tokens < prompt.tokens or stream.output_tokens != output_len:
                 raise NybbleError(
-                    f"asked for {len(prompt)} tokens in and {output_len} out, but the server counted "
+                    f"asked for {prompt.tokens} tokens in and {output_len} out, but the server counted "
                     f"{stream.prompt_tokens} and {stream.output_tokens}. "
                     "It must honour ignore_eos, and have context enough for both."
                 )
@@ -117,8 +128,7 @@ def read_stream(sent: float, pieces: Iterable[tuple[float, bytes]]) -> Stream:
         usage = event.usage or usage
         if event.choices:
             finished = now
-            # Some servers close with a chunk that holds only the reason. It is no token.
-            if event.choices[0].text or not event.choices[0].finish_reason:
+            if event.choices[0].has_token:
                 arrivals.append(now)
     if finished is None:
         raise NybbleError("the answer held no streamed completion.")

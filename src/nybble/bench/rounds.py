@@ -1,6 +1,5 @@
 """Runs a workload on several servers by turns, and sums up each one's rounds."""
 
-import random
 import sys
 from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
@@ -9,6 +8,7 @@ from msgspec import Struct
 
 from nybble.bench.client import Server
 from nybble.bench.figures import Stream, first_token_times, inter_token_times, percentiles_ms
+from nybble.bench.prompts import draw_prompt
 from nybble.bench.workloads import Workload
 
 
@@ -22,7 +22,7 @@ class Result(Struct, frozen=True, kw_only=True):
     """One workload on one server."""
 
     workload: str
-    input_len: int
+    input_len: int  # As the server counted it.
     output_len: int
     concurrency: int
     num_prompts: int
@@ -34,7 +34,7 @@ class Result(Struct, frozen=True, kw_only=True):
 
 
 def run_round(server: Server, workload: Workload, token_ids: range) -> list[Stream]:
-    prompts = [random.choices(token_ids, k=workload.input_len) for _ in range(workload.num_prompts)]
+    prompts = [draw_prompt(workload, token_ids) for _ in range(workload.num_prompts)]
     # Unlike ThreadPoolExecutor, this pool does not wait for the other streams after a failure or Ctrl-C.
     with ThreadPool(workload.concurrency) as pool:
         return list(pool.imap_unordered(lambda prompt: server.complete(prompt, workload.output_len), prompts))
@@ -63,7 +63,7 @@ def summarize(
     streams = [stream for one_round in rounds for stream in one_round]
     return Result(
         workload=workload.name,
-        input_len=workload.input_len,
+        input_len=streams[0].prompt_tokens,
         output_len=workload.output_len,
         concurrency=workload.concurrency,
         num_prompts=workload.num_prompts,

@@ -15,6 +15,7 @@ class Workload:
     output_len: int
     concurrency: int = 1
     num_prompts: int = 1
+    picture_side: int = 0  # If set, a prompt is a question about a square picture, not `input_len` tokens.
     figures: Mapping[str, Rate]
 
 
@@ -26,6 +27,7 @@ NAMED = (
     Workload(
         name="long", input_len=4096, output_len=64, figures={"long_prefill": prefill_rate, "long_decode": decode_rate}
     ),
+    Workload(name="picture", input_len=0, output_len=1, picture_side=512, figures={"picture": prefill_rate}),
 )
 
 

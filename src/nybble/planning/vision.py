@@ -61,7 +61,7 @@ def plan_encoder(settings: Settings, tower: Tower, hidden_size: int, folder: Pat
     spec, notes = _with_processing(tower.spec, settings, folder)
     kept, working = feature_bytes(tower, hidden_size), _working_bytes(tower)
     asked = _asked_tokens(spec, settings)
-    wanted = spec.tile_tokens or min(max(asked, USUAL_PICTURE_TOKENS), context // 2)
+    wanted = spec.tile_tokens or min(asked or USUAL_PICTURE_TOKENS, context // 2)
     affordable = int(room * _MEMORY_SHARE) // (working + 2 * kept)
     tokens = min(wanted, max(affordable, spec.tile_tokens or _SMALLEST_PICTURE_TOKENS, asked))
     cache_bytes = settings.mm_encoder_cache_bytes or max(2 * tokens * kept, _SMALLEST_DEFAULT_CACHE)
@@ -121,7 +121,9 @@ def _asked_tokens(spec: VisionSpec, settings: Settings) -> int:
     images = spec.processing["image"]
     if not isinstance(images, AreaProcessing):
         return 0
-    return replace(images, max_pixels=1).patched(settings.mm_processor_kwargs).max_pixels // spec.token_side**2
+    unset = replace(images, max_pixels=1)
+    pixels = unset.patched(settings.mm_processor_kwargs).max_pixels
+    return 0 if pixels == unset.max_pixels else max(1, pixels // spec.token_side**2)
 
 
 def _working_bytes(tower: Tower) -> int:

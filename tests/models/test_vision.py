@@ -1,0 +1,95 @@
+import io
+import json
+
+import av
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nybble import LLM, SamplingParams
+from tests.support.checkpoints import write_tiny
+from tests.support.families import QWEN_VISION, VISION
+from tests.support.media import video_file
+from tests.support.vision import VisionOracle, data_url, noise, user
+
+EVERYTHING = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=-1)
+IMAGES = [noise(170, 95), noise(60, 200, 1), noise(900, 700, 2)]
+REPLY = {"role": "assistant", "content": [{"type": "text", "text": "Hello."}]}
+TURNS = [user("What is", IMAGES[0], "and", IMAGES[1]), REPLY, user(IMAGES[2], "Please count")]
+
+
+def error(oracle, inputs, messages, **options):
+    """The largest in any logprob, over a prefill and some decoding."""
+    [result] = LLM(oracle.folder, max_logprobs=-1, **options).chat(messages, EVERYTHING)
+    assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
+    [output] = result.outputs
+    found = torch.tensor([[step[token].logprob for token in sorted(step)] for step in output.logprobs])
+    return (found - oracle.logprobs(inputs, output.token_ids[:-1])[-len(found) :]).abs().max()
+
+
+@pytest.mark.parametrize("weight_format", ["float", "awq"])
+@pytest.mark.parametrize("family", VISION)
+def test_images_over_several_turns(tmp_path, family, weight_format):
+    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family, weight_format))
+    inputs = oracle.inputs(TURNS, IMAGES)
+    assert error(oracle, inputs, TURNS, dtype="float32", kernels="reference") < 1e-3
+    assert error(oracle, inputs, TURNS, dtype="float32", max_num_batched_tokens=7) < 1e-3
+    assert error(oracle, inputs, TURNS) < 0.25
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize("family", VISION)
+def test_as_transformers_saves_it(tmp_path, family, original_format):
+    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
+    inputs = oracle.inputs(TURNS, IMAGES)
+    oracle.model.save_pretrained(tmp_path, save_original_format=original_format)
+    (tmp_path / "preprocessor_config.json").unlink()
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": oracle.images.to_dict()}))
+    assert error(oracle, inputs, TURNS, dtype="float32") < 1e-3
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_a_tower_is_rounded_to_8_bits_when_the_decoder_is_to_4(tmp_path, family):
+    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
+    inputs = oracle.inputs(TURNS, IMAGES)
+    assert 1e-3 < error(oracle, inputs, TURNS, quantization="int8") < 0.4
+    shares = LLM(tmp_path, quantization="int4")._engine.ready.plan.ranks[0].shares
+    assert {share.spec.element for name, share in shares.items() if name.startswith("visual.blocks")} == {"int8"}
+
+
+@pytest.mark.parametrize("family", QWEN_VISION)
+def test_listed_frames_beside_an_image(tmp_path, family):
+    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
+    side = 2 * oracle.images.patch_size
+    frames = [noise(3 * side, 2 * side, seed) for seed in range(6)]
+    video = {"type": "video", "video": list(map(data_url, frames)), "fps": 0.8}
+    messages = [user(video, "and", IMAGES[0], "What is")]
+    inputs = oracle.inputs(messages, IMAGES[:1], frames, [number / 0.8 for number in range(6)])
+    assert error(oracle, inputs, messages, dtype="float32", max_num_batched_tokens=7) < 1e-3
+
+
+@pytest.mark.parametrize("family", QWEN_VISION)
+def test_a_video_file_has_the_times_of_the_frames_that_were_sampled(tmp_path, family):
+    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
+    side = 2 * oracle.images.patch_size
+    content = video_file([noise(3 * side, 2 * side, seed) for seed in range(16)], rate=4)
+    with av.open(io.BytesIO(content)) as container:
+        decoded = [(frame.to_image(), frame.time) for frame in container.decode(video=0)]
+    frames, times = zip(*decoded[::3], strict=True)  # Four seconds at 1.5 a second, from the first to the last.
+    messages = [user({"type": "video_url", "video_url": {"url": data_url(content, "video/mp4")}}, "What is")]
+    inputs = oracle.inputs(messages, frames=list(frames), times=times)
+    assert error(oracle, inputs, messages, dtype="float32", mm_processor_kwargs={"fps": 1.5}) < 1e-3
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_text_is_the_same_with_the_tower_left_out(tmp_path, family):
+    model = write_tiny(tmp_path, family)
+    llm = LLM(tmp_path, dtype="float32", language_model_only=True)
+    assert not any(name.startswith("visual") for name in llm._engine.ready.plan.ranks[0].shares)
+    prompt = list(range(20, 60))
+    [result] = llm.generate(prompt, SamplingParams(prompt_logprobs=0, max_tokens=1))
+    found = [step[token].logprob for token, step in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
+    expected = model(torch.tensor([prompt])).logits[0].log_softmax(1)[range(39), prompt[1:]]
+    assert_close(torch.tensor(found), expected, rtol=0, atol=1e-3)
+    with pytest.raises(ValueError, match=r"content\[0\].*--language-model-only"):
+        llm.chat([user(IMAGES[0])])

@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from PIL import Image, ImageDraw, ImageFont
+from transformers import AutoModelForImageTextToText
+
+from tests.support.media import image_file
+from tests.support.server import serving
+from tests.support.vision import VisionOracle, user
+
+pytestmark = pytest.mark.slow
+FOUR_TILES = {"size": {"longest_edge": 1024}}
+
+
+@pytest.fixture(scope="module")
+def smolvlm():
+    files = ["*.json", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=files))
+
+
+def sign(word, size=(800, 600), background="white"):
+    image = Image.new("RGBA", size, background)
+    pen, (width, height) = ImageDraw.Draw(image), size
+    pen.ellipse((0.1 * width, 0.1 * height, 0.3 * width, 0.35 * height), "red")
+    pen.text((width / 2, 0.6 * height), word, "black", ImageFont.load_default(height // 5), anchor="mm")
+    return image
+
+
+def ask(server, message, **options):
+    with server.client() as client:
+        return client.chat.completions.create(model="smol", messages=[message], temperature=0, max_tokens=24, **options)
+
+
+def test_float32_gives_transformers_tokens_and_logprobs(smolvlm):
+    model = AutoModelForImageTextToText.from_pretrained(smolvlm, dtype=torch.float32).requires_grad_(False)
+    oracle, picture = VisionOracle(smolvlm, model), sign("HARBOUR").convert("RGB")
+    message = user(picture, "Describe this picture.")
+    extra = {"return_token_ids": True, "mm_processor_kwargs": FOUR_TILES}
+    with serving(smolvlm, "--dtype", "float32", "--served-model-name", "smol") as server:
+        reply = ask(server, message, logprobs=True, top_logprobs=5, extra_body=extra)
+    [choice], inputs = reply.choices, oracle.inputs([message], [picture], **FOUR_TILES)
+    assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
+    expected = oracle.logprobs(inputs, choice.token_ids[:-1])[-len(choice.token_ids) :].topk(5)
+    assert choice.token_ids == expected.indices[:, 0].tolist()
+    found = torch.tensor([[top.logprob for top in step.top_logprobs] for step in choice.logprobs.content])
+    print(f"Largest error in a logprob: {(found - expected.values).abs().max():.6f}")
+    torch.testing.assert_close(found, expected.values, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_it_reads_a_word_in_pictures_as_people_send_them(smolvlm, quantization):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = sign("GARDEN", (4032, 3024)).convert("RGB").transpose(Image.Transpose.ROTATE_90)
+    files = {
+        "garden": image_file(photo, "JPEG", exif=exif),
+        "window": image_file(sign("WINDOW", background=(0, 0, 0, 0))),  # Black on black, but for its transparency.
+        "market": image_file(sign("MARKET").convert("CMYK"), "JPEG"),
+    }
+    with serving(smolvlm, "--quantization", quantization, "--served-model-name", "smol") as server:
+        for word, file in files.items():
+            reply = ask(server, user(file, "What word is written in this picture?"))
+            print(reply.choices[0].message.content)
+            assert word in reply.choices[0].message.content.lower()

@@ -1,0 +1,197 @@
+import base64
+import struct
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+from PIL import Image
+
+from nybble import LLM, RequestError, SamplingParams
+from tests.support.checkpoints import write_tiny
+from tests.support.media import image_file, loopback_server, numbered_frames, reply, video_file
+from tests.support.server import serving
+from tests.support.tiny_tokenizer import IMAGE_PAD, VIDEO_PAD
+from tests.support.vision import VisionOracle, data_url, noise, user
+
+PICTURE = noise(140, 84)
+PNG = image_file(PICTURE)
+GREEDY = SamplingParams(temperature=0, max_tokens=3, logprobs=0)
+
+
+@pytest.fixture(scope="module")
+def oracle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
+    (folder / "photos").mkdir()
+    (folder / "photos" / "a picture.png").write_bytes(PNG)
+    return VisionOracle(folder, write_tiny(folder, "qwen2_5_vl", "awq"))
+
+
+@pytest.fixture(scope="module")
+def server(oracle):
+    flags = ["--dtype", "float32", "--served-model-name", "tiny", "--limit-mm-per-prompt", "image=3,video=1"]
+    allowed = ["--allowed-local-media-path", oracle.folder / "photos", "--allowed-media-domains", "127.0.0.1"]
+    with serving(oracle.folder, *flags, *allowed) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+def ask(client, *messages, **options):
+    return client.chat.completions.create(
+        model="tiny", messages=list(messages), temperature=0, max_tokens=3, logprobs=True, **options
+    )
+
+
+def scores(reply):
+    return [step.logprob for step in reply.choices[0].logprobs.content]
+
+
+def at(url, kind="image", **more):
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url, **more}}
+
+
+def declaring(width, height):
+    """A PNG whose header promises more than it holds."""
+    header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
+    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+def test_the_answer_and_the_counts_are_transformers(server, client, oracle):
+    message = user("What is", PICTURE, "and", other := noise(300, 500))
+    inputs = oracle.inputs([message], [PICTURE, other])
+    answer = ask(client, message)
+    assert scores(answer)[0] == pytest.approx(float(oracle.logprobs(inputs)[-1].max()), abs=1e-3)
+    tokenized = server.post("/tokenize", {"messages": [message]}).json()
+    assert tokenized["tokens"] == inputs["input_ids"][0].tolist()
+    assert answer.usage.prompt_tokens == tokenized["count"]
+
+
+def test_every_way_to_send_a_picture_gives_the_same_answer(client, oracle):
+    expected, path = scores(ask(client, user(PICTURE))), oracle.folder / "photos" / "a picture.png"
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    sideways = image_file(PICTURE.transpose(Image.Transpose.ROTATE_90), "WEBP", lossless=True, exif=exif)
+    with loopback_server({"/a.png": reply(PNG)}) as site:
+        urls = [
+            data_url(image_file(PICTURE, "TIFF"), "image/jpeg"),
+            "data:image/png;base64," + base64.encodebytes(PNG).decode(),
+            data_url(sideways),
+            path.as_uri(),
+            f"http://127.0.0.1:{site.server_port}/a.png",
+        ]
+        assert [scores(ask(client, user(at(url)))) for url in urls] == [pytest.approx(expected, abs=1e-5)] * len(urls)
+
+    llm = LLM(oracle.folder, dtype="float32")
+    text = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|><|im_end|>\n<|im_start|>assistant\n"
+    sources = [PICTURE, path, str(path), np.asarray(PICTURE), PNG]
+    results = llm.generate([{"prompt": text, "multi_modal_data": {"image": source}} for source in sources], GREEDY)
+    parts = [{"type": "image_pil", "image_pil": PICTURE}, {"type": "image", "image": str(path)}]
+    results += llm.chat([[user(part)] for part in parts], GREEDY)
+    assert [each.outputs[0].cumulative_logprob for each in results] == pytest.approx([sum(expected)] * 7, abs=1e-4)
+    with pytest.raises(RequestError, match="--allowed-local-media-path"):
+        llm.chat([user(at(path.as_uri()))])
+    with pytest.raises(RequestError, match=r"one <\|image_pad\|> for each image"):
+        llm.generate({"prompt": text, "multi_modal_data": {"image": [PICTURE, PICTURE]}})
+
+
+def test_a_second_question_skips_the_encoder(server, client):
+    picture, before = noise(200, 200, 7), server.metric("encoded_pictures_total")
+    ask(client, user(picture, "What is"))
+    assert ask(client, user(picture, "Please count")).usage.prompt_tokens_details.cached_tokens >= 48
+    ask(client, user("Hello", picture))
+    assert server.metric("encoded_pictures_total") == before + 1
+
+
+@pytest.mark.parametrize("images", [[], [PICTURE]])
+@pytest.mark.parametrize("typed", ["<|image_pad|>", "<|vision_start|><|video_pad|><|vision_end|> <|image_pad|>"])
+def test_a_typed_placeholder_stays_text(server, client, images, typed):
+    message = user(typed, *images, typed)
+    tokens = server.post("/tokenize", {"messages": [message]}).json()["tokens"]
+    assert (tokens.count(IMAGE_PAD), tokens.count(VIDEO_PAD)) == (15 * len(images), 0)
+    assert server.post("/detokenize", {"tokens": tokens}).json()["prompt"].count(typed) >= 2
+    assert ask(client, message).usage.prompt_tokens == len(tokens)
+
+
+@pytest.mark.parametrize(("size", "tokens"), [((1, 1), 4), ((200, 1), 29), ((1, 150), 25), ((6000, 4000), 70)])
+def test_tiny_thin_and_huge_pictures_are_scaled(client, size, tokens):
+    usual = ask(client, user(PICTURE)).usage.prompt_tokens - 15
+    assert ask(client, user(Image.new("1", size))).usage.prompt_tokens == usual + tokens
+
+
+def test_pictures_that_overflow_the_context_together_are_scaled_down(client):
+    large = {"mm_processor_kwargs": {"max_pixels": 10**7}}
+    assert 1000 < ask(client, user(noise(900, 900)), extra_body=large).usage.prompt_tokens < 1100
+    assert 1400 < ask(client, user(*[noise(900, 900)] * 3), extra_body=large).usage.prompt_tokens < 1600
+
+
+def test_video_as_a_file_and_as_frames(server, client):
+    frames = numbered_frames(4, (112, 56))
+    joined = "data:video/jpeg;base64," + ",".join(data_url(image_file(each, "JPEG")).split(",")[1] for each in frames)
+    for url in data_url(video_file(frames), "video/mp4"), joined:
+        message = user(at(url, "video"))
+        tokens = server.post("/tokenize", {"messages": [message]}).json()["tokens"]
+        assert tokens.count(VIDEO_PAD) == 2 * 8
+        assert ask(client, message).usage.prompt_tokens == len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ([b"Hello"], "is not a JPEG, PNG"),
+        ([PNG[: len(PNG) // 2]], "cut short"),
+        ([image_file(PICTURE, "JPEG")[:-900]], "cut short"),
+        ([Image.new("RGB", (402, 2))], "ratio of the sides may be at most 200"),
+        ([declaring(60000, 60000)], "the limit is 80,000,000"),
+        ([PICTURE] * 3, "one image too many: at most 3"),
+        ([at("data:image/png;base64,@@@")], "base64 is invalid"),
+        ([at("file:///nowhere/else.png")], "outside the folder"),
+        ([at("ftp://127.0.0.1/a.png")], "no usable URL"),
+        ([at(7)], "has no URL"),
+        ([{"type": "image_url"}], "has no URL"),
+        ([at(data_url(PNG)) | {"max_pixels": -1}], "invalid option"),
+        ([at(data_url(b"Hello"), "video")], "video"),
+        ([{"type": "video", "video": [data_url(PNG), data_url(b"Hello")]}], "frame, number 1"),
+        ([{"type": "video", "video": []}], "or none"),
+    ],
+)
+def test_a_bad_part_is_a_400_that_names_it(client, parts, words):
+    with pytest.raises(openai.BadRequestError, match=words) as refusal:
+        ask(client, user(PICTURE), {"role": "assistant", "content": "Hello"}, user("What is", *parts), stream=True)
+    message = refusal.value.body["message"]
+    assert message.startswith(f"`messages[2].content[{len(parts)}]` ")
+    assert not any(word in message for word in ("Error", "Exception", " at 0x"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"mm_processor_kwargs": {"max_pixel": 9}}, {"mm_processor_kwargs": {"fps": 0}}, {"truncate_prompt_tokens": 9}],
+)
+def test_an_option_that_cannot_be_honoured_is_a_400(client, fields):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ask(client, user(PICTURE), extra_body=fields)
+    assert [refusal.value.param] == list(fields)
+
+
+def test_downloads_that_stall_hold_up_no_text(client):
+    waiting, release = threading.Semaphore(0), threading.Event()
+
+    def stall(connection):
+        waiting.release()
+        release.wait()
+        connection.write(reply(PNG))
+
+    with loopback_server({"/": stall}) as site, ThreadPoolExecutor(12) as pool:
+        stalled = [pool.submit(ask, client, user(at(f"http://127.0.0.1:{site.server_port}/"))) for _ in range(12)]
+        try:
+            assert all(waiting.acquire(timeout=60) for _ in stalled)
+            assert ask(client, {"role": "user", "content": "Hello"}).usage.completion_tokens
+            assert not any(each.done() for each in stalled)
+        finally:
+            release.set()
+        assert len({each.result().usage.prompt_tokens for each in stalled}) == 1
+
+
+def test_the_log_gives_the_pixel_limit(server):
+    assert "Images: up to 62,720 pixels (80 tokens) each" in server.log
