@@ -9,7 +9,8 @@ from nybble.core.errors import StartupError
 from nybble.layers.rotary import LinearRope, Llama3Rope, PlainRope
 from nybble.models.families import FAMILIES, build_model
 
-NO_USABLE_DEFAULT = {"idefics3": {"scale_factor": 7}, "smolvlm": {"scale_factor": 7}}
+SMOL = {"scale_factor": 7, "text_config": {"model_type": "llama"}}
+NO_USABLE_DEFAULT = {"idefics3": SMOL, "smolvlm": SMOL}
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
@@ -21,6 +22,7 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     )
     ours, theirs = model.config, whole.get_text_config()
     derived = {"partial_rotary_factor", "num_key_value_heads", "head_dim", "sliding_window", "layer_types"}
+    derived |= {"use_sliding_window", "max_window_layers"}  # The window that they lead to is compared below.
     for name, value in msgspec.structs.asdict(ours).items():
         if name == "vision_config":
             found = msgspec.to_builtins(value)

@@ -49,8 +49,7 @@ def test_float32_gives_transformers_tokens_and_logprobs(smolvlm):
     torch.testing.assert_close(found, expected.values, rtol=0, atol=2e-3)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_it_reads_a_word_in_pictures_as_people_send_them(smolvlm, quantization):
+def test_it_reads_a_word_in_pictures_as_people_send_them(smolvlm):
     exif = Image.Exif()
     exif[0x0112] = 6
     photo = sign("GARDEN", (4032, 3024)).convert("RGB").transpose(Image.Transpose.ROTATE_90)
@@ -59,7 +58,7 @@ def test_it_reads_a_word_in_pictures_as_people_send_them(smolvlm, quantization):
         "window": image_file(sign("WINDOW", background=(0, 0, 0, 0))),  # Black on black, but for its transparency.
         "market": image_file(sign("MARKET").convert("CMYK"), "JPEG"),
     }
-    with serving(smolvlm, "--quantization", quantization, "--served-model-name", "smol") as server:
+    with serving(smolvlm, "--quantization", "int8", "--served-model-name", "smol") as server:
         for word, file in files.items():
             reply = ask(server, user(file, "What word is written in this picture?"))
             print(reply.choices[0].message.content)

@@ -1,6 +1,7 @@
 """The flags of `nybble bench`. Every command builds this parser, so httpx and rich are imported late."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import replace
 
 from nybble.bench import workloads
 from nybble.bench.workloads import Workload
@@ -48,9 +49,10 @@ def run(args: Namespace) -> int:
         raise NybbleError(f"--token-ids needs 0 <= FROM < TO, but got {token_ids.start} and {token_ids.stop}.")
     with client.connect(args.api_key) as http:
         servers = [client.Server(http, url, args.model) for url in args.urls]
+        chosen = _chosen_workloads(args)
         for server in servers:
-            rounds.run_round(server, workloads.WARM_UP, token_ids)
-        results = [rounds.measure(servers, workload, token_ids, args.repeat) for workload in _chosen_workloads(args)]
+            rounds.run_round(server, replace(workloads.WARM_UP, picture_side=chosen[0].picture_side), token_ids)
+        results = [rounds.measure(servers, workload, token_ids, args.repeat) for workload in chosen]
     if args.json:
         report.print_json(results)
     else:

@@ -43,7 +43,7 @@ class LocalEngine:
         with stopwatch.phase("plan"):
             checkpoint = open_checkpoint(folder, config, dummy=dummy, prefixes=model.stored_prefixes)
             plan = make_plan(settings, model, checkpoint, [device])
-        with stopwatch.phase("weights"), torch_threads(device.threads):
+        with stopwatch.phase("weights"), torch_threads(1):
             backend = create_backend(device)
             bind(model, checkpoint, plan.ranks[0], backend, Alone())
         with stopwatch.phase("capture and check"), backend.stepping():

@@ -62,7 +62,7 @@ class _RankLoader:
         if not share.has_bias:
             weight = replace(weight, bias=None)
         if share.spec.is_integer and isinstance(weight, FloatWeight):
-            return round_to_integers(weight, share.spec.bits, share.spec.group_size)
+            return round_to_integers(weight, share.spec.bits, share.spec.group_size, self._plan.device.threads)
         return weight
 
     def _pack(self, weight: Weight, share: Share) -> Packed:
