@@ -1,19 +1,52 @@
 """What a back end provides. Activations are [tokens, width]; their rows need not be neighbours in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
 from nybble.core.batch import Batch, PagedCache
-from nybble.core.plan import CacheSpec, FloatType
+from nybble.core.plan import AnyCacheSpec, FloatType, LatentCacheSpec
 from nybble.core.weights import FloatWeight, Weight
 
 Packed = Any  # A weight in a back end's own layout.
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu"]
 Forward = Callable[[Batch], Tensor]
 Replay = Callable[[int], Tensor]  # Runs the first so many tokens of the batch that it was made for.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a token's experts are chosen from the router's logits, and weighted."""
+
+    chosen: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # The chosen experts' scores are divided by their sum,
+    scale: float = 1.0  # and then multiplied by this.
+    groups: int = 1  # Experts may be in equal runs,
+    chosen_groups: int = 1  # of which only the best so many are chosen from,
+    group_leaders: int = 1  # going by the sum of each run's best so many scores.
+
+
+@dataclass(frozen=True)
+class Expert:
+    """down(silu(gate(x)) * up(x)). Each weight is as `pack` returned it, and may be of any form."""
+
+    gate: Packed
+    up: Packed
+    down: Packed
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentHeads:
+    """The shape of latent attention's heads. A head of a query or a key is a plain part, then a rotary part."""
+
+    cache: LatentCacheSpec
+    plain_size: int
+    value_size: int
+    neighbours_turn: bool  # Rotary dimension 2i pairs with 2i + 1, instead of i with i + half.
 
 
 class Backend(Protocol):
@@ -23,7 +56,13 @@ class Backend(Protocol):
     def pack_table(self, weight: FloatWeight) -> Packed:
         """Prepares a table with a row per token for `embed`, `linear` and `linear_rows`."""
 
-    def allocate_cache(self, spec: CacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
+    def pack_experts(self, experts: Sequence[Expert]) -> Packed:
+        """Prepares a layer's experts, which are all of one shape, for `experts`."""
+
+    def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> Packed:
+        """Prepares the weight that turns a latent vector into each head's plain key, then its value."""
+
+    def allocate_cache(self, spec: AnyCacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
         """The memory is not touched until it is written."""
 
     def embed(self, token_ids: Tensor, table: Packed) -> Tensor:
@@ -44,9 +83,21 @@ class Backend(Protocol):
 
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns each token's experts, best first, as int32, and their weights. Of equals, the lower number wins.
+
+        `bias` is added to the scores for choosing, not for weighting. Whatever the logits, the experts exist and
+        differ. A NaN among a token's logits makes its weights NaN.
+        """
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Packed) -> Tensor:
+        """The weighted sum of each token's chosen experts, in that order. No other expert's weights are read."""
 
     def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """Returns [tokens, head size]: the cosines of each token's angles, then their sines, times `scale`.
@@ -63,6 +114,23 @@ class Backend(Protocol):
         self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None
     ) -> Tensor:
         """Each query attends to its own position and those before it: all of them, or `window` in all."""
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        rotation: Tensor,
+        expansion: Packed,
+        cache: PagedCache,
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        """Caches the latents and the rotated keys, and attends causally. Returns [tokens, heads * value size].
+
+        The queries' rotary parts are turned here too. A back end may expand the cached latents into keys and values,
+        or absorb the expansion into the queries and the results.
+        """
 
     def segment_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor | None, lengths: Tensor, head_size: int

@@ -26,8 +26,8 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
 
     inputs: int
     outputs: int
-    element: Literal["int4", "int8"] | FloatType
-    group_size: int = 0  # Integer weights only.
+    element: Literal["int4", "int8", "fp8"] | FloatType
+    group_size: int = 0  # The inputs that share a scale, if there are scales.
 
     @property
     def is_integer(self) -> bool:
@@ -35,14 +35,32 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def bits(self) -> int:
-        return {"int4": 4, "int8": 8, "float32": 32}.get(self.element, 16)
+        return {"int4": 4, "int8": 8, "fp8": 8, "float32": 32}.get(self.element, 16)
 
 
-class CacheSpec(Struct, frozen=True):
+class CacheSpec(Struct, frozen=True, tag=True):
     """What one attention layer keeps for each token: a key and a value per head."""
 
     heads: int
     head_size: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.heads * self.head_size
+
+
+class LatentCacheSpec(Struct, frozen=True, tag=True):
+    """What latent attention keeps for each token: one compressed vector and one rotary key, for all heads."""
+
+    latent_size: int
+    rotary_size: int
+
+    @property
+    def width(self) -> int:
+        return self.latent_size + self.rotary_size
+
+
+AnyCacheSpec = CacheSpec | LatentCacheSpec
 
 
 class VisionSpec(Struct, frozen=True, kw_only=True):
@@ -86,7 +104,7 @@ class RankPlan(Struct, frozen=True, kw_only=True):
     device: Device
     shares: dict[str, Share]  # By module name.
     shortlist: Share | None  # The 4-bit copy of the output head.
-    caches: list[CacheSpec]  # One per attention layer.
+    caches: list[AnyCacheSpec]  # One per attention layer.
     weight_bytes: int
     step_bytes: int
     cache_bytes: int

@@ -141,7 +141,44 @@ class IntegerWeight:
         return torch.arange(len(self.codes), dtype=torch.int32) if self.order is None else self.order
 
 
-Weight = FloatWeight | IntegerWeight
+@dataclass(frozen=True, kw_only=True)
+class Fp8Weight:
+    """weight[n, k] = values[n, k] * scales[n, k // group_size]. The last group may be short.
+
+    Files give a scale to a block of outputs. Here each output has its own copy, so cuts and joins may fall anywhere.
+    """
+
+    values: Tensor  # [outputs, inputs], float8_e4m3fn
+    scales: Tensor  # [outputs, groups], float32
+    group_size: int
+    bias: Tensor | None = None  # [outputs], float32
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[0]
+
+    def dequantize(self) -> Tensor:
+        return self.values.float() * self.scales[:, torch.arange(self.inputs) // self.group_size]
+
+    def cut_outputs(self, span: Span) -> Self:
+        rows = slice(*span)
+        bias = None if self.bias is None else self.bias[rows]
+        return replace(self, values=self.values[rows], scales=self.scales[rows], bias=bias)
+
+    def cut_inputs(self, span: Span) -> Self:
+        size = math.gcd(self.group_size, span[0])
+        groups = torch.arange(*span, size) // self.group_size
+        return replace(self, values=self.values[:, slice(*span)], scales=self.scales[:, groups], group_size=size)
+
+    def can_join(self, other: "Weight") -> bool:
+        return isinstance(other, Fp8Weight) and other.group_size == self.group_size
+
+
+Weight = FloatWeight | IntegerWeight | Fp8Weight
 
 
 def join(parts: Sequence[Weight]) -> Weight:
@@ -158,4 +195,6 @@ def join(parts: Sequence[Weight]) -> Weight:
 
     if isinstance(first, FloatWeight):
         return FloatWeight(joined("values", 0), bias)
+    if isinstance(first, Fp8Weight):
+        return replace(first, values=joined("values", 0), scales=joined("scales", 0), bias=bias)
     return replace(first, codes=joined("codes", 1), scales=joined("scales", 1), zeros=joined("zeros", 1), bias=bias)

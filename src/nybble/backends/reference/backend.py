@@ -1,7 +1,7 @@
 """Every operation in plain float32 PyTorch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from nybble.backends.pages import untouched_zeros
-from nybble.backends.protocol import Activation, Forward, Replay
+from nybble.backends.protocol import Activation, Expert, Forward, LatentHeads, Replay, Routing
 from nybble.backends.threads import torch_threads
 from nybble.core.batch import NO_TOKEN, Batch, PagedCache
-from nybble.core.plan import CacheSpec, FloatType
+from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
 from nybble.core.weights import FloatWeight, Weight
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -34,9 +34,18 @@ class ReferenceBackend:
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         return self.pack(weight)
 
-    def allocate_cache(self, spec: CacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
-        shape = (blocks, block_size, spec.heads, spec.head_size)
-        return PagedCache(untouched_zeros(shape, getattr(torch, dtype)), untouched_zeros(shape, getattr(torch, dtype)))
+    def pack_experts(self, experts: Sequence[Expert]) -> Sequence[Expert]:
+        return experts
+
+    def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> tuple[Tensor, LatentHeads]:
+        return weight.dequantize(), heads
+
+    def allocate_cache(self, spec: AnyCacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
+        if isinstance(spec, CacheSpec):
+            shapes = [(spec.heads, spec.head_size)] * 2
+        else:
+            shapes = [(1, spec.rotary_size), (1, spec.latent_size)]
+        return PagedCache(*(untouched_zeros((blocks, block_size, *shape), getattr(torch, dtype)) for shape in shapes))
 
     def embed(self, token_ids: Tensor, table: FloatWeight) -> Tensor:
         return table.values[token_ids].masked_fill_((token_ids == NO_TOKEN)[:, None], 0)
@@ -60,11 +69,34 @@ class ReferenceBackend:
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return _ACTIVATIONS[activation](x)
 
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
+        merits = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
+        ranking = merits.topk(routing.group_leaders).values.sum(2).argsort(descending=True, stable=True)
+        passed_over = ranking.argsort() >= routing.chosen_groups
+        merits = merits.masked_fill(passed_over[:, :, None], -math.inf).flatten(1)
+        chosen = merits.argsort(descending=True, stable=True)[:, : routing.chosen]
+        weights = scores.gather(1, chosen)
+        if routing.normalize:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        return chosen.int(), (weights * routing.scale).masked_fill(logits.isnan().any(1, keepdim=True), math.nan)
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Sequence[Expert]) -> Tensor:
+        results = x.new_empty(*chosen.shape, experts[0].down.outputs)
+        for number in chosen.unique().tolist():
+            expert, (tokens, places) = experts[number], torch.where(chosen == number)
+            wide = self.gated_silu(self.linear(x[tokens], expert.gate), self.linear(x[tokens], expert.up))
+            results[tokens, places] = self.linear(wide, expert.down)
+        return (results * weights[:, :, None]).sum(1)
 
     def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         angles = positions[:, axes].float() * frequencies
@@ -73,28 +105,41 @@ class ReferenceBackend:
     def rotate_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        largest = torch.finfo(cache.keys.dtype).max
-        for pages, new in (cache.keys, _rotate(keys, rotation)), (cache.values, values):
-            pages.view(-1, new.shape[1])[batch.slots] = new.clamp(-largest, largest).to(pages.dtype)
+        _write(cache, _rotate(keys, rotation), values, batch)
         return _rotate(queries, rotation)
 
     def paged_attention(
         self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None
     ) -> Tensor:
-        _, block_size, _, head_size = cache.keys.shape
-        outputs: list[Tensor] = []
-        while len(queries):
-            sequence = len(outputs)
-            new, length = int(batch.query_lengths[sequence]), int(batch.context_lengths[sequence])
-            blocks = batch.block_tables[sequence, : math.ceil(length / block_size)]
-            q = queries[:new].unflatten(1, (-1, head_size))
-            k, v = (pages[blocks].flatten(0, 1)[:length].float() for pages in (cache.keys, cache.values))
-            own, other = torch.arange(length - new, length)[:, None], torch.arange(length)
-            visible = (other <= own) & (other > own - (window or length))
-            q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-            attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-            outputs.append(attended[0].transpose(0, 1).flatten(1))
-            queries = queries[new:]
+        by_head = queries.unflatten(1, (-1, cache.keys.shape[3]))
+        return torch.cat([_attend(*sequence, scale, window) for sequence in _sequences(by_head, cache, batch)])
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        rotation: Tensor,
+        expansion: tuple[Tensor, LatentHeads],
+        cache: PagedCache,
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        weight, heads = expansion
+        rotary_size = heads.cache.rotary_size
+
+        def turned(x: Tensor) -> Tensor:
+            """Queries and keys may have their dimensions in any order, if it is the same one."""
+            halves = torch.cat([x[..., ::2], x[..., 1::2]], -1) if heads.neighbours_turn else x
+            return _rotate(halves.flatten(1), rotation).view(x.shape)
+
+        _write(cache, turned(rotary_keys), latents, batch)
+        plain, rotary = queries.unflatten(1, (-1, heads.plain_size + rotary_size)).tensor_split([heads.plain_size], 2)
+        outputs = []
+        for q, shared_keys, context in _sequences(torch.cat([plain, turned(rotary)], 2), cache, batch):
+            expanded = functional.linear(context[:, 0], weight).unflatten(1, (q.shape[1], -1))
+            keys, values = expanded.tensor_split([heads.plain_size], 2)
+            outputs.append(_attend(q, torch.cat([keys, shared_keys.expand(-1, q.shape[1], -1)], 2), values, scale))
         return torch.cat(outputs)
 
     def segment_attention(
@@ -122,3 +167,30 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     cos, sin = rotation[:, None].chunk(2, 2)
     first, second = x.unflatten(1, (-1, rotation.shape[1])).chunk(2, 2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).flatten(1)
+
+
+def _write(cache: PagedCache, keys: Tensor, values: Tensor, batch: Batch) -> None:
+    largest = torch.finfo(cache.keys.dtype).max
+    for pages, new in (cache.keys, keys), (cache.values, values):
+        pages.view(-1, new.shape[1])[batch.slots] = new.clamp(-largest, largest).to(pages.dtype)
+
+
+def _sequences(queries: Tensor, cache: PagedCache, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each sequence's queries, and the keys and values of its whole context."""
+    for new, length, table in zip(batch.query_lengths, batch.context_lengths, batch.block_tables, strict=True):
+        if not len(queries):
+            return
+        blocks = table[: math.ceil(length / cache.keys.shape[1])]
+        keys, values = (pages[blocks].flatten(0, 1)[:length].float() for pages in (cache.keys, cache.values))
+        yield queries[:new], keys, values
+        queries = queries[new:]
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None) -> Tensor:
+    """All are [positions, heads, size], and the queries are at the last positions."""
+    other = torch.arange(len(keys))
+    own = other[-len(queries) :, None]
+    visible = (other <= own) & (other > own - (window or len(keys)))
+    q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return attended[0].transpose(0, 1).flatten(1)
