@@ -13,8 +13,10 @@ install(TARGETS _processor DESTINATION nybble/backends/cpu)
 # and one built for AVX-512 could end up running on a processor without it.
 function(add_kernels name)
   nanobind_add_module(_${name} NOMINSIZE NOSTRIP
-    csrc/attention.cpp csrc/bindings.cpp csrc/elementwise.cpp csrc/float_matmul.cpp csrc/integer_matmul.cpp
-    csrc/pool.cpp csrc/rotary.cpp csrc/segment_attention.cpp csrc/table_matmul.cpp csrc/top_k.cpp)
+    csrc/bindings.cpp csrc/bind_attention.cpp csrc/bind_products.cpp csrc/bind_small_operations.cpp csrc/pool.cpp
+    csrc/tiles.cpp csrc/float_matmul.cpp csrc/fp8_matmul.cpp csrc/integer_matmul.cpp csrc/table_matmul.cpp
+    csrc/linear.cpp csrc/routing.cpp csrc/experts.cpp csrc/elementwise.cpp csrc/top_k.cpp
+    csrc/rotary.cpp csrc/attention.cpp csrc/segment_attention.cpp)
   target_compile_definitions(_${name} PRIVATE NYBBLE_ISA=${name} NYBBLE_MODULE=_${name})
   # Left to itself, the compiler would fuse a multiply and an add in one tile size and not in another.
   target_compile_options(_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -Wall)

@@ -13,6 +13,7 @@
 namespace NYBBLE_ISA {
 
 using Array = nanobind::ndarray<nanobind::device::cpu>;
+using MaybeArray = std::optional<Array>;
 constexpr int64_t kAny = -1;
 
 inline void require(bool condition, const char* name, const char* problem) {
@@ -38,7 +39,7 @@ T* data_of(const Array& array, const char* name, std::initializer_list<int64_t> 
 }
 
 template <typename T>
-const T* data_or_null(const std::optional<Array>& array, const char* name, int64_t size) {
+const T* data_or_null(const MaybeArray& array, const char* name, int64_t size) {
   return array ? data_of<const T>(*array, name, {size}) : nullptr;
 }
 
@@ -46,6 +47,15 @@ template <typename T>
 Rows<T> rows_of(const Array& array, const char* name, int64_t rows = kAny, int64_t width = kAny) {
   T* data = data_of<T>(array, name, {rows, width}, 1);
   return {data, static_cast<int64_t>(array.shape(1)), array.stride(0)};
+}
+
+// These two take an array that `rows_of` has already checked as their model.
+inline Input like(const Array& array, const char* name, const Array& model) {
+  return rows_of<const float>(array, name, model.shape(0), model.shape(1));
+}
+
+inline const int32_t* column(const Array& array, const char* name, const Array& model) {
+  return data_of<const int32_t>(array, name, {static_cast<int64_t>(model.shape(0))});
 }
 
 inline Element element_of(const Array& array, const char* name) {
@@ -68,13 +78,6 @@ inline Cache cache_of(const Array& keys, const Array& values) {
   check_layout(values, "values", {blocks, heads, block_size, head_size}, 0);
   require(keys.dtype() == values.dtype(), "values", "differ from the keys in type");
   return {keys.data(), values.data(), element_of(keys, "keys"), blocks, heads, head_size, block_size};
-}
-
-inline IntegerShape integer_shape(int bits, int64_t outputs, int64_t groups, int64_t group_size) {
-  require(bits == 4 || bits == 8, "bits", "is not 4 or 8");
-  require(outputs > 0 && groups > 0, "the weight", "is empty");
-  require(group_size > 0 && group_size % 32 == 0, "group_size", "is not a multiple of 32");
-  return {bits, outputs, groups, group_size};
 }
 
 }  // namespace NYBBLE_ISA

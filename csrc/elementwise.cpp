@@ -7,9 +7,6 @@
 namespace NYBBLE_ISA {
 namespace {
 
-// Below this many values, waking another thread costs more than it saves.
-constexpr int64_t kSerialValues = 16384;
-
 // y = function(inputs...), a vector at a time.
 template <typename Function, typename... Inputs>
 void map_rows(Pool& pool, int64_t rows, Output y, const Function& function, Inputs... inputs) {
@@ -59,6 +56,10 @@ void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, Outp
 
 void add(Pool& pool, int64_t rows, Input a, Input b, Output y) {
   map_rows(pool, rows, y, [](Floats left, Floats right) { return left + right; }, a, b);
+}
+
+void scale(Pool& pool, int64_t rows, Input x, float factor, Output y) {
+  map_rows(pool, rows, y, [factor](Floats values) { return values * splat(factor); }, x);
 }
 
 void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t size, float epsilon, Output y) {

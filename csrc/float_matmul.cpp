@@ -10,10 +10,6 @@
 namespace NYBBLE_ISA {
 namespace {
 
-constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
-// A tile of activations is [blocks, rows, kBlock]: whole vectors to copy, and constant offsets to broadcast from.
-constexpr int kBlock = 16;
-
 // In bfloat16, outputs n and n + kLanes share a 32-bit word, so that widening takes one instruction and not two.
 template <typename T>
 constexpr int place_of(int output) {
@@ -27,37 +23,20 @@ NYBBLE_INLINE Floats load_weights(const T* step, int column) {
   return (Floats)(column == 0 ? shift_left(words, 16) : words & splat(~0xFFFF));
 }
 
-void copy_row(const float* row, int64_t inputs, int index, int tile_rows, float* tile) {
-  for (int64_t k = 0; k < inputs; k += kBlock) {
-    widen(row + k, std::min<int64_t>(kBlock, inputs - k), tile + k * tile_rows + index * kBlock);
-  }
-}
-
-template <typename T, int kRows>
-__attribute__((noinline)) void multiply_tile(const T* panel, int64_t inputs, const float* x, Totals<kRows>& totals) {
-  Floats sums[kRows][kColumns] = {};
-  for (; inputs > 0; inputs -= kBlock, x += kRows * kBlock) {
-    const int64_t count = std::min<int64_t>(kBlock, inputs);
-    for (int64_t k = 0; k < count; ++k, panel += kPanel) {
-      NYBBLE_UNROLL for (size_t offset = 0; offset < kPanel * sizeof(T); offset += kCacheLine) {
-        __builtin_prefetch(panel + (kPrefetchBytes + offset) / sizeof(T));
-      }
-      __builtin_prefetch(x + (2 * kBlock + k) * kRows);  // Two blocks on: a tile may outgrow the first-level cache.
-      const Floats weights[kColumns] = {load_weights(panel, 0), load_weights(panel, 1)};
-      NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats input = splat(x[r * kBlock + k]);
-        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = multiply_add(input, weights[c], sums[r][c]);
-      }
+template <typename T>
+struct FloatPanels {
+  template <int kRows>
+  static void multiply_tile(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, Totals& totals) {
+    Floats sums[kRows][kColumns] = {};
+    accumulate_floats(reinterpret_cast<const T*>(panel), tile, 0, weight.inputs, sums,
+                      [](const T* step) { return Pair{load_weights(step, 0), load_weights(step, 1)}; });
+    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) totals[r][c] = sums[r][c];
     }
   }
-  NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) totals[r][c] = sums[r][c];
-  }
-}
+};
 
 }  // namespace
-
-int64_t panel_width() { return kPanel; }
 
 void pack_floats(Pool& pool, Table weight, void* packed) {
   const int64_t inputs = weight.width;
@@ -79,19 +58,14 @@ void pack_floats(Pool& pool, Table weight, void* packed) {
   });
 }
 
-void float_matmul(Pool& pool, int64_t rows, Input x, const void* packed, Element element, const float* bias, Output y) {
+PackedWeight float_weight(const void* packed, Element element, int64_t inputs, int64_t outputs, const float* bias) {
+  PackedWeight weight{
+      static_cast<const uint8_t*>(packed), 0, inputs, outputs, inputs, bias, float_format(inputs), nullptr};
   with_type(element, [&](auto type) {
-    using T = decltype(type);
-    const Panels weight{static_cast<const uint8_t*>(packed), x.width * kPanel * int64_t{sizeof(T)}, bias};
-    multiply_panels<kTileRows>(
-        pool, rows, x, round_up(x.width, kBlock) * sizeof(float), weight, y,
-        [&](const float* row, int index, int tile_rows, int8_t* tile) {
-          copy_row(row, x.width, index, tile_rows, reinterpret_cast<float*>(tile));
-        },
-        [&](const uint8_t* panel, const int8_t* tile, auto& totals) {
-          multiply_tile(reinterpret_cast<const T*>(panel), x.width, reinterpret_cast<const float*>(tile), totals);
-        });
+    weight.panel_bytes = inputs * kPanel * sizeof type;
+    weight.kernels = tile_kernels<FloatPanels<decltype(type)>, kFloatTileRows>();
   });
+  return weight;
 }
 
 }  // namespace NYBBLE_ISA

@@ -33,47 +33,6 @@ struct GroupHeader {
   Floats scales, zeros;
 };
 
-// A tile of activations is, for each block, every row's codes and then every row's header.
-struct BlockHeader {
-  float scale;
-  float sum;            // Of the codes, so that zero points can be accounted for after multiplying.
-  int16_t centring[2];  // -8 times the sum of inputs 0 and 1 of every four, and of inputs 2 and 3.
-};
-
-template <int kBlock>
-void quantize_block(const float* values, int8_t* codes, BlockHeader* header) {
-  // Magnitudes are compared as integers, where NaN is the largest, so that it reaches the scale.
-  Ints magnitudes = (Ints)splat(1e-30f);
-  for (int i = 0; i < kBlock; i += kLanes) magnitudes = max(magnitudes, load_ints(values + i) & splat(0x7FFFFFFF));
-  const float largest = fold((Floats)magnitudes, [](Floats a, Floats b) { return (Floats)max((Ints)a, (Ints)b); });
-  const Floats inverse = splat(127 / largest);
-  Ints sum = {};
-  for (int i = 0; i < kBlock; i += kLanes) {
-    const Ints rounded = round_to_ints(load(values + i) * inverse);
-    store_as_bytes(codes + i, rounded);
-    sum = add(sum, rounded);
-  }
-  const auto fours = fold_to_four(to_floats(sum), [](Floats a, Floats b) { return a + b; });
-  const float front = fours[0] + fours[1], back = fours[2] + fours[3];
-  *header = {largest / 127, front + back, {static_cast<int16_t>(-8 * front), static_cast<int16_t>(-8 * back)}};
-}
-
-NYBBLE_INLINE float ordered_input(const float* row, const int32_t* order, int64_t k) {
-  return order == nullptr ? row[k] : order[k] < 0 ? 0.0f : row[order[k]];
-}
-
-template <int kBlock>
-void quantize_row(const float* row, const int32_t* order, int64_t blocks, int index, int tile_rows, int8_t* tile) {
-  for (int64_t block = 0; block < blocks; ++block, tile += tile_rows * (kBlock + sizeof(BlockHeader))) {
-    float gathered[kBlock];
-    if (order != nullptr) {
-      for (int k = 0; k < kBlock; ++k) gathered[k] = ordered_input(row, order, block * kBlock + k);
-    }
-    auto* headers = reinterpret_cast<BlockHeader*>(tile + tile_rows * kBlock);
-    quantize_block<kBlock>(order != nullptr ? gathered : row + block * kBlock, tile + index * kBlock, headers + index);
-  }
-}
-
 NYBBLE_INLINE Ints nibbles(const uint8_t* from, bool high) {
   const Ints bytes = load_ints(from);
   return (high ? shift_right(bytes, 4) : bytes) & splat(0x0F0F0F0F);
@@ -145,94 +104,72 @@ NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, const B
 
 #endif
 
-template <int kBits, int kBlock, int kRows>
-__attribute__((noinline)) void multiply_tile(const uint8_t* panel, IntegerShape shape, const int8_t* x,
-                                             Totals<kRows>& totals) {
-  constexpr int kBlockBytes = kBlock * kPanel * kBits / 8;
-  for (int64_t group = 0; group < shape.groups; ++group) {
-    const uint8_t* group_headers = panel;
-    panel += kStepBytes;
-    for (int64_t k = 0; k < shape.group_size; k += kBlock) {
-      NYBBLE_UNROLL for (int offset = 0; offset < kBlockBytes + kStepBytes; offset += kCacheLine) {
-        __builtin_prefetch(panel + kPrefetchBytes + offset);
-      }
-      const auto* blocks = reinterpret_cast<const BlockHeader*>(x + kRows * kBlock);
-      Ints sums[kRows][kColumns];
-      multiply_block<kBits, kBlock>(panel, x, blocks, sums);
-      const GroupHeader groups[kColumns] = {{group_headers, 0}, {group_headers, 1}};
-      NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats scale = splat(blocks[r].scale), sum = splat(blocks[r].sum);
-        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-          // These are integers below 2^24, so floats hold them exactly.
-          const Floats product = multiply_add(splat(kCentre<kBits>) - groups[c].zeros, sum, to_floats(sums[r][c]));
-          totals[r][c] = multiply_add(product, groups[c].scales * scale, totals[r][c]);
-        }
-      }
-      panel += kBlockBytes;
-      x += kRows * (kBlock + sizeof(BlockHeader));
-    }
-  }
-}
-
-// The exact path: dequantizes each vector of weights as it is needed. `x` is [inputs, kRows].
-template <int kBits, int kRows>
-void multiply_tile_exactly(const uint8_t* panel, IntegerShape shape, const float* x, Totals<kRows>& totals) {
-  constexpr int kStepInputs = 32 / kBits;
-  for (int64_t group = 0; group < shape.groups; ++group) {
-    const GroupHeader headers[kColumns] = {{panel, 0}, {panel, 1}};
-    panel += kStepBytes;
-    Floats sums[kRows][kColumns] = {};
-    for (int64_t k = 0; k < shape.group_size; k += kStepInputs, panel += kStepBytes) {
-      for (int j = 0; j < kStepInputs; ++j, x += kRows) {
-        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-          const Ints codes = shift_right(load_ints(panel + c * kVectorBytes), j % 4 * 8 + j / 4 * 4);
-          const Floats weights = to_floats(codes & splat((1 << kBits) - 1)) - headers[c].zeros;
-          NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) sums[r][c] = multiply_add(weights, splat(x[r]), sums[r][c]);
-        }
-      }
-    }
-    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-        totals[r][c] = multiply_add(sums[r][c], headers[c].scales, totals[r][c]);
-      }
-    }
-  }
-}
-
-Panels panels_of(IntegerWeight weight, const float* bias) { return {weight.packed, panel_bytes(weight.shape), bias}; }
-
 template <int kBits, int kBlock>
-void multiply_in_integers(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, Output y) {
-  const int64_t blocks = weight.shape.groups * weight.shape.group_size / kBlock;
-  multiply_panels<kTileRows>(
-      pool, rows, x, blocks * (kBlock + sizeof(BlockHeader)), panels_of(weight, bias), y,
-      [&](const float* row, int index, int tile_rows, int8_t* tile) {
-        quantize_row<kBlock>(row, weight.order, blocks, index, tile_rows, tile);
-      },
-      [&](const uint8_t* panel, const int8_t* tile, auto& totals) {
-        multiply_tile<kBits, kBlock>(panel, weight.shape, tile, totals);
-      });
-}
+struct InIntegers {
+  template <int kRows>
+  static void multiply_tile(const PackedWeight& weight, const uint8_t* panel, const int8_t* x, Totals& totals) {
+    constexpr int kBlockBytes = kBlock * kPanel * kBits / 8;
+    const int64_t group_size = weight.group_size;
+    clear<kRows>(totals);
+    for (int64_t left = weight.format.length; left > 0; left -= group_size) {
+      const uint8_t* group_headers = panel;
+      panel += kStepBytes;
+      for (int64_t k = 0; k < group_size; k += kBlock) {
+        NYBBLE_UNROLL for (int offset = 0; offset < kBlockBytes + kStepBytes; offset += kCacheLine) {
+          __builtin_prefetch(panel + kPrefetchBytes + offset);
+        }
+        const auto* blocks = reinterpret_cast<const BlockHeader*>(x + kRows * kBlock);
+        Ints sums[kRows][kColumns];
+        multiply_block<kBits, kBlock>(panel, x, blocks, sums);
+        const GroupHeader groups[kColumns] = {{group_headers, 0}, {group_headers, 1}};
+        NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Floats scale = splat(blocks[r].scale), sum = splat(blocks[r].sum);
+          NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+            // These are integers below 2^24, so floats hold them exactly.
+            const Floats product = multiply_add(splat(kCentre<kBits>) - groups[c].zeros, sum, to_floats(sums[r][c]));
+            totals[r][c] = multiply_add(product, groups[c].scales * scale, totals[r][c]);
+          }
+        }
+        panel += kBlockBytes;
+        x += kRows * (kBlock + sizeof(BlockHeader));
+      }
+    }
+  }
+};
+
+// The exact path: dequantizes each vector of weights as it is needed.
+template <int kBits>
+struct InFloats {
+  template <int kRows>
+  static void multiply_tile(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, Totals& totals) {
+    constexpr int kStepInputs = 32 / kBits;
+    clear<kRows>(totals);
+    for (int64_t start = 0; start < weight.format.length; start += weight.group_size) {
+      const GroupHeader headers[kColumns] = {{panel, 0}, {panel, 1}};
+      panel += kStepBytes;
+      Floats sums[kRows][kColumns] = {};
+      for (int64_t k = start; k < start + weight.group_size; k += kStepInputs, panel += kStepBytes) {
+        const float* x = float_input<kRows>(tile, k);
+        for (int j = 0; j < kStepInputs; ++j, ++x) {
+          NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+            const Ints codes = shift_right(load_ints(panel + c * kVectorBytes), j % 4 * 8 + j / 4 * 4);
+            const Floats weights = to_floats(codes & splat((1 << kBits) - 1)) - headers[c].zeros;
+            NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+              sums[r][c] = multiply_add(weights, splat(x[r * kFloatBlock]), sums[r][c]);
+            }
+          }
+        }
+      }
+      add_scaled(sums, {headers[0].scales, headers[1].scales}, totals);
+    }
+  }
+};
 
 template <int kBits>
-void multiply_in_floats(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, Output y) {
-  const int64_t inputs = weight.shape.groups * weight.shape.group_size;
-  multiply_panels<kTileRows>(
-      pool, rows, x, inputs * sizeof(float), panels_of(weight, bias), y,
-      [&](const float* row, int index, int tile_rows, int8_t* tile) {
-        float* column = reinterpret_cast<float*>(tile) + index;
-        for (int64_t k = 0; k < inputs; ++k) column[k * tile_rows] = ordered_input(row, weight.order, k);
-      },
-      [&](const uint8_t* panel, const int8_t* tile, auto& totals) {
-        multiply_tile_exactly<kBits>(panel, weight.shape, reinterpret_cast<const float*>(tile), totals);
-      });
-}
-
-template <int kBits>
-void multiply(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, bool exact, Output y) {
-  if (exact) return multiply_in_floats<kBits>(pool, rows, x, weight, bias, y);
-  if (weight.shape.group_size % 64 == 0) return multiply_in_integers<kBits, 64>(pool, rows, x, weight, bias, y);
-  multiply_in_integers<kBits, 32>(pool, rows, x, weight, bias, y);
+const TileKernel* kernels_for(const TileFormat& format) {
+  if (!format.rounded) return tile_kernels<InFloats<kBits>, kTileRows>();
+  return format.block == 64 ? tile_kernels<InIntegers<kBits, 64>, kTileRows>()
+                            : tile_kernels<InIntegers<kBits, 32>, kTileRows>();
 }
 
 }  // namespace
@@ -266,8 +203,12 @@ void pack_integers(Pool& pool, IntegerShape shape, const uint8_t* codes, const f
   });
 }
 
-void integer_matmul(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, bool exact, Output y) {
-  (weight.shape.bits == 4 ? multiply<4> : multiply<8>)(pool, rows, x, weight, bias, exact, y);
+PackedWeight integer_weight(IntegerShape shape, const uint8_t* packed, int64_t inputs, const int32_t* order,
+                            const float* bias, bool exact) {
+  const int block = exact ? kFloatBlock : shape.group_size % 64 == 0 ? 64 : 32;
+  const TileFormat format{!exact, block, kTileRows, shape.groups * shape.group_size, order};
+  const TileKernel* kernels = shape.bits == 4 ? kernels_for<4>(format) : kernels_for<8>(format);
+  return {packed, panel_bytes(shape), inputs, shape.outputs, shape.group_size, bias, format, kernels};
 }
 
 }  // namespace NYBBLE_ISA

@@ -20,6 +20,7 @@ struct Rows {
   T* data;
   int64_t width, stride;
   T* operator[](int64_t row) const { return data + row * stride; }
+  Rows from(int64_t row) const { return {(*this)[row], width, stride}; }
 };
 using Input = Rows<const float>;
 using Output = Rows<float>;
@@ -37,10 +38,44 @@ struct IntegerShape {
   int64_t outputs, groups, group_size;
 };
 
-struct IntegerWeight {
-  IntegerShape shape;
-  const uint8_t* packed;
-  const int32_t* order;  // The input that each row of codes multiplies, or -1 for none. May be null.
+// E4M3 values, with a scale for each output and each `group_size` inputs. The last group may be short.
+struct Fp8Shape {
+  int64_t outputs, inputs, group_size;
+  int64_t groups() const { return (inputs + group_size - 1) / group_size; }
+};
+
+// How a weight wants its activations laid out. See tiles.h.
+struct TileFormat {
+  bool rounded;  // To int8, with a scale for each block.
+  int block, tile_rows;
+  int64_t length;        // Of a row, with any padding.
+  const int32_t* order;  // The input at each place in a row, or -1 for none. May be null.
+};
+
+struct PackedWeight;
+struct Totals;
+using TileKernel = void (*)(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, Totals& totals);
+
+// A weight of any form, as `linear` and `experts` see it. See panels.h.
+struct PackedWeight {
+  const uint8_t* panels;
+  int64_t panel_bytes, inputs, outputs, group_size;
+  const float* bias;  // May be null.
+  TileFormat format;
+  const TileKernel* kernels;  // For tiles of 1 row, of 2 rows, and so on.
+};
+
+// down(silu(gate(x)) * up(x))
+struct Expert {
+  PackedWeight gate, up, down;
+};
+
+// As in backends/protocol.py.
+struct Routing {
+  int64_t chosen;
+  bool sigmoid, normalize;
+  float scale;
+  int64_t groups, chosen_groups, group_leaders;
 };
 
 // Keys are [blocks, heads, head_size, block_size], so that a vector's lanes are positions.
@@ -69,14 +104,33 @@ enum class Activation { kGelu, kGeluTanh, kQuickGelu, kSilu };
 int64_t packed_bytes(IntegerShape shape);
 void pack_integers(Pool& pool, IntegerShape shape, const uint8_t* codes, const float* scales, const uint8_t* zeros,
                    uint8_t* packed);
-
-// y = x weightᵀ + bias, where bias may be null. Unless `exact`, x is rounded to 8 bits and multiplied in integers.
-void integer_matmul(Pool& pool, int64_t rows, Input x, IntegerWeight weight, const float* bias, bool exact, Output y);
+// Unless `exact`, activations are rounded to 8 bits and multiplied in integers.
+PackedWeight integer_weight(IntegerShape shape, const uint8_t* packed, int64_t inputs, const int32_t* order,
+                            const float* bias, bool exact);
 
 // `packed` is [panels, inputs, panel_width()], in the weight's type.
 int64_t panel_width();
 void pack_floats(Pool& pool, Table weight, void* packed);
-void float_matmul(Pool& pool, int64_t rows, Input x, const void* packed, Element element, const float* bias, Output y);
+PackedWeight float_weight(const void* packed, Element element, int64_t inputs, int64_t outputs, const float* bias);
+
+int64_t packed_bytes(Fp8Shape shape);
+void pack_fp8(Pool& pool, Fp8Shape shape, const uint8_t* codes, const float* scales, uint8_t* packed);
+PackedWeight fp8_weight(Fp8Shape shape, const uint8_t* packed, const float* bias);
+
+// y = x weightᵀ + bias
+void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Output y);
+
+// `bias` may be null.
+void route(Pool& pool, int64_t rows, Input logits, Routing routing, const float* bias, Rows<int32_t> chosen,
+           Output weights);
+
+// A layer's experts, which are all of one shape.
+struct Experts {
+  explicit Experts(std::vector<Expert> experts);
+  std::vector<Expert> all;
+};
+void experts(Pool& pool, int64_t rows, Input x, Rows<const int32_t> chosen, Input weights, const Experts* layer,
+             Output y);
 
 // With `chosen`, output n is computed from the weight's row chosen[n].
 void table_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t* chosen, const float* bias, Output y);
@@ -84,6 +138,7 @@ void table_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t
 // The id -1 gives a row of zeros.
 void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, Output y);
 void add(Pool& pool, int64_t rows, Input a, Input b, Output y);
+void scale(Pool& pool, int64_t rows, Input x, float factor, Output y);
 // Normalizes each run of `size` values.
 void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t size, float epsilon, Output y);
 void layer_norm(Pool& pool, int64_t rows, Input x, const float* weight, const float* bias, float epsilon, Output y);

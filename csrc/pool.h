@@ -10,6 +10,9 @@
 
 namespace NYBBLE_ISA {
 
+// Below this many values of simple arithmetic, waking another thread costs more than it saves.
+constexpr int64_t kSerialValues = 16384;
+
 // Threads claim items from a shared counter, and a job ends when its items are done, not when every thread has
 // arrived. So a thread that has lost its core to the HTTP process delays nothing but what it had claimed.
 class Pool {

@@ -2,7 +2,8 @@
 //
 // `Floats` and `Ints` hold kLanes 32-bit values; `Floats` takes the arithmetic operators and `Ints` the bitwise ones.
 // max and min return their second argument if either is NaN. multiply_byte_pairs and multiply_short_pairs multiply
-// neighbouring elements and add each pair into one element of twice the width.
+// neighbouring elements and add each pair into one element of twice the width. load_fp8 gives two vectors of E4M3
+// values divided by 256, as fp8_matmul.cpp explains.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined vectors in its own header.

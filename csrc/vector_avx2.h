@@ -5,6 +5,9 @@ namespace NYBBLE_ISA {
 
 using Floats = __m256;
 using Ints = __m256i;
+struct Pair {
+  Floats left, right;
+};
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
 
@@ -15,6 +18,11 @@ NYBBLE_INLINE Floats load(const float* from) { return _mm256_loadu_ps(from); }
 NYBBLE_INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
 NYBBLE_INLINE Floats load(const BFloat16* from) {
   return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)), 16);
+}
+NYBBLE_INLINE Pair load_fp8(const uint8_t* from) {
+  const Ints shorts = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from));
+  const Ints halves = _mm256_slli_epi16(shorts, 7) & splat(~0x40004000);
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
 }
 NYBBLE_INLINE void store(float* to, Floats values) { _mm256_storeu_ps(to, values); }
 NYBBLE_INLINE void store_as_bytes(int8_t* to, Ints values) {

@@ -5,6 +5,9 @@ namespace NYBBLE_ISA {
 
 using Floats = __m512;
 using Ints = __m512i;
+struct Pair {
+  Floats left, right;
+};
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
 
@@ -15,6 +18,11 @@ NYBBLE_INLINE Floats load(const float* from) { return _mm512_loadu_ps(from); }
 NYBBLE_INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from)); }
 NYBBLE_INLINE Floats load(const BFloat16* from) {
   return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)), 16);
+}
+NYBBLE_INLINE Pair load_fp8(const uint8_t* from) {
+  const Ints shorts = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)from));
+  const Ints halves = _mm512_slli_epi16(shorts, 7) & splat(~0x40004000);
+  return {_mm512_cvtph_ps(_mm512_castsi512_si256(halves)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))};
 }
 NYBBLE_INLINE void store(float* to, Floats values) { _mm512_storeu_ps(to, values); }
 NYBBLE_INLINE void store_as_bytes(int8_t* to, Ints values) {

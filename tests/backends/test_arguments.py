@@ -10,6 +10,7 @@ from nybble.core.rounding import round_to_integers
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight
 from nybble.runner.batching import BatchBuffers
+from tests.backends.random_weights import fp8_weight
 
 
 def ints(*values):
@@ -25,9 +26,19 @@ def test_a_product_checks_its_input(backend, x):
         backend.pack_table(weight),
         backend.pack(weight, "w32a32"),
         backend.pack(round_to_integers(weight, 4, 64), "w4a8"),
+        backend.pack(round_to_integers(weight, 4, 48), "w4a8"),
+        backend.pack(fp8_weight(64, 8, 32), "fp8a32"),
     ):
         with pytest.raises(ValueError, match=r"^x "):
             backend.linear(x, packed)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"group_size": 0}, {"scales": torch.ones(8, 3)}, {"bias": torch.ones(7)}, {"values": torch.ones(8, 64)}]
+)
+def test_packing_checks_an_fp8_weight(backend, damage):
+    with pytest.raises(ValueError, match=f"^{next(iter(damage))} "):
+        backend.pack(replace(fp8_weight(64, 8, 32), **damage), "fp8a32")
 
 
 @pytest.mark.parametrize(("token_id", "row"), [(-2, -1), (8, 8)])

@@ -7,7 +7,8 @@ from torch.testing import assert_close
 from nybble.backends.cpu import layout
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.core.plan import WeightSpec
-from nybble.core.weights import FloatWeight, IntegerWeight
+from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight
+from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
 
 FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -15,23 +16,6 @@ FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def integer_weight(bits, inputs, outputs, group_size, act_order=False):
-    groups = math.ceil(inputs / group_size)
-    group_index = torch.arange(inputs) // group_size
-    return IntegerWeight.from_group_index(
-        bits=bits,
-        codes=torch.randint(2**bits, (inputs, outputs), dtype=torch.uint8),
-        scales=(torch.randn(groups, outputs) / 2**bits).half().float(),
-        zeros=torch.randint(2**bits, (groups, outputs), dtype=torch.uint8),
-        group_index=group_index[torch.randperm(inputs)] if act_order else group_index,
-        bias=torch.randn(outputs) if outputs % 2 else None,
-    )
-
-
-def relative_error(found, expected):
-    return float((found - expected).norm() / expected.norm())
 
 
 # Inputs, outputs, group size, act-order: whole, tiny, ragged and single groups, and partial panels.
@@ -76,10 +60,12 @@ def test_the_largest_products_do_not_overflow(backend, bits, sign):
         assert (y == sign * 127 * 128 * (code - zero)).all()
 
 
-@pytest.mark.parametrize("kernel", ["w4a8", "w8a8", "w4a32", "w8a32", "w16a32", "table"])
+@pytest.mark.parametrize("kernel", ["w4a8", "w8a8", "w4a32", "w8a32", "w16a32", "fp8a32", "table"])
 def test_a_row_has_the_same_bits_in_every_tile_size(backend, kernel):
     if kernel in ("w16a32", "table"):
         weight = FloatWeight(torch.randn(37, 136).bfloat16())
+    elif kernel == "fp8a32":
+        weight = fp8_weight(136, 37, 50)
     else:
         weight = integer_weight(int(kernel[1]), 128, 37, 64)
     packed = backend.pack_table(weight) if kernel == "table" else backend.pack(weight, kernel)
@@ -136,6 +122,23 @@ def test_instruction_sets_and_threads_agree_on_float_products_bit_for_bit(backen
     oldest = CpuBackend("avx2", threads=1)
     results = [kernels.linear(x, kernels.pack(weight, f"w{8 * dtype.itemsize}a32")) for kernels in (backend, oldest)]
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "group_size"), [(256, 64, 128), (300, 35, 128), (50, 7, 1), (100, 33, 7), (5, 1, 128)]
+)
+def test_fp8_weights_match_the_reference(backend, reference, inputs, outputs, group_size):
+    weight, x = fp8_weight(inputs + 2, outputs, group_size).cut_inputs((0, inputs)), torch.randn(14, inputs)
+    spec = WeightSpec(inputs=inputs, outputs=outputs, element="fp8", group_size=group_size)
+    packed = backend.pack(weight, layout.kernel_name(spec, exact=False))
+    assert relative_error(backend.linear(x, packed), reference.linear(x, reference.pack(weight))) < 1e-6
+    assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+
+
+def test_every_fp8_code_is_decoded_exactly(backend):
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None]
+    packed = backend.pack(Fp8Weight(values=values, scales=torch.ones(256, 1), group_size=1), "fp8a32")
+    assert_close(backend.linear(torch.ones(1, 1), packed), values.float().T, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)

@@ -31,11 +31,12 @@ def test_gated_silu_matches_the_reference(backend, reference, rows, width):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 768), (300, 100), (2, 3), (2, 1)])
-def test_layer_norm_and_add_match_the_reference(backend, reference, rows, width):
+def test_layer_norm_add_and_scale_match_the_reference(backend, reference, rows, width):
     x, other = (5 * torch.randn(rows, 2 * width) + 3).chunk(2, 1)
     weight, bias = torch.randn(2, width)
     assert_close(backend.layer_norm(x, weight, bias, 0.1), reference.layer_norm(x, weight, bias, 0.1))
     assert torch.equal(backend.add(x, other), reference.add(x, other))
+    assert torch.equal(backend.scale(x, 0.22), reference.scale(x, 0.22))
 
 
 def test_layer_norm_is_accurate_around_a_large_mean(backend, reference):

@@ -1,22 +1,20 @@
 """The back end protocol on the kernels in csrc/. Activations are float32 from one kernel to the next."""
 
-import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from nybble.backends.cpu import layout
+from nybble.backends.cpu.packing import PackedExperts, Packer, Panels
 from nybble.backends.cpu.tape import Buffers, OnlyViews, Tape
-from nybble.backends.pages import HugePages, untouched_zeros
-from nybble.backends.protocol import Activation, Forward, Replay
+from nybble.backends.pages import untouched_zeros
+from nybble.backends.protocol import Activation, Expert, Forward, Replay, Routing
 from nybble.backends.threads import torch_threads
 from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import CacheSpec, FloatType
-from nybble.core.weights import FloatWeight, IntegerWeight, Weight
+from nybble.core.weights import FloatWeight, Weight
 
 
 def instruction_sets() -> list[str]:
@@ -24,40 +22,22 @@ def instruction_sets() -> list[str]:
     return list(import_module("nybble.backends.cpu._processor").instruction_sets())
 
 
-@dataclass(frozen=True, kw_only=True)
-class FloatPanels:
-    """A float weight, in the layout that csrc/float_matmul.cpp describes."""
-
-    data: Tensor
-    outputs: int
-    bias: Tensor | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class IntegerPanels:
-    """An integer weight, in the layout that csrc/integer_matmul.cpp describes."""
-
-    shape: Any
-    data: Tensor
-    outputs: int
-    order: Tensor | None
-    bias: Tensor | None
-    exact: bool
-
-
 class CpuBackend:
     def __init__(self, instruction_set: str, threads: int) -> None:
         self._module = import_module(f"nybble.backends.cpu._{instruction_set.replace('-', '_')}")
         self._kernels = self._module.Kernels(threads)
-        self._pages = HugePages()
+        self._packer = Packer(self._module, self._kernels)
         self._recording: Buffers | None = None
 
-    def pack(self, weight: Weight, kernel: str) -> FloatPanels | IntegerPanels:
-        return self._pack_floats(weight) if isinstance(weight, FloatWeight) else self._pack_integers(weight, kernel)
+    def pack(self, weight: Weight, kernel: str) -> Panels:
+        return self._packer.pack(weight, kernel)
 
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         """Leaves the table in the mapped file, since most steps read only a few of its rows."""
         return FloatWeight(weight.values.contiguous(), weight.bias)
+
+    def pack_experts(self, experts: Sequence[Expert]) -> PackedExperts:
+        return self._packer.pack_experts(experts)
 
     def allocate_cache(self, spec: CacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
         keys = untouched_zeros((blocks, spec.heads, spec.head_size, block_size), getattr(torch, dtype))
@@ -69,14 +49,12 @@ class CpuBackend:
         self._kernels.embed(token_ids, table.values, y)
         return y
 
-    def linear(self, x: Tensor, weight: FloatPanels | IntegerPanels | FloatWeight) -> Tensor:
+    def linear(self, x: Tensor, weight: Panels | FloatWeight) -> Tensor:
         y = self._new(len(x), weight.outputs)
         if isinstance(weight, FloatWeight):
             self._kernels.table_matmul(x, weight.values, None, weight.bias, y)
-        elif isinstance(weight, FloatPanels):
-            self._kernels.float_matmul(x, weight.data, weight.bias, y)
         else:
-            self._kernels.integer_matmul(x, weight.shape, weight.data, weight.order, weight.bias, weight.exact, y)
+            self._kernels.linear(x, weight.native, y)
         return y
 
     def linear_rows(self, x: Tensor, table: FloatWeight, rows: Tensor) -> Tensor:
@@ -103,6 +81,11 @@ class CpuBackend:
         self._kernels.add(a, b, y)
         return y
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.scale(x, factor, y)
+        return y
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         y = self._new(*x.shape)
         self._kernels.activate(x, self._module.Activation[activation], y)
@@ -111,6 +94,18 @@ class CpuBackend:
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
         y = self._new(*gate.shape)
         self._kernels.gated_silu(gate, up, y)
+        return y
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        chosen, weights = (self._new(len(logits), routing.chosen, dtype=each) for each in (torch.int32, torch.float32))
+        weighing = routing.scoring == "sigmoid", routing.normalize, routing.scale
+        grouping = routing.groups, routing.chosen_groups, routing.group_leaders
+        self._kernels.route(logits, *weighing, *grouping, bias, chosen, weights)
+        return chosen, weights
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts) -> Tensor:
+        y = self._new(len(x), experts.experts[0].down.outputs)
+        self._kernels.experts(x, chosen, weights, experts.native, y)
         return y
 
     def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -160,23 +155,5 @@ class CpuBackend:
         """Keeps PyTorch's threads asleep, or they would spin against the kernels' own."""
         return torch_threads(1)
 
-    def _pack_floats(self, weight: FloatWeight) -> FloatPanels:
-        shape = math.ceil(weight.outputs / self._module.PANEL), weight.inputs, self._module.PANEL
-        dtype = weight.values.dtype
-        data = self._pages.allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
-        self._kernels.pack_floats(weight.values.contiguous(), data)
-        return FloatPanels(data=data, outputs=weight.outputs, bias=weight.bias)
-
-    def _pack_integers(self, weight: IntegerWeight, kernel: str) -> IntegerPanels:
-        weight = weight.pad_groups(layout.padded_group_size(weight.group_size))
-        shape = self._module.IntegerShape(weight.bits, weight.outputs, len(weight.scales), weight.group_size)
-        data = self._pages.allocate(shape.packed_bytes)
-        parts = (part.contiguous() for part in (weight.codes, weight.scales, weight.zeros))
-        self._kernels.pack_integers(shape, *parts, data)
-        exact = layout.is_exact(kernel)
-        return IntegerPanels(
-            shape=shape, data=data, outputs=weight.outputs, order=weight.order, bias=weight.bias, exact=exact
-        )
-
-    def _new(self, rows: int, width: int) -> Tensor:
-        return self._recording.take(rows, width) if self._recording else torch.empty(rows, width, dtype=torch.float32)
+    def _new(self, rows: int, width: int, *, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._recording.take(rows, width, dtype) if self._recording else torch.empty(rows, width, dtype=dtype)

@@ -10,6 +10,8 @@ _GROUP_HEADER_BYTES = 4
 
 def kernel_name(spec: WeightSpec, *, exact: bool) -> str:
     """Such as w4a8: 4-bit weights times 8-bit activations."""
+    if spec.element == "fp8":
+        return "fp8a32"
     return f"w{spec.bits}a{8 if spec.is_integer and not exact else 32}"
 
 
@@ -25,6 +27,8 @@ def padded_group_size(group_size: int) -> int:
 
 def packed_bytes(spec: WeightSpec) -> int:
     outputs = math.ceil(spec.outputs / _PANEL) * _PANEL
+    if spec.element == "fp8":
+        return outputs * (spec.inputs + math.ceil(spec.inputs / spec.group_size) * _GROUP_HEADER_BYTES)
     if not spec.is_integer:
         return spec.inputs * outputs * spec.bits // 8
     group_bytes = padded_group_size(spec.group_size) * spec.bits // 8 + _GROUP_HEADER_BYTES

@@ -25,8 +25,8 @@ class Buffers:
         self._all: list[Tensor] = []
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def take(self, rows: int, width: int) -> Tensor:
-        size = rows * width * torch.float32.itemsize
+    def take(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        size = rows * width * dtype.itemsize
         if not self._free[size]:
             self._all.append(self._pages.allocate(size))
             self._free[size].append(self._all[-1])
@@ -34,7 +34,7 @@ class Buffers:
         # The tensor and all its views keep this loan alive, and nothing else does.
         loan = buffer.numpy()
         weakref.finalize(loan, self._free[size].append, buffer)
-        return torch.from_numpy(loan).view(torch.float32).view(rows, width)
+        return torch.from_numpy(loan).view(dtype).view(rows, width)
 
 
 class OnlyViews(TorchDispatchMode):

@@ -1,0 +1,174 @@
+// A layer's experts, in five jobs however many experts there are.
+//
+// Each choice of an expert by a token becomes a row. The rows are sorted by expert, so that an expert's weights are
+// read once for all its tokens. A row's bits do not depend on its tile, and a token's rows are summed in routing order.
+
+#include "activations.h"
+#include "kernels.h"
+#include "panels.h"
+
+namespace NYBBLE_ISA {
+namespace {
+
+// Orders are compared by address, which Experts has made the same for equal ones.
+bool operator==(const TileFormat& a, const TileFormat& b) {
+  return a.rounded == b.rounded && a.block == b.block && a.tile_rows == b.tile_rows && a.length == b.length &&
+         a.order == b.order;
+}
+
+void share_order(TileFormat& format, const TileFormat& other) {
+  if (format.order == nullptr || other.order == nullptr || format.length != other.length) return;
+  if (std::equal(format.order, format.order + format.length, other.order)) format.order = other.order;
+}
+
+// Some of one expert's rows: few enough for their tiles to stay in the second-level cache.
+struct Band {
+  const Expert* expert;
+  int64_t first_row, rows;
+  int64_t gate_offset, up_offset, down_offset;  // Of the tiles. Gate and up share theirs if they can.
+};
+
+int64_t band_rows(const PackedWeight& weight) { return band_tiles(weight.format) * weight.format.tile_rows; }
+
+class Pass {
+ public:
+  Pass(const Experts& layer, int64_t tokens, Rows<const int32_t> chosen)
+      : tokens_(tokens), choices_(chosen.width), rows_(tokens * choices_), row_of_(rows_), band_of_(rows_) {
+    std::vector<int32_t> next_row(layer.all.size());
+    for_each_choice(chosen, [&](int64_t, int32_t number) { ++next_row[number]; });
+    for (size_t number = 0, first_row = 0; number < next_row.size(); ++number) {
+      const int64_t rows = std::exchange(next_row[number], first_row);
+      if (rows > 0) add_bands(layer.all[number], first_row, rows);
+      first_row += rows;
+    }
+    for_each_choice(chosen, [&](int64_t choice, int32_t number) { row_of_[choice] = next_row[number]++; });
+    room_ = reserve_tiles(std::max(input_bytes_, down_bytes_));
+  }
+
+  // Each job's input is dead when it ends. So one room serves both kinds of tiles, and one both kinds of floats.
+  void run(Pool& pool, Input x, Input weights, Output y) const {
+    const int64_t width = bands_[0].expert->gate.outputs;
+    static thread_local Scratch<float> scratch;
+    float* const floats = scratch.reserve(rows_ * padded(std::max(width, y.width)));
+    const Output wide{floats, width, padded(width)}, results{floats, y.width, padded(y.width)};
+
+    pool.for_each(tokens_, 4, [&](int64_t token) { spread(token, x[token]); });
+    for_each_panel(pool, width, [&](const Band& band, int64_t panel) {
+      multiply(band, band.expert->gate, band.gate_offset, panel, wide, kStore);
+      multiply(band, band.expert->up, band.up_offset, panel, wide, [](float* gate, Floats up, int64_t count) {
+        store_some(gate, silu(load_some(gate, count)) * up, count);
+      });
+    });
+    pool.for_each(rows_, kSerialValues / width, [&](int64_t row) {
+      const Band& band = bands_[band_of_[row]];
+      tiles(band, band.expert->down, band.down_offset).prepare_row(row - band.first_row, wide[row]);
+    });
+    for_each_panel(pool, y.width, [&](const Band& band, int64_t panel) {
+      multiply(band, band.expert->down, band.down_offset, panel, results, kStore);
+    });
+    pool.for_each(tokens_, kSerialValues / (choices_ * y.width),
+                  [&](int64_t token) { sum(token, results, weights[token], y[token]); });
+  }
+
+ private:
+  // A stride that keeps a tile's rows from competing for the same few cache sets.
+  static int64_t padded(int64_t width) { return round_up(width, kPanel) + kPanel; }
+
+  template <typename Visit>
+  void for_each_choice(Rows<const int32_t> chosen, const Visit& visit) const {
+    for (int64_t token = 0; token < tokens_; ++token) {
+      for (int64_t place = 0; place < choices_; ++place) visit(token * choices_ + place, chosen[token][place]);
+    }
+  }
+
+  void add_bands(const Expert& expert, int64_t first_row, int64_t rows) {
+    const Tiling tiling(rows, std::min({band_rows(expert.gate), band_rows(expert.up), band_rows(expert.down)}));
+    for (int64_t i = 0; i < tiling.tiles; ++i) {
+      const auto take = [&](int64_t& used, const PackedWeight& weight) {
+        return std::exchange(used, used + round_up(tiling.size(i) * row_bytes(weight.format), kCacheLine));
+      };
+      const int64_t gate = take(input_bytes_, expert.gate);
+      const int64_t up = expert.up.format == expert.gate.format ? gate : take(input_bytes_, expert.up);
+      std::fill_n(&band_of_[first_row + tiling.start(i)], tiling.size(i), bands_.size());
+      bands_.push_back(
+          {&expert, first_row + tiling.start(i), tiling.size(i), gate, up, take(down_bytes_, expert.down)});
+    }
+  }
+
+  Tiles tiles(const Band& band, const PackedWeight& weight, int64_t offset) const {
+    return {weight.format, band.rows, room_ + offset};
+  }
+
+  // Puts a token into the tiles of its experts. It is prepared again only when the format changes.
+  void spread(int64_t token, const float* x) const {
+    static thread_local Scratch<int8_t> scratch;
+    const TileFormat* format = nullptr;
+    int8_t* prepared = nullptr;
+    for (int64_t place = 0; place < choices_; ++place) {
+      const int64_t row = row_of_[token * choices_ + place];
+      const Band& band = bands_[band_of_[row]];
+      const auto put = [&](const PackedWeight& weight, int64_t offset) {
+        if (format == nullptr || !(*format == weight.format)) {
+          format = &weight.format;
+          prepared = scratch.reserve(row_bytes(*format));
+          Tiles(*format, 1, prepared).prepare_row(0, x);
+        }
+        tiles(band, weight, offset).copy_row(row - band.first_row, prepared);
+      };
+      put(band.expert->gate, band.gate_offset);
+      if (band.up_offset != band.gate_offset) put(band.expert->up, band.up_offset);
+    }
+  }
+
+  template <typename Work>
+  void for_each_panel(Pool& pool, int64_t outputs, const Work& work) const {
+    const uint32_t panels = divide_up(outputs, kPanel);
+    pool.for_each(bands_.size() * panels, 1, [&](uint32_t item) { work(bands_[item / panels], item % panels); });
+  }
+
+  template <typename Write>
+  void multiply(const Band& band, const PackedWeight& weight, int64_t offset, int64_t panel, Output y,
+                const Write& write) const {
+    const Tiles x = tiles(band, weight, offset);
+    multiply_panel(weight, panel, x, 0, x.tiling.tiles, y.from(band.first_row), write);
+  }
+
+  void sum(int64_t token, Output results, const float* weights, float* y) const {
+    const int32_t* rows = &row_of_[token * choices_];
+    for (int64_t i = 0; i < results.width; i += kLanes) {
+      Floats total = {};
+      for (int64_t place = 0; place < choices_; ++place) {
+        total = multiply_add(load(results[rows[place]] + i), splat(weights[place]), total);
+      }
+      store_some(y + i, total, results.width - i);
+    }
+  }
+
+  const int64_t tokens_, choices_, rows_;
+  std::vector<int32_t> row_of_, band_of_;  // Each choice's row, and each row's band.
+  std::vector<Band> bands_;
+  int64_t input_bytes_ = 0, down_bytes_ = 0;
+  int8_t* room_;
+};
+
+}  // namespace
+
+// Padding gives every weight an order of its own, with the same contents.
+Experts::Experts(std::vector<Expert> experts) : all(std::move(experts)) {
+  for (Expert& expert : all) {
+    share_order(expert.gate.format, all[0].gate.format);
+    share_order(expert.up.format, expert.gate.format);
+  }
+}
+
+void experts(Pool& pool, int64_t rows, Input x, Rows<const int32_t> chosen, Input weights, const Experts* layer,
+             Output y) {
+  for (int64_t row = 0; row < rows; ++row) check_indices("expert", chosen[row], chosen.width, 0, layer->all.size());
+  const Tiling passes(rows, kPassRows);
+  for (int64_t pass = 0; pass < passes.tiles; ++pass) {
+    const int64_t first = passes.start(pass);
+    Pass(*layer, passes.size(pass), chosen.from(first)).run(pool, x.from(first), weights.from(first), y.from(first));
+  }
+}
+
+}  // namespace NYBBLE_ISA

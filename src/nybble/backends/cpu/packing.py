@@ -1,0 +1,72 @@
+"""Lays weights out for the kernels, in huge pages."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.backends.cpu import layout
+from nybble.backends.pages import HugePages
+from nybble.backends.protocol import Expert
+from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panels:
+    """A weight of any form, in the panels that csrc/panels.h describes."""
+
+    native: Any  # Holds bare addresses into the tensors below.
+    outputs: int
+    data: Tensor
+    bias: Tensor | None
+    order: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class PackedExperts:
+    native: Any  # Holds bare addresses into the experts' panels.
+    experts: Sequence[Expert]
+
+
+class Packer:
+    def __init__(self, module: Any, kernels: Any) -> None:
+        self._module, self._kernels = module, kernels
+        self._pages = HugePages()
+
+    def pack(self, weight: Weight, kernel: str) -> Panels:
+        if isinstance(weight, IntegerWeight):
+            return self._pack_integers(weight, exact=layout.is_exact(kernel))
+        return self._pack_floats(weight) if isinstance(weight, FloatWeight) else self._pack_fp8(weight)
+
+    def pack_experts(self, experts: Sequence[Expert]) -> PackedExperts:
+        native = self._module.Experts([(each.gate.native, each.up.native, each.down.native) for each in experts])
+        return PackedExperts(native, tuple(experts))
+
+    def _pack_floats(self, weight: FloatWeight) -> Panels:
+        shape = math.ceil(weight.outputs / self._module.PANEL), weight.inputs, self._module.PANEL
+        data = self._allocate(shape, weight.values.dtype)
+        native = self._kernels.pack_floats(weight.values.contiguous(), weight.bias, data)
+        return Panels(native=native, outputs=weight.outputs, data=data, bias=weight.bias)
+
+    def _pack_integers(self, weight: IntegerWeight, *, exact: bool) -> Panels:
+        weight = weight.pad_groups(layout.padded_group_size(weight.group_size))
+        shape = self._module.IntegerShape(weight.bits, weight.outputs, len(weight.scales), weight.group_size)
+        data = self._pages.allocate(shape.packed_bytes)
+        parts = (part.contiguous() for part in (weight.codes, weight.scales, weight.zeros))
+        native = self._kernels.pack_integers(shape, *parts, weight.inputs, weight.order, weight.bias, exact, data)
+        return Panels(native=native, outputs=weight.outputs, data=data, bias=weight.bias, order=weight.order)
+
+    def _pack_fp8(self, weight: Fp8Weight) -> Panels:
+        if weight.values.dtype != torch.float8_e4m3fn:
+            raise ValueError(f"values are {weight.values.dtype}, and not float8_e4m3fn")
+        shape = self._module.Fp8Shape(weight.outputs, weight.inputs, weight.group_size)
+        data = self._pages.allocate(shape.packed_bytes)
+        codes = weight.values.view(torch.uint8).contiguous()
+        native = self._kernels.pack_fp8(shape, codes, weight.scales.contiguous(), weight.bias, data)
+        return Panels(native=native, outputs=weight.outputs, data=data, bias=weight.bias)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._pages.allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)

@@ -1,0 +1,149 @@
+import gc
+import math
+from itertools import cycle
+
+import psutil
+import pytest
+import torch
+
+from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.protocol import Expert, Routing
+from nybble.core.step import Chunk
+from nybble.core.weights import FloatWeight
+from nybble.runner.batching import BatchBuffers
+from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
+
+# Each makes a weight of so many inputs and outputs, and names its kernel.
+FORMS = {
+    "int4": lambda *shape: (integer_weight(4, *shape, 64), "w4a8"),
+    "int8": lambda *shape: (integer_weight(8, *shape, 24), "w8a8"),
+    "act_order": lambda *shape: (integer_weight(4, *shape, 32, act_order=True), "w4a8"),
+    "exact": lambda *shape: (integer_weight(4, *shape, 128), "w4a32"),
+    "exact_act_order": lambda *shape: (integer_weight(8, *shape, 32, act_order=True), "w8a32"),
+    "float": lambda inputs, outputs: (FloatWeight(torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs)), ""),
+    "fp8": lambda *shape: (fp8_weight(*shape, 40), "fp8a32"),
+}
+EXACT = ["exact", "exact_act_order", "float", "fp8"]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def make_layer(forms, count, hidden, width):
+    """The forms are dealt out to the matrices in turn."""
+    makers, shapes = cycle(FORMS[form] for form in forms), [(hidden, width), (hidden, width), (width, hidden)]
+    return [[next(makers)(*shape) for shape in shapes] for _ in range(count)]
+
+
+def pack_each(backend, layer):
+    return [Expert(*(backend.pack(*matrix) for matrix in expert)) for expert in layer]
+
+
+def pack(backend, layer):
+    return backend.pack_experts(pack_each(backend, layer))
+
+
+def make_step(tokens, count, chosen, hidden):
+    numbers = torch.rand(tokens, count).argsort().int()[:, :chosen]
+    return torch.randn(tokens, hidden + 1)[:, 1:], numbers, torch.rand(tokens, chosen)
+
+
+@pytest.mark.parametrize("forms", [*([form] for form in FORMS), EXACT, list(FORMS)], ids="+".join)
+@pytest.mark.parametrize(("count", "chosen", "hidden", "width"), [(7, 3, 128, 64), (5, 5, 75, 101), (1, 1, 40, 7)])
+def test_experts_match_the_reference(backend, reference, forms, count, chosen, hidden, width):
+    layer, step = make_layer(forms, count, hidden, width), make_step(30, count, chosen, hidden)
+    found, expected = (kernels.experts(*step, pack(kernels, layer)) for kernels in (backend, reference))
+    assert relative_error(found, expected) < (1e-5 if set(forms) <= set(EXACT) else 0.03)
+
+
+@pytest.mark.parametrize("forms", [["int4"], ["act_order"], list(FORMS)], ids="+".join)
+def test_an_expert_has_the_bits_of_its_three_products(backend, forms):
+    experts = pack_each(backend, make_layer(forms, 7, 100, 72))
+    x, chosen, _ = make_step(20, 7, 3, 100)
+    weights = torch.tensor([1, 0.5, 0.25]).repeat(20, 1)  # These round nothing, so only the order of the sum shows.
+    wide = [backend.gated_silu(backend.linear(x, each.gate), backend.linear(x, each.up)) for each in experts]
+    results = torch.stack([backend.linear(rows, each.down) for rows, each in zip(wide, experts, strict=True)])
+    first, second, third = results[chosen.T, torch.arange(20)]
+    found = backend.experts(x, chosen, weights, backend.pack_experts(experts))
+    assert torch.equal(found, first + second / 2 + third / 4)
+
+
+def test_bits_do_not_depend_on_neighbours_bands_passes_or_threads(backend, instruction_set):
+    layer, step = make_layer(FORMS, 5, 520, 40), make_step(1100, 5, 3, 520)
+    together, alone = backend.experts(*step, pack(backend, layer)), CpuBackend(instruction_set, threads=1)
+    packed = pack(alone, layer)
+    for rows in slice(0, 1), slice(1099, 1100), slice(360, 373), slice(500, 1000):
+        assert torch.equal(alone.experts(*(part[rows] for part in step), packed), together[rows])
+
+
+def test_unchosen_experts_do_not_matter(backend):
+    layer, (x, chosen, weights) = make_layer(["int4"], 3, 64, 64), make_step(9, 3, 2, 64)
+    poisoned = [(FloatWeight(torch.full((64, 64), math.nan)), "w32a32")] * 3
+    spaced = pack(backend, [expert for sound in layer for expert in (poisoned, sound)])
+    expected = backend.experts(x, chosen, weights, pack(backend, layer))
+    assert torch.equal(backend.experts(x, 2 * chosen + 1, weights, spaced), expected)
+
+
+@pytest.mark.parametrize("form", ["int4", "fp8"])
+def test_nan_spoils_its_own_token_only(backend, form):
+    packed, (x, chosen, weights) = pack(backend, make_layer([form], 4, 64, 96)), make_step(6, 4, 2, 64)
+    clean = backend.experts(x, chosen, weights, packed)
+    x[1, 5] = weights[4, 1] = math.nan
+    y = backend.experts(x, chosen, weights, packed)
+    assert y[[1, 4]].isnan().all()
+    assert torch.equal(y[[0, 2, 3, 5]], clean[[0, 2, 3, 5]])
+
+
+def test_a_replay_routes_again(backend):
+    table = backend.pack_table(FloatWeight(torch.randn(50, 72)))
+    router = backend.pack(FloatWeight(torch.randn(6, 72)), "w32a32")
+    packed = pack(backend, make_layer(FORMS, 6, 72, 40))
+    buffers = BatchBuffers(tokens=20, sequences=1, context_length=20, block_size=20)
+
+    def forward(batch):
+        x = backend.embed(batch.token_ids, table)
+        for _ in range(2):
+            routed = backend.route(backend.linear(x, router), Routing(chosen=2), None)
+            x = backend.scale(backend.experts(x, *routed, packed), 0.01)
+        return x
+
+    replay = backend.capture(forward, buffers.batch)
+    gc.collect()
+    for token_ids in [5], list(range(20)), [40, 7, 31]:
+        tokens = buffers.fill([Chunk(request_id=0, start=0, token_ids=token_ids, blocks=[0])])
+        assert torch.equal(replay(tokens), forward(buffers.batch.first(tokens)))
+
+
+def test_a_long_step_needs_little_memory(backend):
+    packed, step = pack(backend, make_layer(["int4"], 4, 8, 256)), make_step(32768, 4, 4, 8)
+    before = psutil.Process().memory_info().rss
+    backend.experts(*step, packed)
+    assert psutil.Process().memory_info().rss - before < 32 << 20  # Every choice's activations at once take 128 MiB.
+
+
+@pytest.mark.parametrize(
+    ("damage", "error"),
+    [
+        ({"x": torch.ones(2, 33)}, ValueError),
+        ({"chosen": torch.tensor([[0], [3]], dtype=torch.int32)}, IndexError),
+        ({"chosen": torch.tensor([[-1], [0]], dtype=torch.int32)}, IndexError),
+        ({"chosen": torch.tensor([[0]], dtype=torch.int32)}, ValueError),
+        ({"chosen": torch.tensor([[0], [1]])}, ValueError),
+        ({"weights": torch.ones(2, 2)}, ValueError),
+    ],
+)
+def test_experts_check_their_arguments(backend, damage, error):
+    sound = dict(zip(("x", "chosen", "weights"), make_step(2, 3, 1, 32), strict=True))
+    packed = pack(backend, make_layer(["int4"], 3, 32, 32))
+    backend.experts(**sound, experts=packed)
+    with pytest.raises(error):
+        backend.experts(**sound | damage, experts=packed)
+
+
+def test_experts_must_be_of_one_shape(backend):
+    [[gate, up, down]] = make_layer(["float"], 1, 8, 16)
+    for layer in [], [[gate, up, up]], [[gate, down, down]], [[gate, up, down], *make_layer(["float"], 1, 8, 17)]:
+        with pytest.raises(ValueError, match=r"^experts "):
+            pack(backend, layer)

@@ -1,0 +1,76 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nybble.backends.protocol import Routing
+
+GROUPED = Routing(chosen=8, scoring="sigmoid", scale=2.5, groups=8, chosen_groups=4, group_leaders=2)
+ROUTINGS = [
+    (32, Routing(chosen=8)),
+    (60, Routing(chosen=4, normalize=False)),
+    (256, GROUPED),
+    (21, Routing(chosen=5, normalize=False, scale=16.0, groups=7, chosen_groups=3)),
+    (5, Routing(chosen=5, scoring="sigmoid")),
+    (1, Routing(chosen=1)),
+]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("count", "routing"), ROUTINGS)
+@pytest.mark.parametrize("biased", [False, True])
+def test_routing_matches_the_reference(backend, reference, count, routing, biased):
+    logits, bias = 2 * torch.randn(50, count + 3)[:, 3:], torch.randn(count) / 4 if biased else None
+    chosen, weights = backend.route(logits, routing, bias)
+    assert_close((chosen, weights), reference.route(logits, routing, bias))
+    assert torch.equal(backend.route(logits[7:8], routing, bias)[1], weights[7:8])
+
+
+@pytest.mark.parametrize(("count", "routing"), ROUTINGS)
+def test_of_equals_the_lower_number_wins(backend, reference, count, routing):
+    logits = torch.randint(2, (40, count)).float()
+    logits[0] = 0
+    chosen, _ = backend.route(logits, routing, None)
+    assert chosen[0].tolist() == list(range(routing.chosen))
+    assert torch.equal(chosen, reference.route(logits, routing, None)[0])
+
+
+def test_a_group_is_judged_by_its_leaders_and_the_bias_does_not_weigh(backend, reference):
+    scores, bias = torch.tensor([[0.9, 0.1, 0.1, 0.6, 0.2, 0.1]]), torch.tensor([0, 0, 0, 0, 0.5, 0])
+    routing = replace(GROUPED, chosen=2, groups=2, chosen_groups=1)
+    for kernels in backend, reference:
+        chosen, weights = kernels.route(scores.logit(), routing, bias)
+        assert chosen.tolist() == [[4, 3]]
+        assert_close(weights, 2.5 * torch.tensor([[0.25, 0.75]]))
+
+
+@pytest.mark.parametrize(("count", "routing"), ROUTINGS)
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+def test_bad_logits_still_choose_different_experts(backend, reference, count, routing, poison):
+    logits = torch.randn(4, count)
+    logits[0], logits[1, -1], logits[2, 0] = poison, poison, poison
+    for kernels in backend, reference:
+        chosen, weights = kernels.route(logits, routing, None)
+        assert all(len(set(row) & set(range(count))) == routing.chosen for row in chosen.tolist())
+        assert weights[3].isfinite().all()
+        assert weights[:3].isnan().all() or not math.isnan(poison)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"chosen": 17}, {"chosen": 0}, {"groups": 5}, {"groups": 0}, {"chosen_groups": 9}, {"group_leaders": 3}]
+)
+def test_routing_checks_its_numbers(backend, damage):
+    backend.route(torch.ones(2, 16), GROUPED, None)
+    with pytest.raises(ValueError, match=f"^{next(iter(damage))} "):
+        backend.route(torch.ones(2, 16), replace(GROUPED, **damage), None)
+
+
+def test_routing_checks_its_bias(backend):
+    with pytest.raises(ValueError, match=r"^bias "):
+        backend.route(torch.ones(2, 16), GROUPED, torch.ones(15))
