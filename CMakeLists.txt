@@ -16,7 +16,8 @@ function(add_kernels name)
     csrc/bindings.cpp csrc/bind_attention.cpp csrc/bind_products.cpp csrc/bind_small_operations.cpp csrc/pool.cpp
     csrc/tiles.cpp csrc/float_matmul.cpp csrc/fp8_matmul.cpp csrc/integer_matmul.cpp csrc/table_matmul.cpp
     csrc/linear.cpp csrc/routing.cpp csrc/experts.cpp csrc/elementwise.cpp csrc/top_k.cpp
-    csrc/rotary.cpp csrc/attention.cpp csrc/segment_attention.cpp)
+    csrc/rotary.cpp csrc/attention.cpp csrc/segment_attention.cpp
+    csrc/latent_attention.cpp csrc/latent_absorbed.cpp csrc/latent_expanded.cpp)
   target_compile_definitions(_${name} PRIVATE NYBBLE_ISA=${name} NYBBLE_MODULE=_${name})
   # Left to itself, the compiler would fuse a multiply and an add in one tile size and not in another.
   target_compile_options(_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -Wall)

@@ -20,6 +20,8 @@ inline void require(bool condition, const char* name, const char* problem) {
   if (!condition) throw std::invalid_argument(std::string(name) + " " + problem);
 }
 
+inline int64_t panel_count(int64_t outputs) { return (outputs + panel_width() - 1) / panel_width(); }
+
 // Every axis after the first `loose` ones must be contiguous.
 inline void check_layout(const Array& array, const char* name, std::initializer_list<int64_t> shape, size_t loose) {
   require(array.ndim() == shape.size() && array.size() > 0, name, "is empty or has the wrong number of dimensions");
@@ -78,6 +80,23 @@ inline Cache cache_of(const Array& keys, const Array& values) {
   check_layout(values, "values", {blocks, heads, block_size, head_size}, 0);
   require(keys.dtype() == values.dtype(), "values", "differ from the keys in type");
   return {keys.data(), values.data(), element_of(keys, "keys"), blocks, heads, head_size, block_size};
+}
+
+inline LatentCache latent_cache_of(const Array& rotary_keys, const Array& latents) {
+  check_layout(rotary_keys, "keys", {kAny, kAny, kAny}, 0);
+  const int64_t blocks = rotary_keys.shape(0), block_size = rotary_keys.shape(1), rotary_size = rotary_keys.shape(2);
+  check_layout(latents, "values", {blocks, block_size, kAny}, 0);
+  require(rotary_keys.dtype() == latents.dtype(), "values", "differ from the keys in type");
+  const int64_t latent_size = latents.shape(2);
+  return {rotary_keys.data(), latents.data(), element_of(latents, "values"), blocks, block_size,
+          rotary_size,        latent_size};
+}
+
+inline Sequences sequences_of(const Array& query_lengths, const Array& context_lengths, const Array& block_tables) {
+  const auto tables = rows_of<const int32_t>(block_tables, "block_tables");
+  return {column(query_lengths, "query_lengths", block_tables),
+          column(context_lengths, "context_lengths", block_tables), tables,
+          static_cast<int64_t>(block_tables.shape(0))};
 }
 
 }  // namespace NYBBLE_ISA

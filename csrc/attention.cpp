@@ -4,10 +4,10 @@
 // are merged in order. A position that a query cannot see adds an exact zero. So a query's result depends neither on
 // the queries beside it, nor on the block size, nor on whether one thread took all its segments or many took one each.
 
-#include <stdexcept>
-
 #include "cache_reader.h"
+#include "chunks.h"
 #include "kernels.h"
+#include "softmax.h"
 #include "strip.h"
 #include "vector.h"
 
@@ -19,27 +19,8 @@ constexpr int kQueryRows = 96;                  // The queries that share one re
 constexpr int64_t kMostSharedFloats = 4 << 20;  // Bounds the segments' results that wait to be merged.
 
 // Some of one sequence's new tokens, with the query heads that share one cached head.
-struct Task {
-  const int32_t* block_table;
-  int64_t first_row, tokens, first_position, cached_head;
-};
-
-// An unfinished softmax is a row of `width` weighted sums of values, then the largest score and the sum of weights.
-struct Softmax {
-  float* row;
-  int64_t width;
-  float& largest() const { return row[width]; }
-  float& total() const { return row[width + 1]; }
-
-  void merge(const Softmax& next) const {
-    if (next.total() == 0) return;
-    if (total() == 0) return static_cast<void>(std::copy_n(next.row, width + 2, row));
-    const float top = std::max(largest(), next.largest());
-    const float old_share = std::exp(largest() - top), new_share = std::exp(next.largest() - top);
-    for (int64_t i = 0; i < width; ++i) row[i] = row[i] * old_share + next.row[i] * new_share;
-    total() = total() * old_share + next.total() * new_share;
-    largest() = top;
-  }
+struct Task : Chunk {
+  int64_t cached_head;
 };
 
 template <typename T>
@@ -81,22 +62,12 @@ class Attention {
  private:
   std::vector<Task> list_tasks(int64_t rows, Sequences sequences) const {
     std::vector<Task> tasks;
-    for (int64_t s = 0, row = 0; row < rows; row += sequences.query_lengths[s++]) {
-      if (s == sequences.capacity) throw std::out_of_range("the query lengths add up to less than the rows");
-      const int64_t tokens = sequences.query_lengths[s], context = sequences.context_lengths[s];
-      const int64_t blocks = divide_up(context, cache_.block_size);
-      if (tokens < 1 || tokens > std::min(context, rows - row) || blocks > sequences.block_tables.width) {
-        throw std::out_of_range("a sequence's lengths do not fit the rows or its block table");
+    const int64_t most = std::max<int64_t>(1, kQueryRows / group_);
+    for_each_chunk(rows, sequences, cache_.blocks, cache_.block_size, [&](const Chunk& chunk) {
+      for (int64_t first = 0; first < chunk.tokens; first += most) {
+        for (int64_t head = 0; head < cache_.heads; ++head) tasks.push_back({chunk.part(first, most), head});
       }
-      check_indices("cache block", sequences.block_tables[s], blocks, 0, cache_.blocks);
-      const int64_t most = std::max<int64_t>(1, kQueryRows / group_);
-      for (int64_t first = 0; first < tokens; first += most) {
-        for (int64_t head = 0; head < cache_.heads; ++head) {
-          tasks.push_back(
-              {sequences.block_tables[s], row + first, std::min(most, tokens - first), context - tokens + first, head});
-        }
-      }
-    }
+    });
     return tasks;
   }
 
@@ -132,7 +103,7 @@ class Attention {
 
   int64_t first_visible(int64_t position) const { return std::max<int64_t>(0, position + 1 - window_); }
   int64_t first_segment(const Task& task) const { return first_visible(task.first_position) / kSegment; }
-  int64_t end_segment(const Task& task) const { return divide_up(task.first_position + task.tokens, kSegment); }
+  int64_t end_segment(const Task& task) const { return divide_up(task.end_position(), kSegment); }
   int64_t result_floats(const Task& task) const { return task.tokens * group_ * stride_; }
   Softmax softmax(float* results, int64_t query) const { return {results + query * stride_, width_}; }
   int64_t head_offset(const Task& task, int64_t query) const {
@@ -143,7 +114,7 @@ class Attention {
   void attend(const Task& task, int64_t segment, float* results) const {
     const int64_t rows = task.tokens * group_;
     const int64_t begin = std::max(segment * kSegment, first_visible(task.first_position) / kSpan * kSpan);
-    const int64_t end = std::min((segment + 1) * kSegment, task.first_position + task.tokens);
+    const int64_t end = std::min((segment + 1) * kSegment, task.end_position());
 
     // The strides are padded so that a tile's rows do not compete for the same few cache sets.
     constexpr int kScoreStride = kSegment + kLanes;
@@ -199,10 +170,7 @@ class Attention {
 
   void finish(const Task& task, float* merged) const {
     for (int64_t q = 0; q < task.tokens * group_; ++q) {
-      const Softmax result = softmax(merged, q);
-      const float factor = 1 / result.total();
-      float* head = y_[task.first_row + q / group_] + head_offset(task, q);
-      for (int64_t i = 0; i < size_; ++i) head[i] = result.row[i] * factor;
+      softmax(merged, q).finish(y_[task.first_row + q / group_] + head_offset(task, q), size_);
     }
   }
 

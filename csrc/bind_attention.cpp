@@ -34,13 +34,38 @@ void paged_attention(Kernels& kernels, Array queries, Array cached_keys, Array c
                      Array context_lengths, Array block_tables, float scale, std::optional<int64_t> window, Array y) {
   const Cache cache = cache_of(cached_keys, cached_values);
   const auto output = query_heads(y, cache);
-  const auto tables = rows_of<const int32_t>(block_tables, "block_tables");
-  const Sequences sequences{column(query_lengths, "query_lengths", block_tables),
-                            column(context_lengths, "context_lengths", block_tables), tables,
-                            static_cast<int64_t>(block_tables.shape(0))};
+  const Sequences sequences = sequences_of(query_lengths, context_lengths, block_tables);
   require(!window || *window > 0, "window", "is not positive");
   kernels.submit(y, NYBBLE_ISA::paged_attention, like(queries, "queries", y), cache, sequences, scale,
                  window.value_or(INT32_MAX), output);
+}
+
+Expansion expansion_of(Array keys, Array values, int64_t value_size, bool neighbours_turn) {
+  const int64_t width = panel_width();
+  check_layout(values, "the value weight", {kAny, panel_count(value_size), kAny, width}, 0);
+  const int64_t heads = values.shape(0), latent_size = values.shape(2);
+  check_layout(keys, "the key weight", {heads, panel_count(latent_size), kAny, width}, 0);
+  require(keys.dtype() == values.dtype(), "the value weight", "differs from the key weight in type");
+  const int64_t plain_size = keys.shape(2);
+  return {keys.data(), values.data(),  element_of(keys, "the key weight"), heads, latent_size, plain_size,
+          value_size,  neighbours_turn};
+}
+
+void latent_attention(Kernels& kernels, Array queries, Array latents, Array rotary_keys, Array rotation,
+                      const Expansion& expansion, Array slots, Array cached_keys, Array cached_values,
+                      Array query_lengths, Array context_lengths, Array block_tables, float scale, Array y) {
+  const LatentCache cache = latent_cache_of(cached_keys, cached_values);
+  require(cache.latent_size == expansion.latent_size, "the cache", "does not fit the expansion");
+  require(cache.rotary_size % 2 == 0, "the rotary size", "is odd");
+  const auto output = rows_of<float>(y, "y", kAny, expansion.heads * expansion.value_size);
+  const int64_t rows = y.shape(0), width = expansion.heads * (expansion.plain_size + cache.rotary_size);
+  const auto heads = rows_of<const float>(queries, "queries", rows, width);
+  const auto turns = rows_of<const float>(rotation, "rotation", rows, cache.rotary_size);
+  const Sequences sequences = sequences_of(query_lengths, context_lengths, block_tables);
+  kernels.submit(y, cache_latents, rows_of<const float>(latents, "latents", rows, cache.latent_size),
+                 like(rotary_keys, "rotary_keys", rotation), turns, expansion.neighbours_turn,
+                 column(slots, "slots", y), cache);
+  kernels.submit(y, NYBBLE_ISA::latent_attention, heads, turns, expansion, cache, sequences, scale, output);
 }
 
 void segment_attention(Kernels& kernels, Array queries, Array keys, Array values, MaybeArray rotation, Array lengths,
@@ -57,12 +82,14 @@ void segment_attention(Kernels& kernels, Array queries, Array keys, Array values
 
 }  // namespace checked
 
-void bind_attention(nanobind::module_&, nanobind::class_<Kernels>& kernels) {
+void bind_attention(nanobind::module_& module, nanobind::class_<Kernels>& kernels) {
   using nanobind::arg;
+  nanobind::class_<Expansion>(module, "Expansion").def(nanobind::new_(&checked::expansion_of));
   kernels.def("compute_rotation", &checked::compute_rotation)
       .def("rotate_and_cache", &checked::rotate_and_cache)
       .def("paged_attention", &checked::paged_attention, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(),
            arg())
+      .def("latent_attention", &checked::latent_attention)
       .def("segment_attention", &checked::segment_attention, arg(), arg(), arg(), arg().none(), arg(), arg(), arg());
 }
 

@@ -33,7 +33,7 @@ PackedWeight pack_integers(Kernels& kernels, IntegerShape shape, Array codes, Ar
 
 PackedWeight pack_floats(Kernels& kernels, Array weight, MaybeArray bias, Array packed) {
   const Table table = table_of(weight, "weight");
-  check_layout(packed, "packed", {(table.rows + panel_width() - 1) / panel_width(), table.width, panel_width()}, 0);
+  check_layout(packed, "packed", {panel_count(table.rows), table.width, panel_width()}, 0);
   require(packed.dtype() == weight.dtype(), "packed", "differs from the weight in type");
   kernels.run([&](Pool& pool) { NYBBLE_ISA::pack_floats(pool, table, packed.data()); });
   return float_weight(packed.data(), table.element, table.width, table.rows,

@@ -1,7 +1,7 @@
 // The kernels. Activations are float32, one token a row.
 //
 // Same request, same bits: `rows` and the number of threads may change how work is tiled and shared, but never the
-// precision of a value or the order of a sum.
+// precision of a value or the order of a sum. Only latent attention is exempt.
 #pragma once
 
 #include <cstdint>
@@ -86,6 +86,23 @@ struct Cache {
   int64_t blocks, heads, head_size, block_size;
 };
 
+// Both are [blocks, block_size, size].
+struct LatentCache {
+  void *rotary_keys, *latents;
+  Element element;
+  int64_t blocks, block_size, rotary_size, latent_size;
+};
+
+// The weight that turns a latent into each head's plain key and value, in strips that are panel_width() wide.
+// Keys are [heads, strips of the latent, plain_size, width]. Values are [heads, strips of the value, latent_size,
+// width].
+struct Expansion {
+  const void *keys, *values;
+  Element element;
+  int64_t heads, latent_size, plain_size, value_size;
+  bool neighbours_turn;  // Rotary dimension 2i pairs with 2i + 1.
+};
+
 // The sequences whose new tokens make up the rows, in order. Entries beyond the last row are not read.
 struct Sequences {
   const int32_t *query_lengths, *context_lengths;
@@ -155,6 +172,13 @@ void rotate_and_cache(Pool& pool, int64_t rows, Input queries, Input keys, Input
 // Causal attention over the last `window` positions.
 void paged_attention(Pool& pool, int64_t rows, Input queries, Cache cache, Sequences sequences, float scale,
                      int64_t window, Output y);
+
+void cache_latents(Pool& pool, int64_t rows, Input latents, Input rotary_keys, Input rotation, bool neighbours_turn,
+                   const int32_t* slots, LatentCache cache);
+
+// Causal attention to cached latents. A head of `queries` is a plain part, then a rotary part that is yet to be turned.
+void latent_attention(Pool& pool, int64_t rows, Input queries, Input rotation, Expansion expansion, LatentCache cache,
+                      Sequences sequences, float scale, Output y);
 
 // Unmasked attention within each segment, with queries and keys first turned by `rotation`.
 void segment_attention(Pool& pool, int64_t rows, Input queries, Input keys, Input values, std::optional<Input> rotation,

@@ -10,6 +10,16 @@ namespace {
 
 constexpr int64_t kSerialRows = 4;
 
+// A value that is not finite would spoil even the queries that weigh it by zero, and with them blocks that other
+// requests may share. In the key, it reaches only those that see it.
+template <typename T>
+void cache_value(const float* computed, int64_t size, T* value, T* key) {
+  for (int64_t i = 0; i < size; ++i) {
+    narrow(std::isfinite(computed[i]) ? computed[i] : 0.0f, value + i);
+    if (!std::isfinite(computed[i])) narrow(NAN, key);
+  }
+}
+
 }  // namespace
 
 void compute_rotation(Pool& pool, int64_t rows, Rows<const int32_t> positions, const int32_t* axes,
@@ -42,15 +52,23 @@ void rotate_and_cache(Pool& pool, int64_t rows, Input queries, Input keys, Input
         T* key = static_cast<T*>(cache.keys) + page + offset;
         rotate(keys[row] + head * size, rotation[row], size / 2,
                [=](int64_t i, float value) { narrow(value, key + i * block_size); });
-        T* value = static_cast<T*>(cache.values) + page + offset * size;
-        for (int64_t i = 0; i < size; ++i) {
-          // A value that is not finite would spoil even the queries that weigh it by zero, and with them blocks that
-          // other requests may share. In the key, it reaches only those that see it.
-          const float computed = values[row][head * size + i];
-          narrow(std::isfinite(computed) ? computed : 0.0f, value + i);
-          if (!std::isfinite(computed)) narrow(NAN, key);
-        }
+        cache_value(values[row] + head * size, size, static_cast<T*>(cache.values) + page + offset * size, key);
       }
+    });
+  });
+}
+
+void cache_latents(Pool& pool, int64_t rows, Input latents, Input rotary_keys, Input rotation, bool neighbours_turn,
+                   const int32_t* slots, LatentCache cache) {
+  check_indices("cache slot", slots, rows, 0, cache.blocks * cache.block_size);
+  with_type(cache.element, [&](auto type) {
+    using T = decltype(type);
+    pool.for_each(rows, kSerialRows, [&](int64_t row) {
+      T* key = static_cast<T*>(cache.rotary_keys) + slots[row] * cache.rotary_size;
+      const auto write = [=](int64_t i, float value) { narrow(value, key + i); };
+      rotate(rotary_keys[row], rotation[row], cache.rotary_size / 2, write, neighbours_turn);
+      cache_value(latents[row], cache.latent_size, static_cast<T*>(cache.latents) + slots[row] * cache.latent_size,
+                  key);
     });
   });
 }

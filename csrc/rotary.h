@@ -6,10 +6,14 @@
 namespace NYBBLE_ISA {
 
 // Dimension i turns together with dimension i + half. Calls write(dimension, value) for each.
+// With `neighbours`, the pair is read from 2i and 2i + 1 instead. Scores do not change, if queries and keys are alike.
 template <typename Write>
-NYBBLE_INLINE void rotate(const float* head, const float* rotation, int64_t half, const Write& write) {
-  for (int64_t i = 0; i < half; ++i) write(i, head[i] * rotation[i] - head[half + i] * rotation[half + i]);
-  for (int64_t i = 0; i < half; ++i) write(half + i, head[half + i] * rotation[i] + head[i] * rotation[half + i]);
+NYBBLE_INLINE void rotate(const float* head, const float* rotation, int64_t half, const Write& write,
+                          bool neighbours = false) {
+  const int64_t step = neighbours ? 2 : 1;
+  const float *partner = head + (neighbours ? 1 : half), *cos = rotation, *sin = rotation + half;
+  for (int64_t i = 0; i < half; ++i) write(i, head[i * step] * cos[i] - partner[i * step] * sin[i]);
+  for (int64_t i = 0; i < half; ++i) write(half + i, partner[i * step] * cos[i] + head[i * step] * sin[i]);
 }
 
 }  // namespace NYBBLE_ISA

@@ -1,22 +1,18 @@
 // Attention without a mask or a cache, within each of several runs of rows: an image, or one of its windows.
 //
-// A vector's lanes are *queries*, so queries, scores and results are all held transposed, kSpan queries to a strip.
-// Then a softmax needs no horizontal sums, and neither keys nor heads are padded.
-//
-// Keys come in blocks counted from their segment's start, and each block updates a running softmax. Lanes never mix,
-// so a query's result depends only on its own segment, however the queries are shared among threads.
+// Keys come in blocks counted from their segment's start. So a query's result depends only on its own segment, however
+// the queries are shared among threads.
 
 #include <stdexcept>
 
 #include "kernels.h"
+#include "query_strips.h"
 #include "rotary.h"
-#include "strip.h"
 #include "vector.h"
 
 namespace NYBBLE_ISA {
 namespace {
 
-constexpr int kKeyBlock = 96;
 constexpr int kPrefetchRows = 8;
 // The queries that share one copying of the keys. They and their results should stay in the second-level cache.
 constexpr int64_t kMostQueries = 512;
@@ -25,28 +21,6 @@ constexpr int64_t kMostQueries = 512;
 struct Task {
   int64_t first_query, queries, first_key, keys, head_offset;
 };
-
-// The unfinished attention of kSpan queries.
-struct QueryStrip {
-  static int64_t floats(int64_t head_size) { return (2 * head_size + 2) * kSpan; }
-
-  QueryStrip(float* strips, int64_t index, int64_t head_size)
-      : queries(strips + index * floats(head_size)),
-        sums(queries + head_size * kSpan),
-        largest(sums + head_size * kSpan),
-        total(largest + kSpan) {}
-
-  float *queries, *sums;   // [head_size, kSpan]: the scaled queries, and the weighted sums of values.
-  float *largest, *total;  // [kSpan]: the largest score so far, and the sum of weights.
-};
-
-// Calls visit(address, column) for each vector of a [rows, kSpan] matrix.
-template <typename Visit>
-NYBBLE_INLINE void for_each_vector(float* strip, int64_t rows, const Visit& visit) {
-  for (int64_t row = 0; row < rows; ++row) {
-    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) visit(strip + row * kSpan + c * kLanes, c);
-  }
-}
 
 std::vector<Task> list_tasks(int64_t rows, Segments segments, int64_t width, int64_t head_size, int threads) {
   const int64_t fair_share = round_up(divide_up(rows * (width / head_size), 8 * threads), kSpan);
@@ -73,25 +47,20 @@ class SegmentAttention {
       : queries_(queries), keys_(keys), values_(values), rotation_(rotation), size_(head_size), y_(y) {}
 
   void attend(const Task& task) const {
-    const int64_t strip_count = divide_up(task.queries, kSpan);
     static thread_local Scratch<float> scratch;
-    float* const scores = scratch.reserve(kKeyBlock * (kSpan + 2 * size_) + strip_count * QueryStrip::floats(size_));
-    float* const keys = scores + kKeyBlock * kSpan;
+    float* const keys = scratch.reserve(2 * kKeyBlock * size_);
     float* const values = keys + kKeyBlock * size_;
-    float* const strips = values + kKeyBlock * size_;
-
-    start(task, strips);
+    const float scale = 1 / std::sqrt(static_cast<float>(size_));
+    const QueryStrips strips(task.queries, size_, size_);
+    for (int64_t q = 0; q < task.queries; ++q) {
+      read_rotated(queries_, task.first_query + q, task.head_offset, strips.writer(q, scale));
+    }
     for (int64_t first = 0; first < task.keys; first += kKeyBlock) {
       const int64_t count = std::min<int64_t>(kKeyBlock, task.keys - first);
       copy_block(task.first_key + first, count, task.head_offset, keys, values);
-      for (int64_t index = 0; index < strip_count; ++index) {
-        const QueryStrip strip(strips, index, size_);
-        multiply_strip(count, Input{keys, size_, size_}, dense_strip(strip.queries), false, {scores, kSpan, kSpan});
-        weigh(scores, count, strip);
-        multiply_strip(size_, Transposed{values, count, size_}, dense_strip(scores), true, {strip.sums, kSpan, kSpan});
-      }
+      strips.attend({keys, size_, size_}, {values, size_, size_}, [count](int64_t) { return count; });
     }
-    finish(task, strips);
+    for (int64_t q = 0; q < task.queries; ++q) strips.finish(q, head_of(y_, task.first_query + q, task.head_offset));
   }
 
  private:
@@ -111,51 +80,11 @@ class SegmentAttention {
     for (int64_t i = 0; i < size_; ++i) write(i, head[i]);
   }
 
-  void start(const Task& task, float* strips) const {
-    const float scale = 1 / std::sqrt(static_cast<float>(size_));
-    for (int64_t first = 0; first < task.queries; first += kSpan) {
-      const QueryStrip strip(strips, first / kSpan, size_);
-      std::fill_n(strip.queries, QueryStrip::floats(size_), 0.0f);
-      std::fill_n(strip.largest, kSpan, -3e38f);  // Finite, so that scores of minus infinity weigh 0 and not NaN.
-      for (int64_t q = 0; q < std::min<int64_t>(kSpan, task.queries - first); ++q) {
-        read_rotated(queries_, task.first_query + first + q, task.head_offset,
-                     [=](int64_t i, float value) { strip.queries[i * kSpan + q] = value * scale; });
-      }
-    }
-  }
-
   // Where they lie, a head's rows are so far apart that they would compete for the same few cache sets.
   void copy_block(int64_t first_row, int64_t count, int64_t head_offset, float* keys, float* values) const {
     for (int64_t row = first_row; row < first_row + count; ++row, keys += size_, values += size_) {
       read_rotated(keys_, row, head_offset, [=](int64_t i, float value) { keys[i] = value; });
       widen(head_of(values_, row, head_offset), size_, values);
-    }
-  }
-
-  // Turns a block's scores into weights, and shrinks what came before to match a new largest score.
-  void weigh(float* scores, int64_t count, QueryStrip strip) const {
-    Floats largest[kColumns], totals[kColumns] = {}, shrink[kColumns];
-    for_each_vector(strip.largest, 1, [&](const float* at, int c) { largest[c] = load(at); });
-    for_each_vector(scores, count, [&](const float* at, int c) { largest[c] = max(largest[c], load(at)); });
-    for_each_vector(scores, count, [&](float* at, int c) {
-      const Floats weights = exponential(load(at) - largest[c]);
-      store(at, weights);
-      totals[c] += weights;
-    });
-    for_each_vector(strip.largest, 1, [&](float* at, int c) {
-      shrink[c] = exponential(load(at) - largest[c]);
-      store(at, largest[c]);
-    });
-    for_each_vector(strip.total, 1, [&](float* at, int c) { store(at, multiply_add(load(at), shrink[c], totals[c])); });
-    for_each_vector(strip.sums, size_, [&](float* at, int c) { store(at, load(at) * shrink[c]); });
-  }
-
-  void finish(const Task& task, float* strips) const {
-    for (int64_t q = 0; q < task.queries; ++q) {
-      const QueryStrip strip(strips, q / kSpan, size_);
-      const float factor = 1 / strip.total[q % kSpan];
-      float* head = head_of(y_, task.first_query + q, task.head_offset);
-      for (int64_t i = 0; i < size_; ++i) head[i] = strip.sums[i * kSpan + q % kSpan] * factor;
     }
   }
 

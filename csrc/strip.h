@@ -32,11 +32,11 @@ NYBBLE_INLINE const float* address(Input a, int64_t row, int64_t k) { return a[r
 NYBBLE_INLINE const float* address(Transposed a, int64_t row, int64_t k) { return a.data + k * a.stride + row; }
 
 // c[kRows, kSpan] = a[kRows, depth] b[depth, kSpan], added to what c held if `accumulate`.
-template <int kRows, typename Left, typename T>
+template <int kVectors, int kRows, typename Left, typename T>
 void multiply_strip_tile(Left a, Strip<T> b, bool accumulate, Output c) {
-  Floats sums[kRows][kColumns];
+  Floats sums[kRows][kVectors];
   NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-    NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) sums[r][v] = accumulate ? load(c[r] + v * kLanes) : Floats{};
+    NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = accumulate ? load(c[r] + v * kLanes) : Floats{};
   }
   for (int64_t k = 0; k < a.width; ++k) {
     if constexpr (!std::is_same_v<T, float>) {
@@ -46,21 +46,21 @@ void multiply_strip_tile(Left a, Strip<T> b, bool accumulate, Output c) {
     const Floats right[kColumns] = {load(b.left + k * b.stride), load(b.right + k * b.stride)};
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats left = splat(*address(a, r, k));
-      NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
+      NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
     }
   }
   NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-    NYBBLE_UNROLL for (int v = 0; v < kColumns; ++v) store(c[r] + v * kLanes, sums[r][v]);
+    NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) store(c[r] + v * kLanes, sums[r][v]);
   }
 }
 
-// The same for any number of rows.
-template <typename Left, typename T>
+// The same for any number of rows. With one vector, the right halves of b and c are left alone.
+template <int kVectors = kColumns, typename Left, typename T>
 void multiply_strip(int64_t rows, Left a, Strip<T> b, bool accumulate, Output c) {
   for (int64_t first = 0; first < rows; first += kStripRows) {
     with_constant<kStripRows>(std::min<int64_t>(kStripRows, rows - first), [&](auto count) {
-      multiply_strip_tile<count()>(Left{address(a, first, 0), a.width, a.stride}, b, accumulate,
-                                   {c[first], c.width, c.stride});
+      multiply_strip_tile<kVectors, count()>(Left{address(a, first, 0), a.width, a.stride}, b, accumulate,
+                                             {c[first], c.width, c.stride});
     });
   }
 }

@@ -1,5 +1,4 @@
 import math
-import random
 
 import psutil
 import pytest
@@ -10,6 +9,7 @@ from nybble.backends.cpu.backend import CpuBackend
 from nybble.core.plan import CacheSpec
 from nybble.core.step import Chunk
 from nybble.runner.batching import BatchBuffers
+from tests.backends.feeding import feed
 
 
 def make_sequences(lengths, query_heads, spec):
@@ -17,34 +17,14 @@ def make_sequences(lengths, query_heads, spec):
     return [torch.randn(n, (query_heads + 2 * spec.heads) * spec.head_size, generator=generator) for n in lengths]
 
 
-def attend(backend, sequences, spec, *, block_size=16, dtype="float32", window=None, chunks=(10**6,), seed=0):
-    """Feeds the sequences side by side, in chunks of random sizes, through a shuffled cache that is full of NaN."""
-    chance = random.Random(seed)
-    needs = [math.ceil(len(sequence) / block_size) for sequence in sequences]
-    free = chance.sample(range(sum(needs)), sum(needs))
-    tables = [[free.pop() for _ in range(need)] for need in needs]
-    cache = backend.allocate_cache(spec, sum(needs), block_size, dtype)
-    cache.keys.fill_(math.nan), cache.values.fill_(math.nan)
-    lengths = [len(sequence) for sequence in sequences]
-    buffers = BatchBuffers(tokens=sum(lengths), sequences=9, context_length=max(lengths), block_size=block_size)
-    frequencies = 1000 ** -torch.linspace(0, 1, spec.head_size // 2)
-    axes = torch.zeros(len(frequencies), dtype=torch.int32)
-    outputs = [[] for _ in sequences]
-    done = [0] * len(sequences)
-    while done != lengths:
-        sizes = {i: min(chance.choice(chunks), n - done[i]) for i, n in enumerate(lengths) if done[i] < n}
-        step = [Chunk(request_id=i, start=done[i], token_ids=[0] * n, blocks=tables[i]) for i, n in sizes.items()]
-        batch = buffers.batch.first(buffers.fill(step))
-        x = torch.cat([sequences[i][done[i] : done[i] + n] for i, n in sizes.items()])
+def attend(backend, sequences, spec, *, window=None, **options):
+    def step(x, rotation, cache, batch):
         width = spec.heads * spec.head_size
         queries, keys, values = x.split([x.shape[1] - 2 * width, width, width], 1)
-        rotation = backend.rotation(batch.positions, axes, frequencies, 1.1)
         queries = backend.rotate_and_cache(queries, keys, values, rotation, cache, batch)
-        y = backend.paged_attention(queries, cache, batch, spec.head_size**-0.5, window)
-        for i, part in zip(sizes, y.split(list(sizes.values())), strict=True):
-            outputs[i].append(part)
-            done[i] += len(part)
-    return [torch.cat(parts) for parts in outputs]
+        return backend.paged_attention(queries, cache, batch, spec.head_size**-0.5, window)
+
+    return feed(backend, step, sequences, spec, spec.head_size, **options)
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from nybble.backends.cpu.packing import PackedExperts, Packer, Panels
+from nybble.backends.cpu.packing import PackedExpansion, PackedExperts, Packer, Panels
 from nybble.backends.cpu.tape import Buffers, OnlyViews, Tape
 from nybble.backends.pages import untouched_zeros
-from nybble.backends.protocol import Activation, Expert, Forward, Replay, Routing
+from nybble.backends.protocol import Activation, Expert, Forward, LatentHeads, Replay, Routing
 from nybble.backends.threads import torch_threads
 from nybble.core.batch import Batch, PagedCache
-from nybble.core.plan import CacheSpec, FloatType
+from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
 from nybble.core.weights import FloatWeight, Weight
 
 
@@ -39,10 +39,16 @@ class CpuBackend:
     def pack_experts(self, experts: Sequence[Expert]) -> PackedExperts:
         return self._packer.pack_experts(experts)
 
-    def allocate_cache(self, spec: CacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
-        keys = untouched_zeros((blocks, spec.heads, spec.head_size, block_size), getattr(torch, dtype))
-        values = untouched_zeros((blocks, spec.heads, block_size, spec.head_size), getattr(torch, dtype))
-        return PagedCache(keys, values)
+    def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> PackedExpansion:
+        return self._packer.pack_expansion(weight, heads)
+
+    def allocate_cache(self, spec: AnyCacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
+        shapes: list[tuple[int, ...]]
+        if isinstance(spec, CacheSpec):
+            shapes = [(spec.heads, spec.head_size, block_size), (spec.heads, block_size, spec.head_size)]
+        else:
+            shapes = [(block_size, spec.rotary_size), (block_size, spec.latent_size)]
+        return PagedCache(*(untouched_zeros((blocks, *shape), getattr(torch, dtype)) for shape in shapes))
 
     def embed(self, token_ids: Tensor, table: FloatWeight) -> Tensor:
         y = self._new(len(token_ids), table.inputs)
@@ -126,6 +132,22 @@ class CpuBackend:
         y = self._new(*queries.shape)
         sequences = batch.query_lengths, batch.context_lengths, batch.block_tables
         self._kernels.paged_attention(queries, cache.keys, cache.values, *sequences, scale, window, y)
+        return y
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        rotation: Tensor,
+        expansion: PackedExpansion,
+        cache: PagedCache,
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        y = self._new(len(queries), expansion.outputs)
+        places = batch.slots, cache.keys, cache.values, batch.query_lengths, batch.context_lengths, batch.block_tables
+        self._kernels.latent_attention(queries, latents, rotary_keys, rotation, expansion.native, *places, scale, y)
         return y
 
     def segment_attention(

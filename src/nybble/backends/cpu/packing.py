@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nybble.backends.cpu import layout
 from nybble.backends.pages import HugePages
-from nybble.backends.protocol import Expert
+from nybble.backends.protocol import Expert, LatentHeads
 from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
 
 
@@ -31,6 +32,16 @@ class PackedExperts:
     experts: Sequence[Expert]
 
 
+@dataclass(frozen=True, kw_only=True)
+class PackedExpansion:
+    """In the strips that csrc/kernels.h describes."""
+
+    native: Any  # Holds bare addresses into the tensors below.
+    outputs: int  # Of the attention.
+    keys: Tensor
+    values: Tensor
+
+
 class Packer:
     def __init__(self, module: Any, kernels: Any) -> None:
         self._module, self._kernels = module, kernels
@@ -44,6 +55,21 @@ class Packer:
     def pack_experts(self, experts: Sequence[Expert]) -> PackedExperts:
         native = self._module.Experts([(each.gate.native, each.up.native, each.down.native) for each in experts])
         return PackedExperts(native, tuple(experts))
+
+    def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> PackedExpansion:
+        size = heads.plain_size + heads.value_size
+        if weight.inputs != heads.cache.latent_size or weight.outputs % size or weight.bias is not None:
+            raise ValueError("weight does not fit the heads, or has a bias")
+        key_weight, value_weight = weight.values.unflatten(0, (-1, size)).tensor_split([heads.plain_size], 1)
+        keys, values = self._cut_strips(key_weight), self._cut_strips(value_weight.mT)
+        native = self._module.Expansion(keys, values, heads.value_size, heads.neighbours_turn)
+        return PackedExpansion(native=native, outputs=len(values) * heads.value_size, keys=keys, values=values)
+
+    def _cut_strips(self, matrices: Tensor) -> Tensor:
+        """Turns [heads, inputs, outputs] into [heads, strips, inputs, a strip's outputs]."""
+        width = self._module.PANEL
+        strips = pad(matrices, (0, -matrices.shape[2] % width)).unflatten(2, (-1, width)).transpose(1, 2)
+        return self._allocate(strips.shape, strips.dtype).copy_(strips)
 
     def _pack_floats(self, weight: FloatWeight) -> Panels:
         shape = math.ceil(weight.outputs / self._module.PANEL), weight.inputs, self._module.PANEL

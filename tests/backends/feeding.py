@@ -1,0 +1,35 @@
+"""Feeds sequences to attention as a scheduler might."""
+
+import math
+import random
+
+import torch
+
+from nybble.core.step import Chunk
+from nybble.runner.batching import BatchBuffers
+
+
+def feed(backend, attend, sequences, spec, rotary_size, *, block_size=16, dtype="float32", chunks=(10**6,)):
+    """Feeds the sequences side by side, in chunks of random sizes, through a shuffled cache that is full of NaN."""
+    chance = random.Random(0)
+    needs = [math.ceil(len(sequence) / block_size) for sequence in sequences]
+    free = chance.sample(range(sum(needs)), sum(needs))
+    tables = [[free.pop() for _ in range(need)] for need in needs]
+    cache = backend.allocate_cache(spec, sum(needs), block_size, dtype)
+    cache.keys.fill_(math.nan), cache.values.fill_(math.nan)
+    lengths = [len(sequence) for sequence in sequences]
+    buffers = BatchBuffers(tokens=sum(lengths), sequences=9, context_length=max(lengths), block_size=block_size)
+    frequencies = 1000 ** -torch.linspace(0, 1, rotary_size // 2)
+    axes = torch.zeros(len(frequencies), dtype=torch.int32)
+    outputs = [[] for _ in sequences]
+    done = [0] * len(sequences)
+    while done != lengths:
+        sizes = {i: min(chance.choice(chunks), n - done[i]) for i, n in enumerate(lengths) if done[i] < n}
+        step = [Chunk(request_id=i, start=done[i], token_ids=[0] * n, blocks=tables[i]) for i, n in sizes.items()]
+        batch = buffers.batch.first(buffers.fill(step))
+        x = torch.cat([sequences[i][done[i] : done[i] + n] for i, n in sizes.items()])
+        y = attend(x, backend.rotation(batch.positions, axes, frequencies, 1.1), cache, batch)
+        for i, part in zip(sizes, y.split(list(sizes.values())), strict=True):
+            outputs[i].append(part)
+            done[i] += len(part)
+    return [torch.cat(parts) for parts in outputs]

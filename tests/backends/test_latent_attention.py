@@ -1,0 +1,160 @@
+import math
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.protocol import LatentHeads
+from nybble.core.plan import CacheSpec, LatentCacheSpec
+from nybble.core.step import Chunk
+from nybble.core.weights import FloatWeight
+from nybble.runner.batching import BatchBuffers
+from tests.backends.feeding import feed
+
+ODD = LatentHeads(cache=LatentCacheSpec(40, 8), plain_size=24, value_size=20, neighbours_turn=True)
+TINY = LatentHeads(cache=LatentCacheSpec(9, 2), plain_size=1, value_size=3, neighbours_turn=False)
+DEEPSEEK = LatentHeads(cache=LatentCacheSpec(512, 64), plain_size=128, value_size=128, neighbours_turn=True)
+# The sizes of chunks. The cost rule absorbs short ones and expands long ones.
+ABSORBED, EXPANDED, MIXED = (1, 2, 5), (290,), (1, 1, 7, 30, 250)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def make_weight(count, heads, dtype=torch.float32):
+    latent = heads.cache.latent_size
+    return FloatWeight((torch.randn(count * (heads.plain_size + heads.value_size), latent) / latent**0.5).to(dtype))
+
+
+def make_sequences(lengths, count, heads):
+    """A row is the queries, the latent and the rotary key."""
+    return [torch.randn(n, count * (heads.plain_size + heads.cache.rotary_size) + heads.cache.width) for n in lengths]
+
+
+def layer(backend, weight, heads):
+    expansion, spec = backend.pack_expansion(weight, heads), heads.cache
+
+    def step(x, rotation, cache, batch):
+        parts = x.split([x.shape[1] - spec.width, spec.latent_size, spec.rotary_size], 1)
+        return backend.latent_attention(*parts, rotation, expansion, cache, batch, heads.plain_size**-0.5)
+
+    return step
+
+
+def attend(backend, weight, heads, sequences, **options):
+    return feed(backend, layer(backend, weight, heads), sequences, heads.cache, heads.cache.rotary_size, **options)
+
+
+@pytest.mark.parametrize(
+    ("count", "heads", "block_size", "dtype"),
+    [
+        (3, ODD, 5, "float32"),
+        (16, replace(ODD, neighbours_turn=False), 16, "float16"),
+        (40, ODD, 1000, "bfloat16"),
+        (1, TINY, 1, "float32"),
+        (130, TINY, 7, "float32"),
+        (3, DEEPSEEK, 32, "float16"),
+    ],
+)
+def test_both_forms_match_the_reference(backend, reference, count, heads, block_size, dtype):
+    weight, sequences = make_weight(count, heads, getattr(torch, dtype)), make_sequences([580, 1, 97], count, heads)
+    options = {"block_size": block_size, "dtype": dtype}
+    expected = attend(reference, weight, heads, sequences, **options)
+    # A key that differs in its last float32 bit can round to another 16-bit value.
+    tolerance = {"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2}[dtype]
+    for chunks in ABSORBED, EXPANDED, MIXED:
+        found = attend(backend, weight, heads, sequences, chunks=chunks, **options)
+        assert_close(found, expected, rtol=0, atol=tolerance)
+
+
+def test_neighbours_turn_as_complex_numbers(backend, reference):
+    heads = LatentHeads(cache=LatentCacheSpec(1, 4), plain_size=1, value_size=1, neighbours_turn=True)
+    queries, keys, latents = torch.randn(5, 4), torch.randn(5, 4), torch.randn(5, 1)
+    turns = torch.polar(torch.tensor(1.1), torch.arange(5)[:, None] * torch.tensor([1, 1e-3]))
+    q, k = (torch.view_as_complex(x.view(5, 2, 2)) * turns for x in (queries, keys))
+    expected = ((q @ k.conj().T).real + torch.full((5, 5), -math.inf).triu(1)).softmax(1) @ latents
+    sequence = torch.cat([torch.zeros(5, 1), queries, latents, keys], 1)
+    for kernels in backend, reference:
+        assert_close(attend(kernels, FloatWeight(torch.ones(2, 1)), heads, [sequence]), [expected])
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+def test_a_long_prompt_in_one_chunk(instruction_set, reference, threads):
+    weight, sequences = make_weight(2, ODD), make_sequences([2100], 2, ODD)
+    found = attend(CpuBackend(instruction_set, threads), weight, ODD, sequences)
+    assert_close(found, attend(reference, weight, ODD, sequences), rtol=0, atol=2e-5)
+
+
+def test_latents_past_the_range_of_float16_saturate(backend):
+    [sequence] = make_sequences([1], 1, TINY)
+    [y] = attend(backend, FloatWeight(torch.eye(4, 9)), TINY, [sequence.fill_(1e6)], dtype="float16")
+    assert (y == 65504).all()
+
+
+@pytest.mark.parametrize(("column", "poison"), [(-1, math.nan), (-20, math.nan), (-20, math.inf)])
+@pytest.mark.parametrize("chunks", [ABSORBED, EXPANDED])
+def test_a_bad_latent_or_key_reaches_only_the_queries_that_see_it(backend, column, poison, chunks):
+    [sequence] = make_sequences([300], 4, ODD)
+    sequence[250, column] = poison
+    [y] = attend(backend, make_weight(4, ODD), ODD, [sequence], dtype="float16", chunks=chunks)
+    assert y[:250].isfinite().all()
+    assert y[250:].isnan().all()
+
+
+def test_a_replay_follows_the_batch_and_shares_a_prefix(backend):
+    step, [rows] = layer(backend, make_weight(4, ODD), ODD), make_sequences([200], 4, ODD)
+    table, turning = backend.pack_table(FloatWeight(rows)), (torch.zeros(4, dtype=torch.int32), torch.rand(4), 1.0)
+    buffers = BatchBuffers(tokens=200, sequences=2, context_length=200, block_size=100)
+    cache = backend.allocate_cache(ODD.cache, 3, 100, "float32")
+
+    def forward(batch):
+        return step(backend.embed(batch.token_ids, table), backend.rotation(batch.positions, *turning), cache, batch)
+
+    replay = backend.capture(forward, buffers.batch)
+    whole = replay(buffers.fill([Chunk(request_id=0, start=0, token_ids=list(range(200)), blocks=[2, 0])])).clone()
+    tokens = buffers.fill(
+        [
+            Chunk(request_id=0, start=199, token_ids=[199], blocks=[2, 0]),
+            Chunk(request_id=1, start=100, token_ids=list(range(100, 190)), blocks=[2, 1]),
+        ]
+    )
+    assert_close(replay(tokens), whole[[199, *range(100, 190)]])
+    assert torch.equal(replay(tokens), forward(buffers.batch.first(tokens)))
+
+
+@pytest.mark.parametrize("chunk", [4, 512])
+def test_many_queries_need_little_memory(backend, chunk):
+    heads, tokens, context = replace(TINY, cache=LatentCacheSpec(128, 2)), 2048, 512 if chunk == 512 else 16
+    step, [x] = layer(backend, make_weight(64, heads), heads), make_sequences([tokens], 64, heads)
+    buffers = BatchBuffers(tokens=tokens, sequences=tokens // chunk, context_length=context, block_size=context)
+    buffers.fill([Chunk(request_id=0, start=context - chunk, token_ids=[0] * chunk, blocks=[0])] * (tokens // chunk))
+    cache, before = backend.allocate_cache(heads.cache, 1, context, "float16"), psutil.Process().memory_info().rss
+    step(x, torch.ones(tokens, 2), cache, buffers.batch)
+    assert psutil.Process().memory_info().rss - before < 32 << 20  # All absorbed queries at once take 64 MiB.
+
+
+def test_latent_attention_checks_its_arguments(backend):
+    buffers = BatchBuffers(tokens=3, sequences=1, context_length=8, block_size=4)
+    buffers.fill([Chunk(request_id=0, start=0, token_ids=[0, 0, 0], blocks=[1])])
+    batch, x = buffers.batch, torch.ones(3, 64)
+    sound = {"queries": x, "latents": x[:, :40], "rotary_keys": x[:, :8], "rotation": x[:, :8]}
+    sound |= {"cache": backend.allocate_cache(ODD.cache, 2, 4, "float16"), "batch": batch, "scale": 1.0}
+    sound["expansion"] = backend.pack_expansion(make_weight(2, ODD), ODD)
+    backend.latent_attention(**sound)
+    for name in "queries", "latents", "rotary_keys", "rotation":
+        with pytest.raises(ValueError, match=f"^{name} "):
+            backend.latent_attention(**sound | {name: x[:, :6]})
+    for spec in LatentCacheSpec(41, 8), LatentCacheSpec(40, 7), CacheSpec(1, 40):
+        with pytest.raises(ValueError, match=r"^(the|keys) "):
+            backend.latent_attention(**sound | {"cache": backend.allocate_cache(spec, 2, 4, "float16")})
+    for name in "slots", "block_tables", "query_lengths", "context_lengths":
+        with pytest.raises(IndexError):
+            backend.latent_attention(**sound | {"batch": replace(batch, **{name: getattr(batch, name) + 8})})
+    for weight in FloatWeight(torch.ones(45, 40)), FloatWeight(torch.ones(44, 41)):
+        with pytest.raises(ValueError, match=r"^weight "):
+            backend.pack_expansion(weight, ODD)
