@@ -7,8 +7,9 @@ namespace NYBBLE_ISA {
 namespace {
 
 constexpr int64_t kSerialRows = 8;
+constexpr float kPassedOver = -3e38f;  // Above minus infinity, which marks the experts that are already taken.
 
-// These two work in place, on a row that is padded to whole vectors with minus infinity.
+// These three work in place, on a row that is padded to whole vectors with minus infinity.
 void sigmoid(float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(row + i, splat(1.0f) / (splat(1.0f) + exponential(-load(row + i))));
 }
@@ -24,6 +25,15 @@ void softmax(float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(row + i, load(row + i) / total);
 }
 
+// For a few of a few, this is several times as fast as top_k.
+int32_t take_best(float* row, int64_t count) {
+  Floats largest = load(row);
+  for (int64_t i = kLanes; i < count; i += kLanes) largest = max(largest, load(row + i));
+  float* const best = std::find(row, row + count, max_of(largest));
+  *best = -INFINITY;
+  return best - row;
+}
+
 // Puts the experts of all but the best groups last.
 void pass_over_groups(float* merits, int64_t count, const Routing& routing) {
   const int64_t size = count / routing.groups;
@@ -33,7 +43,7 @@ void pass_over_groups(float* merits, int64_t count, const Routing& routing) {
   }
   const auto ranking = top_k(totals.data(), routing.groups, routing.groups);
   for (int64_t rank = routing.chosen_groups; rank < routing.groups; ++rank) {
-    std::fill_n(merits + ranking[rank].second * size, size, -INFINITY);
+    std::fill_n(merits + ranking[rank].second * size, size, kPassedOver);
   }
 }
 
@@ -43,15 +53,17 @@ void route_row(const float* logits, int64_t count, const Routing& routing, const
   static thread_local Scratch<float> scratch;
   float* const scores = scratch.reserve(2 * padded);
   float* const merits = scores + padded;
-  std::fill(std::copy_n(logits, count, scores), merits, -INFINITY);
+  std::fill(std::copy_n(logits, count, scores), merits + padded, -INFINITY);
   routing.sigmoid ? sigmoid(scores, count) : softmax(scores, count);
-  for (int64_t i = 0; i < count; ++i) merits[i] = scores[i] + (bias == nullptr ? 0.0f : bias[i]);
+  for (int64_t i = 0; i < count; ++i) {
+    const float merit = scores[i] + (bias == nullptr ? 0.0f : bias[i]);
+    merits[i] = std::isnan(merit) ? INFINITY : std::max(merit, kPassedOver);
+  }
   if (routing.chosen_groups < routing.groups) pass_over_groups(merits, count, routing);
 
-  const auto best = top_k(merits, count, routing.chosen);
   float total = 0;
   for (int64_t i = 0; i < routing.chosen; ++i) {
-    chosen[i] = best[i].second;
+    chosen[i] = take_best(merits, count);
     total += scores[chosen[i]];
   }
   const bool spoilt = std::any_of(logits, logits + count, [](float logit) { return std::isnan(logit); });
