@@ -80,12 +80,10 @@ class Pass {
     const Chunk& chunk = piece.chunk;
     const int64_t queries = chunk.tokens * heads_;
     const QueryStrips strips(queries, latent_ + attention_.cache.rotary_size, latent_);
+    strips.set_queries(latent_, attention_.scale,
+                       [&](int64_t q) { return vectors(q % heads_)[piece.first_token + q / heads_]; });
     for (int64_t q = 0; q < queries; ++q) {
-      const int64_t token = q / heads_, head = q % heads_;
-      const float* query = vectors(head)[piece.first_token + token];
-      const auto write = strips.writer(q, attention_.scale);
-      for (int64_t i = 0; i < latent_; ++i) write(i, query[i]);
-      attention_.turn_query(chunk.first_row + token, head, strips.writer(q, attention_.scale, latent_));
+      attention_.turn_query(chunk.first_row + q / heads_, q % heads_, strips.writer(q, attention_.scale, latent_));
     }
     for (int64_t start = piece.begin; start < piece.end; start += kKeyBlock) {
       const int64_t count = std::min<int64_t>(kKeyBlock, piece.end - start);
@@ -94,7 +92,7 @@ class Pass {
         return std::clamp<int64_t>(chunk.first_position + q / heads_ + 1 - start, 0, count);
       });
     }
-    for (int64_t q = 0; q < queries; ++q) strips.hand_over(q, result(piece, q));
+    strips.hand_over([&](int64_t q) { return result(piece, q); });
   }
 
   void merge(int64_t head) const {

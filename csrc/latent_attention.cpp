@@ -11,13 +11,15 @@ namespace {
 
 // Compares the multiplications that one head takes.
 bool expanding_is_faster(const Chunk& chunk, const LatentAttention& attention, int threads) {
-  constexpr int kSetupPositions = 32;  // Transposing a head's key weight takes as long as expanding so many.
+  // Both measured: transposing an absorbed query and its result takes as long as attending to so many positions, and
+  // transposing a head's key weight as long as expanding so many.
+  constexpr int kQuerySetup = 64, kWeightSetup = 32;
   const Expansion& shape = attention.expansion;
   const double rotary = attention.cache.rotary_size, latent = shape.latent_size;
   const double head = shape.plain_size + shape.value_size, seen = chunk.first_position + (chunk.tokens + 1) / 2.0;
-  const double absorbed = chunk.tokens * (seen * (2 * latent + rotary) + latent * head);
-  const double expanded = round_up(chunk.tokens, kLanes) * seen * (head + rotary) +
-                          (chunk.end_position() + kSetupPositions) * latent * head;
+  const double absorbed = chunk.tokens * ((seen + kQuerySetup) * (2 * latent + rotary) + latent * head);
+  const double expanded =
+      round_up(chunk.tokens, kLanes) * seen * (head + rotary) + (chunk.end_position() + kWeightSetup) * latent * head;
   // The expanded form has only one task a head, which may leave threads idle.
   return expanded * std::max(1.0, static_cast<double>(threads) / shape.heads) < absorbed;
 }

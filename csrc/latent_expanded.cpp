@@ -28,10 +28,9 @@ void attend(const LatentAttention& attention, const Chunk& chunk, int64_t head) 
   const Expansion& expansion = attention.expansion;
   const int64_t plain = expansion.plain_size, rotary = attention.cache.rotary_size, value = expansion.value_size;
   const QueryStrips strips(chunk.tokens, plain + rotary, value);
+  strips.set_queries(plain, attention.scale,
+                     [&](int64_t q) { return attention.plain_query(chunk.first_row + q, head); });
   for (int64_t q = 0; q < chunk.tokens; ++q) {
-    const float* query = attention.plain_query(chunk.first_row + q, head);
-    const auto write = strips.writer(q, attention.scale);
-    for (int64_t i = 0; i < plain; ++i) write(i, query[i]);
     attention.turn_query(chunk.first_row + q, head, strips.writer(q, attention.scale, plain));
   }
 

@@ -35,6 +35,16 @@ class QueryStrips {
     return [scale, to = lane(query).query + offset * kSpan](int64_t i, float value) { to[i * kSpan] = value * scale; };
   }
 
+  // Sets the first `size` dimensions of every query, from row_of(query).
+  template <typename RowOf>
+  void set_queries(int64_t size, float scale, const RowOf& row_of) const {
+    for_each_run(size, [&](int64_t query, int64_t begin, int64_t end) {
+      const float* row = row_of(query);
+      const auto write = writer(query, scale);
+      for (int64_t i = begin; i < end; ++i) write(i, row[i]);
+    });
+  }
+
   // A query sees the first visible(query) rows of the block: at least as many as the query before it.
   template <typename Visible>
   void attend(Input keys, Input values, const Visible& visible) const {
@@ -60,12 +70,16 @@ class QueryStrips {
     for (int64_t i = 0; i < value_size_; ++i) result[i] = from.sums[i * kSpan] * factor;
   }
 
-  // For a query whose other keys are attended to elsewhere.
-  void hand_over(int64_t query, Softmax result) const {
-    const Lane from = lane(query);
-    for (int64_t i = 0; i < value_size_; ++i) result.row[i] = from.sums[i * kSpan];
-    result.largest() = *from.largest;
-    result.total() = *from.total;
+  // For queries whose other keys are attended to elsewhere: writes each one's unfinished softmax to result_of(query).
+  template <typename ResultOf>
+  void hand_over(const ResultOf& result_of) const {
+    for_each_run(value_size_, [&](int64_t query, int64_t begin, int64_t end) {
+      const Lane from = lane(query);
+      const Softmax result = result_of(query);
+      for (int64_t i = begin; i < end; ++i) result.row[i] = from.sums[i * kSpan];
+      result.largest() = *from.largest;
+      result.total() = *from.total;
+    });
   }
 
  private:
@@ -79,6 +93,15 @@ class QueryStrips {
     float* const start = strips_ + query / kSpan * strip_floats_ + query % kSpan;
     float* const largest = start + (key_size_ + value_size_) * kSpan;
     return {start, start + key_size_ * kSpan, largest, largest + kSpan};
+  }
+
+  // Calls visit(query, begin, end) for runs of dimensions: short enough to transpose within the first-level cache.
+  template <typename Visit>
+  void for_each_run(int64_t size, const Visit& visit) const {
+    constexpr int kRun = 128;
+    for (int64_t begin = 0; begin < size; begin += kRun) {
+      for (int64_t query = 0; query < queries_; ++query) visit(query, begin, std::min(begin + kRun, size));
+    }
   }
 
   // Turns a block's scores into weights, and shrinks what came before to match a new largest score.

@@ -127,12 +127,11 @@ def test_a_replay_follows_the_batch_and_shares_a_prefix(backend):
     assert torch.equal(replay(tokens), forward(buffers.batch.first(tokens)))
 
 
-@pytest.mark.parametrize("chunk", [4, 512])
-def test_many_queries_need_little_memory(backend, chunk):
-    heads, tokens, context = replace(TINY, cache=LatentCacheSpec(128, 2)), 2048, 512 if chunk == 512 else 16
+def test_many_absorbed_queries_need_little_memory(backend):
+    heads, tokens, context = replace(TINY, cache=LatentCacheSpec(128, 2)), 2048, 16
     step, [x] = layer(backend, make_weight(64, heads), heads), make_sequences([tokens], 64, heads)
-    buffers = BatchBuffers(tokens=tokens, sequences=tokens // chunk, context_length=context, block_size=context)
-    buffers.fill([Chunk(request_id=0, start=context - chunk, token_ids=[0] * chunk, blocks=[0])] * (tokens // chunk))
+    buffers = BatchBuffers(tokens=tokens, sequences=tokens, context_length=context, block_size=context)
+    buffers.fill([Chunk(request_id=0, start=context - 1, token_ids=[0], blocks=[0])] * tokens)
     cache, before = backend.allocate_cache(heads.cache, 1, context, "float16"), psutil.Process().memory_info().rss
     step(x, torch.ones(tokens, 2), cache, buffers.batch)
     assert psutil.Process().memory_info().rss - before < 32 << 20  # All absorbed queries at once take 64 MiB.
