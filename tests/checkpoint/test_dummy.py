@@ -13,7 +13,7 @@ def dummy(folder, weight_format):
     return open_checkpoint(folder, {"torch_dtype": "float16", "quantization_config": settings}, dummy=True)
 
 
-@pytest.mark.parametrize("weight_format", ["float", "awq", "gptq-8bit", "gptq-ragged", "ct", "ct-channel"])
+@pytest.mark.parametrize("weight_format", ["float", "awq", "gptq-8bit", "gptq-ragged", "ct", "ct-channel", "fp8"])
 def test_modules_have_the_form_of_a_real_checkpoint(tiny, weight_format):
     model = tiny(weight_format, torch_dtype="float16")
     real, made_up = model.open(), model.open(dummy=True)
@@ -25,11 +25,11 @@ def test_modules_have_the_form_of_a_real_checkpoint(tiny, weight_format):
         if spec.is_integer:
             assert (weight.bits, weight.group_size) == (spec.bits, spec.group_size)
             assert int(weight.codes.max()) < 2**spec.bits
-        else:
+        elif spec.is_float:
             assert weight.values.dtype == torch.float16
 
 
-@pytest.mark.parametrize("weight_format", ["float", "awq", "gptq-8bit"])
+@pytest.mark.parametrize("weight_format", ["float", "awq", "gptq-8bit", "fp8"])
 def test_weights_are_seeded_by_name_and_keep_the_size_of_their_input(tmp_path, weight_format):
     def matrix(module):
         return dummy(tmp_path, weight_format).read_linear(module, 512, 1024, False).dequantize()

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from nybble.checkpoint.config import read_config
 from nybble.checkpoint.formats import detect_format
 from nybble.core.errors import StartupError
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM", "a_key_from_the_future": 1}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 64]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 
 
@@ -23,6 +25,7 @@ def ct(weights=(), group=(), **settings):
         ({}, "float", "float"),
         ({"quantization_config": None}, "float", "float"),
         ({"quantization_config": AWQ}, "awq", "AWQ, 4 bits, groups of 128"),
+        ({"quantization_config": FP8}, "fp8", "FP8, blocks of 128 by 64"),
         ({"text_config": {"quantization_config": AWQ}}, "awq", "AWQ, 4 bits, groups of 128"),
         ({"llm_config": {"quantization_config": AWQ}}, "awq", "AWQ, 4 bits, groups of 128"),
         ({"quantization_config": GPTQ | {"bits": 8, "group_size": -1}}, "gptq", "GPTQ, 8 bits, per channel"),
@@ -45,7 +48,8 @@ def ct(weights=(), group=(), **settings):
     ],
 )
 def test_recognized(tmp_path, config, name, description):
-    found = detect_format(tmp_path, config)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = detect_format(tmp_path, read_config(tmp_path, {}))
     assert (found.name, found.description) == (name, description)
 
 
@@ -61,7 +65,9 @@ def test_a_side_file_adds_to_config_json_but_does_not_overrule_it(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "phrase"),
     [
-        ({"quant_method": "fp8"}, "'fp8'"),
+        ({"quant_method": "fp8"}, "no weight_block_size"),
+        (FP8 | {"fmt": "e5m2"}, "type e5m2"),
+        (FP8 | {"activation_scheme": "static"}, "static scales"),
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
         ({"load_in_4bit": True}, "no quant_method"),
         (AWQ | {"version": "GEMV"}, "gemv layout"),

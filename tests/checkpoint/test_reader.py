@@ -22,8 +22,8 @@ DOWN = "model.layers.0.mlp.down_proj"
 @pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
 def test_every_format_is_read_exactly(tiny, weight_format):
     checkpoint = tiny(weight_format).assert_reads_exactly()
-    assert checkpoint.describe_linear(UP, 128, 320, False).is_integer == (weight_format != "float")
-    assert checkpoint.describe_linear("lm_head", 128, 384, False).is_integer == (weight_format == "gptq-head")
+    assert checkpoint.describe_linear(UP, 128, 320, False).is_float == (weight_format == "float")
+    assert checkpoint.describe_linear("lm_head", 128, 384, False).is_float != weight_format.endswith("-head")
     assert checkpoint.has("lm_head")
 
 

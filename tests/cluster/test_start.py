@@ -44,7 +44,7 @@ def test_a_processor_without_vector_units_falls_back_and_says_so(model, monkeypa
     ("options", "words"),
     [
         ({"quantization": "gptq"}, "for gptq weights, but this checkpoint's are awq"),
-        ({"quantization": "int8"}, "for float weights"),
+        ({"quantization": "int8"}, "for float or fp8 weights"),
         ({"quantization": "bitsandbytes"}, "choose from: int4"),
         ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
         ({"threads": 10**6}, "--threads"),

@@ -10,7 +10,14 @@ from nybble.layers.rotary import LinearRope, Llama3Rope, PlainRope
 from nybble.models.families import FAMILIES, build_model
 
 SMOL = {"scale_factor": 7, "text_config": {"model_type": "llama"}}
-NO_USABLE_DEFAULT = {"idefics3": SMOL, "smolvlm": SMOL}
+NO_USABLE_DEFAULT = {"idefics3": SMOL, "smolvlm": SMOL, "deepseek_v2": {"num_experts_per_tok": 6}}
+# Keys that only the published code reads, or that transformers has for a sister family.
+NOT_IN_TRANSFORMERS = {
+    "deepseek_v2": {"rope_interleave", "moe_layer_freq", "scoring_func", "num_mtp_layers"},
+    "deepseek_v3": {"mlp_bias", "moe_layer_freq", "scoring_func", "topk_method"},
+    "qwen2_moe": {"attention_bias"},
+    "qwen3_vl_moe": {"norm_topk_prob"},
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
@@ -23,6 +30,12 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     ours, theirs = model.config, whole.get_text_config()
     derived = {"partial_rotary_factor", "num_key_value_heads", "head_dim", "sliding_window", "layer_types"}
     derived |= {"use_sliding_window", "max_window_layers"}  # The window that they lead to is compared below.
+    derived |= {
+        "num_local_experts" if "qwen" in family.model_type else "",
+        "num_nextn_predict_layers",
+        "mlp_only_layers",
+    }
+    derived |= NOT_IN_TRANSFORMERS.get(family.model_type, set())
     for name, value in msgspec.structs.asdict(ours).items():
         if name == "vision_config":
             found = msgspec.to_builtins(value)
@@ -30,9 +43,12 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
         elif name not in derived and not name.startswith("rope"):
             assert value == getattr(whole if hasattr(whole, name) else theirs, name), name
     assert ours.rope().rope_theta == theirs.rope_parameters["rope_theta"]
+    if hasattr(theirs, "kv_lora_rank"):
+        return
     shape = model.model.layers[-1].self_attn.shape
-    assert (shape.cache.heads, shape.cache.head_size) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 128))
-    assert shape.window == getattr(theirs, "sliding_window", None)
+    head_size = getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads
+    assert (shape.cache.heads, shape.cache.head_size) == (theirs.num_key_value_heads, head_size)
+    assert shape.window == (getattr(theirs, "sliding_window", None) or None)
 
 
 def test_yarn_lengthens_the_context():
@@ -55,6 +71,15 @@ def test_yarn_lengthens_the_context():
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 0}}, "factor"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 experts for each token cannot be chosen from 8"),
+        ({"model_type": "qwen3_moe", "num_experts": 0}, "num_experts"),
+        ({"model_type": "granitemoe", "logits_scaling": 0}, "logits_scaling"),
+        ({"model_type": "deepseek_v2"}, "num_experts_per_tok"),
+        ({"model_type": "deepseek_v3", "n_group": 7}, "256 experts are not 7 equal groups"),
+        ({"model_type": "deepseek_v3", "n_group": 256}, "groups of 2 or more"),
+        ({"model_type": "deepseek_v3", "topk_group": 9}, "9 groups of experts cannot be chosen from 8"),
+        ({"model_type": "deepseek_v3", "scoring_func": "tanh"}, "scoring_func"),
+        ({"model_type": "deepseek_v3", "qk_rope_head_dim": 7}, "even head size"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
     ],

@@ -37,6 +37,11 @@ def test_images_over_several_turns(tmp_path, family, weight_format):
     assert error(oracle, inputs, TURNS) < 0.25
 
 
+def test_images_reach_a_decoder_with_experts(tmp_path):
+    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, "qwen3_vl_moe"))
+    assert error(oracle, oracle.inputs(TURNS, IMAGES), TURNS, dtype="float32", max_num_batched_tokens=7) < 1e-3
+
+
 @pytest.mark.parametrize("original_format", [True, False])
 @pytest.mark.parametrize("family", VISION)
 def test_as_transformers_saves_it(tmp_path, family, original_format):

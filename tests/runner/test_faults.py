@@ -12,14 +12,15 @@ from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
 
 
-def poison(folder, name, index):
+def poison(folder, name, index, value=math.nan):
     tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
-    tensors[name][index] = math.nan
+    tensors[name][index] = value
     save_file(tensors, folder / "model.safetensors")
 
 
-def test_a_failing_request_leaves_its_neighbours_and_its_blocks_harmless(tmp_path):
-    write_tiny(tmp_path, weight_format="awq", vocab_size=2500)
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "deepseek_v3"])
+def test_a_failing_request_leaves_its_neighbours_and_its_blocks_harmless(tmp_path, family):
+    write_tiny(tmp_path, family, "awq", vocab_size=2500)
     poison(tmp_path, "model.embed_tokens.weight", 99)
     engine, healthy = start(tmp_path, enable_prefix_caching=False), request(0, [1, 2, 3], logprobs=1)
     [expected], _ = run(engine, [healthy])
@@ -34,6 +35,20 @@ def test_a_failing_request_leaves_its_neighbours_and_its_blocks_harmless(tmp_pat
     assert run(engine, [healthy])[0] == [expected]
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize(("family", "config"), [("deepseek_v3", {}), ("mixtral", {"sliding_window": 2})])
+@pytest.mark.parametrize("asked", [{}, {"max_tokens": 0}])
+def test_what_is_not_finite_is_never_cached(tmp_path, family, config, value, asked):
+    write_tiny(tmp_path, family, "awq", **config)
+    poison(tmp_path, "model.embed_tokens.weight", 99, value)
+    engine, prompt = start(tmp_path, max_num_batched_tokens=16), [5] * 20 + [99] + [5] * 60
+    for attempt in range(2):
+        [answer], load = run(engine, [request(attempt, prompt, **asked)])
+        assert "not finite" in answer.fault.message
+        assert not answer.token_ids
+    assert load.prefix_hit_tokens == 16
+
+
 @pytest.mark.parametrize(("name", "index"), [("model.layers.1.mlp.up_proj.weight", 3), ("model.norm.weight", 0)])
 def test_damaged_weights_are_found_at_the_start(tmp_path, name, index):
     write_tiny(tmp_path)
@@ -44,11 +59,16 @@ def test_damaged_weights_are_found_at_the_start(tmp_path, name, index):
 
 @pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
 @pytest.mark.parametrize(
-    ("operation", "words"),
-    [("linear", r"w4a8 kernel.*layers\.0\.self_attn\.q_proj \(128 inputs"), ("paged_attention", "heads of size 32")],
+    ("family", "operation", "words"),
+    [
+        ("qwen2", "linear", r"w4a8 kernel.*layers\.0\.self_attn\.q_proj \(128 inputs"),
+        ("qwen2", "paged_attention", "heads of size 32"),
+        ("deepseek_v3", "latent_attention", "latents of size 96"),
+        ("mixtral", "experts", "2 of 4 experts"),
+    ],
 )
-def test_a_wrong_kernel_is_named_with_its_shape(tmp_path, monkeypatch, operation, words):
-    write_tiny(tmp_path, weight_format="awq")
+def test_a_wrong_kernel_is_named_with_its_shape(tmp_path, monkeypatch, family, operation, words):
+    write_tiny(tmp_path, family, "awq")
     right = getattr(CpuBackend, operation)
     monkeypatch.setattr(CpuBackend, operation, lambda *arguments: right(*arguments) * 1.1)
     with pytest.raises(StartupError, match=words):

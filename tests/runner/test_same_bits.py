@@ -13,6 +13,8 @@ MODELS = {
     "4-bit": ("qwen2", "awq", {}, {}),
     "8-bit, windowed": ("mistral", "float", {"sliding_window": 70}, {"quantization": "int8", "dtype": "bfloat16"}),
     "float": ("qwen3", "float", {}, {}),
+    "experts": ("qwen2_moe", "gptq-actorder", {}, {}),
+    "experts in FP8": ("granitemoe", "fp8", {}, {}),
     "exact": ("llama", "gptq-actorder", {}, {"dtype": "float32"}),
 }
 

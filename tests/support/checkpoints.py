@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,12 +34,17 @@ RECIPES = {
     "ct-actorder": Recipe(CT, act_order=True),
     "ct-old": Recipe(CT, symmetric=False, old=True),
     "ct-mixed": Recipe(CT, mixed=True),
+    "fp8": Recipe("fp8", group_size=128),  # With partial blocks along both axes.
+    "fp8-head": Recipe("fp8", group_size=48, head=True),
 }
 WEIGHT_FORMATS = ("float", *RECIPES)
 
 
-def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, **config_overrides):
-    """Writes a checkpoint, and returns the float32 model that holds exactly its dequantized weights."""
+def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, experts=None, **config_overrides):
+    """Writes a checkpoint, and returns the float32 model that holds exactly its dequantized weights.
+
+    `experts` may be stored "apart", "stacked" or "transposed". The default is as the family was published.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     kind = FAMILIES[family]
@@ -50,8 +56,9 @@ def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, **confi
     if "dtype" not in config:
         config.setdefault("torch_dtype", "bfloat16")
     model = _random_model(config, seed)
-    recipe = None if weight_format == "float" else RECIPES[weight_format]
-    tensors = _store(model, recipe, getattr(torch, config.get("dtype") or config["torch_dtype"]))
+    recipe = None if weight_format == "float" else RECIPES.get(weight_format, weight_format)
+    dtype = getattr(torch, config.get("dtype") or config["torch_dtype"])
+    tensors = _store(model, recipe, dtype, experts or kind.experts)
     tensors = {kind.published_name(name): tensor for name, tensor in tensors.items()}
 
     weights_name = "model.safetensors"
@@ -77,7 +84,7 @@ def _random_model(config, seed):
     with torch.random.fork_rng():
         model = auto.from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.eval().requires_grad_(False).named_parameters():
+    for name, parameter in _parameters(model.eval().requires_grad_(False)):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("weight") and parameter.ndim == 1:
             parameter.copy_(1 + 0.2 * noise)
@@ -85,27 +92,58 @@ def _random_model(config, seed):
             parameter.copy_(0.2 * noise)
         else:
             gain = 2.5 if "embed_tokens" in name or "lm_head" in name else 1  # The deviation of the logits.
-            parameter.copy_(gain * noise / parameter[0].numel() ** 0.5)
+            parameter.copy_(gain * noise / (parameter[0, 0] if ".experts." in name else parameter[0]).numel() ** 0.5)
     return model
 
 
-def _store(model, recipe, dtype):
+def _store(model, recipe, dtype, experts):
     """The tensors to save. The model's parameters become what those stand for."""
     tensors = {}
-    for name, parameter in model.named_parameters():  # A tied head is not listed.
-        module = name.removesuffix(".weight")
-        is_in_decoder = module.endswith("_proj") and "vis" not in module
-        if not recipe or not (is_in_decoder or (module == "lm_head" and recipe.head)):
-            tensors[name] = parameter.to(dtype, copy=True)
-            parameter.copy_(tensors[name])
-            continue
-        own = replace(recipe, bits=8, group_size=32) if recipe.mixed and module.endswith("down_proj") else recipe
-        weight = quantize(parameter, own, dtype if recipe.method == CT else torch.float16)
-        parameter.copy_(weight.dequantize())
-        tensors |= {f"{module}.{part}": tensor for part, tensor in stored_tensors(weight, own).items()}
-        if recipe.method == "gptq" and not recipe.v2:  # As AutoGPTQ does. A real bias comes next, and replaces it.
-            tensors[f"{module}.bias"] = torch.zeros(len(parameter), dtype=torch.float16)
+    for name, parameter in _parameters(model):
+        if parameter.ndim != 3 or ".experts." not in name:
+            tensors |= _store_one(name, parameter, recipe, dtype)
+        elif experts == "apart":
+            block, _, stack = name.rpartition(".")
+            projections = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+            for number, expert in enumerate(parameter):
+                for projection, part in zip(projections, expert.chunk(len(projections)), strict=True):
+                    tensors |= _store_one(f"{block}.{number}.{projection}.weight", part, recipe, dtype)
+        else:
+            each = [_store_one(f"{name}.weight", expert, recipe, dtype) for expert in parameter]
+            for key in each[0]:
+                stack = torch.stack([expert[key] for expert in each])
+                short = re.sub(r"\.weight(?=$|_scale_inv)", "", key)
+                tensors[short] = stack.mT.contiguous() if experts == "transposed" else stack
     return tensors
+
+
+def _store_one(name, parameter, recipe, dtype):
+    module = name.removesuffix(".weight")
+    if not recipe or not _is_quantized(module, recipe):
+        stored = parameter.to(dtype, copy=True)
+        parameter.copy_(stored)
+        return {name: stored}
+    own = replace(recipe, bits=8, group_size=32) if recipe.mixed and module.endswith("down_proj") else recipe
+    weight = quantize(parameter, own, dtype if recipe.method == CT else torch.float16)
+    parameter.copy_(weight.dequantize())
+    tensors = {f"{module}.{part}": tensor for part, tensor in stored_tensors(weight, own).items()}
+    if recipe.method == "gptq" and not recipe.v2:  # As AutoGPTQ does. A real bias comes next, and replaces it.
+        tensors[f"{module}.bias"] = torch.zeros(len(parameter), dtype=torch.float16)
+    return tensors
+
+
+def _is_quantized(module, recipe):
+    if module.endswith(("gate", "router")):
+        return recipe.routers
+    if module.endswith(("_proj", "_with_mqa")):
+        return "vis" not in module and not re.search(recipe.skipped, module)
+    return module == "lm_head" and recipe.head
+
+
+def _parameters(model):
+    """A tied head is not listed."""
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    return [*model.named_parameters(), *biases]
 
 
 def _write_json(path, content):

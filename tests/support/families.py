@@ -37,6 +37,7 @@ class Family:
     text_config: dict | None = None  # If the decoder's keys are nested.
     processor: dict | None = None
     placeholders: dict | None = None
+    experts: str = "apart"
     renames: dict = field(default_factory=dict)  # From patterns in transformers' names.
 
     def published_name(self, name):
@@ -84,11 +85,51 @@ QWEN3_VL_FILES = {
     "placeholders": QWEN_PLACEHOLDERS,
 }
 
+EXPERTS = {"moe_intermediate_size": 96, "num_experts_per_tok": 3}
+QWEN_EXPERTS = EXPERTS | {"num_experts": 10}
+DEEPSEEK = EXPERTS | {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 80,
+    "qk_nope_head_dim": 40,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+}
+
 FAMILIES = {
     "llama": Family("LlamaForCausalLM"),
     "mistral": Family("MistralForCausalLM", {"sliding_window": None}),
     "qwen2": Family("Qwen2ForCausalLM"),
     "qwen3": Family("Qwen3ForCausalLM", {"head_dim": 64}),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        {"num_local_experts": 4, "intermediate_size": 160},
+        renames={r"\.mlp\.": ".block_sparse_moe.", r"\.gate_proj": ".w1", r"\.up_proj": ".w3", r"\.down_proj": ".w2"},
+    ),
+    "granitemoe": Family(
+        "GraniteMoeForCausalLM",
+        {
+            "num_local_experts": 6,
+            "intermediate_size": 64,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.1,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
+        },
+        experts="stacked",
+        renames={
+            r"experts\.gate_up_proj": "input_linear.weight",
+            r"experts\.down_proj": "output_linear.weight",
+            r"linear\.weight\.": "linear.",
+            r"\.router\.": ".router.layer.",
+        },
+    ),
+    "qwen2_moe": Family("Qwen2MoeForCausalLM", QWEN_EXPERTS | {"shared_expert_intermediate_size": 200}),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", QWEN_EXPERTS | {"head_dim": 64, "norm_topk_prob": True}),
+    "deepseek_v2": Family("DeepseekV2ForCausalLM", DEEPSEEK | {"q_lora_rank": None}),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", DEEPSEEK | {"q_lora_rank": 72, "n_group": 4, "topk_group": 2}),
     "qwen2_vl": Family(
         "Qwen2VLForConditionalGeneration",
         QWEN2_VL | {"vision_config": {"depth": 2, "embed_dim": 96, "num_heads": 3, "hidden_size": 128}},
@@ -116,6 +157,13 @@ FAMILIES = {
         QWEN3_VL_TEXT,
         **QWEN3_VL_FILES,
     ),
+    "qwen3_vl_moe": Family(
+        "Qwen3VLMoeForConditionalGeneration",
+        QWEN_TOKENS | {"vision_config": QWEN3_VL_TOWER},
+        QWEN3_VL_TEXT | QWEN_EXPERTS | {"moe_intermediate_size": 64},  # So gate and up are square either way round.
+        experts="transposed",
+        **QWEN3_VL_FILES,
+    ),
     "idefics3": Family(
         "Idefics3ForConditionalGeneration",
         {
@@ -135,5 +183,6 @@ FAMILIES = {
         placeholders={"image": "<image>"},
     ),
 }
+MIXTURES = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "deepseek_v2", "deepseek_v3")
 QWEN_VISION = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 VISION = (*QWEN_VISION, "idefics3")

@@ -19,6 +19,8 @@ class Recipe:
     head: bool = False  # Whether an untied lm_head is quantized too.
     mixed: bool = False  # Whether down_proj has 8 bits in groups of 32.
     word_bits: int = 32
+    routers: bool = False  # Whether they are quantized too.
+    skipped: str = "^$"  # A pattern for the projections that stay float.
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,25 @@ class Quantized:
         return (self.codes - self.zeros[:, self.group_index]) * self.scales.float()[:, self.group_index]
 
 
+@dataclass(frozen=True)
+class Blocks:
+    values: torch.Tensor  # [outputs, inputs], in FP8
+    scales: torch.Tensor  # One for each block.
+    each_scale: torch.Tensor  # [outputs, inputs]
+
+    def dequantize(self):
+        return self.values.float() * self.each_scale
+
+
+def quantize_blocks(values, side):
+    scales = torch.tensor([[block.abs().max() / 448 for block in band.split(side, 1)] for band in values.split(side)])
+    each_scale = torch.kron(scales, torch.ones(side, side))[: values.shape[0], : values.shape[1]]
+    return Blocks((values / each_scale).to(torch.float8_e4m3fn), scales, each_scale)
+
+
 def quantize(values, recipe, scale_dtype=torch.float16):
+    if recipe.method == "fp8":
+        return quantize_blocks(values, recipe.group_size)
     inputs = values.shape[1]
     group_index = torch.arange(inputs) // (recipe.group_size if recipe.group_size > 0 else inputs)
     if recipe.act_order:  # Layers that share an input share its order.
@@ -93,12 +113,18 @@ def compressed_tensors(weight, recipe):
     return tensors
 
 
+def fp8_tensors(weight, recipe):
+    return {"weight": weight.values, "weight_scale_inv": weight.scales}
+
+
 def stored_tensors(weight, recipe):
-    packer = {"awq": awq_tensors, "gptq": gptq_tensors, "compressed-tensors": compressed_tensors}[recipe.method]
-    return {name: tensor.contiguous() for name, tensor in packer(weight, recipe).items()}
+    packers = {"awq": awq_tensors, "gptq": gptq_tensors, "compressed-tensors": compressed_tensors, "fp8": fp8_tensors}
+    return {name: tensor.contiguous() for name, tensor in packers[recipe.method](weight, recipe).items()}
 
 
 def quantization_config(recipe):
+    if recipe.method == "fp8":
+        return {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [recipe.group_size] * 2}
     if recipe.method == "awq":
         if recipe.old:
             return {"w_bit": 4, "q_group_size": recipe.group_size, "zero_point": True, "version": "GEMM"}

@@ -21,7 +21,7 @@ def plan_for(folder, devices=None, **options):
     config = read_config(Path(folder), settings.hf_overrides)
     model = build_model(config, settings.media_limit)
     dummy = settings.load_format == "dummy"
-    checkpoint = open_checkpoint(Path(folder), config, dummy=dummy, prefixes=model.stored_prefixes)
+    checkpoint = open_checkpoint(Path(folder), config, dummy=dummy, spellings=model.spellings)
     return make_plan(settings, model, checkpoint, devices or [find_device(settings)]), model, checkpoint
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nybble.checkpoint.formats.base import Format, IntegerFormat
-from nybble.checkpoint.tensors import Shape
+from nybble.checkpoint.formats.base import Format, QuantizedFormat
+from nybble.checkpoint.headers import Shape
 from nybble.core.plan import FloatType, WeightSpec
-from nybble.core.weights import FloatWeight, IntegerWeight, Weight
+from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
 
 # Drawing a billion numbers takes many seconds, so a short run is repeated. Its length is prime, so that rows differ.
 RUN_LENGTH = 262_147
@@ -32,8 +32,9 @@ class DummyCheckpoint:
 
     def describe_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> WeightSpec:
         inputs = inputs if isinstance(inputs, int) else math.prod(inputs)
-        if isinstance(self.format, IntegerFormat) and module.startswith("model.layers."):
-            return self.format.schemes[0].spec(inputs, outputs)
+        is_projection = module.startswith("model.layers.") and "_proj" in module  # Not a router.
+        if isinstance(self.format, QuantizedFormat) and is_projection:
+            return self.format.usual_spec(inputs, outputs)
         return WeightSpec(inputs=inputs, outputs=outputs, element=self._float_type)
 
     def read_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> Weight:
@@ -41,13 +42,17 @@ class DummyCheckpoint:
         inputs = spec.inputs
         generator = torch.Generator().manual_seed(zlib.crc32(module.encode()))
         biases = torch.randn(outputs, generator=generator).float() / 10 if bias else None
-        if not spec.is_integer:
+        if spec.is_float:
             run = torch.randn(RUN_LENGTH, generator=generator) / math.sqrt(inputs)
             return FloatWeight(_repeated(run.to(getattr(torch, spec.element)), outputs, inputs), biases)
+        groups = math.ceil(inputs / spec.group_size)
+        if spec.element == "fp8":
+            run = torch.randn(RUN_LENGTH, generator=generator).to(torch.float8_e4m3fn)
+            values, scales = _repeated(run, outputs, inputs), torch.full((outputs, groups), inputs**-0.5).float()
+            return Fp8Weight(values=values, scales=scales, group_size=spec.group_size, bias=biases)
         middle = 2 ** (spec.bits - 1)
         run = torch.randint(1, 2 * middle, (RUN_LENGTH,), generator=generator, dtype=torch.uint8)
         deviation = middle / math.sqrt(3)  # Of codes spread evenly about the middle.
-        groups = math.ceil(inputs / spec.group_size)
         return IntegerWeight(
             bits=spec.bits,
             codes=_repeated(run, inputs, outputs),

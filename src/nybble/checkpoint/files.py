@@ -34,7 +34,7 @@ def locate(name: str, revision: str | None = None, download_dir: str | None = No
         if path.suffix.lower() == ".gguf":
             raise StartupError(
                 f"{name} is a GGUF file, which is not read. Give the folder or hub name of the same model in "
-                "safetensors: float, AWQ, GPTQ or compressed-tensors."
+                "safetensors: float, AWQ, GPTQ, compressed-tensors or FP8."
             )
         if path.is_file():
             raise StartupError(f"{name} is a file. Give the folder that holds the model: {path.absolute().parent}")

@@ -1,17 +1,20 @@
 """A checkpoint, as the rest of the engine sees it: modules to describe from headers, and then to read."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from msgspec import structs
 from torch import Tensor
 
 from nybble.checkpoint.dummy import DummyCheckpoint
 from nybble.checkpoint.formats import Format, detect_format
-from nybble.checkpoint.formats.base import IntegerFormat
-from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
+from nybble.checkpoint.formats.base import QuantizedFormat
+from nybble.checkpoint.headers import Shape
+from nybble.checkpoint.spelling import Speller, Spellings
+from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Tensors
 from nybble.core.errors import StartupError
 from nybble.core.plan import WeightSpec
 from nybble.core.weights import FloatWeight, Weight
@@ -20,9 +23,7 @@ from nybble.core.weights import FloatWeight, Weight
 QUANTIZED_KINDS = {"qweight": "AWQ or GPTQ", "weight_packed": "compressed-tensors", "weight_scale_inv": "FP8"}
 # Buffers that old versions of transformers saved, and that follow from the config.
 LEFTOVERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
-
-# For a prefix of the model's own names, the ways that files spell it. The first that a file uses counts.
-Prefixes = Mapping[str, Sequence[str]]
+FUSED_HALVES = ("gate_proj", "up_proj")
 
 
 class Checkpoint(Protocol):
@@ -51,48 +52,39 @@ class Checkpoint(Protocol):
 
 
 def open_checkpoint(
-    folder: Path, config: dict[str, Any], *, dummy: bool, prefixes: Prefixes | None = None
+    folder: Path, config: dict[str, Any], *, dummy: bool, spellings: Spellings | None = None
 ) -> Checkpoint:
     weight_format = detect_format(folder, config)
     if dummy:
         return DummyCheckpoint(folder, weight_format, config)
-    return StoredCheckpoint(folder, weight_format, prefixes or {})
+    return StoredCheckpoint(folder, weight_format, spellings or {})
 
 
 class StoredCheckpoint:
-    def __init__(self, folder: Path, weight_format: Format, prefixes: Prefixes) -> None:
+    def __init__(self, folder: Path, weight_format: Format, spellings: Spellings) -> None:
         self.folder, self.format = folder, weight_format
         self._tensors = Tensors(folder)
-        self._prefixes = {
-            own: next(filter(self._tensors.has_under, spellings), spellings[-1]) for own, spellings in prefixes.items()
-        }
+        self._stored = Speller(spellings, self._tensors).stored
 
     def has(self, module: str) -> bool:
-        return any(f"{self._stored(module)}.{part}" in self._tensors for part in ("weight", *QUANTIZED_KINDS))
+        return self._holds(self._stored(module))
 
     def describe_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> WeightSpec:
-        module, shape = self._stored(module), (inputs,) if isinstance(inputs, int) else inputs
-        if integer_format := self._integer_format(module):
-            spec = integer_format.describe(self._tensors, module, math.prod(shape), outputs)
-        else:
-            header = self._tensors.expect(f"{module}.weight", FLOATS, (outputs, *shape))
-            spec = WeightSpec(inputs=math.prod(shape), outputs=outputs, element=FLOATS[header.dtype])
-        if bias or self._has_quantizers_bias(module, spec):
-            self._tensors.expect(f"{module}.bias", FLOATS, (outputs,))
-        return spec
+        module, stored_outputs, _ = self._locate(module, outputs)
+        return structs.replace(self._describe(module, inputs, stored_outputs, bias), outputs=outputs)
 
     def read_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> Weight:
-        spec, module = self.describe_linear(module, inputs, outputs, bias), self._stored(module)
-        weight: Weight
-        if integer_format := self._integer_format(module):
-            weight = integer_format.read(self._tensors, module, spec)
+        module, stored_outputs, first = self._locate(module, outputs)
+        spec = self._describe(module, inputs, stored_outputs, bias)
+        if quantized := self._quantized_format(module):
+            weight = quantized.read(self._tensors, module, spec)
         else:
             weight = FloatWeight(self._tensors.read(f"{module}.weight").flatten(1))
         if bias or self._has_quantizers_bias(module, spec):
             values = self._tensors.read_floats(f"{module}.bias")
             if bias or values.any():
-                return replace(weight, bias=values)
-        return weight
+                weight = replace(weight, bias=values)
+        return weight.cut_outputs((first, first + outputs))
 
     def describe_vector(self, name: str, size: int) -> None:
         self._tensors.expect(self._stored(name), FLOATS, (size,))
@@ -112,21 +104,33 @@ class StoredCheckpoint:
             others = f", nor for {len(surplus) - 1} more" if len(surplus) > 1 else ""
             raise StartupError(f"The model has no place for tensor {surplus[0]}{others}. {MISMATCH_REMEDY}")
 
-    def _stored(self, name: str) -> str:
-        for own, stored in self._prefixes.items():
-            if name.startswith(own):
-                return stored + name.removeprefix(own)
-        return name
+    def _holds(self, module: str) -> bool:
+        return any(f"{module}.{part}" in self._tensors for part in ("weight", *QUANTIZED_KINDS))
+
+    def _locate(self, module: str, outputs: int) -> tuple[str, int, int]:
+        """The stored module, its outputs, and the first of them that is ours: gate and up may be halves of one."""
+        parent, _, own = module.rpartition(".")
+        if own in FUSED_HALVES and self._holds(fused := self._stored(f"{parent}.gate_up_proj")):
+            return fused, 2 * outputs, FUSED_HALVES.index(own) * outputs
+        return self._stored(module), outputs, 0
+
+    def _describe(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> WeightSpec:
+        shape = (inputs,) if isinstance(inputs, int) else inputs
+        if quantized := self._quantized_format(module):
+            spec = quantized.describe(self._tensors, module, math.prod(shape), outputs)
+        else:
+            header = self._tensors.expect(f"{module}.weight", FLOATS, (outputs, *shape))
+            spec = WeightSpec(inputs=math.prod(shape), outputs=outputs, element=FLOATS[header.dtype])
+        if bias or self._has_quantizers_bias(module, spec):
+            self._tensors.expect(f"{module}.bias", FLOATS, (outputs,))
+        return spec
 
     def _has_quantizers_bias(self, module: str, spec: WeightSpec) -> bool:
         """AutoGPTQ gives every layer that it quantizes a bias, all zeros where the model has none."""
         return spec.is_integer and f"{module}.bias" in self._tensors
 
-    def _integer_format(self, module: str) -> IntegerFormat | None:
-        """The tensors say whether a module is quantized: a config's list of exceptions is unreliable."""
-        if isinstance(self.format, IntegerFormat) and any(
-            f"{module}.{mark}" in self._tensors for mark in self.format.marks
-        ):
+    def _quantized_format(self, module: str) -> QuantizedFormat | None:
+        if isinstance(self.format, QuantizedFormat) and self.format.is_used_by(self._tensors, module):
             return self.format
         for part, kind in QUANTIZED_KINDS.items():
             if (name := f"{module}.{part}") in self._tensors:

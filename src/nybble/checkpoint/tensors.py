@@ -1,9 +1,8 @@
 """The tensors of a checkpoint's safetensors files: checked by their headers, and mapped one at a time."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,48 +11,30 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nybble.checkpoint.config import refuse_lfs_pointer
+from nybble.checkpoint.headers import Header, Shape, unstacked
 from nybble.checkpoint.shards import find_shards
 from nybble.core.errors import StartupError
 from nybble.core.plan import FloatType
 
-Shape = tuple[int, ...]
 FLOATS: dict[str, FloatType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FP8 = "F8_E4M3"
 MISMATCH_REMEDY = "Check that config.json and any --hf-overrides belong to these weights, or download the model again."
-_INTEGERS = {"I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64"}
-_TORCH_TYPES = {name: getattr(torch, dtype) for name, dtype in (*FLOATS.items(), *_INTEGERS.items())}
-
-
-@dataclass(frozen=True)
-class Header:
-    name: str
-    path: Path
-    dtype: str  # As safetensors spells it.
-    shape: Shape
-    span: tuple[int, ...]  # Its first byte in the file, and the one after its last.
-
-    def __str__(self) -> str:
-        return f"{self.name} in {self.path}"
+_CODES = {"I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64", FP8: "float8_e4m3fn"}
+_TORCH_TYPES = {name: getattr(torch, dtype) for name, dtype in (*FLOATS.items(), *_CODES.items())}
 
 
 class Tensors:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._headers: dict[str, Header] = {}
+        stored = (header for path in find_shards(folder) for header in _read_headers(path))
+        self._headers = _each_once(unstacked(_each_once((header.name, header) for header in stored)))
         self._expected: set[str] = set()
-        for path in find_shards(folder):
-            for header in _read_headers(path):
-                if first := self._headers.get(header.name):
-                    raise StartupError(
-                        f"Tensor {header.name} is in both {first.path} and {path.name}. "
-                        "Keep one set of weights in the folder."
-                    )
-                self._headers[header.name] = header
 
     def __contains__(self, name: str) -> bool:
         return name in self._headers
 
-    def has_under(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._headers)
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._headers)
 
     def header(self, name: str) -> Header:
         if name not in self._headers:
@@ -84,11 +65,22 @@ class Tensors:
         with _explaining_errors(header.path):
             content = torch.from_numpy(np.memmap(header.path, np.uint8, "c", start, stop - start))
         dtype = _TORCH_TYPES[header.dtype]
-        return (content.clone() if start % dtype.itemsize else content).view(dtype).view(header.shape)
+        values = (content.clone() if start % dtype.itemsize else content).view(dtype)
+        return values.view(header.shape[::-1]).T if header.transposed else values.view(header.shape)
 
     def read_floats(self, name: str) -> Tensor:
         """A float32 copy, so that the file need not stay mapped."""
         return self.read(name).to(torch.float32, copy=True)
+
+
+def _each_once(named: Iterable[tuple[str, Header]]) -> dict[str, Header]:
+    headers: dict[str, Header] = {}
+    for name, header in named:
+        if (first := headers.setdefault(name, header)) is not header:
+            raise StartupError(
+                f"Tensor {name} is in both {first.path} and {header.path.name}. Keep one set of weights in the folder."
+            )
+    return headers
 
 
 def _read_headers(path: Path) -> list[Header]:

@@ -41,7 +41,7 @@ class LocalEngine:
             with stopwatch.phase("download"):
                 fetch_weights(files, settings.download_dir)
         with stopwatch.phase("plan"):
-            checkpoint = open_checkpoint(folder, config, dummy=dummy, prefixes=model.stored_prefixes)
+            checkpoint = open_checkpoint(folder, config, dummy=dummy, spellings=model.spellings)
             plan = make_plan(settings, model, checkpoint, [device])
         with stopwatch.phase("weights"), torch_threads(1):
             backend = create_backend(device)

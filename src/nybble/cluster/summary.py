@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from nybble.core.messages import Ready
-from nybble.core.plan import Limits, RankPlan, VisionSpec, size_text
+from nybble.core.plan import LatentCacheSpec, Limits, RankPlan, VisionSpec, size_text
 from nybble.core.processing import AreaProcessing
 
 
@@ -15,7 +15,7 @@ def describe(ready: Ready) -> list[str]:
     return [
         f"Model: {plan.family}; {plan.weight_format}; {size_text(rank.weight_bytes)} of weights",
         f"Kernels: {_kernels(rank)}",
-        f"Cache: {limits.cache_blocks * limits.block_size:,} tokens in {plan.cache_dtype}, in blocks of "
+        f"Cache: {limits.cache_blocks * limits.block_size:,} tokens in {plan.cache_dtype}{_latent(rank)}, in blocks of "
         f"{limits.block_size}; up to {size_text(rank.cache_bytes)}; prefix caching "
         + ("on" if limits.prefix_caching else "off"),
         f"Limits: a context of {limits.context_length:,} tokens; {limits.step_tokens:,} tokens "
@@ -32,6 +32,11 @@ def _kernels(rank: RankPlan) -> str:
     if rank.shortlist:
         uses.append(f"{rank.shortlist.kernel} for the head's shortlist")
     return f"{rank.device.kernels} on {rank.device.threads} threads; {', '.join(uses)}"
+
+
+def _latent(rank: RankPlan) -> str:
+    cache = rank.caches[0]
+    return f" (latent: {cache.width} values a token a layer)" if isinstance(cache, LatentCacheSpec) else ""
 
 
 def _pictures(vision: VisionSpec, limits: Limits, rank: RankPlan) -> str:

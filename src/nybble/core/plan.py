@@ -1,6 +1,6 @@
 """The plan: who holds what, on which kernel, in how much memory. Plain data, made before a weight is read."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -32,6 +32,11 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
     @property
     def is_integer(self) -> bool:
         return self.element in ("int4", "int8")
+
+    @property
+    def is_float(self) -> bool:
+        """Plain floats, with no scales."""
+        return self.element in get_args(FloatType)
 
     @property
     def bits(self) -> int:

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch.nn.functional import pad
 
-from nybble.core.weights import FloatWeight, IntegerWeight
+from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight
 
 _VALUES_AT_ONCE = 1 << 18  # A slice and its temporaries stay in the processor's cache.
 
 
-def round_to_integers(weight: FloatWeight, bits: int, group_size: int, threads: int = 1) -> IntegerWeight:
+def round_to_integers(weight: FloatWeight | Fp8Weight, bits: int, group_size: int, threads: int = 1) -> IntegerWeight:
     """Each thread takes whole slices. PyTorch's own would meet after every operation, which a busy host makes slow."""
     groups, top = math.ceil(weight.inputs / group_size), 2**bits - 1
     codes = torch.empty(weight.inputs, weight.outputs, dtype=torch.uint8)
@@ -21,7 +21,8 @@ def round_to_integers(weight: FloatWeight, bits: int, group_size: int, threads: 
 
     def round_slice(start: int) -> None:
         part = slice(start, start + step)
-        values = pad(weight.values[part], (0, -weight.inputs % group_size)).float().unflatten(1, (groups, group_size))
+        values = weight.cut_outputs((start, start + step)).dequantize()
+        values = pad(values, (0, -weight.inputs % group_size)).unflatten(1, (groups, group_size))
         # The range includes zero, so that the zero point is one of the codes.
         low, high = values.amin(2, keepdim=True).clamp_(max=0), values.amax(2, keepdim=True).clamp_(min=0)
         scale = ((high - low) / top).clamp_(min=1e-30)

@@ -44,7 +44,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     trust_remote_code: Annotated[bool, _help("No effect: code shipped with a checkpoint is never run")] = False
     quantization: Annotated[
         str | None,
-        _help("int4 or int8 quantizes a float checkpoint at load; a format's name (awq, gptq...) is checked"),
+        _help("int4 or int8 quantizes float or FP8 weights at load; a format's name (awq, gptq...) is checked"),
     ] = None
     dtype: Annotated[
         Dtype, _help("float32 is the exact path; the others use the fast kernels, and set the cache's type")

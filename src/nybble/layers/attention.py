@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nybble.core.batch import Batch, PagedCache
-from nybble.core.plan import CacheSpec
+from nybble.core.plan import AnyCacheSpec, CacheSpec
 from nybble.layers.base import Layer
 from nybble.layers.linear import ColumnLinear, RowLinear
 from nybble.layers.norm import RmsNorm
@@ -18,7 +18,15 @@ class AttentionShape:
     window: int | None = None
 
 
-class Attention(Layer):
+class CachingLayer(Layer):
+    """Keeps `cache` for each token that it has seen."""
+
+    def __init__(self, cache: AnyCacheSpec) -> None:
+        super().__init__()
+        self.cache = cache
+
+
+class Attention(CachingLayer):
     def __init__(
         self,
         hidden_size: int,
@@ -27,9 +35,10 @@ class Attention(Layer):
         qkv_bias: bool = False,
         output_bias: bool = False,
         head_norm_epsilon: float | None = None,
+        scale: float | None = None,
     ) -> None:
-        super().__init__()
-        self.shape = shape
+        super().__init__(shape.cache)
+        self.shape, self.scale = shape, scale or shape.cache.head_size**-0.5
         # The unit of a split is a cached head with its query heads.
         units, head_size = shape.cache.heads, shape.cache.head_size
         widths = {"q_proj": shape.query_heads * head_size, "k_proj": units * head_size, "v_proj": units * head_size}
@@ -43,5 +52,4 @@ class Attention(Layer):
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         queries = self.backend.rotate_and_cache(queries, keys, values, rotation, cache, batch)
-        scale = self.shape.cache.head_size**-0.5
-        return self.o_proj.forward(self.backend.paged_attention(queries, cache, batch, scale, self.shape.window))
+        return self.o_proj.forward(self.backend.paged_attention(queries, cache, batch, self.scale, self.shape.window))

@@ -6,7 +6,7 @@ from typing import Literal, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from nybble.backends.protocol import Backend, Communicator, Packed
+from nybble.backends.protocol import Backend, Communicator, LatentHeads, Packed
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class Matrix:
     split: Split | None = None  # None: every rank holds all of it.
     fewest_bits: Literal[4, 8] | None = 4  # How far quantizing at load may go. None: not at all.
     kernel_shape: tuple[int, ...] = ()  # For a convolution: the shape that its inputs are stored in.
+    usage: float = 1.0  # The share of the tokens that pass through it.
+    exact: bool = False  # Its inputs are never rounded.
+    dequantized: bool = False  # It is kept as floats, whatever its stored form.
 
     @property
     def stored_inputs(self) -> int | tuple[int, ...]:
@@ -52,6 +55,9 @@ class Loader(Protocol):
 
     def shortlist(self, matrix: Matrix) -> Packed | None:
         """A low-bit copy of a table, if the plan has one."""
+
+    def expansion(self, matrix: Matrix, heads: LatentHeads) -> Packed:
+        """The matrix that turns latents into keys and values."""
 
     def vector(self, name: str, size: int) -> Tensor: ...
 

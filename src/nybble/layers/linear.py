@@ -1,7 +1,7 @@
 """Linear layers. Projections into a block split by outputs and those out of it by inputs, so one sum joins ranks.
 
-A layer with no `units` belongs to a vision tower. Every rank holds all of it, and it keeps at least 8 bits: a tower is
-a small part of a model's bytes, and its speed is set by arithmetic, not by reading them.
+A layer with no `units` belongs to a vision tower, or compresses the input of latent attention. Every rank holds all of
+it, and it keeps at least 8 bits, since it is a small part of a model's bytes.
 """
 
 from typing import Literal

@@ -11,10 +11,14 @@ from nybble.layers.linear import ColumnLinear, RowLinear
 _USUAL_GROUP = 128  # Cuts at multiples of this fall between quantization groups.
 
 
+def width_units(width: int) -> int:
+    return width // math.gcd(width, _USUAL_GROUP)
+
+
 class GatedMlp(Layer):
     def __init__(self, hidden_size: int, width: int, *, bias: bool, split: bool = True) -> None:
         super().__init__()
-        units = width // math.gcd(width, _USUAL_GROUP) if split else None
+        units = width_units(width) if split else None
         self.gate_up = ColumnLinear(hidden_size, {"gate_proj": width, "up_proj": width}, bias=bias, units=units)
         self.down_proj = RowLinear("down_proj", width, hidden_size, bias=bias, units=units)
 

@@ -74,14 +74,14 @@ class YarnRope(Rope, frozen=True, tag="yarn"):
     mscale_all_dim: float = 0
 
     def magnitude(self) -> float:
-        def sharpening(strength: float) -> float:
-            return 1 + 0.1 * strength * math.log(max(self.factor, 1))
-
         if self.attention_factor is not None:
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
-            return sharpening(self.mscale) / sharpening(self.mscale_all_dim)
-        return sharpening(1)
+            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
+        return self.sharpening(1)
+
+    def sharpening(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
     def reach(self) -> int:
         return int(self.original_max_position_embeddings * self.factor)

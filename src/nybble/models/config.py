@@ -1,6 +1,6 @@
 """What the configs of all decoders share. Fields are spelled as in config.json, with transformers' defaults."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,6 +12,8 @@ from nybble.layers.rotary import AnyRope, Rope, WholeHead
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Depth = Annotated[int, Meta(ge=1, le=4096)]
+ExpertCount = Annotated[int, Meta(ge=1, le=4096)]
+Factor = Annotated[float, Meta(gt=0, lt=1e30)]
 Epsilon = Annotated[float, Meta(ge=0)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "silu"]
@@ -19,6 +21,14 @@ ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", 
 
 def activation(name: ActivationName) -> Activation:
     return "gelu_tanh" if name in ("gelu_new", "gelu_pytorch_tanh") else name
+
+
+class Scales(NamedTuple):
+    """Constant factors on the embedding, on each update of the residual stream, and on the logits."""
+
+    embedding: float = 1.0
+    update: float = 1.0
+    logits: float = 1.0
 
 
 class DecoderConfig(Struct, frozen=True, kw_only=True):
@@ -42,14 +52,21 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         cache = self.attention_shape().cache
         if self.num_attention_heads % cache.heads:
             raise ValueError(f"{cache.heads} key-value heads do not divide {self.num_attention_heads} attention heads")
-        if cache.head_size % 2 or not cache.head_size:
-            raise ValueError(f"rotary positions need an even head size, not {cache.head_size}")
+        if self.rotary_size % 2 or not self.rotary_size:
+            raise ValueError(f"rotary positions need an even head size, not {self.rotary_size}")
         self.rope()
         self.rotary_axes()
 
     @property
     def context_length(self) -> int:
         return max(self.max_position_embeddings, self.rope().reach())
+
+    @property
+    def rotary_size(self) -> int:
+        return self.attention_shape().cache.head_size
+
+    def scales(self) -> Scales:
+        return Scales()
 
     def attention_shape(self, window: int | None = None) -> AttentionShape:
         head_size = self.head_dim or self.hidden_size // self.num_attention_heads
@@ -58,7 +75,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
 
     def rotary_axes(self) -> list[int]:
         """For each pair of a head's dimensions, whether it turns with time (0), the row (1) or the column (2)."""
-        return [0] * (self.attention_shape().cache.head_size // 2)
+        return [0] * (self.rotary_size // 2)
 
     def rope_settings(self) -> dict[str, Any]:
         stored = self.rope_parameters or {}

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from nybble.core.batch import Batch, PagedCache
-from nybble.layers.attention import Attention
+from nybble.layers.attention import Attention, CachingLayer
 from nybble.layers.base import Layer
 from nybble.layers.mlp import GatedMlp
 from nybble.layers.norm import RmsNorm
@@ -16,41 +16,48 @@ from nybble.layers.vocabulary import Embedding, Head
 from nybble.models.config import DecoderConfig
 
 
-class Block(nn.Module):
-    def __init__(self, config: DecoderConfig, attention: Attention, *, mlp_bias: bool = False) -> None:
+class _Scaling(Layer):
+    def scaled(self, x: Tensor, factor: float) -> Tensor:
+        return x if factor == 1 else self.backend.scale(x, factor)
+
+
+class Block(_Scaling):
+    def __init__(self, config: DecoderConfig, attention: CachingLayer, mlp: Layer) -> None:
         super().__init__()
         self.input_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = attention
         self.post_attention_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = GatedMlp(config.hidden_size, config.intermediate_size, bias=mlp_bias)
+        self.mlp = mlp
+        self.scale = config.scales().update
 
     def forward(
         self, update: Tensor, residual: Tensor | None, rotation: Tensor, batch: Batch, cache: PagedCache
     ) -> tuple[Tensor, Tensor]:
         """Each update is added to the residual stream by the norm that follows it, so a back end can fuse the two."""
         x, residual = self.input_layernorm.after_adding(update, residual)
-        update = self.self_attn(x, rotation, batch, cache)
+        update = self.scaled(self.self_attn(x, rotation, batch, cache), self.scale)
         x, residual = self.post_attention_layernorm.after_adding(update, residual)
-        return self.mlp(x), residual
+        return self.scaled(self.mlp(x), self.scale), residual
 
 
-class Decoder(Layer):
+class Decoder(_Scaling):
     def __init__(self, config: DecoderConfig, blocks: Iterable[Block]) -> None:
         super().__init__()
-        rope, head_size = config.rope(), config.attention_shape().cache.head_size
+        rope, self.scales = config.rope(), config.scales()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.rotary = Rotary(rope.frequencies(head_size), config.rotary_axes(), rope.magnitude())
+        self.rotary = Rotary(rope.frequencies(config.rotary_size), config.rotary_axes(), rope.magnitude())
         self.layers = nn.ModuleList(blocks)
         self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
         rotation = self.rotary(batch.positions)
-        update, residual = self._with_features(self.embed_tokens(batch.token_ids), batch, 0), None
+        embedded = self.scaled(self.embed_tokens(batch.token_ids), self.scales.embedding)
+        update, residual = self._with_features(embedded, batch, 0), None
         for depth, (block, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             update, residual = block(update, residual, rotation, batch, cache)
             update = self._with_features(update, batch, depth)
         hidden, _ = self.norm.after_adding(update, residual)
-        return hidden
+        return self.scaled(hidden, self.scales.logits)
 
     def _with_features(self, update: Tensor, batch: Batch, depth: int) -> Tensor:
         if batch.features is None or depth >= batch.features.shape[1]:
@@ -59,19 +66,28 @@ class Decoder(Layer):
 
 
 class LanguageModel(nn.Module):
-    """The runner calls the tower on new pictures, and the head on just the positions that need logits."""
+    """A family overrides `attention` or `mlp`, and may add a tower.
 
-    # For a prefix of our names, the ways that files spell it, the most particular first.
-    stored_prefixes: ClassVar[Mapping[str, Sequence[str]]] = {}
+    The runner calls the tower on new pictures, and the head on just the positions that need logits.
+    """
 
-    def __init__(self, config: DecoderConfig, blocks: Iterable[Block]) -> None:
+    spellings: ClassVar[Mapping[str, Sequence[str]]] = {}  # See checkpoint/spelling.py.
+
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.config = config
+        blocks = (Block(config, self.attention(layer), self.mlp(layer)) for layer in range(config.num_hidden_layers))
         self.model = Decoder(config, blocks)
         self.lm_head = Head(config.vocab_size, config.hidden_size)
         self.visual: Tower | None = None
         self.left_out: list[str] = []  # Prefixes of tensors that a file may hold, and that are not read.
 
+    def attention(self, layer: int) -> CachingLayer:
+        return Attention(self.config.hidden_size, self.config.attention_shape())
+
+    def mlp(self, layer: int) -> Layer:
+        return GatedMlp(self.config.hidden_size, self.config.intermediate_size, bias=False)
+
     def leave_tower_out(self) -> None:
         self.visual = None
-        self.left_out += (prefix for prefix in self.stored_prefixes if prefix.startswith("visual."))
+        self.left_out += (prefix for prefix in self.spellings if prefix.startswith("visual."))

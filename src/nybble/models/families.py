@@ -10,13 +10,19 @@ from nybble.core.errors import StartupError
 from nybble.core.pictures import MediaKind
 from nybble.models.config import DecoderConfig
 from nybble.models.decoder import LanguageModel
+from nybble.models.deepseek import Deepseek, DeepseekV2Config, DeepseekV3Config
+from nybble.models.granite_moe import GraniteMoe, GraniteMoeConfig
 from nybble.models.llama import Llama, LlamaConfig
 from nybble.models.mistral import Mistral, MistralConfig
+from nybble.models.mixtral import Mixtral, MixtralConfig
 from nybble.models.qwen2 import Qwen2, Qwen2Config
 from nybble.models.qwen2_5_vl import Qwen25VL, Qwen25VLConfig
+from nybble.models.qwen2_moe import Qwen2Moe, Qwen2MoeConfig
 from nybble.models.qwen2_vl import Qwen2VL, Qwen2VLConfig
 from nybble.models.qwen3 import Qwen3, Qwen3Config
+from nybble.models.qwen3_moe import Qwen3Moe, Qwen3MoeConfig
 from nybble.models.qwen3_vl import Qwen3VL, Qwen3VLConfig
+from nybble.models.qwen3_vl_moe import Qwen3VLMoe, Qwen3VLMoeConfig
 from nybble.models.smolvlm import SmolVLM, SmolVLMConfig
 
 
@@ -33,9 +39,16 @@ FAMILIES = (
     Family("mistral", "MistralForCausalLM", MistralConfig, Mistral),
     Family("qwen2", "Qwen2ForCausalLM", Qwen2Config, Qwen2),
     Family("qwen3", "Qwen3ForCausalLM", Qwen3Config, Qwen3),
+    Family("mixtral", "MixtralForCausalLM", MixtralConfig, Mixtral),
+    Family("granitemoe", "GraniteMoeForCausalLM", GraniteMoeConfig, GraniteMoe),
+    Family("qwen2_moe", "Qwen2MoeForCausalLM", Qwen2MoeConfig, Qwen2Moe),
+    Family("qwen3_moe", "Qwen3MoeForCausalLM", Qwen3MoeConfig, Qwen3Moe),
+    Family("deepseek_v2", "DeepseekV2ForCausalLM", DeepseekV2Config, Deepseek),
+    Family("deepseek_v3", "DeepseekV3ForCausalLM", DeepseekV3Config, Deepseek),
     Family("qwen2_vl", "Qwen2VLForConditionalGeneration", Qwen2VLConfig, Qwen2VL),
     Family("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", Qwen25VLConfig, Qwen25VL),
     Family("qwen3_vl", "Qwen3VLForConditionalGeneration", Qwen3VLConfig, Qwen3VL),
+    Family("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", Qwen3VLMoeConfig, Qwen3VLMoe),
     Family("idefics3", "Idefics3ForConditionalGeneration", SmolVLMConfig, SmolVLM),
     Family("smolvlm", "SmolVLMForConditionalGeneration", SmolVLMConfig, SmolVLM),
 )

@@ -1,8 +1,9 @@
 """Llama 1 to 3, and the many models of its shape, such as SmolLM2."""
 
 from nybble.layers.attention import Attention
+from nybble.layers.mlp import GatedMlp
 from nybble.models.config import DecoderConfig
-from nybble.models.decoder import Block, LanguageModel
+from nybble.models.decoder import LanguageModel
 
 
 class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):
@@ -11,10 +12,11 @@ class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):
 
 
 class Llama(LanguageModel):
-    def __init__(self, config: LlamaConfig) -> None:
-        def block() -> Block:
-            bias = config.attention_bias
-            attention = Attention(config.hidden_size, config.attention_shape(), qkv_bias=bias, output_bias=bias)
-            return Block(config, attention, mlp_bias=config.mlp_bias)
+    config: LlamaConfig
 
-        super().__init__(config, (block() for _ in range(config.num_hidden_layers)))
+    def attention(self, layer: int) -> Attention:
+        bias = self.config.attention_bias
+        return Attention(self.config.hidden_size, self.config.attention_shape(), qkv_bias=bias, output_bias=bias)
+
+    def mlp(self, layer: int) -> GatedMlp:
+        return GatedMlp(self.config.hidden_size, self.config.intermediate_size, bias=self.config.mlp_bias)

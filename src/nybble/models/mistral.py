@@ -2,7 +2,7 @@
 
 from nybble.layers.attention import Attention
 from nybble.models.config import Size, WindowedConfig
-from nybble.models.decoder import Block, LanguageModel
+from nybble.models.decoder import LanguageModel
 
 
 class MistralConfig(WindowedConfig, frozen=True, kw_only=True):
@@ -12,8 +12,7 @@ class MistralConfig(WindowedConfig, frozen=True, kw_only=True):
 
 
 class Mistral(LanguageModel):
-    def __init__(self, config: MistralConfig) -> None:
-        def block(layer: int) -> Block:
-            return Block(config, Attention(config.hidden_size, config.attention_shape(config.window(layer))))
+    config: MistralConfig
 
-        super().__init__(config, map(block, range(config.num_hidden_layers)))
+    def attention(self, layer: int) -> Attention:
+        return Attention(self.config.hidden_size, self.config.attention_shape(self.config.window(layer)))

@@ -2,7 +2,7 @@
 
 from nybble.layers.attention import Attention
 from nybble.models.config import Size, WindowedConfig
-from nybble.models.decoder import Block, LanguageModel
+from nybble.models.decoder import LanguageModel
 
 
 class Qwen2Config(WindowedConfig, frozen=True, kw_only=True):
@@ -19,9 +19,7 @@ class Qwen2Config(WindowedConfig, frozen=True, kw_only=True):
 
 
 class Qwen2(LanguageModel):
-    def __init__(self, config: Qwen2Config) -> None:
-        def block(layer: int) -> Block:
-            shape = config.attention_shape(config.window(layer))
-            return Block(config, Attention(config.hidden_size, shape, qkv_bias=True))
+    config: Qwen2Config
 
-        super().__init__(config, map(block, range(config.num_hidden_layers)))
+    def attention(self, layer: int) -> Attention:
+        return Attention(self.config.hidden_size, self.config.attention_shape(self.config.window(layer)), qkv_bias=True)

@@ -14,7 +14,7 @@ from nybble.layers.vision import Merger
 from nybble.models.config import Size
 from nybble.models.qwen2 import Qwen2
 from nybble.models.qwen2_vl import MERGER_NAMES, PROCESSING, Qwen2VLTextConfig
-from nybble.models.qwen_vl import NORM_EPSILON, STORED_PREFIXES, QwenTower, QwenTowerConfig, tower_block
+from nybble.models.qwen_vl import NORM_EPSILON, SPELLINGS, QwenTower, QwenTowerConfig, tower_block
 
 
 class Qwen25TowerConfig(QwenTowerConfig, frozen=True, kw_only=True):
@@ -58,7 +58,7 @@ class Qwen25Tower(QwenTower):
 
 
 class Qwen25VL(Qwen2):
-    stored_prefixes = STORED_PREFIXES
+    spellings = SPELLINGS
 
     def __init__(self, config: Qwen25VLConfig) -> None:
         super().__init__(config)

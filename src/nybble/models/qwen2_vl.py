@@ -13,7 +13,7 @@ from nybble.models.qwen2 import Qwen2, Qwen2Config
 from nybble.models.qwen_vl import (
     IMAGE_TOKEN,
     NORM_EPSILON,
-    STORED_PREFIXES,
+    SPELLINGS,
     VIDEO_TOKEN,
     QwenTower,
     QwenTowerConfig,
@@ -85,7 +85,7 @@ class Qwen2Tower(QwenTower):
 
 
 class Qwen2VL(Qwen2):
-    stored_prefixes = STORED_PREFIXES
+    spellings = SPELLINGS
 
     def __init__(self, config: Qwen2VLConfig) -> None:
         super().__init__(config)

@@ -2,7 +2,7 @@
 
 from nybble.layers.attention import Attention
 from nybble.models.config import Size
-from nybble.models.decoder import Block, LanguageModel
+from nybble.models.decoder import LanguageModel
 from nybble.models.qwen2 import Qwen2Config
 
 
@@ -12,15 +12,14 @@ class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):
 
 
 class Qwen3(LanguageModel):
-    def __init__(self, config: Qwen3Config) -> None:
-        def block(layer: int) -> Block:
-            attention = Attention(
-                config.hidden_size,
-                config.attention_shape(config.window(layer)),
-                qkv_bias=config.attention_bias,
-                output_bias=config.attention_bias,
-                head_norm_epsilon=config.rms_norm_eps,
-            )
-            return Block(config, attention)
+    config: Qwen3Config
 
-        super().__init__(config, map(block, range(config.num_hidden_layers)))
+    def attention(self, layer: int) -> Attention:
+        config = self.config
+        return Attention(
+            config.hidden_size,
+            config.attention_shape(config.window(layer)),
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            head_norm_epsilon=config.rms_norm_eps,
+        )

@@ -9,13 +9,14 @@ from nybble.layers.mlp import Mlp
 from nybble.layers.norm import LayerNorm
 from nybble.layers.patches import PositionTable
 from nybble.layers.vision import Merger
-from nybble.models.config import ActivationName, Depth, Size, TokenId, activation
+from nybble.models.config import ActivationName, DecoderConfig, Depth, Size, TokenId, activation
 from nybble.models.qwen3 import Qwen3, Qwen3Config
 from nybble.models.qwen_vl import (
     IMAGE_TOKEN,
     NORM_EPSILON,
-    STORED_PREFIXES,
+    SPELLINGS,
     VIDEO_TOKEN,
+    Placeholders,
     QwenTower,
     QwenTowerConfig,
     sections,
@@ -50,15 +51,18 @@ class Qwen3VLConfig(Qwen3Config, frozen=True, kw_only=True):
     vision_config: Qwen3TowerConfig = field(default_factory=Qwen3TowerConfig)
 
     def rotary_axes(self) -> list[int]:
-        """The axes take turns, so that each has fast and slow pairs. What is left over goes to time."""
-        counts = sections(self, default=(24, 20, 20))
-        return [pair % 3 if pair < 3 * counts[pair % 3] else 0 for pair in range(sum(counts))]
+        return interleaved_axes(self)
+
+
+def interleaved_axes(config: DecoderConfig) -> list[int]:
+    """The axes take turns, so that each has fast and slow pairs. What is left over goes to time."""
+    counts = sections(config, default=(24, 20, 20))
+    return [pair % 3 if pair < 3 * counts[pair % 3] else 0 for pair in range(sum(counts))]
 
 
 class Qwen3Tower(QwenTower):
-    def __init__(self, model: Qwen3VLConfig) -> None:
-        config, width = model.vision_config, model.vision_config.width
-        self.taps = config.deepstack_visual_indexes
+    def __init__(self, model: Placeholders, config: Qwen3TowerConfig, outputs: int) -> None:
+        width, self.taps = config.width, config.deepstack_visual_indexes
         super().__init__("qwen3_vl", model, config, PROCESSING, patch_bias=True, depth=1 + len(self.taps))
 
         def mlp() -> Mlp:
@@ -66,7 +70,7 @@ class Qwen3Tower(QwenTower):
 
         def merger(norm_size: int) -> Merger:
             norm = LayerNorm(norm_size, NORM_EPSILON)
-            return Merger(("norm", *MLP_NAMES), norm, config.merged_width, model.hidden_size)
+            return Merger(("norm", *MLP_NAMES), norm, config.merged_width, outputs)
 
         self.pos_embed = PositionTable(config.num_position_embeddings, width)
         self.blocks = nn.ModuleList(tower_block(config, LayerNorm, mlp()) for _ in range(config.depth))
@@ -85,8 +89,8 @@ class Qwen3Tower(QwenTower):
 
 
 class Qwen3VL(Qwen3):
-    stored_prefixes = STORED_PREFIXES
+    spellings = SPELLINGS
 
     def __init__(self, config: Qwen3VLConfig) -> None:
         super().__init__(config)
-        self.visual = Qwen3Tower(config)
+        self.visual = Qwen3Tower(config, config.vision_config, config.hidden_size)

@@ -18,7 +18,7 @@ from nybble.models.config import DecoderConfig, Depth, Size
 IMAGE_TOKEN, VIDEO_TOKEN = 151655, 151656
 NORM_EPSILON = 1e-6
 # As published, and as transformers has named them in memory since.
-STORED_PREFIXES = {"model.": ("model.language_model.", "model."), "visual.": ("model.visual.", "visual.")}
+SPELLINGS = {"model.": ("model.language_model.", "model."), "visual.": ("model.visual.", "visual.")}
 
 Pairs = Annotated[int, Meta(ge=0, lt=2**16)]
 
@@ -56,7 +56,7 @@ def sections(config: DecoderConfig, *, default: tuple[int, int, int]) -> tuple[i
     """How many pairs of a head's dimensions turn with time, with the row and with the column."""
     given = config.rope_settings().get("mrope_section", default)
     counts: tuple[int, int, int] = msgspec.convert(given, tuple[Pairs, Pairs, Pairs])
-    if sum(counts) != (pairs := config.attention_shape().cache.head_size // 2):
+    if sum(counts) != (pairs := config.rotary_size // 2):
         raise ValueError(f"mrope_section {list(counts)} does not add up to {pairs}, half of the head size")
     return counts
 

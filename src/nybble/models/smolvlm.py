@@ -13,7 +13,7 @@ from nybble.layers.vision import SegmentAttention, Tower, TowerBlock
 from nybble.models.config import ActivationName, Depth, Epsilon, Size, TokenId, activation
 from nybble.models.llama import Llama, LlamaConfig
 
-STORED_PREFIXES = {
+SPELLINGS = {
     "model.": ("model.text_model.",),
     "visual.blocks.": ("model.vision_model.encoder.layers.",),
     "visual.post_layernorm.": ("model.vision_model.post_layernorm.",),
@@ -91,7 +91,7 @@ class SiglipTower(Tower):
 
 
 class SmolVLM(Llama):
-    stored_prefixes = STORED_PREFIXES
+    spellings = SPELLINGS
 
     def __init__(self, config: SmolVLMConfig) -> None:
         super().__init__(config)

@@ -5,9 +5,20 @@ from dataclasses import dataclass, replace
 from nybble.backends.catalog import packed_bytes
 from nybble.checkpoint.reader import Checkpoint
 from nybble.core.errors import StartupError
-from nybble.core.plan import LOGIT_ROWS, CacheSpec, Device, FloatType, Plan, RankPlan, Share, WeightSpec, float_bytes
+from nybble.core.plan import (
+    LOGIT_ROWS,
+    AnyCacheSpec,
+    CacheSpec,
+    Device,
+    FloatType,
+    Plan,
+    RankPlan,
+    Share,
+    WeightSpec,
+    float_bytes,
+)
 from nybble.core.settings import Settings
-from nybble.layers.attention import Attention
+from nybble.layers.attention import CachingLayer
 from nybble.layers.base import Layer, Matrix, find_layers
 from nybble.layers.vocabulary import Embedding, Head
 from nybble.models.decoder import LanguageModel
@@ -41,7 +52,7 @@ class _Stored:
 class _Holdings:
     shares: dict[str, Share]
     shortlist: Share | None
-    caches: list[CacheSpec]
+    caches: list[AnyCacheSpec]
     budget: Budget
 
 
@@ -118,8 +129,11 @@ def _match_checkpoint(settings: Settings, model: LanguageModel, checkpoint: Chec
             spec = checkpoint.describe_linear(source, matrix.stored_inputs, matrix.outputs, matrix.bias)
             if settings.quantization in quantization.AT_LOAD and matrix.fewest_bits:
                 spec = quantization.rounded(spec, settings.quantization if matrix.fewest_bits == 4 else "int8")
+            if matrix.dequantized and not spec.is_float:
+                element: FloatType = "float32" if _cache_dtype(settings) == "float32" else "float16"
+                spec = WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element=element)
             stored[matrix.name] = _Stored(matrix, source, spec)
-    if stored[embedding].spec.is_integer:
+    if not stored[embedding].spec.is_float:
         raise StartupError(
             f"The embedding table {stored[embedding].source} is quantized. Use a checkpoint that keeps it in floats."
         )
@@ -136,21 +150,26 @@ def _hold(
 
     [(path, _)] = find_layers(model, Head)
     head, shortlist = stored[path], None
-    gains = not head.spec.is_integer and not device.is_reference
+    gains = head.spec.is_float and not device.is_reference
     if settings.enable_head_shortlist and gains and not exact and head.spec.outputs >= _SMALLEST_SHORTLISTED_VOCABULARY:
         shortlist = share_of(
             head.matrix, head.source, quantization.rounded(head.spec, "int4"), rank, devices, exact=False
         )
 
-    caches = []
-    for _, attention in find_layers(model, Attention):
-        first, last = deal(attention.shape.cache.heads, rank, len(devices))
-        caches.append(CacheSpec(last - first, attention.shape.cache.head_size))
+    caches = [layer.cache for _, layer in find_layers(model, CachingLayer)]
+    for index, cache in enumerate(caches):
+        if isinstance(cache, CacheSpec):
+            first, last = deal(cache.heads, rank, len(devices))
+            caches[index] = CacheSpec(last - first, cache.head_size)
 
     held = [*{share.source: share for share in shares.values()}.values(), *([shortlist] if shortlist else [])]
     in_blocks = [share.spec for name, share in shares.items() if stored[name].matrix.split]
     # Buffers are reused from block to block, so a step needs about one block's inputs and outputs.
-    widths = sum(spec.inputs + spec.outputs for spec in in_blocks)
+    widths = sum(
+        round(stored[name].matrix.usage * (share.spec.inputs + share.spec.outputs))
+        for name, share in shares.items()
+        if stored[name].matrix.split
+    )
     # Codes take a byte each until they are packed, and a pair that is joined exists twice.
     unpacked = [4 * spec.inputs * spec.outputs for spec in in_blocks]
     unpacked += [share.spec.inputs * share.spec.outputs for share in held if share.spec.is_integer]
@@ -163,6 +182,6 @@ def _hold(
         shrinks_at_4_bits=is_float_file and not device.is_reference,
         logits=2 * LOGIT_ROWS * model.config.vocab_size * float_bytes("float32"),
         per_step_token=widths // len(caches) * float_bytes("float32") + features,
-        per_cached_token=sum(2 * cache.heads * cache.head_size for cache in caches) * float_bytes(cache_dtype),
+        per_cached_token=sum(cache.width for cache in caches) * float_bytes(cache_dtype),
     )
     return _Holdings(shares, shortlist, caches, budget)

@@ -7,25 +7,27 @@ from nybble.core.plan import WeightSpec
 
 GROUP_SIZE = 64  # One block of activations. At 4 bits, groups of 128 cost a small model far more.
 AT_LOAD = ("int4", "int8")
-# vLLM's names, some of which are its kernels, with the stored formats that each one means.
+# The stored formats that each name is for. Some are the names of vLLM's kernels.
 _FORMAT_NAMES = {
+    **dict.fromkeys(AT_LOAD, ("float", "fp8")),
     "awq": ("awq",),
     "awq_marlin": ("awq",),
     "gptq": ("gptq",),
     "gptq_marlin": ("gptq",),
-    "moe_wna16": ("awq", "gptq"),
+    "moe_wna16": ("awq", "gptq", "compressed-tensors"),
     "compressed-tensors": ("compressed-tensors",),
+    "fp8": ("fp8",),
 }
 
 
 def check_quantization(asked: str | None, stored: str) -> None:
     if asked is None:
         return
-    if asked not in (*AT_LOAD, *_FORMAT_NAMES):
-        choices = ", ".join((*AT_LOAD, *_FORMAT_NAMES))
+    if asked not in _FORMAT_NAMES:
+        choices = ", ".join(_FORMAT_NAMES)
         raise StartupError(f"--quantization {asked!r} is not supported. Leave it out, or choose from: {choices}.")
-    if stored not in _FORMAT_NAMES.get(asked, ("float",)):
-        needed = " or ".join(_FORMAT_NAMES.get(asked, ("float",)))
+    if stored not in _FORMAT_NAMES[asked]:
+        needed = " or ".join(_FORMAT_NAMES[asked])
         remedy = ", or quantize at load with int4 or int8" if stored == "float" else ""
         raise StartupError(
             f"--quantization {asked} is for {needed} weights, but this checkpoint's are {stored}. "

@@ -27,5 +27,5 @@ def share_of(matrix: Matrix, source: str, spec: WeightSpec, rank: int, devices: 
         inputs=spans["inputs"],
         outputs=spans["outputs"],
         has_bias=spans["inputs"][0] == 0,
-        kernel=choose_kernel(spec, devices[rank], exact=exact),
+        kernel=choose_kernel(spec, devices[rank], exact=exact or matrix.exact),
     )

@@ -15,6 +15,7 @@ from nybble.layers.vocabulary import Head
 from nybble.runner.sampler import NoTokenLeftError, Sampler, score
 
 logger = logging.getLogger(__name__)
+_NOT_FINITE = Fault("The model's logits are not finite for this request: its activations overflow, or it is damaged.")
 
 
 @dataclass
@@ -52,10 +53,12 @@ def decode(
     outcomes = [_Outcome(samplers[chunk.request_id]) for chunk in chunks]
     exact: list[_Use] = []
     estimated: list[_Use] = []
-    last_row = -1
+    last_row, is_finite = -1, hidden.sum(1).isfinite().tolist()
     for chunk, outcome in zip(chunks, outcomes, strict=True):
         to_row = last_row + 1 - chunk.start
         last_row += len(chunk.token_ids)
+        if not all(is_finite[chunk.start + to_row : last_row + 1]):  # Found here, the chunk's blocks are never shared.
+            outcome.fault = _NOT_FINITE
         exact += (_Use(at + to_row, outcome, partial(score_prompt, outcome, at)) for at in range(*chunk.scored))
         if chunk.samples and head.shortlist is not None and outcome.sampler.can_use_shortlist:
             estimated.append(_Use(last_row, outcome, partial(sample_from_estimate, outcome, last_row)))
@@ -86,7 +89,7 @@ def _fault_of(consume: Callable[[Tensor], None], logits: Tensor) -> Fault | None
     except NoTokenLeftError:
         return Fault("allowed_token_ids, bad_words and min_tokens together leave no token. Loosen one.", callers=True)
     except FloatingPointError:
-        return Fault("The model's logits are not finite for this request.")
+        return _NOT_FINITE
     except Exception:
         logger.exception("Sampling failed for one request")
         return Fault("Sampling failed. The server's log has the details.")

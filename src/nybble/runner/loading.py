@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from nybble.backends.protocol import Backend, Communicator, Packed
+from nybble.backends.protocol import Backend, Communicator, LatentHeads, Packed
 from nybble.checkpoint.reader import Checkpoint
+from nybble.core.errors import StartupError
 from nybble.core.plan import RankPlan, Share, WeightSpec
 from nybble.core.rounding import round_to_integers
-from nybble.core.weights import FloatWeight, Weight, join
+from nybble.core.weights import FloatWeight, IntegerWeight, Weight, join
 from nybble.layers.base import Layer, Matrix, PackedRun, find_layers
 from nybble.models.decoder import LanguageModel
 from nybble.runner.self_check import check_linear
@@ -53,6 +55,15 @@ class _RankLoader:
         share = self._plan.shortlist
         return share and self._pack(self._read(matrix, share), share)
 
+    def expansion(self, matrix: Matrix, heads: LatentHeads) -> Packed:
+        share = self._plan.shares[matrix.name]
+        weight = self._read(matrix, share)
+        if weight.bias is not None:
+            raise StartupError(f"{share.source} has a bias, which latent attention cannot use. Quantize it again.")
+        if not isinstance(weight, FloatWeight):
+            weight = FloatWeight(weight.dequantize().to(getattr(torch, share.spec.element)))
+        return self._backend.pack_expansion(weight, heads)
+
     def vector(self, name: str, size: int) -> Tensor:
         return self._checkpoint.read_vector(name, size)
 
@@ -61,7 +72,7 @@ class _RankLoader:
         weight = weight.cut_outputs(share.outputs).cut_inputs(share.inputs)
         if not share.has_bias:
             weight = replace(weight, bias=None)
-        if share.spec.is_integer and isinstance(weight, FloatWeight):
+        if share.spec.is_integer and not isinstance(weight, IntegerWeight):
             return round_to_integers(weight, share.spec.bits, share.spec.group_size, self._plan.device.threads)
         return weight
 

@@ -12,15 +12,12 @@ from nybble.core.errors import StartupError
 from nybble.core.messages import Fault, Request, Sampling
 from nybble.core.plan import Plan
 from nybble.core.step import Chunk, ChunkResult, Step
-from nybble.layers.attention import Attention
-from nybble.layers.base import find_layers
-from nybble.layers.vision import SegmentAttention
 from nybble.models.decoder import LanguageModel
 from nybble.runner.batching import BatchBuffers
 from nybble.runner.decoding import decode
 from nybble.runner.encoder import Encoder
 from nybble.runner.sampler import Sampler
-from nybble.runner.self_check import check_attention, check_segment_attention, trial_picture
+from nybble.runner.self_check import check_layers, trial_picture
 
 
 class Runner:
@@ -52,7 +49,7 @@ class Runner:
         self._samplers: dict[int, Sampler] = {}
         self._chunks: list[Chunk] = []
         self._unseen: list[int] = []  # The chunks with a picture that could not be encoded.
-        self._hidden = torch.empty(0)
+        self._hidden = torch.empty(0, 0)
 
     def submit(self, step: Step) -> None:
         for request_id in step.released:
@@ -79,12 +76,9 @@ class Runner:
             self._encoder.features.clear()
 
     def check(self) -> None:
-        """Compares attention with the reference, then runs one prefill, with a picture if it can, and one decode."""
+        """Compares kernels with the reference, then runs one prefill, with a picture if it can, and one decode."""
         limits = self._plan.limits
-        for shape in {attention.shape for _, attention in find_layers(self._model, Attention)}:
-            check_attention(self._backend, shape, limits.block_size, self._plan.cache_dtype)
-        for head_size in {attention.head_size for _, attention in find_layers(self._model, SegmentAttention)}:
-            check_segment_attention(self._backend, head_size)
+        check_layers(self._model, self._backend, limits.block_size, self._plan.cache_dtype)
         prompt = [0] * min(4, limits.step_tokens, limits.context_length - 1)
         blocks = list(range(math.ceil((len(prompt) + 1) / limits.block_size)))
         pictures = [trial_picture(self._plan.vision, len(prompt))] if self._plan.vision else []

@@ -10,6 +10,7 @@ from nybble.checkpoint.config import read_json
 from nybble.checkpoint.formats.awq import Awq
 from nybble.checkpoint.formats.base import FloatFormat, Format, unsupported
 from nybble.checkpoint.formats.compressed_tensors import CompressedTensors
+from nybble.checkpoint.formats.fp8 import Fp8
 from nybble.checkpoint.formats.gptq import Gptq
 from nybble.core.errors import StartupError
 
@@ -19,6 +20,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "awq": Awq,
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
 }
 # Files that the quantizers wrote before config.json held their settings, and the method that each implies.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

@@ -9,18 +9,19 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from msgspec import Meta
 
-from nybble.checkpoint.tensors import MISMATCH_REMEDY, Shape, Tensors
+from nybble.checkpoint.headers import Shape
+from nybble.checkpoint.tensors import MISMATCH_REMEDY, Tensors
 from nybble.core.errors import StartupError
 from nybble.core.plan import WeightSpec
-from nybble.core.weights import IntegerWeight
+from nybble.core.weights import IntegerWeight, Weight
 
 GroupSize = Annotated[int, Meta(ge=-1)]  # -1 is one group of all inputs, and some writers say 0 for that.
 
 
 def unsupported(what: str) -> StartupError:
     return StartupError(
-        f"{what} is not supported. Use an AWQ (gemm), GPTQ or compressed-tensors (W4A16, W8A16) build of the model, "
-        "or its float weights with --quantization int4 or int8."
+        f"{what} is not supported. Use an AWQ (gemm), GPTQ, compressed-tensors (W4A16, W8A16) or block FP8 build of "
+        "the model, or its float weights with --quantization int4 or int8."
     )
 
 
@@ -56,7 +57,24 @@ class FloatFormat(Format):
         return "float"
 
 
-class IntegerFormat(Format):
+class QuantizedFormat(Format):
+    @abstractmethod
+    def usual_spec(self, inputs: int, outputs: int) -> WeightSpec:
+        """What a quantized module would be, going by the config alone."""
+
+    @abstractmethod
+    def is_used_by(self, tensors: Tensors, module: str) -> bool:
+        """The tensors say whether a module is quantized: a config's list of exceptions is unreliable."""
+
+    @abstractmethod
+    def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
+        """Expects every tensor of a quantized module but its bias."""
+
+    @abstractmethod
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> Weight: ...
+
+
+class IntegerFormat(QuantizedFormat):
     title: ClassVar[str]
     marks: ClassVar[tuple[str, ...]]  # Tensors that a module has only if it is quantized.
 
@@ -70,12 +88,11 @@ class IntegerFormat(Format):
     def description(self) -> str:
         return f"{self.title}, {' and '.join(map(str, self.schemes))}"
 
-    @abstractmethod
-    def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
-        """Expects every tensor of a quantized module but its bias."""
+    def usual_spec(self, inputs: int, outputs: int) -> WeightSpec:
+        return self.schemes[0].spec(inputs, outputs)
 
-    @abstractmethod
-    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> IntegerWeight: ...
+    def is_used_by(self, tensors: Tensors, module: str) -> bool:
+        return any(f"{module}.{mark}" in tensors for mark in self.marks)
 
     def _fitting_spec(
         self, tensors: Tensors, inputs: int, outputs: int, shapes: Callable[[WeightSpec], dict[str, Shape]]

@@ -16,7 +16,8 @@ from nybble.checkpoint.formats.base import (
     word_count,
 )
 from nybble.checkpoint.formats.packing import unpack_rows
-from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
+from nybble.checkpoint.headers import Shape
+from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Tensors
 from nybble.core.errors import StartupError
 from nybble.core.plan import WeightSpec
 from nybble.core.weights import IntegerWeight

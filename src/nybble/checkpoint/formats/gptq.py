@@ -15,7 +15,8 @@ from nybble.checkpoint.formats.base import (
     word_count,
 )
 from nybble.checkpoint.formats.packing import unpack_columns, unpack_rows
-from nybble.checkpoint.tensors import FLOATS, Shape, Tensors
+from nybble.checkpoint.headers import Shape
+from nybble.checkpoint.tensors import FLOATS, Tensors
 from nybble.core.errors import StartupError
 from nybble.core.plan import WeightSpec
 from nybble.core.weights import IntegerWeight

@@ -1,0 +1,60 @@
+"""FP8 in blocks, as DeepSeek and Qwen publish it: a byte a weight, and a scale for each block of the matrix."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from nybble.checkpoint.formats.base import QuantizedFormat, group_count, unsupported
+from nybble.checkpoint.tensors import FLOATS, FP8, Tensors
+from nybble.core.plan import WeightSpec
+from nybble.core.weights import Fp8Weight
+
+Side = Annotated[int, Meta(ge=1, le=2**16)]
+
+
+class _Config(msgspec.Struct):
+    weight_block_size: tuple[Side, Side] | None = None
+    fmt: str | None = None
+    activation_scheme: str | None = None
+
+
+class Fp8(QuantizedFormat):
+    name = "fp8"
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        config = msgspec.convert(settings, _Config)
+        if config.weight_block_size is None:
+            raise unsupported("FP8 with one scale for a whole tensor (there is no weight_block_size)")
+        if config.fmt not in (None, "e4m3"):
+            raise unsupported(f"FP8 of type {config.fmt}")
+        if config.activation_scheme not in (None, "dynamic"):
+            raise unsupported(f"FP8 with {config.activation_scheme} scales for activations")
+        self._block_outputs, self._block_inputs = config.weight_block_size
+
+    @property
+    def description(self) -> str:
+        return f"FP8, blocks of {self._block_outputs} by {self._block_inputs}"
+
+    def usual_spec(self, inputs: int, outputs: int) -> WeightSpec:
+        return WeightSpec(inputs=inputs, outputs=outputs, element="fp8", group_size=min(self._block_inputs, inputs))
+
+    def is_used_by(self, tensors: Tensors, module: str) -> bool:
+        weight = f"{module}.weight"
+        return f"{weight}_scale_inv" in tensors or (weight in tensors and tensors.header(weight).dtype == FP8)
+
+    def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
+        spec = self.usual_spec(inputs, outputs)
+        blocks = math.ceil(outputs / self._block_outputs), group_count(spec)
+        tensors.expect(f"{module}.weight", [FP8], (outputs, inputs))
+        tensors.expect(f"{module}.weight_scale_inv", FLOATS, blocks)
+        return spec
+
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> Fp8Weight:
+        scales = tensors.read_floats(f"{module}.weight_scale_inv")  # Despite the name, these multiply.
+        return Fp8Weight(
+            values=tensors.read(f"{module}.weight"),
+            scales=scales.repeat_interleave(self._block_outputs, 0)[: spec.outputs],
+            group_size=spec.group_size,
+        )

@@ -1,0 +1,89 @@
+"""A mixture of experts: many small MLPs, of which a router picks a few for each token."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nybble.backends.protocol import Expert, Routing
+from nybble.layers.base import Layer, Loader, Matrix, Split
+from nybble.layers.mlp import width_units
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureShape:
+    experts: int
+    width: int
+    routing: Routing
+    biased: bool = False  # The router has a bias for choosing.
+
+    def __post_init__(self) -> None:
+        routing, (group, rest) = self.routing, divmod(self.experts, self.routing.groups)
+        if rest or group < routing.group_leaders:
+            raise ValueError(
+                f"{self.experts} experts are not {routing.groups} equal groups of {routing.group_leaders} or more"
+            )
+        if routing.chosen_groups > routing.groups:
+            raise ValueError(f"{routing.chosen_groups} groups of experts cannot be chosen from {routing.groups}")
+        if routing.chosen > (candidates := group * routing.chosen_groups):
+            raise ValueError(f"{routing.chosen} experts for each token cannot be chosen from {candidates}")
+
+
+class Router(Layer):
+    def __init__(self, hidden_size: int, shape: MixtureShape) -> None:
+        super().__init__()
+        self.hidden_size, self.shape = hidden_size, shape
+
+    def matrices(self, path: str) -> list[Matrix]:
+        # A small error here picks another expert, which is a large one.
+        return [Matrix(name=path, inputs=self.hidden_size, outputs=self.shape.experts, fewest_bits=None, exact=True)]
+
+    def vectors(self, path: str) -> dict[str, int]:
+        return {f"{path}.e_score_correction_bias": self.shape.experts} if self.shape.biased else {}
+
+    def load(self, path: str, loader: Loader) -> None:
+        self.weight = loader.linears(self.matrices(path))[0].weight
+        self.bias = next((loader.vector(name, size) for name, size in self.vectors(path).items()), None)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their weights."""
+        return self.backend.route(self.backend.linear(x, self.weight), self.shape.routing, self.bias)
+
+
+class Experts(Layer):
+    def __init__(self, hidden_size: int, shape: MixtureShape, *, numbered: bool = True) -> None:
+        """A lone expert may be stored without a number."""
+        super().__init__()
+        self.hidden_size, self.shape = hidden_size, shape
+        self.suffixes = [f".{number}" for number in range(shape.experts)] if numbered else [""]
+
+    def matrices(self, path: str) -> list[Matrix]:
+        return [matrix for suffix in self.suffixes for matrix in self._projections(path + suffix)]
+
+    def load(self, path: str, loader: Loader) -> None:
+        experts = [
+            Expert(*(loader.linears([matrix])[0].weight for matrix in self._projections(path + suffix)))
+            for suffix in self.suffixes
+        ]
+        self.packed = self.backend.pack_experts(experts)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return self.communicator.all_reduce(self.backend.experts(x, chosen, weights, self.packed))
+
+    def _projections(self, expert: str) -> list[Matrix]:
+        narrow, wide, usage = self.hidden_size, self.shape.width, self.shape.routing.chosen / self.shape.experts
+        by_outputs, by_inputs = Split("outputs", width_units(wide)), Split("inputs", width_units(wide))
+        return [
+            Matrix(name=f"{expert}.gate_proj", inputs=narrow, outputs=wide, split=by_outputs, usage=usage),
+            Matrix(name=f"{expert}.up_proj", inputs=narrow, outputs=wide, split=by_outputs, usage=usage),
+            Matrix(name=f"{expert}.down_proj", inputs=wide, outputs=narrow, split=by_inputs, usage=usage),
+        ]
+
+
+class Mixture(Layer):
+    def __init__(self, hidden_size: int, shape: MixtureShape) -> None:
+        super().__init__()
+        self.gate = Router(hidden_size, shape)
+        self.experts = Experts(hidden_size, shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.experts.forward(x, *self.gate.forward(x))

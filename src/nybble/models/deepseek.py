@@ -1,0 +1,130 @@
+"""DeepSeek V2, V3 and R1: latent attention, and after a few dense layers, routed experts beside shared ones."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from torch import Tensor
+
+from nybble.backends.protocol import LatentHeads, Routing
+from nybble.core.plan import LatentCacheSpec
+from nybble.layers.base import Layer
+from nybble.layers.experts import Mixture, MixtureShape
+from nybble.layers.latent_attention import LatentAttention
+from nybble.layers.mlp import GatedMlp
+from nybble.layers.rotary import YarnRope
+from nybble.models.config import DecoderConfig, Depth, ExpertCount, Factor, Size
+from nybble.models.decoder import LanguageModel
+
+Few = Annotated[int, Meta(ge=0, le=4096)]
+Method = Literal["greedy", "group_limited_greedy", "noaux_tc"]
+Scoring = Literal["softmax", "sigmoid"]
+
+
+class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
+    vocab_size: Size = 102400
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_interleave: bool = True
+    first_k_dense_replace: Few = 0
+    moe_layer_freq: Size = 1
+    moe_intermediate_size: Size = 1407
+    n_routed_experts: ExpertCount = 64
+    n_shared_experts: Few | None = 2
+    num_experts_per_tok: ExpertCount
+    scoring_func: Scoring = "softmax"
+    topk_method: Method = "greedy"
+    n_group: ExpertCount | None = None
+    topk_group: ExpertCount | None = None
+    norm_topk_prob: bool | None = False
+    routed_scaling_factor: Factor = 1.0
+    num_nextn_predict_layers: Few | None = 0
+    num_mtp_layers: Few | None = 0  # As transformers 5 saves the above.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.mixture()
+
+    @property
+    def rotary_size(self) -> int:
+        return self.qk_rope_head_dim
+
+    def mixture(self) -> MixtureShape:
+        is_grouped, is_biased = self.topk_method != "greedy", self.topk_method == "noaux_tc"
+        groups = self.n_group if is_grouped and self.n_group else 1
+        routing = Routing(
+            chosen=self.num_experts_per_tok,
+            scoring=self.scoring_func,
+            normalize=bool(self.norm_topk_prob),
+            scale=self.routed_scaling_factor,
+            groups=groups,
+            chosen_groups=self.topk_group if is_grouped and self.topk_group else groups,
+            group_leaders=2 if is_biased else 1,
+        )
+        width = self.moe_intermediate_size
+        return MixtureShape(experts=self.n_routed_experts, width=width, routing=routing, biased=is_biased)
+
+
+class DeepseekV3Config(DeepseekV2Config, frozen=True, kw_only=True):
+    vocab_size: Size = 129280
+    hidden_size: Size = 7168
+    intermediate_size: Size = 18432
+    num_hidden_layers: Depth = 61
+    num_attention_heads: Size = 128
+    max_position_embeddings: Size = 4096
+    first_k_dense_replace: Few = 3
+    moe_intermediate_size: Size = 2048
+    n_routed_experts: ExpertCount = 256
+    n_shared_experts: Few | None = 1
+    num_experts_per_tok: ExpertCount = 8
+    scoring_func: Scoring = "sigmoid"
+    topk_method: Method = "noaux_tc"
+    n_group: ExpertCount | None = 8
+    topk_group: ExpertCount | None = 4
+    norm_topk_prob: bool | None = True
+    routed_scaling_factor: Factor = 2.5
+    num_mtp_layers: Few | None = 1
+
+
+class DeepseekMixture(Mixture):
+    def __init__(self, config: DeepseekV2Config, shared: int) -> None:
+        super().__init__(config.hidden_size, config.mixture())
+        self.shared_experts = GatedMlp(config.hidden_size, shared * config.moe_intermediate_size, bias=config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.add(super().forward(x), self.shared_experts(x))
+
+
+class Deepseek(LanguageModel):
+    config: DeepseekV2Config
+
+    def __init__(self, config: DeepseekV2Config) -> None:
+        super().__init__(config)
+        # The layers that predict further tokens are numbered on from the last ordinary one.
+        predictors = max(config.num_nextn_predict_layers or 0, config.num_mtp_layers or 0)
+        self.left_out += (f"model.layers.{config.num_hidden_layers + extra}." for extra in range(predictors))
+
+    def attention(self, layer: int) -> LatentAttention:
+        config, rope = self.config, self.config.rope()
+        heads = LatentHeads(
+            cache=LatentCacheSpec(config.kv_lora_rank, config.qk_rope_head_dim),
+            plain_size=config.qk_nope_head_dim,
+            value_size=config.v_head_dim,
+            neighbours_turn=config.rope_interleave,
+        )
+        scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+        if isinstance(rope, YarnRope):  # The part of a head that does not turn is sharpened too.
+            scale *= rope.sharpening(rope.mscale_all_dim) ** 2
+        count, rank, bias = config.num_attention_heads, config.q_lora_rank, config.attention_bias
+        return LatentAttention(config.hidden_size, count, heads, query_rank=rank, bias=bias, scale=scale)
+
+    def mlp(self, layer: int) -> Layer:
+        config = self.config
+        if layer < config.first_k_dense_replace or layer % config.moe_layer_freq:
+            return GatedMlp(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        shared = config.n_shared_experts
+        return DeepseekMixture(config, shared) if shared else Mixture(config.hidden_size, config.mixture())

@@ -1,0 +1,47 @@
+"""Granite MoE: like Mixtral, with constant factors on the embedding, attention, updates and logits."""
+
+from nybble.backends.protocol import Routing
+from nybble.layers.attention import Attention
+from nybble.layers.experts import Mixture, MixtureShape
+from nybble.models.config import DecoderConfig, ExpertCount, Factor, Scales
+from nybble.models.decoder import LanguageModel
+
+# As published, and as transformers names them in memory.
+SPELLINGS = {
+    ".mlp.gate": (".block_sparse_moe.router.layer", ".block_sparse_moe.router"),
+    ".mlp.": (".block_sparse_moe.",),
+}
+
+
+class GraniteMoeConfig(DecoderConfig, frozen=True, kw_only=True):
+    attention_bias: bool = False
+    num_local_experts: ExpertCount = 8
+    num_experts_per_tok: ExpertCount = 2
+    embedding_multiplier: Factor = 1.0
+    attention_multiplier: Factor = 1.0
+    residual_multiplier: Factor = 1.0
+    logits_scaling: Factor = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.mixture()
+
+    def scales(self) -> Scales:
+        return Scales(self.embedding_multiplier, self.residual_multiplier, 1 / self.logits_scaling)
+
+    def mixture(self) -> MixtureShape:
+        routing = Routing(chosen=self.num_experts_per_tok)  # A softmax over the chosen is one over all, normalized.
+        return MixtureShape(experts=self.num_local_experts, width=self.intermediate_size, routing=routing)
+
+
+class GraniteMoe(LanguageModel):
+    config: GraniteMoeConfig
+    spellings = SPELLINGS
+
+    def attention(self, layer: int) -> Attention:
+        config, bias = self.config, self.config.attention_bias
+        shape, scale = config.attention_shape(), config.attention_multiplier
+        return Attention(config.hidden_size, shape, qkv_bias=bias, output_bias=bias, scale=scale)
+
+    def mlp(self, layer: int) -> Mixture:
+        return Mixture(self.config.hidden_size, self.config.mixture())

@@ -1,0 +1,38 @@
+"""Mixtral: Mistral, with a mixture of experts in place of each MLP."""
+
+from nybble.backends.protocol import Routing
+from nybble.layers.experts import Mixture, MixtureShape
+from nybble.models.config import Epsilon, ExpertCount, Size
+from nybble.models.mistral import Mistral, MistralConfig
+
+# As published, and as transformers names them in memory.
+SPELLINGS = {
+    ".mlp.": (".mlp.", ".block_sparse_moe."),
+    ".gate_proj": (".gate_proj", ".w1"),
+    ".up_proj": (".up_proj", ".w3"),
+    ".down_proj": (".down_proj", ".w2"),
+}
+
+
+class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
+    rms_norm_eps: Epsilon = 1e-5
+    rope_theta: float = 1e6
+    sliding_window: Size | None = None
+    num_local_experts: ExpertCount = 8
+    num_experts_per_tok: ExpertCount = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.mixture()
+
+    def mixture(self) -> MixtureShape:
+        routing = Routing(chosen=self.num_experts_per_tok)
+        return MixtureShape(experts=self.num_local_experts, width=self.intermediate_size, routing=routing)
+
+
+class Mixtral(Mistral):
+    config: MixtralConfig
+    spellings = SPELLINGS
+
+    def mlp(self, layer: int) -> Mixture:
+        return Mixture(self.config.hidden_size, self.config.mixture())
