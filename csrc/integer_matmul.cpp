@@ -38,6 +38,18 @@ NYBBLE_INLINE Ints nibbles(const uint8_t* from, bool high) {
   return (high ? shift_right(bytes, 4) : bytes) & splat(0x0F0F0F0F);
 }
 
+// Asks for the bytes that lie well ahead of [begin, end) of `from`. Requests are spread over the arithmetic: in bursts,
+// they cost a quarter of the bandwidth.
+NYBBLE_INLINE void prefetch(const uint8_t* from, int begin, int end) {
+  constexpr int kAhead = 4096;
+  NYBBLE_UNROLL for (int at = round_up(begin, kCacheLine); at < end; at += kCacheLine) {
+    __builtin_prefetch(from + kAhead + at);
+  }
+}
+
+template <int kBits>
+constexpr int kQuadBytes = kStepBytes * kBits / 8;  // Of four inputs' codes.
+
 // multiply_block computes sums of (code - kCentre) * activation over one block. The accumulating instructions are
 // assembly because GCC otherwise reorders the additions, and then runs out of registers.
 #ifdef __AVX512VNNI__
@@ -49,6 +61,7 @@ template <int kBits, int kBlock, int kRows>
 NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, const BlockHeader*,
                                   Ints (&sums)[kRows][kColumns]) {
   NYBBLE_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
+    prefetch(codes, quad * kQuadBytes<kBits>, (quad + 1) * kQuadBytes<kBits>);
     Ints weights[kColumns];
     NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
       const uint8_t* from = codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes;
@@ -79,6 +92,7 @@ NYBBLE_INLINE void multiply_block(const uint8_t* codes, const int8_t* x, const B
   NYBBLE_UNROLL for (int plane = 0; plane < kBits / 4; ++plane) {
     Ints shorts[kRows][kColumns];
     NYBBLE_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
+      if (plane == 0) prefetch(codes, quad * kQuadBytes<kBits>, (quad + 1) * kQuadBytes<kBits>);
       Ints weights[kColumns];
       NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
         weights[c] = nibbles(codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes, kBits == 8 ? plane : quad % 2);
@@ -113,11 +127,9 @@ struct InIntegers {
     clear<kRows>(totals);
     for (int64_t left = weight.format.length; left > 0; left -= group_size) {
       const uint8_t* group_headers = panel;
+      prefetch(group_headers, 0, kStepBytes);
       panel += kStepBytes;
       for (int64_t k = 0; k < group_size; k += kBlock) {
-        NYBBLE_UNROLL for (int offset = 0; offset < kBlockBytes + kStepBytes; offset += kCacheLine) {
-          __builtin_prefetch(panel + kPrefetchBytes + offset);
-        }
         const auto* blocks = reinterpret_cast<const BlockHeader*>(x + kRows * kBlock);
         Ints sums[kRows][kColumns];
         multiply_block<kBits, kBlock>(panel, x, blocks, sums);

@@ -1,6 +1,7 @@
 """From a step's hidden states to each chunk's token and logprobs."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -53,12 +54,12 @@ def decode(
     outcomes = [_Outcome(samplers[chunk.request_id]) for chunk in chunks]
     exact: list[_Use] = []
     estimated: list[_Use] = []
-    last_row, is_finite = -1, hidden.sum(1).isfinite().tolist()
+    last_row, row_sums = -1, hidden.sum(1).tolist()
     for chunk, outcome in zip(chunks, outcomes, strict=True):
         to_row = last_row + 1 - chunk.start
         last_row += len(chunk.token_ids)
-        if not all(is_finite[chunk.start + to_row : last_row + 1]):  # Found here, the chunk's blocks are never shared.
-            outcome.fault = _NOT_FINITE
+        if not math.isfinite(sum(row_sums[chunk.start + to_row : last_row + 1])):
+            outcome.fault = _NOT_FINITE  # Found in the step that wrote them, such blocks are never shared.
         exact += (_Use(at + to_row, outcome, partial(score_prompt, outcome, at)) for at in range(*chunk.scored))
         if chunk.samples and head.shortlist is not None and outcome.sampler.can_use_shortlist:
             estimated.append(_Use(last_row, outcome, partial(sample_from_estimate, outcome, last_row)))
