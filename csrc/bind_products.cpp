@@ -80,17 +80,21 @@ void route(Kernels& kernels, Array logits, bool sigmoid, bool normalize, float s
                  rows_of<float>(weights, "weights", logits.shape(0), numbers.width));
 }
 
-Experts experts_of(const std::vector<std::tuple<PackedWeight, PackedWeight, PackedWeight>>& weights) {
-  require(!weights.empty(), "experts", "are missing");
+Experts experts_of(const std::vector<std::optional<std::tuple<PackedWeight, PackedWeight, PackedWeight>>>& weights) {
   std::vector<Expert> all;
-  for (const auto& [gate, up, down] : weights) {
+  std::vector<int32_t> places;
+  for (const auto& held : weights) {
+    places.push_back(held ? static_cast<int32_t>(all.size()) : Experts::kElsewhere);
+    if (!held) continue;
+    const auto& [gate, up, down] = *held;
     all.push_back({gate, up, down});
     const int64_t inputs = all[0].gate.inputs, width = all[0].gate.outputs;
     require(gate.inputs == inputs && up.inputs == inputs && gate.outputs == width && up.outputs == width &&
                 down.inputs == width && down.outputs == all[0].down.outputs,
             "experts", "are not of one shape");
   }
-  return Experts(std::move(all));
+  require(!all.empty(), "experts", "are missing");
+  return Experts(std::move(all), std::move(places));
 }
 
 void experts(Kernels& kernels, Array x, Array chosen, Array weights, const Experts& layer, Array y) {

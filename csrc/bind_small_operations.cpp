@@ -5,10 +5,10 @@
 namespace NYBBLE_ISA {
 namespace checked {
 
-void embed(Kernels& kernels, Array token_ids, Array weight, Array y) {
+void embed(Kernels& kernels, Array token_ids, Array weight, int64_t before, int64_t after, Array y) {
   const Table table = table_of(weight, "weight");
   const auto output = rows_of<float>(y, "y", kAny, table.width);
-  kernels.submit(y, NYBBLE_ISA::embed, column(token_ids, "token_ids", y), table, output);
+  kernels.submit(y, NYBBLE_ISA::embed, column(token_ids, "token_ids", y), table, before, after, output);
 }
 
 void add(Kernels& kernels, Array a, Array b, Array y) {

@@ -44,12 +44,13 @@ void standardize(const float* x, const float* weight, const float* bias, int64_t
 
 }  // namespace
 
-void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, Output y) {
-  check_indices("token id", token_ids, rows, -1, table.rows);
+void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, int64_t before, int64_t after, Output y) {
+  check_indices("token id", token_ids, rows, -1, before + table.rows + after);
   with_type(table.element, [&](auto type) {
     pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
-      if (token_ids[row] < 0) return static_cast<void>(std::fill_n(y[row], y.width, 0.0f));
-      widen(static_cast<const decltype(type)*>(table.data) + token_ids[row] * table.width, table.width, y[row]);
+      const int64_t own = token_ids[row] - before;
+      if (own < 0 || own >= table.rows) return static_cast<void>(std::fill_n(y[row], y.width, 0.0f));
+      widen(static_cast<const decltype(type)*>(table.data) + own * table.width, table.width, y[row]);
     });
   });
 }

@@ -33,20 +33,24 @@ int64_t band_rows(const PackedWeight& weight) { return band_tiles(weight.format)
 class Pass {
  public:
   Pass(const Experts& layer, int64_t tokens, Rows<const int32_t> chosen)
-      : tokens_(tokens), choices_(chosen.width), rows_(tokens * choices_), row_of_(rows_), band_of_(rows_) {
+      : tokens_(tokens), choices_(chosen.width), row_of_(tokens * choices_, kNoRow), band_of_(tokens * choices_) {
     std::vector<int32_t> next_row(layer.all.size());
-    for_each_choice(chosen, [&](int64_t, int32_t number) { ++next_row[number]; });
-    for (size_t number = 0, first_row = 0; number < next_row.size(); ++number) {
-      const int64_t rows = std::exchange(next_row[number], first_row);
-      if (rows > 0) add_bands(layer.all[number], first_row, rows);
-      first_row += rows;
+    for_each_held_choice(layer, chosen, [&](int64_t, int32_t held) { ++next_row[held]; });
+    for (size_t held = 0; held < next_row.size(); ++held) {
+      const int64_t rows = std::exchange(next_row[held], rows_);
+      if (rows > 0) add_bands(layer.all[held], rows_, rows);
+      rows_ += rows;
     }
-    for_each_choice(chosen, [&](int64_t choice, int32_t number) { row_of_[choice] = next_row[number]++; });
+    for_each_held_choice(layer, chosen, [&](int64_t choice, int32_t held) { row_of_[choice] = next_row[held]++; });
     room_ = reserve_tiles(std::max(input_bytes_, down_bytes_));
   }
 
   // Each job's input is dead when it ends. So one room serves both kinds of tiles, and one both kinds of floats.
   void run(Pool& pool, Input x, Input weights, Output y) const {
+    if (rows_ == 0) {
+      for (int64_t token = 0; token < tokens_; ++token) std::fill_n(y[token], y.width, 0.0f);
+      return;
+    }
     const int64_t width = bands_[0].expert->gate.outputs;
     static thread_local Scratch<float> scratch;
     float* const floats = scratch.reserve(rows_ * padded(std::max(width, y.width)));
@@ -71,13 +75,18 @@ class Pass {
   }
 
  private:
+  static constexpr int32_t kNoRow = -1;  // For the choice of an expert that another rank holds.
+
   // A stride that keeps a tile's rows from competing for the same few cache sets.
   static int64_t padded(int64_t width) { return round_up(width, kPanel) + kPanel; }
 
   template <typename Visit>
-  void for_each_choice(Rows<const int32_t> chosen, const Visit& visit) const {
+  void for_each_held_choice(const Experts& layer, Rows<const int32_t> chosen, const Visit& visit) const {
     for (int64_t token = 0; token < tokens_; ++token) {
-      for (int64_t place = 0; place < choices_; ++place) visit(token * choices_ + place, chosen[token][place]);
+      for (int64_t place = 0; place < choices_; ++place) {
+        const int32_t held = layer.places[chosen[token][place]];
+        if (held != Experts::kElsewhere) visit(token * choices_ + place, held);
+      }
     }
   }
 
@@ -106,6 +115,7 @@ class Pass {
     int8_t* prepared = nullptr;
     for (int64_t place = 0; place < choices_; ++place) {
       const int64_t row = row_of_[token * choices_ + place];
+      if (row == kNoRow) continue;
       const Band& band = bands_[band_of_[row]];
       const auto put = [&](const PackedWeight& weight, int64_t offset) {
         if (format == nullptr || !(*format == weight.format)) {
@@ -138,23 +148,24 @@ class Pass {
     for (int64_t i = 0; i < results.width; i += kLanes) {
       Floats total = {};
       for (int64_t place = 0; place < choices_; ++place) {
-        total = multiply_add(load(results[rows[place]] + i), splat(weights[place]), total);
+        if (rows[place] != kNoRow) total = multiply_add(load(results[rows[place]] + i), splat(weights[place]), total);
       }
       store_some(y + i, total, results.width - i);
     }
   }
 
-  const int64_t tokens_, choices_, rows_;
+  const int64_t tokens_, choices_;
   std::vector<int32_t> row_of_, band_of_;  // Each choice's row, and each row's band.
   std::vector<Band> bands_;
-  int64_t input_bytes_ = 0, down_bytes_ = 0;
+  int64_t rows_ = 0, input_bytes_ = 0, down_bytes_ = 0;
   int8_t* room_;
 };
 
 }  // namespace
 
 // Padding gives every weight an order of its own, with the same contents.
-Experts::Experts(std::vector<Expert> experts) : all(std::move(experts)) {
+Experts::Experts(std::vector<Expert> experts, std::vector<int32_t> places)
+    : all(std::move(experts)), places(std::move(places)) {
   for (Expert& expert : all) {
     share_order(expert.gate.format, all[0].gate.format);
     share_order(expert.up.format, expert.gate.format);
@@ -163,7 +174,7 @@ Experts::Experts(std::vector<Expert> experts) : all(std::move(experts)) {
 
 void experts(Pool& pool, int64_t rows, Input x, Rows<const int32_t> chosen, Input weights, const Experts* layer,
              Output y) {
-  for (int64_t row = 0; row < rows; ++row) check_indices("expert", chosen[row], chosen.width, 0, layer->all.size());
+  for (int64_t row = 0; row < rows; ++row) check_indices("expert", chosen[row], chosen.width, 0, layer->places.size());
   const Tiling passes(rows, kPassRows);
   for (int64_t pass = 0; pass < passes.tiles; ++pass) {
     const int64_t first = passes.start(pass);

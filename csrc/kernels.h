@@ -141,10 +141,12 @@ void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Outpu
 void route(Pool& pool, int64_t rows, Input logits, Routing routing, const float* bias, Rows<int32_t> chosen,
            Output weights);
 
-// A layer's experts, which are all of one shape.
+// Those of a layer's experts that this rank holds. They are all of one shape.
 struct Experts {
-  explicit Experts(std::vector<Expert> experts);
+  static constexpr int32_t kElsewhere = -1;
+  Experts(std::vector<Expert> experts, std::vector<int32_t> places);
   std::vector<Expert> all;
+  std::vector<int32_t> places;  // For each of the layer's experts, its index in `all`, or kElsewhere.
 };
 void experts(Pool& pool, int64_t rows, Input x, Rows<const int32_t> chosen, Input weights, const Experts* layer,
              Output y);
@@ -153,7 +155,7 @@ void experts(Pool& pool, int64_t rows, Input x, Rows<const int32_t> chosen, Inpu
 void table_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t* chosen, const float* bias, Output y);
 
 // The id -1 gives a row of zeros.
-void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, Output y);
+void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, int64_t before, int64_t after, Output y);
 void add(Pool& pool, int64_t rows, Input a, Input b, Output y);
 void scale(Pool& pool, int64_t rows, Input x, float factor, Output y);
 // Normalizes each run of `size` values.

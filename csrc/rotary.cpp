@@ -15,8 +15,9 @@ constexpr int64_t kSerialRows = 4;
 template <typename T>
 void cache_value(const float* computed, int64_t size, T* value, T* key) {
   for (int64_t i = 0; i < size; ++i) {
-    narrow(std::isfinite(computed[i]) ? computed[i] : 0.0f, value + i);
-    if (!std::isfinite(computed[i])) narrow(NAN, key);
+    const bool fits = std::abs(computed[i]) <= kLargest<T>;
+    narrow(fits ? computed[i] : 0.0f, value + i);
+    if (!fits) narrow(NAN, key);
   }
 }
 

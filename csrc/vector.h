@@ -73,9 +73,12 @@ NYBBLE_INLINE void widen(const T* from, int64_t count, float* to) {
 
 NYBBLE_INLINE void narrow(float value, float* to) { *to = value; }
 
-// Saturates, since a model trained in bfloat16 may pass float16's range.
+template <typename T>
+constexpr float kLargest = std::is_same_v<T, Float16> ? 65504.0f : 3.38e38f;
+
+// Past float16's range, a NaN fails the request. Saturating would give a wrong answer in silence.
 NYBBLE_INLINE void narrow(float value, Float16* to) {
-  to->bits = _cvtss_sh(std::clamp(value, -65504.0f, 65504.0f), _MM_FROUND_TO_NEAREST_INT);
+  to->bits = _cvtss_sh(std::abs(value) <= kLargest<Float16> ? value : NAN, _MM_FROUND_TO_NEAREST_INT);
 }
 
 NYBBLE_INLINE void narrow(float value, BFloat16* to) {

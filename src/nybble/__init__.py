@@ -3,13 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from nybble.core.version import VERSION
+
 if TYPE_CHECKING:
     from nybble.core.errors import EngineError, NybbleError, RequestError, StartupError
     from nybble.frontend.logprobs import Logprob
     from nybble.frontend.options import SamplingParams
     from nybble.llm import LLM, CompletionOutput, RequestOutput
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "LLM",
     "CompletionOutput",

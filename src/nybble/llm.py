@@ -1,9 +1,11 @@
-"""The Python API: the engine in the caller's process, behind vLLM's `LLM`."""
+"""The Python API: the engine behind vLLM's `LLM`. One rank runs in the caller's process, and several as children."""
 
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
@@ -13,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from nybble.checkpoint.files import locate
+from nybble.cluster.group import RankGroup
 from nybble.cluster.local import LocalEngine
 from nybble.cluster.summary import describe
 from nybble.core.errors import EngineError, RequestError
@@ -68,11 +71,16 @@ class LLM:
         settings = make_settings({name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items()})
         files = locate(settings.model, settings.revision, settings.download_dir)
         assets = read_assets(settings, files)
-        engine = LocalEngine(settings, files)
-        for line in describe(engine.ready):
-            log.info("%s", line)
-        self._frontend = Frontend(assets, settings, engine.ready.plan)
-        self._engine: LocalEngine | None = engine
+        is_local = settings.layout.ranks == 1 and settings.distributed_executor_backend in (None, "uni")
+        with ExitStack() as ranks:
+            engine = (
+                LocalEngine(settings, files) if is_local else ranks.enter_context(closing(RankGroup(settings, files)))
+            )
+            for line in describe(engine.ready):
+                log.info("%s", line)
+            self._frontend = Frontend(assets, settings, engine.ready.plan)
+            self._end_ranks = weakref.finalize(self, ranks.pop_all().close)
+        self._engine: LocalEngine | RankGroup | None = engine
         self._turn = threading.Lock()  # Calls from several threads step the engine one after another.
 
     def generate(
@@ -131,6 +139,7 @@ class LLM:
         """Frees the model and its cache."""
         with self._turn:
             self._engine = None
+            self._end_ranks()
 
     def __enter__(self) -> Self:
         return self

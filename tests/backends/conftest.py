@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from nybble.backends.cpu.backend import CpuBackend, instruction_sets
+from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.host import instruction_sets
 from nybble.backends.reference.backend import ReferenceBackend
 
 

@@ -1,6 +1,7 @@
 """Random weights in each form."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -10,14 +11,15 @@ from nybble.core.weights import Fp8Weight, IntegerWeight
 def integer_weight(bits, inputs, outputs, group_size, act_order=False):
     groups = math.ceil(inputs / group_size)
     group_index = torch.arange(inputs) // group_size
-    return IntegerWeight.from_group_index(
+    weight = IntegerWeight.from_group_index(
         bits=bits,
         codes=torch.randint(2**bits, (inputs, outputs), dtype=torch.uint8),
         scales=(torch.randn(groups, outputs) / 2**bits).half().float(),
         zeros=torch.randint(2**bits, (groups, outputs), dtype=torch.uint8),
         group_index=group_index[torch.randperm(inputs)] if act_order else group_index,
-        bias=torch.randn(outputs) if outputs % 2 else None,
+        group_size=min(group_size, inputs),
     )
+    return replace(weight, bias=torch.randn(outputs) if outputs % 2 else None)
 
 
 def fp8_weight(inputs, outputs, group_size):

@@ -37,6 +37,23 @@ def test_a_replay_follows_new_contents_and_keeps_live_views_intact(backend, buff
         replay(21)
 
 
+def test_python_runs_between_kernels_at_each_replay(backend, buffers, table):
+    seen = []
+
+    def forward(batch):
+        x = backend.embed(batch.token_ids, table)
+        for _ in range(3):
+            x = backend.linear(x, table)
+            backend.between_kernels(lambda rows: seen.append(len(rows.add_(1))), x)
+        return x
+
+    replay = backend.capture(forward, buffers.batch)
+    tokens = buffers.fill([Chunk(request_id=0, start=0, token_ids=[3, 4], blocks=[0])])
+    found = replay(tokens)
+    assert seen == [2, 2, 2]
+    assert torch.equal(found, forward(buffers.batch.first(tokens)))
+
+
 def test_a_deep_model_needs_no_more_buffers_than_a_shallow_one(backend, buffers, table):
     addresses = set()
 
@@ -44,6 +61,7 @@ def test_a_deep_model_needs_no_more_buffers_than_a_shallow_one(backend, buffers,
         x = backend.embed(batch.token_ids, table)
         for _ in range(50):
             x = backend.linear(x, table)
+            backend.between_kernels(print, x)
             addresses.add(x.data_ptr())
         return x
 

@@ -78,6 +78,19 @@ def test_bits_do_not_depend_on_neighbours_bands_passes_or_threads(backend, instr
         assert torch.equal(alone.experts(*(part[rows] for part in step), packed), together[rows])
 
 
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_experts_that_are_elsewhere_add_nothing(backend, reference, tokens):
+    layer, step = make_layer(EXACT, 7, 75, 101), make_step(tokens, 7, 2, 75)
+
+    def term(kernels, held):
+        experts = [each if number in held else None for number, each in enumerate(pack_each(kernels, layer))]
+        return kernels.experts(*step, kernels.pack_experts(experts))
+
+    for kernels in backend, reference:
+        total = sum(term(kernels, held) for held in ([0, 1, 2], [3], [4], [5, 6]))
+        assert relative_error(total, term(reference, range(7))) < 1e-5
+
+
 def test_unchosen_experts_do_not_matter(backend):
     layer, (x, chosen, weights) = make_layer(["int4"], 3, 64, 64), make_step(9, 3, 2, 64)
     poisoned = [(FloatWeight(torch.full((64, 64), math.nan)), "w32a32")] * 3

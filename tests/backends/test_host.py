@@ -40,7 +40,7 @@ def write(root, files):
 def test_control_groups_limit_memory_and_cores(tmp_path, monkeypatch, files):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
     assert host.free_bytes(write(tmp_path, files)) == 40 * MIB
-    assert host.usable_cores(tmp_path) == 3
+    assert host.describe(tmp_path).cores == 3
 
 
 def test_hardware_threads_of_one_core_count_once(tmp_path, monkeypatch):
@@ -48,4 +48,14 @@ def test_hardware_threads_of_one_core_count_once(tmp_path, monkeypatch):
     siblings = {
         f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)
     }
-    assert host.usable_cores(write(tmp_path, siblings)) == 3
+    assert host.describe(write(tmp_path, siblings)).cores == 3
+
+
+def test_cores_are_listed_by_numa_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for n in range(8):
+        folder = f"sys/devices/system/cpu/cpu{n}"
+        write(
+            tmp_path, {f"{folder}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}", f"{folder}/node{n % 2}": ""}
+        )
+    assert host.describe(tmp_path).nodes == [[[0, 4], [2, 6]], [[1, 5], [3, 7]]]

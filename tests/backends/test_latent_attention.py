@@ -90,10 +90,10 @@ def test_a_long_prompt_in_one_chunk(instruction_set, reference, threads):
     assert_close(found, attend(reference, weight, ODD, sequences), rtol=0, atol=2e-5)
 
 
-def test_latents_past_the_range_of_float16_saturate(backend):
+def test_latents_past_the_range_of_float16_are_not_misread(backend):
     [sequence] = make_sequences([1], 1, TINY)
     [y] = attend(backend, FloatWeight(torch.eye(4, 9)), TINY, [sequence.fill_(1e6)], dtype="float16")
-    assert (y == 65504).all()
+    assert y.isnan().all()
 
 
 @pytest.mark.parametrize(("column", "poison"), [(-1, math.nan), (-20, math.nan), (-20, math.inf)])

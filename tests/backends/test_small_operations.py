@@ -58,6 +58,13 @@ def test_activations_keep_nan_and_make_none(backend, activation):
     assert_close(backend.activate(x, activation), x.relu(), equal_nan=True)
 
 
+def test_a_part_of_a_table_embeds_only_its_own_tokens(backend, reference):
+    weight, token_ids = FloatWeight(torch.randn(3, 21)), torch.arange(NO_TOKEN, 9, dtype=torch.int32)
+    expected = torch.cat([torch.zeros(5, 21), weight.values, torch.zeros(2, 21)])
+    for kernels in backend, reference:
+        assert torch.equal(kernels.embed(token_ids, kernels.pack_table(weight), 4, 2), expected)
+
+
 def test_no_token_embeds_as_zeros(backend, reference):
     weight, token_ids = FloatWeight(torch.randn(9, 21)), torch.tensor([8, NO_TOKEN, 0], dtype=torch.int32)
     found, expected = (kernels.embed(token_ids, kernels.pack_table(weight)) for kernels in (backend, reference))

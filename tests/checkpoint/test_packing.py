@@ -38,6 +38,6 @@ def test_known_words(tmp_path, recipe, codes, zeros, first_words):
 def test_unpacking_works_across_blocks(monkeypatch, block_bytes):
     monkeypatch.setattr(packing, "BLOCK_BYTES", block_bytes)
     codes = torch.randint(16, (101, 77), generator=torch.Generator().manual_seed(0))
-    assert torch.equal(packing.unpack_rows(pack(codes.T, 4).T, 4, 101), codes)
+    assert torch.equal(packing.unpack_rows(pack(codes.T, 4).T, 4, (0, 101)), codes)
     assert torch.equal(packing.unpack_columns(pack(codes, 8), 8, 77), codes)
-    assert torch.equal(packing.unpack_interleaved_columns(pack(codes, 4, AWQ_ORDER), 77), codes)
+    assert torch.equal(packing.unpack_interleaved_columns(pack(codes, 4, AWQ_ORDER), (0, 77)), codes)

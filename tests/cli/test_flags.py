@@ -1,99 +1,327 @@
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
-import msgspec
 import pytest
+from msgspec.structs import asdict
 
 import nybble
-from nybble.cli.main import main, parse, serve_settings
+from nybble.cli.main import main, parse
+from nybble.cli.table import FLAGS, NO_EFFECT, NOT_BUILT, SECTIONS
 from nybble.core.settings import ServerSettings, Settings
 
 ROOT = Path(__file__).parents[2]
+DEFAULTS = asdict(Settings(model="m")) | asdict(ServerSettings())
+LMDEPLOY = {
+    "port": 23333,
+    "block_size": 64,
+    "max_num_batched_tokens": 8192,
+    "enable_prefix_caching": False,
+    "gpu_memory_utilization": 1,
+    "cache_max_entry_count": 0.8,
+    "allow_long_max_model_len": True,
+    "allowed_origins": ["*"],
+}
 
 
-def settings(*words):
-    return serve_settings(parse(["serve", *words]))
+def invocation(line):
+    return parse(["serve", *shlex.split(line)]).invocation
 
 
-def test_with_no_flags_the_records_defaults_apply():
-    assert settings("m") == settings("--model", "m") == (Settings(model="m"), ServerSettings())
+def changes(line):
+    """The settings that differ from the defaults."""
+    found = invocation(line)
+    return {
+        name: value
+        for name, value in (asdict(found.settings) | asdict(found.server)).items()
+        if value != DEFAULTS[name]
+    }
+
+
+def refusal(line, capsys):
+    """The exit code, and the one line."""
+    try:
+        code = main(shlex.split(line))
+    except SystemExit as exit:
+        code = exit.code
+    (message,) = capsys.readouterr().err.splitlines()
+    return code, message
 
 
 @pytest.mark.parametrize(
-    ("words", "expected"),
+    ("line", "expected"),
     [
+        ("m", {}),
+        ("--model m", {}),
         ("m --max_model_len=32k", {"max_model_len": 32_000}),
         ("m --max-model-len 32K", {"max_model_len": 32_768}),
         ("m --max-model-len auto", {}),
         ("m --max-model-len -1", {}),
         ("m --kv-cache-memory-bytes 1.5G", {"kv_cache_memory_bytes": 3 * 2**29}),
+        ("m --kv-cache-memory-bytes 2GiB", {"kv_cache_memory_bytes": 2**31}),
+        ("m --kv-cache-memory-bytes '2 GB'", {"kv_cache_memory_bytes": 2 * 10**9}),
         ("-q int4 -tp 2 m", {"quantization": "int4", "tensor_parallel_size": 2}),
+        ("m -pp 2 -dp=3 -ep", {"pipeline_parallel_size": 2, "data_parallel_size": 3, "enable_expert_parallel": True}),
+        ("m --tensor-parallel 2 --max_model=5", {"tensor_parallel_size": 2, "max_model_len": 5}),
         ("m --no-enable-prefix-caching --enforce-eager", {"enable_prefix_caching": False, "enforce_eager": True}),
-        ("m --disable_chunked_prefill", {"enable_chunked_prefill": False}),
-        ('m --hf_overrides={"rope_theta":5}', {"hf_overrides": {"rope_theta": 5}}),
+        ("m --disable_chunked_prefill --disable-log-requests", {"enable_chunked_prefill": False}),
+        ("m --disable-metrics --enable-metrics --disable-log-stats", {"disable_log_stats": True}),
         ("m --device-memory-utilization 0.5 --dtype half", {"gpu_memory_utilization": 0.5, "dtype": "half"}),
+        ("m --served-model-name a b --api-key x --api-key y", {"served_model_name": ["a", "b"], "api_key": ["x", "y"]}),
+        ("""m --allowed-origins '["https://a"]'""", {"allowed_origins": ["https://a"]}),
+        ("m --limit-mm-per-prompt image=4,video=0", {"limit_mm_per_prompt": {"image": 4, "video": 0}}),
+        ("m --limit_mm_per_prompt.image 4 --limit-mm.video=0", {"limit_mm_per_prompt": {"image": 4, "video": 0}}),
+        (
+            "m --hf-overrides.a_b.c x --hf-overrides.a_b.d+ 1,y --hf-overrides.a_b.d+ 2",
+            {"hf_overrides": {"a_b": {"c": "x", "d": [1, "y", 2]}}},
+        ),
+        (
+            """m --rope-theta 5 --rope-scaling '{"factor": 2}' --hf_overrides='{"a": null}'""",
+            {"hf_overrides": {"rope_theta": 5, "rope_scaling": {"factor": 2}, "a": None}},
+        ),
+        ("m --task generate --kv-cache-dtype auto --no-enable-lora --tokenizer-mode auto", {}),
     ],
 )
-def test_vllms_spellings(words, expected):
-    assert settings(*words.split())[0] == Settings(model="m", **expected)
-
-
-def test_lists_take_several_values():
-    _, server = settings("m", "--served-model-name", "a", "b", "--api-key", "x", "--api-key", "y")
-    assert (server.served_model_name, server.api_key) == (["a", "b"], ["x", "y"])
+def test_vllms_spellings(line, expected):
+    assert changes(line) == expected
 
 
 @pytest.mark.parametrize(
-    ("words", "named"),
+    ("flags", "expected"),
     [
-        ("serve m --max-model 5", "--max-model is not"),
-        ("serve --no-such-flag 3 m", "--no-such-flag is not"),
-        ("serve m --port 70000", "--port"),
+        ("--model-format hf --quant-policy 0 --rope-scaling-factor 0.0", {}),
+        (
+            "--server-name ::1 --server-port 5 --model-name a --tp 4",
+            {"host": "::1", "port": 5, "served_model_name": ["a"], "tensor_parallel_size": 4},
+        ),
+        (
+            "--session-len 9 --max-batch-size 3 --eager-mode",
+            {"max_model_len": 9, "max_num_seqs": 3, "enforce_eager": True},
+        ),
+        ("--cache-block-seq-len 32 --max-prefill-token-num 1k", {"block_size": 32, "max_num_batched_tokens": 1000}),
+        ("--cache-max-entry-count 0.6 --model-format awq", {"cache_max_entry_count": 0.6, "quantization": "awq"}),
+        ("--cache-max-entry-count 300", {"num_gpu_blocks_override": 300}),
+        ("--ep 4", {"tensor_parallel_size": 4, "enable_expert_parallel": True}),
+        ("--ep 4 --dp 2", {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}),
+        ("--api-keys a b --log-level ERROR", {"api_key": ["a", "b"], "log_level": "error"}),
+        ("--ssl", {"ssl_keyfile": "key", "ssl_certfile": "certificate"}),
+    ],
+)
+def test_lmdeploys_spellings_and_defaults(flags, expected, monkeypatch):
+    monkeypatch.setenv("SSL_KEYFILE", "key")
+    monkeypatch.setenv("SSL_CERTFILE", "certificate")
+    assert changes(f"api_server {flags} m") == changes(f"api_server m {flags}") == LMDEPLOY | expected
+
+
+def test_vllms_variables_are_defaults(monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "4")
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert changes("m") == {"kv_cache_memory_bytes": 2**32, "allow_long_max_model_len": True}
+    assert changes("m --kv-cache-memory-bytes 5 --no-allow-long-max-model-len") == {"kv_cache_memory_bytes": 5}
+    assert "kv_cache_memory_bytes" not in changes("m --device cuda")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "4GB")
+    assert "number of GiB" in refusal("serve m", capsys)[1]
+
+
+def typed(flag, name):
+    return name if flag.is_switch else f"{name} {(flag.choices or [7])[0]}"
+
+
+def test_flags_that_only_tune_change_nothing_and_are_named_in_one_line():
+    line = " ".join(typed(flag, flag.names[0]) for flag in NO_EFFECT) + " -O3 --compilation-config.mode 3"
+    [note] = invocation(f"m {line}").notes
+    assert not changes(f"m {line}")
+    assert all(flag.names[0] in note for flag in NO_EFFECT)
+    assert not invocation("m").notes
+
+
+def test_what_is_not_built_is_refused_by_name(capsys):
+    for flag in NOT_BUILT:
+        for name in flag.names:
+            code, message = refusal(f"serve m {typed(flag, name)}", capsys)
+            assert code == 1
+            assert flag.names[0] in message and flag.meaning in message
+
+
+def test_no_name_has_two_meanings():
+    names = [name for flag in FLAGS for name in (*flag.names, *flag.opposites)]
+    assert len(names) == len(set(names))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("serve m --tensor-paralel-size 2", "did you mean --tensor-parallel-size?"),
+        ("serve m --max-num 5", "could be any of --max-num-batched-tokens, "),
+        ("serve --frobnicate 3 m", "--frobnicate is not"),
+        ("serve m --port 70000", "--port takes a whole number from 0 to 65535"),
         ("serve m --block-size many", "--block-size"),
         ("serve m --gpu-memory-utilization nan", "--gpu-memory-utilization"),
         ("serve m --hf-overrides [1]", "--hf-overrides"),
         ("serve m --hf-overrides {", "--hf-overrides"),
-        ("serve m --dtype int3", "--dtype"),
+        ("serve m --hf-overrides.a", "a value after it"),
+        ("serve m --port.a 1", "takes JSON"),
+        ("serve m --limit-mm-per-prompt images=4", "image=4,video=1"),
+        ("serve m --dtype int3", "bfloat16"),
+        ("serve api_server m --device maca", "ascend"),
+        ("serve m --device-memory 80GiB", "`nybble plan` alone"),
         ("", "COMMAND"),
     ],
 )
-def test_a_bad_flag_is_one_line_that_names_it(words, named, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(words.split())
-    (line,) = capsys.readouterr().err.splitlines()
-    assert named in line
+def test_a_bad_flag_is_one_line_that_names_it(line, words, capsys):
+    code, message = refusal(line, capsys)
+    assert code == 2 and words in message
 
 
-@pytest.mark.parametrize("words", ["serve", "serve a --model b"])
-def test_exactly_one_model_is_needed(words, capsys):
-    assert main(words.split()) == 1
-    assert "Name one model" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "Name one model"),
+        ("a --model b", "Name one model"),
+        ("m --ep 4 --tp 3", "--ep 4 must be"),
+        ("m --cache-max-entry-count 1.5", "whole number of blocks"),
+        ("m --ssl", "SSL_KEYFILE"),
+        ("m -tp 2 --distributed-executor-backend uni", "Use mp"),
+        ("m -tp 1000 -dp 1000", "the most is 1,024"),
+    ],
+)
+def test_flags_that_cannot_be_honoured(line, words, capsys):
+    code, message = refusal(f"serve {line}", capsys)
+    assert code == 1 and words in message
+
+
+CONFIG = """# Für alle
+model: m
+max_model_len: 32k
+tp: 2
+enable-prefix-caching: no
+enforce-eager: true
+served-model-name: [a, 1.10]
+api-key: 0123
+tokenizer:
+limit-mm-per-prompt: {image: 4, video: 1}
+hf-overrides:
+  rope_theta: 1e6
+  name: "12"
+mm-processor-kwargs.fps: 1
+"""
+CONFIGURED = {
+    "max_model_len": 32000,
+    "tensor_parallel_size": 2,
+    "enable_prefix_caching": False,
+    "enforce_eager": True,
+    "served_model_name": ["a", "1.10"],
+    "api_key": ["0123"],
+    "limit_mm_per_prompt": {"image": 4, "video": 1},
+    "hf_overrides": {"rope_theta": 1e6, "name": "12"},
+    "mm_processor_kwargs": {"fps": 1},
+}
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_config_file_as_people_save_it(tmp_path, encoding, newline):
+    (file := tmp_path / "serve.yaml").write_text(CONFIG, encoding, newline=newline)
+    assert changes(f"--config {file}") == CONFIGURED
+
+
+def test_the_command_line_beats_the_file_wherever_it_stands(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text(CONFIG)
+    found = changes(f"other --tensor-parallel-size 3 --config {file} --api-key k --limit-mm-per-prompt.image 2")
+    typed = {
+        "model": "other",
+        "tensor_parallel_size": 3,
+        "api_key": ["k"],
+        "limit_mm_per_prompt": {"image": 2, "video": 1},
+    }
+    assert found == CONFIGURED | typed
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"port: 1\nmax-modl-len: 5", "line 2: --max-modl-len is not a flag of this command: did you mean"),
+        (b"port: 1\nserver_port: 2", "line 2 sets --server-port again"),
+        (b"port: [1, 2]", "line 1: --port takes one value"),
+        (b"enforce-eager: maybe", "true or false"),
+        (b"enable-lora: true", "LoRA"),
+        (b"config: other.yaml", "belongs on the command line"),
+        (b"port:1", "a space after each colon"),
+        (b"hf-overrides:\n\ta: 1", "line 2 is not valid YAML"),
+        (b"port: 1\n---\nport: 2", "not valid YAML"),
+        (b"hf-overrides: &a {b: *a}", "JSON cannot"),
+        ("# für".encode("cp1252"), "UTF-8"),
+        (None, "No such file"),
+    ],
+)
+def test_a_bad_config_file(tmp_path, capsys, content, words):
+    if content:
+        (tmp_path / "serve.yaml").write_bytes(content)
+    assert words in refusal(f"serve m --config {tmp_path}/serve.yaml", capsys)[1]
 
 
 def test_help_imports_nothing_slow():
     command = [sys.executable, "-X", "importtime", "-m", "nybble.server", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--max-model-len" in result.stdout
+    assert all(name in result.stdout for name in ("--max-model-len", "--session-len", "--swap-space", "--enable-lora"))
     imported = set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))
     assert "msgspec" in imported
     assert not imported & {"torch", "transformers", "fastapi", "numpy", "httpx", "huggingface_hub"}
+
+
+def test_check_env_survives_a_broken_part_and_shows_no_secret(monkeypatch, capsys):
+    monkeypatch.setattr("nybble.backends.host.free_bytes", lambda *_: 1 / 0)
+    for name, value in {"HF_TOKEN": "hush", "VLLM_API_KEY": "hush", "HF_ENDPOINT": "http://me:hush@hub"}.items():
+        monkeypatch.setenv(name, value)
+    assert main(["check-env"]) == 0
+    printed = capsys.readouterr().out
+    assert all(
+        words in printed for words in (nybble.__version__, "ZeroDivisionError", "transformers 5.", "HF_TOKEN=(set)")
+    )
+    assert "hush" not in printed
 
 
 def test_the_version_is_the_projects():
     assert nybble.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 
-def test_the_manual_lists_every_flag_as_the_settings_describe_it():
-    rows = []
-    for field in (*msgspec.structs.fields(Settings), *msgspec.structs.fields(ServerSettings)):
-        kind, meta = field.type.__origin__, field.type.__metadata__[-1]
-        choices = [f"`{c}`" for c in getattr(kind, "__args__", ()) if isinstance(c, str)]
-        default = {True: "on", False: "off"}[field.default] if kind is bool else field.default
-        shown = f"`{default}`" if isinstance(default, str | int | float) else ""
-        meaning = meta.description + (f". One of {', '.join(choices)}" if len(choices) > 1 else "")
-        rows.append(f"| `--{field.name.replace('_', '-')}` | {shown} | {meaning} |")
-    listed = [line for line in (ROOT / "docs/flags.md").read_text().splitlines() if line.startswith("| `--")]
-    assert listed == rows, "docs/flags.md should have these rows:\n" + "\n".join(rows)
+def manual():
+    """The part of docs/flags.md that comes from the table."""
+
+    def listed(flags):
+        return ", ".join(f"`{name}`" for flag in flags for name in flag.names)
+
+    lines = []
+    for title, flags in SECTIONS.items():
+        lines += [
+            f"## {title}",
+            "",
+            "| Flag | Meaning |",
+            "|---|---|",
+            *(f"| {listed([flag])} | {flag.help} |" for flag in flags),
+            "",
+        ]
+    lines += [
+        "## Accepted with no effect",
+        "",
+        listed(NO_EFFECT),
+        "",
+        "## Refused, as not built yet",
+        "",
+        "| Feature | Flags |",
+        "|---|---|",
+    ]
+    features = dict.fromkeys(flag.meaning for flag in NOT_BUILT)
+    return "\n".join(
+        [
+            *lines,
+            *(f"| {each} | {listed(flag for flag in NOT_BUILT if flag.meaning == each)} |" for each in features),
+            "",
+        ]
+    )
+
+
+def test_the_manual_lists_every_flag_as_the_table_describes_it():
+    assert (ROOT / "docs/flags.md").read_text().endswith(manual()), f"docs/flags.md should end with:\n{manual()}"

@@ -1,27 +1,19 @@
-import asyncio
 import gc
 import shutil
-import subprocess
-import sys
 import weakref
-from contextlib import closing
 
-import psutil
 import pytest
 import torch
 
-from nybble.backends import catalog
-from nybble.checkpoint.files import locate
+from nybble.backends import host
 from nybble.cluster.local import LocalEngine
-from nybble.cluster.process import EngineProcess
 from nybble.cluster.summary import describe
-from nybble.core.errors import EngineError, StartupError
+from nybble.core.errors import StartupError
 from nybble.core.messages import ModelFiles
 from nybble.core.settings import Settings
 from nybble.layers.vocabulary import Head
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
-from tests.support.server import eventually
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +24,7 @@ def model(tmp_path_factory):
 
 
 def test_a_processor_without_vector_units_falls_back_and_says_so(model, monkeypatch):
-    monkeypatch.setattr(catalog, "instruction_sets", list)
+    monkeypatch.setattr(host, "instruction_sets", list)
     engine = start(model)
     assert "neither AVX2 nor AVX-512" in "\n".join(describe(engine.ready))
     assert len(run(engine, [request(0, [1, 2])])[0][0].token_ids) == 12
@@ -46,7 +38,7 @@ def test_a_processor_without_vector_units_falls_back_and_says_so(model, monkeypa
         ({"quantization": "gptq"}, "for gptq weights, but this checkpoint's are awq"),
         ({"quantization": "int8"}, "for float or fp8 weights"),
         ({"quantization": "bitsandbytes"}, "choose from: int4"),
-        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
+        ({"device": "cuda"}, "--device cuda is not built yet"),
         ({"threads": 10**6}, "--threads"),
         ({"hf_overrides": {"num_hidden_layers": 3}}, r"model\.layers\.2\."),
         ({"hf_overrides": {"num_hidden_layers": 1}}, r"model\.layers\.1\."),
@@ -54,7 +46,7 @@ def test_a_processor_without_vector_units_falls_back_and_says_so(model, monkeypa
     ],
 )
 def test_refusals_come_before_any_weight_is_read(model, monkeypatch, options, words):
-    monkeypatch.delattr("nybble.cluster.local.bind")
+    monkeypatch.delattr("nybble.cluster.start.bind")
     with pytest.raises(StartupError, match=words):
         start(model, **options)
 
@@ -67,7 +59,7 @@ def test_other_engines_names_for_the_format_are_accepted(model, name):
 @pytest.mark.parametrize(
     ("options", "sampling", "used"),
     [
-        ({}, {}, bool(catalog.instruction_sets())),
+        ({}, {}, bool(host.instruction_sets())),
         ({}, {"logprobs": 0}, False),
         ({}, {"temperature": 1.0}, False),
         ({"enable_head_shortlist": False}, {}, False),
@@ -87,54 +79,16 @@ def test_engines_share_a_process_and_leave_it_as_they_found_it(model):
     first.send([request(0, [1, 2])])
     [begun] = first.step().outputs
     assert run(second, [request(0, [1, 2])])[0][0].token_ids[:2] == begun.token_ids + first.step().outputs[0].token_ids
-    backend = weakref.ref(first._backend)
+    backend = weakref.ref(first._rank.backend)
     del first
     gc.collect()
     assert backend() is None
     assert torch.get_num_threads() == threads
 
 
-def test_a_child_answers_as_this_process_does_and_its_death_is_reported(model):
-    each = request(0, [1, 2], temperature=1.0, seed=2**64 - 1, logit_bias={5: 1.0}, max_tokens=1, logprobs=3)
-    [expected], _ = run(start(model), [each])
-
-    async def converse(engine):
-        await engine.connect()
-        engine.send([each])
-        [output] = (await engine.receive()).outputs
-        assert (output.token_ids, output.logprobs) == (expected.token_ids, expected.logprobs)
-        engine._process.kill()
-        with pytest.raises(EngineError, match="was killed"):
-            while True:
-                await engine.receive()
-
-    with closing(EngineProcess(Settings(model=str(model)), locate(str(model)))) as engine:
-        engine.wait_until_ready()
-        asyncio.run(converse(engine))
-
-
-def test_a_rank_does_not_outlive_a_server_that_is_killed_while_loading(model):
-    script = f"""
-import os, signal
-from nybble.cluster.process import EngineProcess, ModelFiles, Settings
-print(EngineProcess(Settings(model=""), ModelFiles({str(model)!r}))._process.pid, flush=True)
-os.kill(os.getpid(), signal.SIGKILL)"""
-    # This returns only when the rank, too, has closed the pipes.
-    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
-    assert not finished.stderr
-
-    def gone():
-        try:
-            return psutil.Process(int(finished.stdout)).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    eventually(gone)
-
-
 def test_a_hub_model_that_cannot_fit_is_refused_before_its_download(model, tmp_path, monkeypatch):
     shutil.copy(model / "config.json", tmp_path)
-    monkeypatch.delattr("nybble.cluster.local.fetch_weights")
+    monkeypatch.delattr("nybble.cluster.start.fetch_weights")
     with pytest.raises(StartupError, match="does not fit"):
         LocalEngine(Settings(model="a/b", gpu_memory_utilization=1e-9), ModelFiles(str(tmp_path), "a/b"))
 

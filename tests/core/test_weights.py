@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nybble.core.weights import NO_INPUT, SMALLEST_GROUP, FloatWeight, IntegerWeight, join
+from nybble.core.plan import SMALLEST_GROUP
+from nybble.core.weights import NO_INPUT, FloatWeight, IntegerWeight, join
 
 SEEDS = range(40)
 
@@ -33,10 +34,11 @@ def random_weight(rng, group_index, bits=4):
     zeros = torch.randint(2**bits, (groups, outputs), generator=generator, dtype=torch.uint8)
     scales = torch.randn(groups, outputs, generator=generator)
     bias = torch.randn(outputs, generator=generator) if rng.random() < 0.5 else None
+    size = int(group_index.bincount().max())
     weight = IntegerWeight.from_group_index(
-        bits=bits, codes=codes, scales=scales, zeros=zeros, group_index=group_index, bias=bias
+        bits=bits, codes=codes, scales=scales, zeros=zeros, group_index=group_index, group_size=size
     )
-    return weight, ((codes.int() - zeros[group_index].int()) * scales[group_index]).T
+    return replace(weight, bias=bias), ((codes.int() - zeros[group_index].int()) * scales[group_index]).T
 
 
 def random_span(rng, size):
@@ -116,7 +118,7 @@ def test_unlike_weights_do_not_join():
 
 @pytest.mark.parametrize(
     ("start", "group_size", "needs_order"),
-    [(128, 128, False), (64, 64, False), (96, SMALLEST_GROUP, False), (16, 128, True)],
+    [(128, 128, False), (64, 64, False), (96, SMALLEST_GROUP, False), (16, SMALLEST_GROUP, True)],
 )
 def test_a_cut_inside_a_group_refines_it_down_to_the_smallest_size(start, group_size, needs_order):
     weight, _ = random_weight(random.Random(0), torch.arange(384) // 128)

@@ -174,7 +174,7 @@ class Simulation:
     """An engine on a simulated runner, with all that it has reported."""
 
     def __init__(self, depth=1, **limits):
-        self.limits = make_limits(**limits)
+        self.limits = make_limits(stages=depth, **limits)
         self.runner = SimulatedRunner(self.limits, depth)
         self.engine = Engine(self.limits, self.runner)
         self.outputs = {}

@@ -113,3 +113,10 @@ def test_reports_tell_the_load():
     simulation.accept(*(make_request(request_id, [request_id] * 5) for request_id in range(3)))
     simulation.step()
     assert simulation.load == Load(running=2, waiting=1, cache_usage=0.04, step_tokens=10, prefix_queried_tokens=10)
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_requests_that_arrive_together_spread_over_a_pipelines_stages(stages):
+    simulation = Simulation(depth=stages)
+    simulation.run(*(make_request(n, [n + 1], max_tokens=10) for n in range(6)))
+    assert {len(step) for step in simulation.chunk_sizes()[1:]} == {6 // stages}

@@ -175,3 +175,19 @@ def test_a_mismatch_names_the_tensor_as_it_is_stored(tmp_path, family, overrides
     write_tiny(tmp_path, family)
     with pytest.raises(StartupError, match=words):
         plan_for(tmp_path, hf_overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    ("family", "grown", "shrunk"), [("llama", "v_proj", "o_proj"), ("deepseek_v3", "kv_a_layernorm", "kv_b_proj")]
+)
+def test_what_outgrows_a_float16_cache_is_an_error_whose_remedy_works(tmp_path, family, grown, shrunk):
+    expected = write_tiny(tmp_path, family)(torch.tensor([TOKENS])).logits[0]
+    edit(
+        tmp_path,
+        lambda tensors: {
+            name: each * 2.0 ** (17 * ((grown in name) - (shrunk in name))) for name, each in tensors.items()
+        },
+    )
+    with pytest.raises(StartupError, match="--dtype bfloat16"):
+        start(tmp_path)
+    assert median_kl(Rank(tmp_path, dtype="bfloat16").logits(TOKENS), expected) < 0.005

@@ -3,8 +3,8 @@ import json
 import psutil
 import pytest
 
+from nybble.core.devices import Device
 from nybble.core.errors import StartupError
-from nybble.core.plan import Device
 from tests.support.engines import request, run, start
 from tests.support.ranks import plan_for
 
@@ -63,6 +63,12 @@ def test_room_is_left_for_unpacking(plan):
     weights = plan(24).ranks[0].weight_bytes
     with pytest.raises(StartupError, match=r"loading them 501\.0 MiB more"):
         plan(weights / GIB + 0.4, gpu_memory_utilization=1)
+
+
+def test_a_context_past_the_models_own_may_be_allowed(plan):
+    long = plan(64, max_model_len=200_000, allow_long_max_model_len=True)
+    assert long.limits.context_length == 200_000
+    assert "may degrade" in long.notes[0]
 
 
 def test_a_mistyped_override_is_pointed_out(plan):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from nybble.core.plan import Device
+from nybble.core.devices import Device
 from nybble.layers.base import Layer, find_layers
 from tests.support.ranks import plan_for
 

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from nybble.core.devices import Device
 from nybble.core.errors import StartupError
-from nybble.core.plan import Device
 from tests.support.checkpoints import write_tiny
-from tests.support.ranks import plan_for
+from tests.support.ranks import plan_for, specs_by_name
 
 REAL_CONFIGS = Path(__file__).parents[3] / "shared" / "checkpoints"
 QWEN_7B = {
@@ -81,6 +81,6 @@ def test_media_flags_say_that_a_text_model_has_no_use_for_them(tmp_path):
     ],
 )
 def test_published_configs_have_their_known_sizes(name, billions):
-    [rank] = plan_in(REAL_CONFIGS / name, 256).ranks
-    specs = {share.source: share.spec for share in rank.shares.values()}.values()
+    plan = plan_in(REAL_CONFIGS / name, 256)
+    specs = [spec for name, spec in specs_by_name(*plan.ranks).items() if name not in plan.ties]
     assert sum(spec.inputs * spec.outputs for spec in specs) / 1e9 == pytest.approx(billions, abs=0.01)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nybble.backends.cpu.backend import CpuBackend, instruction_sets
+from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.host import instruction_sets
 from nybble.core.errors import StartupError
 from nybble.core.plan import LOGIT_ROWS
 from nybble.layers.vocabulary import Head

@@ -3,7 +3,7 @@
 import pytest
 
 from nybble import LLM, EngineError, SamplingParams
-from nybble.backends.cpu.backend import instruction_sets
+from nybble.backends.host import instruction_sets
 from nybble.runner.encoder import Encoder
 from tests.support.checkpoints import write_tiny
 from tests.support.families import VISION

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from nybble.backends.cpu.backend import instruction_sets
+from nybble.backends.host import instruction_sets
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
 

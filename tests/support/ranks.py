@@ -1,15 +1,21 @@
 """A model bound to a rank, without the scheduler or the sampler, for tests that need whole rows of logits."""
 
 import math
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
-from nybble.backends.catalog import create_backend, find_device
-from nybble.backends.protocol import Alone
-from nybble.checkpoint.config import read_config
-from nybble.checkpoint.reader import open_checkpoint
+import torch
+
+from nybble.backends import host
+from nybble.backends.catalog import create_backend
+from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
 from nybble.core.step import Chunk
-from nybble.models.families import build_model
+from nybble.planning.devices import divide_hosts
+from nybble.planning.inventory import take_inventory
 from nybble.planning.planner import make_plan
 from nybble.runner.batching import BatchBuffers
 from nybble.runner.loading import bind
@@ -18,30 +24,84 @@ from nybble.runner.loading import bind
 def plan_for(folder, devices=None, **options):
     """Returns the plan, the unbound model and the checkpoint."""
     settings = Settings(model=str(folder), **options)
-    config = read_config(Path(folder), settings.hf_overrides)
-    model = build_model(config, settings.media_limit)
-    dummy = settings.load_format == "dummy"
-    checkpoint = open_checkpoint(Path(folder), config, dummy=dummy, spellings=model.spellings)
-    return make_plan(settings, model, checkpoint, devices or [find_device(settings)]), model, checkpoint
+    inventory = take_inventory(settings, Path(folder), from_config=settings.load_format == "dummy")
+    plan = make_plan(settings, inventory, devices or divide_hosts(settings, [host.describe()] * settings.layout.ranks))
+    if plan.shortfall:
+        raise StartupError(plan.shortfall.message)
+    return plan, inventory.model, inventory.checkpoint
+
+
+class Threads:
+    """Stands in for the collectives, among ranks that are threads."""
+
+    def __init__(self, layout):
+        self.barriers = [threading.Barrier(layout.shards, timeout=60) for _ in range(layout.stages)]
+        self.parts = defaultdict(dict)
+        self.streams = {layout.place(rank)[1:]: SimpleQueue() for rank in range(layout.ranks)}
+
+
+class ThreadCommunicator:
+    def __init__(self, threads, place):
+        self.threads, self.stage, self.shard = threads, place.stage, place.shard
+
+    def everyones(self, x):
+        parts, barrier = self.threads.parts[self.stage], self.threads.barriers[self.stage]
+        parts[self.shard] = x
+        barrier.wait()
+        found = [parts[shard] for shard in sorted(parts)]
+        barrier.wait()
+        return found
+
+    def all_reduce(self, x):
+        return sum(self.everyones(x))
+
+    def gather(self, part, width):
+        return torch.cat(self.everyones(part), 1)
+
+    def send_on(self, x):
+        self.threads.streams[self.stage + 1, self.shard].put(x)
+
+    def receive(self, into):
+        into.copy_(self.threads.streams[self.stage, self.shard].get(timeout=60))
 
 
 class Rank:
-    def __init__(self, folder, *, rank=0, devices=None, communicator=None, **options):
-        self.plan, self.model, checkpoint = plan_for(folder, devices, **options)
+    def __init__(self, folder, *, rank=0, group=None, **options):
+        self.plan, self.model, checkpoint = plan_for(folder, **options)
         self.share = self.plan.ranks[rank]
         self.backend = create_backend(self.share.device)
-        bind(self.model, checkpoint, self.share, self.backend, communicator or Alone())
+        self.group = group or Threads(self.plan.layout)
+        self.communicator = ThreadCommunicator(self.group, self.share.place)
+        bind(self.model, checkpoint, self.plan, rank, self.backend, self.communicator)
 
     def hidden(self, token_ids):
         size, tokens = self.plan.limits.block_size, len(token_ids)
-        blocks = math.ceil(tokens / size)
-        buffers = BatchBuffers(tokens=tokens, sequences=1, context_length=tokens, block_size=size)
+        blocks, stream = math.ceil(tokens / size), self.model.config.hidden_size if self.share.place.stage else 0
+        buffers = BatchBuffers(tokens=tokens, sequences=1, context_length=tokens, block_size=size, stream_width=stream)
         buffers.fill([Chunk(request_id=0, start=0, token_ids=token_ids, blocks=list(range(blocks)))])
+        if stream:
+            self.communicator.receive(buffers.batch.stream)
         caches = [self.backend.allocate_cache(spec, blocks, size, self.plan.cache_dtype) for spec in self.share.caches]
-        return self.model.model(buffers.batch, caches)
+        return self.model.model(buffers.batch, caches, self.share.blocks)
 
     def logits(self, token_ids):
-        return self.model.lm_head(self.hidden(token_ids))
+        hidden = self.hidden(token_ids)
+        if self.share.place.stage + 1 < self.plan.layout.stages:
+            return self.communicator.send_on(hidden)
+        return self.model.lm_head(hidden)
+
+
+def split_logits(folder, token_ids, **options):
+    """Runs one replica with a thread for each rank. Returns its logits, and the ranks."""
+    first = Rank(folder, **options)
+    others = range(1, first.plan.layout.ranks)
+    ranks = [first, *(Rank(folder, rank=rank, group=first.group, **options) for rank in others)]
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        return list(pool.map(lambda rank: rank.logits(token_ids), ranks))[first.plan.layout.leader(0)], ranks
+
+
+def specs_by_name(rank_plan):
+    return {name: share.spec for share in rank_plan.shares for name in share.names}
 
 
 def mean_kl(logits, truth):

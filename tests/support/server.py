@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 NYBBLE = [sys.executable, "-c", "from nybble.cli.main import main; raise SystemExit(main())"]
@@ -26,6 +27,13 @@ def eventually(condition, seconds=PATIENCE_SECONDS):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return value
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @dataclass
@@ -55,17 +63,20 @@ class Server:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
-@contextmanager
 def serving(model, *flags, env=None):
+    return running([*NYBBLE, "serve", str(model), "--port", "0", *map(str, flags)], env)
+
+
+@contextmanager
+def running(command, env=None):
     """Yields a Server that is ready for requests. It has a process group of its own, as in a terminal."""
-    command = [*NYBBLE, "serve", str(model), "--port", "0", *map(str, flags)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}), process_group=0)
         server = Server(process, Path(log.name))
 
         def address():
             assert process.poll() is None, f"the server exited:\n{server.log}"
-            return re.search(r"Serving .* at (http://\S+)\n", server.log)
+            return re.search(r"Serving .* at (https?://\S+)\n", server.log)
 
         try:
             server.url = eventually(address)[1]

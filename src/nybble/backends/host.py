@@ -2,17 +2,43 @@
 
 import math
 import os
+import socket
+from collections import defaultdict
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 
 import psutil
 
-MOST_THREADS = 1024
+from nybble.core.devices import Host
 
 _MEMORY_FILES = (  # The limit, the usage, and the part of the usage that can be reclaimed, in versions 2 and 1.
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
+
+
+def describe(root: Path = Path("/")) -> Host:
+    nodes = _numa_nodes(root)
+    return Host(
+        name=socket.gethostname(),
+        boot="".join(_words(root / "proc/sys/kernel/random/boot_id")),
+        instruction_sets=instruction_sets(),
+        nodes=nodes,
+        cores=min([sum(map(len, nodes)), *_core_quotas(root)]),
+        free_bytes=free_bytes(root),
+    )
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor has and that we have kernels for, best first."""
+    return list(import_module("nybble.backends.cpu._processor").instruction_sets())
+
+
+def pin(processors: list[int]) -> None:
+    """Threads that start later stay there too, and the memory that they touch first comes from that NUMA node."""
+    if processors and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, processors)
 
 
 def free_bytes(root: Path = Path("/")) -> int:
@@ -28,16 +54,22 @@ def free_bytes(root: Path = Path("/")) -> int:
     return max(0, free)
 
 
-def usable_cores(root: Path = Path("/")) -> int:
-    """Counts a core's hardware threads as one, since they share its vector units."""
+def _numa_nodes(root: Path) -> list[list[list[int]]]:
+    """A core's hardware threads stay together, and count as one, since they share its vector units."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(psutil.cpu_count(False) or 1)
-    topology = root / "sys/devices/system/cpu"
-    cores = len({tuple(_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in allowed})
+    nodes: defaultdict[str, defaultdict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for processor in sorted(allowed):
+        folder = root / f"sys/devices/system/cpu/cpu{processor}"
+        node = next((link.name for link in folder.glob("node[0-9]*")), "")
+        nodes[node][tuple(_words(folder / "topology/thread_siblings_list")) or processor].append(processor)
+    return [list(cores.values()) for cores in nodes.values()]
+
+
+def _core_quotas(root: Path) -> Iterator[int]:
     for group in _control_groups(root, "cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if quota and quota[0] not in ("max", "-1"):
-            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
-    return cores
+            yield math.ceil(int(quota[0]) / int(quota[1]))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -21,7 +21,8 @@ def _map(size: int, advice: str) -> Tensor:
 
 def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """In small pages, so that the resident size follows use closely."""
-    return _map(math.prod(shape) * dtype.itemsize, "MADV_NOHUGEPAGE").view(dtype).view(shape)
+    size = math.prod(shape) * dtype.itemsize
+    return _map(size, "MADV_NOHUGEPAGE").view(dtype).view(shape) if size else torch.zeros(shape, dtype=dtype)
 
 
 class HugePages:

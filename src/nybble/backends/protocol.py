@@ -56,8 +56,8 @@ class Backend(Protocol):
     def pack_table(self, weight: FloatWeight) -> Packed:
         """Prepares a table with a row per token for `embed`, `linear` and `linear_rows`."""
 
-    def pack_experts(self, experts: Sequence[Expert]) -> Packed:
-        """Prepares a layer's experts, which are all of one shape, for `experts`."""
+    def pack_experts(self, experts: Sequence[Expert | None]) -> Packed:
+        """Prepares a layer's experts, which are all of one shape. Those that another rank holds are None."""
 
     def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> Packed:
         """Prepares the weight that turns a latent vector into each head's plain key, then its value."""
@@ -65,8 +65,8 @@ class Backend(Protocol):
     def allocate_cache(self, spec: AnyCacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
         """The memory is not touched until it is written."""
 
-    def embed(self, token_ids: Tensor, table: Packed) -> Tensor:
-        """The id NO_TOKEN gives a row of zeros."""
+    def embed(self, token_ids: Tensor, table: Packed, before: int = 0, after: int = 0) -> Tensor:
+        """Other shards may hold so many rows `before` and `after` these. Their ids give zeros, as NO_TOKEN does."""
 
     def linear(self, x: Tensor, weight: Packed) -> Tensor: ...
 
@@ -97,7 +97,7 @@ class Backend(Protocol):
         """
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Packed) -> Tensor:
-        """The weighted sum of each token's chosen experts, in that order. No other expert's weights are read."""
+        """The weighted sum of each token's chosen experts that are here, in that order. No other weights are read."""
 
     def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """Returns [tokens, head size]: the cosines of each token's angles, then their sines, times `scale`.
@@ -146,19 +146,24 @@ class Backend(Protocol):
     def capture(self, forward: Forward, batch: Batch) -> Replay:
         """Makes `forward` as cheap to repeat as this back end can. The batch's contents are read at each replay."""
 
+    def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        """Lets Python change a kernel's result in place: now, or during a capture, at each replay."""
+
     def stepping(self) -> AbstractContextManager[None]:
         """Surrounds the work of a step."""
 
 
 class Communicator(Protocol):
-    """Joins the ranks that share a layer."""
+    """Joins a rank to the other shards of its stage, and to the same shard of the stages before and after."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of `x` over the ranks."""
+        """The sum of `x` over the shards, with the same bits on each. It may overwrite `x`."""
 
+    def gather(self, part: Tensor, width: int) -> Tensor:
+        """The shards' parts side by side, on the first shard. `width` columns were dealt out among them."""
 
-class Alone:
-    """The communicator of a rank that holds whole layers."""
+    def send_on(self, x: Tensor) -> None:
+        """To the next stage."""
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x
+    def receive(self, into: Tensor) -> None:
+        """From the stage before."""

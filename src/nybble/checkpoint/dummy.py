@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nybble.checkpoint.formats.base import Format, QuantizedFormat
 from nybble.checkpoint.headers import Shape
-from nybble.core.plan import FloatType, WeightSpec
-from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
+from nybble.core.plan import FloatType, Part, WeightSpec
+from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight, cut
 
 # Drawing a billion numbers takes many seconds, so a short run is repeated. Its length is prime, so that rows differ.
 RUN_LENGTH = 262_147
@@ -37,9 +37,18 @@ class DummyCheckpoint:
             return self.format.usual_spec(inputs, outputs)
         return WeightSpec(inputs=inputs, outputs=outputs, element=self._float_type)
 
-    def read_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> Weight:
-        spec = self.describe_linear(module, inputs, outputs, bias)
-        inputs = spec.inputs
+    def read_linear(
+        self, module: str, inputs: int | Shape, outputs: int, bias: bool, part: Part | None = None
+    ) -> Weight:
+        whole = self._make_up(module, self.describe_linear(module, inputs, outputs, bias), bias)
+        weight = cut(whole, part) if part else whole
+        if isinstance(weight, FloatWeight) and weight.outputs < outputs:
+            return FloatWeight(weight.values.clone(), weight.bias)  # A view would keep the whole alive.
+        return weight
+
+    @staticmethod
+    def _make_up(module: str, spec: WeightSpec, bias: bool) -> Weight:
+        inputs, outputs = spec.inputs, spec.outputs
         generator = torch.Generator().manual_seed(zlib.crc32(module.encode()))
         biases = torch.randn(outputs, generator=generator).float() / 10 if bias else None
         if spec.is_float:

@@ -41,6 +41,18 @@ def locate(name: str, revision: str | None = None, download_dir: str | None = No
         return ModelFiles(_fetch_small_files(name, revision, download_dir), name)
 
 
+def on_this_host(files: ModelFiles, download_dir: str | None) -> ModelFiles:
+    """The same files, for a rank that may not share the disk of the server that located them."""
+    folder = Path(files.folder)
+    if folder.is_dir():
+        return files
+    if files.repository is None:
+        raise StartupError(
+            f"There is no folder {folder} here. Put the model at that path on every host, or give a hub name."
+        )
+    return locate(files.repository, folder.name, download_dir)
+
+
 def lacks_weights(files: ModelFiles) -> bool:
     """Whether a hub model's weights have yet to be downloaded."""
     with suppress(StartupError):

@@ -16,8 +16,8 @@ from nybble.checkpoint.headers import Shape
 from nybble.checkpoint.spelling import Speller, Spellings
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Tensors
 from nybble.core.errors import StartupError
-from nybble.core.plan import WeightSpec
-from nybble.core.weights import FloatWeight, Weight
+from nybble.core.plan import Part, WeightSpec
+from nybble.core.weights import FloatWeight, Weight, cut
 
 # The tensor by which each kind of quantized module is known when the config names another kind, or none.
 QUANTIZED_KINDS = {"qweight": "AWQ or GPTQ", "weight_packed": "compressed-tensors", "weight_scale_inv": "FP8"}
@@ -39,8 +39,13 @@ class Checkpoint(Protocol):
         A convolution's inputs have a shape, and are flattened.
         """
 
-    def read_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> Weight:
-        """Float values are a view of the file. A quantized module keeps a non-zero bias, even one not asked for."""
+    def read_linear(
+        self, module: str, inputs: int | Shape, outputs: int, bias: bool, part: Part | None = None
+    ) -> Weight:
+        """Reads a part, or by default all. Float values are a view of the file.
+
+        A quantized module keeps a non-zero bias, even one not asked for.
+        """
 
     def describe_vector(self, name: str, size: int) -> None: ...
 
@@ -73,18 +78,22 @@ class StoredCheckpoint:
         module, stored_outputs, _ = self._locate(module, outputs)
         return structs.replace(self._describe(module, inputs, stored_outputs, bias), outputs=outputs)
 
-    def read_linear(self, module: str, inputs: int | Shape, outputs: int, bias: bool) -> Weight:
+    def read_linear(
+        self, module: str, inputs: int | Shape, outputs: int, bias: bool, part: Part | None = None
+    ) -> Weight:
         module, stored_outputs, first = self._locate(module, outputs)
         spec = self._describe(module, inputs, stored_outputs, bias)
+        part = part or Part((0, outputs), (0, spec.inputs))
+        part = Part((first + part.outputs[0], first + part.outputs[1]), part.inputs)
         if quantized := self._quantized_format(module):
-            weight = quantized.read(self._tensors, module, spec)
+            weight = quantized.read(self._tensors, module, spec, part)
         else:
-            weight = FloatWeight(self._tensors.read(f"{module}.weight").flatten(1))
+            weight = cut(FloatWeight(self._tensors.read(f"{module}.weight").flatten(1)), part)
         if bias or self._has_quantizers_bias(module, spec):
             values = self._tensors.read_floats(f"{module}.bias")
             if bias or values.any():
-                weight = replace(weight, bias=values)
-        return weight.cut_outputs((first, first + outputs))
+                weight = replace(weight, bias=values[slice(*part.outputs)])
+        return weight
 
     def describe_vector(self, name: str, size: int) -> None:
         self._tensors.expect(self._stored(name), FLOATS, (size,))

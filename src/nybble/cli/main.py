@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,24 +11,25 @@ from typing import Any, NoReturn
 
 from nybble import __version__
 from nybble.bench import command as bench
-from nybble.cli.flags import add_flags, given_flags, with_dashes
-from nybble.core.errors import NybbleError, StartupError
-from nybble.core.settings import ServerSettings, Settings, make_settings
+from nybble.cli.dialects import LMDEPLOY_WORD, add_flags, read_invocation, spelled_out
+from nybble.core.errors import NybbleError, UsageError
+
+_TAKE_A_MODEL = ("serve", "plan")
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        # With abbreviations, every new flag could break someone's command line.
         super().__init__(**options, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         """One line: argparse would bury it under the usage of every flag."""
-        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+        stop = "" if message.endswith("?") else "."
+        self.exit(2, f"error: {message}{stop} See `{self.prog} --help`.\n")
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    arguments = parse(sys.argv[1:] if words is None else words)
     try:
+        arguments = parse(sys.argv[1:] if words is None else words)
         return int(arguments.run(arguments))
     except NybbleError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -37,51 +39,63 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
+    """`serve` and `plan` get an `invocation`."""
     parser = _Parser(prog="nybble", description="An inference server for 4-bit and 8-bit language models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, run, summary in (
+        ("serve", _serve, "Serve a model behind the OpenAI API"),
+        ("plan", _plan, "Say whether a model fits some devices, and how it would be split"),
+        ("bench", bench.run, "Measure any OpenAI-compatible server"),
+        ("check-env", _check_env, "Print what a bug report needs"),
+    ):
+        usage = f"%(prog)s [{LMDEPLOY_WORD}] MODEL [flags]" if name in _TAKE_A_MODEL else None
+        command = commands.add_parser(name, help=summary, description=summary, usage=usage)
+        command.set_defaults(run=run, parser=command)
+    bench.add_arguments(commands.choices["bench"])
+    if not words or words[0] not in _TAKE_A_MODEL:
+        return parser.parse_args([re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words])
 
-    summary = "Serve a model behind the OpenAI API"
-    serve = commands.add_parser("serve", help=summary, description=summary, usage="%(prog)s MODEL [flags]")
-    serve.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model")
-    add_flags(serve, Settings, "engine")
-    add_flags(serve, ServerSettings, "server")
-    serve.set_defaults(run=_serve, parser=serve)
-
-    summary = "Measure any OpenAI-compatible server"
-    measure = commands.add_parser("bench", help=summary, description=summary)
-    bench.add_arguments(measure)
-    measure.set_defaults(run=bench.run, parser=measure)
-
-    arguments, unknown = parser.parse_known_args(with_dashes(words))
-    if unknown:
-        # The value of an unknown flag may have been taken for MODEL, so only the first word is surely at fault.
-        arguments.parser.error(f"{unknown[0].partition('=')[0]} is not an argument of this command")
+    command, lmdeploy = commands.choices[words[0]], LMDEPLOY_WORD in words[1:2]
+    add_flags(command, planning=words[0] == "plan")
+    try:
+        arguments = command.parse_args(spelled_out(words[1 + lmdeploy :]))
+        arguments.invocation = read_invocation(arguments, lmdeploy=lmdeploy)
+    except UsageError as error:
+        command.error(str(error))
     return arguments
-
-
-def serve_settings(arguments: argparse.Namespace) -> tuple[Settings, ServerSettings]:
-    options = given_flags(arguments, Settings)
-    models = {arguments.positional_model, options.get("model")} - {None}
-    if len(models) != 1:
-        raise StartupError("Name one model, a folder or a hub name, before the flags: nybble serve MODEL [flags]")
-    return make_settings(options | {"model": models.pop()}), ServerSettings(**given_flags(arguments, ServerSettings))
 
 
 def _serve(arguments: argparse.Namespace) -> int:
     from nybble.server.serve import serve
 
-    settings = serve_settings(arguments)
-    _log_to_stderr()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Unwinds, so that a rank that is still loading is closed.
-    serve(*settings)
+    invocation = arguments.invocation
+    logger = _log_to_stderr(invocation.server.log_level)
+    for note in invocation.notes:
+        logger.warning("%s", note)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Unwinds, so that ranks that are still loading are closed.
+    serve(invocation.settings, invocation.server)
     return 0
 
 
-def _log_to_stderr() -> None:
+def _plan(arguments: argparse.Namespace) -> int:
+    from nybble.cli.plan import print_plan
+
+    return print_plan(arguments.invocation)
+
+
+def _check_env(_: argparse.Namespace) -> int:
+    from nybble.cli.environment import describe_environment
+
+    print(*describe_environment(), sep="\n")
+    return 0
+
+
+def _log_to_stderr(level: str) -> logging.Logger:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("nybble")
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level.upper())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its warnings are about running models itself.
+    return logger

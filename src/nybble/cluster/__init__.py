@@ -1,1 +1,1 @@
-"""Starts and watches the engine: in this process, or in a child."""
+"""Starts, joins and watches the ranks: in this process, as children, or on Ray."""

@@ -1,37 +1,88 @@
-"""The start-up log."""
+"""A plan in words, for the start-up log and for `nybble plan`."""
 
 import math
 from collections import Counter
 
+from nybble.core.devices import Device, Span
 from nybble.core.messages import Ready
-from nybble.core.plan import LatentCacheSpec, Limits, RankPlan, VisionSpec, size_text
+from nybble.core.plan import LatentCacheSpec, Limits, Plan, RankPlan, VisionSpec, size_text
 from nybble.core.processing import AreaProcessing
 
 
 def describe(ready: Ready) -> list[str]:
-    plan, limits = ready.plan, ready.plan.limits
-    [rank] = plan.ranks
     phases = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in ready.phase_seconds.items())
+    plan = ready.plan
+    ranks = [
+        f"{title(number, plan)}: {share_text(rank)}; "
+        f"{size_text(rank.weight_bytes)} of weights; {device_text(rank.device)}"
+        for number, rank in enumerate(plan.ranks)
+    ]
+    model, *others = overview(plan)
     return [
-        f"Model: {plan.family}; {plan.weight_format}; {size_text(rank.weight_bytes)} of weights",
-        f"Kernels: {_kernels(rank)}",
-        f"Cache: {limits.cache_blocks * limits.block_size:,} tokens in {plan.cache_dtype}{_latent(rank)}, in blocks of "
-        f"{limits.block_size}; up to {size_text(rank.cache_bytes)}; prefix caching "
-        + ("on" if limits.prefix_caching else "off"),
-        f"Limits: a context of {limits.context_length:,} tokens; {limits.step_tokens:,} tokens "
-        f"({size_text(rank.step_bytes)}) and {limits.max_sequences:,} sequences a step",
-        *([_pictures(plan.vision, limits, rank)] if plan.vision else []),
+        model,
+        *(ranks if len(ranks) > 1 else []),
+        f"Kernels: {_kernels(plan)}",
+        *others,
         *plan.notes,
         f"Engine start: {phases}",
     ]
 
 
-def _kernels(rank: RankPlan) -> str:
-    counts = Counter(share.kernel for share in rank.shares.values())
-    uses = [f"{kernel} for {count} matrices" for kernel, count in counts.most_common()]
-    if rank.shortlist:
-        uses.append(f"{rank.shortlist.kernel} for the head's shortlist")
-    return f"{rank.device.kernels} on {rank.device.threads} threads; {', '.join(uses)}"
+def overview(plan: Plan) -> list[str]:
+    """Sizes are totals over the ranks."""
+    limits, ranks = plan.limits, plan.ranks
+    each = " on each replica" if plan.layout.replicas > 1 else ""
+    return [
+        f"Model: {plan.family}; {plan.weight_format}; {size_text(sum(rank.weight_bytes for rank in ranks))} of weights",
+        f"Cache: {limits.cache_blocks * limits.block_size:,} tokens{each} in {plan.cache_dtype}{_latent(ranks[0])}, in "
+        f"blocks of {limits.block_size}; up to {size_text(sum(rank.cache_bytes for rank in ranks))}; prefix caching "
+        + ("on" if limits.prefix_caching else "off"),
+        f"Limits: a context of {limits.context_length:,} tokens; {limits.step_tokens:,} tokens "
+        f"({size_text(sum(rank.step_bytes for rank in ranks))}) and {limits.max_sequences:,} sequences a step",
+        *([_pictures(plan.vision, limits, ranks[0])] if plan.vision else []),
+    ]
+
+
+def title(number: int, plan: Plan) -> str:
+    layout, place = plan.layout, plan.ranks[number].place
+    sizes = layout.replicas, layout.stages, layout.shards
+    where = [f"{axis} {index}" for axis, index, size in zip(place._fields, place, sizes, strict=True) if size > 1]
+    return f"Rank {number} ({', '.join(where)})" if len(where) > 1 else f"Rank {number}"
+
+
+def share_text(rank: RankPlan) -> str:
+    return "; ".join(
+        f"{name} "
+        + " and ".join(_run_text(run) + (_groups(rank, run) if name.endswith("width") else "") for run in runs)
+        for name, runs in {"layers": [rank.blocks], **rank.dealt}.items()
+    )
+
+
+def device_text(device: Device) -> str:
+    threads = f"{device.threads} thread{'s' * (device.threads != 1)}"
+    return f"{threads}{' pinned' if device.processors else ''} on {device.host}"
+
+
+def _run_text(run: Span) -> str:
+    start, stop = run
+    return "none" if start == stop else f"{start}" if start + 1 == stop else f"{start}-{stop - 1}"
+
+
+def _groups(rank: RankPlan, width: Span) -> str:
+    for share in rank.shares:
+        spec = share.spec
+        if share.role.endswith("down_proj") and share.part.inputs == width and spec.group_size and not spec.scattered:
+            return f" ({math.ceil(spec.inputs / spec.group_size)} groups of {spec.group_size})"
+    return ""
+
+
+def _kernels(plan: Plan) -> str:
+    kernels = {name: share.kernel for rank in plan.ranks for share in rank.shares for name in share.names}
+    uses = [f"{kernel} for {count} matrices" for kernel, count in Counter(kernels.values()).most_common()]
+    if shortlist := plan.ranks[-1].shortlist:
+        uses.append(f"{shortlist.kernel} for the head's shortlist")
+    threads = sum(rank.device.threads for rank in plan.ranks)
+    return f"{plan.ranks[0].device.kernels} on {threads} threads; {', '.join(uses)}"
 
 
 def _latent(rank: RankPlan) -> str:
@@ -41,14 +92,17 @@ def _latent(rank: RankPlan) -> str:
 
 def _pictures(vision: VisionSpec, limits: Limits, rank: RankPlan) -> str:
     images, token_pixels = vision.processing["image"], vision.token_side**2
+    ceiling = ""
     if isinstance(images, AreaProcessing):
         pixels = min(images.max_pixels, limits.picture_tokens * token_pixels)
         tokens = pixels // token_pixels
+        if tokens < limits.picture_tokens:
+            ceiling = f" (a request's max_pixels may raise that to {limits.picture_tokens * token_pixels:,})"
     else:
         side = math.ceil(images.longest_edge / vision.tile_side) if images.do_image_splitting else 1
         tiles = max(1, min(side**2, limits.attachment_tokens // vision.tile_tokens - 1))
         pixels, tokens = tiles * vision.tile_side**2, (tiles + (tiles > 1)) * vision.tile_tokens
     return (
-        f"Images: up to {pixels:,} pixels ({tokens:,} tokens) each, and larger ones are scaled down; "
+        f"Images: up to {pixels:,} pixels ({tokens:,} tokens) each{ceiling}, and larger ones are scaled down; "
         f"{size_text(rank.encoder_bytes)} to encode them and keep {limits.encoder_cache_tokens:,} tokens"
     )

@@ -1,29 +1,51 @@
-"""Typed messages over a private socket: a length, then MessagePack. Nothing is ever unpickled."""
+"""What the server and its ranks say to each other, beyond the engine's own commands and reports."""
 
-import asyncio
-import socket
-import struct
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Literal, Self
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 from msgspec.structs import replace
 
-from nybble.core.messages import Command, ModelFiles, Request
+from nybble.core.messages import Command, ModelFiles, Ready, Report, Request
 from nybble.core.settings import Settings
 
-_LENGTH = struct.Struct("<Q")
 
-
-class Launch(Struct):
+class Launch(Struct, tag=True):
     """The first message to a rank."""
 
     settings: Settings
     files: ModelFiles
+    rank: int
+    cores: int | None  # Those of its host that the ranks there may use, if not all.
 
 
-class Commands(Struct):
-    """Every later message. The choices of one prompt share its pictures, so their pixels travel once, by key."""
+class Note(Struct, tag=True):
+    """From one starting rank, through the server, to all the others."""
+
+    key: str
+    value: bytes
+
+
+class Phase(Struct, frozen=True, tag=True):
+    """What a starting rank has begun to do."""
+
+    name: str
+    detail: str = ""
+    depends_on: Literal["itself", "other ranks", "the hub"] = "itself"
+
+    def __str__(self) -> str:
+        return f"{self.name}, at {self.detail}" if self.detail else self.name
+
+
+class Failure(Struct, tag=True):
+    """A rank's last words."""
+
+    message: str
+    is_refusal: bool  # The message is for the user, and names the remedy.
+
+
+class Commands(Struct, tag=True):
+    """To a leader. The choices of one prompt share its pictures, so their pixels travel once, by key."""
 
     commands: list[Command]
     pixels: dict[bytes, bytes]
@@ -31,39 +53,18 @@ class Commands(Struct):
     @classmethod
     def pack(cls, commands: Sequence[Command]) -> Self:
         pictures = (picture for each in commands if isinstance(each, Request) for picture in each.pictures)
-        return cls([_with_pixels(each, {}) for each in commands], {each.key: each.pixels for each in pictures})
+        bare = [with_pixels(each, {}) if isinstance(each, Request) else each for each in commands]
+        return cls(bare, {each.key: each.pixels for each in pictures})
 
     def unpack(self) -> list[Command]:
-        return [_with_pixels(command, self.pixels) for command in self.commands]
+        return [with_pixels(each, self.pixels) if isinstance(each, Request) else each for each in self.commands]
 
 
-def _with_pixels(command: Command, pixels: dict[bytes, bytes]) -> Command:
-    if not isinstance(command, Request) or not command.pictures:
-        return command
-    return replace(command, pictures=[replace(each, pixels=pixels.get(each.key, b"")) for each in command.pictures])
+ToRank = Launch | Note | Commands
+ToServer = Note | Phase | Failure | Ready | Report
 
 
-def frame(message: object) -> bytes:
-    body = msgpack.encode(message)
-    return _LENGTH.pack(len(body)) + body
-
-
-def read(link: socket.socket, decoder: msgpack.Decoder[Any]) -> Any:
-    """Raises EOFError or ConnectionError once the other end has gone."""
-    [size] = _LENGTH.unpack(_read_exactly(link, _LENGTH.size))
-    return decoder.decode(_read_exactly(link, size))
-
-
-async def read_async(reader: asyncio.StreamReader, decoder: msgpack.Decoder[Any]) -> Any:
-    [size] = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
-    return decoder.decode(await reader.readexactly(size))
-
-
-def _read_exactly(link: socket.socket, size: int) -> bytearray:
-    data = bytearray()
-    while len(data) < size:
-        more = link.recv(size - len(data), socket.MSG_WAITALL)
-        if not more:
-            raise EOFError
-        data += more
-    return data
+def with_pixels(request: Request, pixels: dict[bytes, bytes]) -> Request:
+    if not request.pictures:
+        return request
+    return replace(request, pictures=[replace(each, pixels=pixels.get(each.key, b"")) for each in request.pictures])

@@ -9,7 +9,7 @@ NO_TOKEN = -1  # In place of a token id, where a picture supplies the embedding.
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """The new tokens of several sequences, end to end. All tensors but `features` are int32.
+    """The new tokens of several sequences, end to end. All tensors but the last two are int32.
 
     The sequences' tensors may be longer than needed: they end where the query lengths have used up the tokens.
     """
@@ -21,6 +21,7 @@ class Batch:
     context_lengths: Tensor  # [sequences]: cached and new tokens
     block_tables: Tensor  # [sequences, blocks]
     features: Tensor | None = None  # [tokens, depth, hidden size]: what pictures add to each token. Zeros for text.
+    stream: Tensor | None = None  # [tokens, hidden size]: on a later stage of a pipeline, from the stage before.
 
     def first(self, tokens: int) -> "Batch":
         return Batch(
@@ -31,6 +32,7 @@ class Batch:
             context_lengths=self.context_lengths,
             block_tables=self.block_tables,
             features=None if self.features is None else self.features[:tokens],
+            stream=None if self.stream is None else self.stream[:tokens],
         )
 
 

@@ -9,6 +9,10 @@ class StartupError(NybbleError, ValueError):
     """The model cannot be served with these files, settings or devices."""
 
 
+class UsageError(NybbleError):
+    """A command line is malformed."""
+
+
 class RequestError(NybbleError, ValueError):
     """A request is invalid. `field` names the part at fault."""
 
@@ -23,3 +27,7 @@ class MediaError(RequestError):
 
 class EngineError(NybbleError, RuntimeError):
     """The engine failed on a valid request, or has stopped."""
+
+
+class PeerError(EngineError):
+    """Another rank did not do its part. That rank's own failure, if it has one, is the better explanation."""

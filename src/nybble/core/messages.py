@@ -117,9 +117,3 @@ class Ready(Struct, frozen=True, tag=True):
 
     plan: Plan
     phase_seconds: dict[str, float]
-
-
-class Refusal(Struct, frozen=True, tag=True):
-    """The engine cannot start."""
-
-    message: str

@@ -1,16 +1,19 @@
 """The plan: who holds what, on which kernel, in how much memory. Plain data, made before a weight is read."""
 
-from typing import Literal, get_args
+import math
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from nybble.core.devices import Device, Layout, Place, Span
 from nybble.core.pictures import MediaKind
 from nybble.core.processing import AnyProcessing
 
 FloatType = Literal["float32", "float16", "bfloat16"]
-Span = tuple[int, int]  # [start, stop)
 
 LOGIT_ROWS = 32  # The positions whose logits exist at once, so that memory does not grow with prompt times vocabulary.
+SMALLEST_GROUP = 32
 
 
 def float_bytes(dtype: FloatType) -> int:
@@ -21,6 +24,25 @@ def size_text(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
+class Part(NamedTuple):
+    """A rectangle of a matrix."""
+
+    outputs: Span
+    inputs: Span
+
+
+def group_size_within(span: Span, inputs: int, group_size: int, *, scattered: bool) -> int:
+    """The group size for some of a matrix's inputs.
+
+    A group of 128 is two groups of 64 with the same scale, so a cut inside a group is still exact. Where even the
+    smallest groups do not line up with the cut, they are padded.
+    """
+    if span == (0, inputs):
+        return group_size
+    lined_up = 0 if scattered else math.gcd(group_size, span[0], span[1] % inputs)
+    return max(lined_up, min(SMALLEST_GROUP, group_size))
+
+
 class WeightSpec(Struct, frozen=True, kw_only=True):
     """A linear layer's weight, without its values."""
 
@@ -28,6 +50,16 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
     outputs: int
     element: Literal["int4", "int8", "fp8"] | FloatType
     group_size: int = 0  # The inputs that share a scale, if there are scales.
+    scattered: bool = False  # Act-order: a group's inputs lie anywhere.
+
+    def cut(self, part: Part) -> "WeightSpec":
+        group_size = self.group_size
+        if self.is_integer:
+            group_size = group_size_within(part.inputs, self.inputs, group_size, scattered=self.scattered)
+        elif self.element == "fp8":
+            group_size = math.gcd(group_size, part.inputs[0])
+        outputs, inputs = (stop - start for start, stop in part)
+        return replace(self, inputs=inputs, outputs=outputs, group_size=group_size)
 
     @property
     def is_integer(self) -> bool:
@@ -84,36 +116,35 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         return (self.tile_side // self.token_side) ** 2
 
 
-class Device(Struct, frozen=True, kw_only=True):
-    kernels: str  # An instruction set, or "reference".
-    threads: int
-    free_bytes: int
+class Share(Struct, frozen=True, kw_only=True):
+    """The part that a rank holds of each of some matrices that are alike, in the form that its kernel gets."""
+
+    role: str  # The matrices' name, without the numbers of layers and experts.
+    names: list[str]
+    part: Part
+    spec: WeightSpec  # Of the part, after any quantizing at load.
+    kernel: str
+    size: int  # Of one part, in bytes.
 
     @property
-    def is_reference(self) -> bool:
-        return self.kernels == "reference"
-
-
-class Share(Struct, frozen=True, kw_only=True):
-    """The part of one stored matrix that a rank holds, in the form that its kernel gets."""
-
-    source: str  # The module that stores it: its own name, unless it is tied to another.
-    spec: WeightSpec  # Of the part, after any quantizing at load.
-    outputs: Span
-    inputs: Span
-    has_bias: bool  # A layer that is cut along its inputs adds its bias on one rank only.
-    kernel: str
+    def has_bias(self) -> bool:
+        """A matrix that is cut along its inputs adds its bias on one rank only."""
+        return self.part.inputs[0] == 0
 
 
 class RankPlan(Struct, frozen=True, kw_only=True):
     device: Device
-    shares: dict[str, Share]  # By module name.
+    place: Place
+    blocks: Span  # Of the decoder.
+    dealt: dict[str, list[Span]]  # What it has of the heads, widths, experts and vocabulary, for people to read.
+    shares: list[Share]
     shortlist: Share | None  # The 4-bit copy of the output head.
-    caches: list[AnyCacheSpec]  # One per attention layer.
+    caches: list[AnyCacheSpec]  # One per block.
     weight_bytes: int
     step_bytes: int
     cache_bytes: int
     encoder_bytes: int  # For encoding the largest picture, and for the features that are kept.
+    read_bytes: int  # The weights that it reads to decode one token.
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -127,6 +158,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     chunked_prefill: bool = True  # When off, `step_tokens` is at least `context_length`.
     prefix_caching: bool = True
     by_priority: bool = False
+    stages: int = 1  # So many steps are in flight at once, each at another stage of the pipeline.
     picture_tokens: int = 0  # The most in one picture.
     encoder_step_tokens: int = 0  # A step encodes pictures up to this many tokens, or a single larger one.
     encoder_cache_tokens: int = 0  # At least `picture_tokens`.
@@ -137,12 +169,34 @@ class Limits(Struct, frozen=True, kw_only=True):
         return self.context_length // 2
 
 
+class Shortfall(Struct, frozen=True):
+    """Why a plan cannot run, with the remedy, and how many bytes its fullest device lacks."""
+
+    message: str
+    size: int
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     family: str
     weight_format: str
     vocabulary_size: int
+    ties: dict[str, str]  # For a matrix that is not stored, the one to read instead.
     cache_dtype: FloatType
     limits: Limits
     vision: VisionSpec | None  # With the processor's files and the user's options applied.
+    layout: Layout
     ranks: list[RankPlan]
     notes: list[str]  # What differs from what the user asked for or might expect.
+    shortfall: Shortfall | None
+
+    @property
+    def whole_contexts(self) -> int:
+        """How many requests can run at once, each with the longest context."""
+        limits = self.limits
+        each = min(limits.max_sequences, limits.cache_blocks // math.ceil(limits.context_length / limits.block_size))
+        return each * self.layout.replicas
+
+    def decode_bound(self, bandwidth: float) -> float:
+        """One stream's tokens a second, if reading weights at each rank's `bandwidth` were all that took time."""
+        stages = range(self.layout.stages)
+        return bandwidth / sum(max(each.read_bytes for each in self.ranks if each.place.stage == n) for n in stages)

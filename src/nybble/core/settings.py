@@ -1,17 +1,24 @@
 """Every option of the engine and the server. Flags, their help and the Python API's keywords all come from here."""
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, ValidationError, convert, field
 
+from nybble.core.devices import DeviceKind, Layout
 from nybble.core.errors import StartupError
 from nybble.core.pictures import MediaKind
 
+MOST_RANKS = 1024
+
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+RankCount = Annotated[int, Meta(ge=1, le=MOST_RANKS)]
+Seconds = Annotated[int, Meta(ge=1, le=10**6)]
 ByteCount = Annotated[int, Meta(ge=1, le=2**62)]
 Dtype = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
 Kernels = Literal["auto", "avx512-vnni", "avx512", "avx2", "reference"]
+LogLevel = Literal["critical", "error", "warning", "info", "debug"]
 MediaCount = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 DEFAULT_MEDIA_COUNT = 999
@@ -53,6 +60,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_model_len: Annotated[
         Count | None, _help("The most tokens in prompt plus output (default: the model's limit, or what fits)")
     ] = None
+    allow_long_max_model_len: Annotated[
+        bool, _help("Let --max-model-len pass the model's limit (default: $VLLM_ALLOW_LONG_MAX_MODEL_LEN)")
+    ] = False
     max_num_seqs: Annotated[Count, _help("The most sequences that run at once; the rest wait")] = 128
     max_num_batched_tokens: Annotated[
         Count | None, _help("The most tokens in one step (default: 512, or more if other flags need it)")
@@ -65,18 +75,41 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     block_size: Annotated[Count, _help("Tokens in a block of the cache")] = 16
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that begin alike")] = True
     gpu_memory_utilization: Annotated[
-        float, Meta(gt=0, le=1), _help("The share of the free memory that weights, steps and cache may take together")
+        float, Meta(gt=0, le=1), _help("The share of a device's memory for weights, steps and cache together")
     ] = 0.9
-    kv_cache_memory_bytes: Annotated[ByteCount | None, _help("The cache's exact size in bytes")] = None
+    cache_max_entry_count: Annotated[float, Meta(gt=0, le=1), _help("The cache's share of what is left of that")] = 1.0
+    kv_cache_memory_bytes: Annotated[
+        ByteCount | None, _help("The cache's exact size on each device (default: $VLLM_CPU_KVCACHE_SPACE, in GiB)")
+    ] = None
     num_gpu_blocks_override: Annotated[Count | None, _help("The cache's exact size in blocks")] = None
     kv_cache_dtype: Annotated[Literal["auto"], _help("The cache's type follows --dtype")] = "auto"
 
-    device: Annotated[Literal["auto", "cpu"], _help("The kind of device")] = "auto"
-    tensor_parallel_size: Annotated[Count, _help("Devices that share each layer; only 1 is supported")] = 1
+    device: Annotated[
+        Literal["auto", "cpu", "cuda", "ascend", "npu"],
+        _help("The kind of device. Cards can be planned for, not yet served"),
+    ] = "auto"
+    tensor_parallel_size: Annotated[RankCount, _help("Devices that share each layer, in any number")] = 1
+    pipeline_parallel_size: Annotated[RankCount, _help("Stages, which each hold a run of layers")] = 1
+    data_parallel_size: Annotated[RankCount, _help("Replicas of the whole model, behind the one port")] = 1
+    enable_expert_parallel: Annotated[
+        bool, _help("The devices that share a layer each get whole experts, instead of a part of every expert")
+    ] = False
+    distributed_executor_backend: Annotated[
+        Literal["uni", "mp", "ray"] | None,
+        _help("Start one rank, processes on this host (the default), or ranks on Ray"),
+    ] = None
+    distributed_timeout_seconds: Annotated[
+        Seconds, _help("The longest that a rank may wait for another, or spend on loading one layer")
+    ] = 1800
+    stall_timeout_seconds: Annotated[
+        Seconds, _help("A start fails when a rank neither computes nor reads for this long")
+    ] = 10
     kernels: Annotated[Kernels, _help("An instruction set, or reference for plain PyTorch (default: the best)")] = (
         "auto"
     )
-    threads: Annotated[Count | None, _help("Threads for the kernels (default: one per usable core)")] = None
+    threads: Annotated[Count | None, _help("Threads for each rank's kernels (default: one per core of its share)")] = (
+        None
+    )
     enforce_eager: Annotated[bool, _help("Call the kernels from Python, instead of replaying a captured step")] = False
     enable_head_shortlist: Annotated[
         bool, _help("For greedy and small top-k requests, find the likely tokens with a 4-bit copy of the output head")
@@ -89,12 +122,17 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         int, Meta(ge=-1, le=2**31 - 1), _help("The most logprobs per token that a request may ask; -1: all")
     ] = 20
     generation_config: Annotated[
-        str, _help("Where sampling defaults come from: auto (the model's file), vllm (no file), or a folder")
+        str,
+        _help("Where sampling defaults come from: auto (the model's file), vllm or lmdeploy (no file), or a folder"),
     ] = "auto"
     override_generation_config: Annotated[dict[str, Any], _help("JSON that patches the sampling defaults")] = field(
         default_factory=dict
     )
     chat_template: Annotated[str | None, _help("A Jinja chat template, as text or a file")] = None
+    chat_template_content_format: Annotated[
+        Literal["auto", "string", "openai"],
+        _help("Whether the template gets a message's text as a string, or as parts"),
+    ] = "auto"
     default_chat_template_kwargs: Annotated[dict[str, Any], _help("JSON variables for the chat template")] = field(
         default_factory=dict
     )
@@ -115,6 +153,25 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         list[str], _help("The only hosts to fetch media from, public or not (default: any public address)")
     ] = []
 
+    def __post_init__(self) -> None:
+        if self.layout.ranks > MOST_RANKS:
+            raise ValueError(
+                f"the parallel sizes multiply to {self.layout.ranks:,} ranks, and the most is {MOST_RANKS:,}"
+            )
+        if self.layout.ranks > 1 and self.distributed_executor_backend == "uni":
+            raise ValueError(f"--distributed-executor-backend uni is for one rank, not {self.layout.ranks}. Use mp")
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(
+            replicas=self.data_parallel_size, stages=self.pipeline_parallel_size, shards=self.tensor_parallel_size
+        )
+
+    @property
+    def device_kind(self) -> DeviceKind:
+        kinds: dict[str, DeviceKind] = {"cuda": "cuda", "ascend": "ascend", "npu": "ascend"}
+        return kinds.get(self.device, "cpu")
+
     def media_limit(self, kind: MediaKind) -> int:
         limit = 0 if self.language_model_only else self.limit_mm_per_prompt.get(kind, DEFAULT_MEDIA_COUNT)
         return limit if isinstance(limit, int) else limit.count
@@ -127,10 +184,40 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     port: Annotated[int, Meta(ge=0, le=65535), _help("The port to listen on; 0 picks a free one")] = 8000
     served_model_name: Annotated[list[str], _help("Names that requests may use (default: the model, as typed)")] = []
     api_key: Annotated[list[str], _help("Bearer tokens that requests must carry (default: $VLLM_API_KEY)")] = []
-    uvicorn_log_level: Annotated[
-        Literal["critical", "error", "warning", "info", "debug", "trace"], _help("The HTTP server's log level")
-    ] = "warning"
-    disable_log_stats: Annotated[bool, _help("Leave out the periodic line about load and throughput")] = False
+    ssl_certfile: Annotated[str | None, _help("Serve HTTPS with this certificate, in PEM")] = None
+    ssl_keyfile: Annotated[str | None, _help("The certificate's key, if it is not in the same file")] = None
+    allowed_origins: Annotated[
+        list[str], _help("Origins whose pages may call the server; * is any (default: none)")
+    ] = []
+    allowed_methods: Annotated[list[str], _help("Methods that those pages may use (default: any)")] = field(
+        default_factory=lambda: ["*"]
+    )
+    allowed_headers: Annotated[list[str], _help("Headers that those pages may send (default: any)")] = field(
+        default_factory=lambda: ["*"]
+    )
+    allow_credentials: Annotated[bool, _help("Let those pages send cookies")] = False
+    root_path: Annotated[str, _help("The path under which a proxy publishes the server")] = ""
+    disable_fastapi_docs: Annotated[bool, _help("Leave out /docs, /redoc and /openapi.json")] = False
+    disable_metrics: Annotated[bool, _help("Leave out /metrics")] = False
+
+    log_level: Annotated[LogLevel, _help("The level of Nybble's own log")] = "info"
+    uvicorn_log_level: Annotated[Literal[LogLevel, "trace"], _help("The HTTP server's log level")] = "warning"
+    enable_log_requests: Annotated[bool, _help("Log a line for each request, without its body")] = False
+    disable_log_stats: Annotated[
+        bool, _help("Leave out the periodic line about load and throughput. /metrics stays")
+    ] = False
+
+
+class PlanSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What `nybble plan` takes beside the flags of `nybble serve`."""
+
+    device_memory: Annotated[
+        ByteCount | None, _help("Each device's memory, such as 80GiB (default: this host's, divided)")
+    ] = None
+    device_bandwidth: Annotated[
+        ByteCount | None, _help("Each device's bytes a second, such as 3.35TB (default: a usual card's, or measured)")
+    ] = None
+    json: Annotated[bool, _help("Print JSON")] = False
 
 
 def make_settings(options: Mapping[str, Any]) -> Settings:
@@ -139,6 +226,21 @@ def make_settings(options: Mapping[str, Any]) -> Settings:
     if options.get("max_model_len") in ("auto", -1):
         del options["max_model_len"]
     try:
-        return convert(options, Settings)
+        return convert(_from_environment(on_cpu=options.get("device", "auto") in ("auto", "cpu")) | options, Settings)
     except ValidationError as error:
         raise StartupError(f"Invalid option: {error}. `nybble serve --help` lists the engine's options.") from None
+
+
+def _from_environment(*, on_cpu: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true"):
+        options["allow_long_max_model_len"] = True
+    if on_cpu and (space := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip()):
+        try:
+            gib = convert(space, Annotated[float, Meta(ge=0, le=2**32)], strict=False)
+        except ValidationError:
+            raise StartupError(
+                f"VLLM_CPU_KVCACHE_SPACE is {space!r}. Set it to a number of GiB, or unset it."
+            ) from None
+        options["kv_cache_memory_bytes"] = int(gib * 2**30) or None
+    return options

@@ -18,6 +18,10 @@ class Chunk(Struct, frozen=True, kw_only=True):
     samples: bool = False  # Whether to choose the token that follows the chunk.
     scored: tuple[int, int] = (0, 0)  # Positions [from, to), within the chunk, whose next prompt token is scored.
 
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.token_ids)
+
 
 class Step(Struct, frozen=True):
     """One forward pass, over `chunks`, which may be none. First the runner forgets, then it learns and encodes."""

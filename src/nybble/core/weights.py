@@ -8,9 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nybble.core.plan import Span
+from nybble.core.devices import Span
+from nybble.core.plan import Part, group_size_within
 
-SMALLEST_GROUP = 32
 NO_INPUT = -1
 
 
@@ -59,21 +59,25 @@ class IntegerWeight:
 
     @classmethod
     def from_group_index(
-        cls, *, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor, group_index: Tensor, bias: Tensor | None
+        cls, *, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor, group_index: Tensor, group_size: int
     ) -> Self:
-        """For act-order files, where `group_index[k]` is the group of input k: makes each group's rows neighbours."""
-        group_index = group_index.long()
-        counts = torch.bincount(group_index, minlength=len(scales))
-        size = int(counts.max())
-        inputs = torch.arange(len(codes))
-        if len(scales) == math.ceil(len(codes) / size) and torch.equal(group_index, inputs // size):
-            return cls(bits=bits, codes=codes, scales=scales, zeros=zeros, group_size=size, bias=bias)
-        groups, by_group = torch.sort(group_index, stable=True)
-        place_in_group = inputs - (counts.cumsum(0) - counts)[groups]
-        order = torch.full((len(scales) * size,), NO_INPUT, dtype=torch.int32)
-        order[groups * size + place_in_group] = by_group.int()
-        codes = codes[order.clamp(min=0)]
-        return cls(bits=bits, codes=codes, scales=scales, zeros=zeros, group_size=size, order=order, bias=bias)
+        """Input k has the scale and zero of stored group `group_index[k]`. That serves act-order files, and cuts.
+
+        Each stored group becomes as many groups of `group_size` as its inputs need, all with its scale, so this is
+        exact. Rows move only if they are out of order, or if a group that is not the last needs padding.
+        """
+        stored, by_group = torch.sort(group_index.long(), stable=True)
+        counts = torch.bincount(stored)
+        pieces = (counts + group_size - 1) // group_size
+        groups = torch.repeat_interleave(pieces)
+        weight = cls(bits=bits, codes=codes, scales=scales[groups], zeros=zeros[groups], group_size=group_size)
+        padding = pieces * group_size - counts
+        rows = torch.arange(len(codes)) + (padding.cumsum(0) - padding)[stored]
+        if torch.equal(rows, by_group):
+            return weight
+        order = torch.full((len(groups) * group_size,), NO_INPUT, dtype=torch.int32)
+        order[rows] = by_group.int()
+        return replace(weight, codes=codes[order.clamp(min=0)], order=order)
 
     @property
     def inputs(self) -> int:
@@ -87,9 +91,7 @@ class IntegerWeight:
         """Returns [outputs, inputs], in float32."""
         groups = torch.arange(len(self.codes)) // self.group_size
         rows = (self.codes.float() - self.zeros[groups]) * self.scales[groups]
-        if self.order is not None:
-            rows = rows[self.order.argsort()[len(rows) - self.inputs :]]  # Padding sorts first.
-        return rows.T
+        return (rows if self.order is None else rows[self._rows_by_input()]).T
 
     def cut_outputs(self, span: Span) -> Self:
         part = slice(*span)
@@ -99,23 +101,18 @@ class IntegerWeight:
         )
 
     def cut_inputs(self, span: Span) -> Self:
-        start, stop = span
         if span == (0, self.inputs):
             return self
-        # A group of 128 is two groups of 64 with the same scale, so a cut inside a group is still exact.
-        size = math.gcd(self.group_size, start)
-        if self.order is None and size >= min(SMALLEST_GROUP, self.group_size):
-            groups = torch.arange(start, stop, size) // self.group_size
-            codes = self.codes[start:stop]
-            return replace(self, codes=codes, scales=self.scales[groups], zeros=self.zeros[groups], group_size=size)
-        whole = self.pad_groups(self.group_size)
-        order = whole._order_or_identity()
-        order = torch.where((order >= start) & (order < stop), order - start, NO_INPUT)
-        groups = (order.view(-1, self.group_size) != NO_INPUT).any(1)
-        rows = groups.repeat_interleave(self.group_size)
-        return replace(
-            self, codes=whole.codes[rows], scales=self.scales[groups], zeros=self.zeros[groups], order=order[rows]
+        rows = self._rows_by_input()[slice(*span)]
+        part = self.from_group_index(
+            bits=self.bits,
+            codes=self.codes[rows],
+            scales=self.scales,
+            zeros=self.zeros,
+            group_index=rows // self.group_size,
+            group_size=group_size_within(span, self.inputs, self.group_size, scattered=self.order is not None),
         )
+        return replace(part, bias=self.bias)
 
     def pad_groups(self, size: int) -> Self:
         """The same weight, with every group padded to exactly `size` rows."""
@@ -136,6 +133,9 @@ class IntegerWeight:
             and (other.bits, other.group_size) == (self.bits, self.group_size)
             and torch.equal(other._order_or_identity(), self._order_or_identity())
         )
+
+    def _rows_by_input(self) -> Tensor:
+        return self._order_or_identity().argsort()[len(self.codes) - self.inputs :]  # Padding sorts first.
 
     def _order_or_identity(self) -> Tensor:
         return torch.arange(len(self.codes), dtype=torch.int32) if self.order is None else self.order
@@ -179,6 +179,10 @@ class Fp8Weight:
 
 
 Weight = FloatWeight | IntegerWeight | Fp8Weight
+
+
+def cut(weight: Weight, part: Part) -> Weight:
+    return weight.cut_outputs(part.outputs).cut_inputs(part.inputs)
 
 
 def join(parts: Sequence[Weight]) -> Weight:

@@ -127,12 +127,21 @@ class Scheduler:
     def _continue_running(self) -> tuple[Batch, int]:
         """Shares the budget among the running requests, and returns what is left of it."""
         budget = self._limits.step_tokens
-        ready = [generation for generation in self._running if generation.pending][:budget]
+        ready = self._ready()[:budget]
         batch: Batch = []
         for place, generation in enumerate(ready, 1):
             # Leaving a token for each one behind keeps answers flowing while a long prompt is read.
             budget -= self._add_chunk(batch, generation, budget - (len(ready) - place))
         return batch, budget
+
+    def _ready(self) -> list[Generation]:
+        """A request decodes once per trip through a pipeline. So they travel in even groups, one for each stage."""
+        seats, ready = -(-len(self._running) // self._limits.stages), []
+        for generation in self._running:
+            if generation.pending > 1 or (generation.pending and seats):
+                ready.append(generation)
+                seats -= generation.pending == 1
+        return ready
 
     def _add_chunk(self, batch: Batch, generation: Generation, budget: int) -> int:
         """Returns the chunk's tokens: none, if it begins with a picture that has to wait for the encoder."""

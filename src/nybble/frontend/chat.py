@@ -87,11 +87,12 @@ class Conversation(Struct, kw_only=True):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str | None, variables: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str | None, settings: Settings) -> None:
         """With no `source`, the tokenizer's own template is used."""
         self._tokenizer = tokenizer
         self._source = source
-        self._variables = variables
+        self._variables = settings.default_chat_template_kwargs
+        self._content_format = settings.chat_template_content_format
         self._needs_parts = lru_cache(maxsize=8)(self._drops_plain_text)
 
     def render(
@@ -113,7 +114,7 @@ class ChatTemplate:
             source = source.get("tool_use" if conversation.tools and "tool_use" in source else "default", "")
         for placeholder, mark in (marks or {}).items():
             source = source.replace(placeholder, mark)
-        needs_parts = self._needs_parts(source)
+        needs_parts = self._needs_parts(source) if self._content_format == "auto" else self._content_format == "openai"
         messages = [_for_template(message, "developer" in source, needs_parts) for message in conversation.messages]
         variables = self._variables_for(conversation, pretrained)
         opens_a_reply = conversation.add_generation_prompt is not False and not conversation.continue_final_message
@@ -197,7 +198,7 @@ def load_chat_template(settings: Settings, tokenizer: Tokenizer, folder: Path) -
         raise StartupError(
             "--chat-template is not a Jinja template of `messages`. Give the template itself, not its name or JSON."
         )
-    template = ChatTemplate(tokenizer, source or _processors_template(folder), settings.default_chat_template_kwargs)
+    template = ChatTemplate(tokenizer, source or _processors_template(folder), settings)
     try:
         template.render(Conversation(messages=[Message("user", "Hello")]))  # Compiles it before the first request.
     except RequestError as error:

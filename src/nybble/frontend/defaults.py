@@ -63,7 +63,7 @@ def _read_users_config(settings: Settings) -> dict[str, Any]:
     override = settings.override_generation_config
     if unused := override.keys() - {*SAMPLING_FIELDS, "max_new_tokens", "eos_token_id"}:
         log.warning("These keys of --override-generation-config have no effect: %s", ", ".join(sorted(unused)))
-    if settings.generation_config in ("auto", "vllm"):
+    if settings.generation_config in ("auto", "vllm", "lmdeploy"):
         return override
     file = Path(settings.generation_config) / GENERATION_CONFIG
     if not file.is_file():

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import AnyCacheSpec, CacheSpec
-from nybble.layers.base import Layer
+from nybble.layers.base import Layer, Units
 from nybble.layers.linear import ColumnLinear, RowLinear
 from nybble.layers.norm import RmsNorm
 
@@ -19,11 +19,11 @@ class AttentionShape:
 
 
 class CachingLayer(Layer):
-    """Keeps `cache` for each token that it has seen."""
+    """Keeps `cache` for each token that it has seen, or on a shard, as much of that as its `query_heads` read."""
 
-    def __init__(self, cache: AnyCacheSpec) -> None:
+    def __init__(self, cache: AnyCacheSpec, query_heads: Units) -> None:
         super().__init__()
-        self.cache = cache
+        self.cache, self.query_heads = cache, query_heads
 
 
 class Attention(CachingLayer):
@@ -37,17 +37,23 @@ class Attention(CachingLayer):
         head_norm_epsilon: float | None = None,
         scale: float | None = None,
     ) -> None:
-        super().__init__(shape.cache)
-        self.shape, self.scale = shape, scale or shape.cache.head_size**-0.5
-        # The unit of a split is a cached head with its query heads.
-        units, head_size = shape.cache.heads, shape.cache.head_size
-        widths = {"q_proj": shape.query_heads * head_size, "k_proj": units * head_size, "v_proj": units * head_size}
-        self.qkv = ColumnLinear(hidden_size, widths, bias=qkv_bias, units=units)
-        self.o_proj = RowLinear("o_proj", widths["q_proj"], hidden_size, bias=output_bias, units=units)
+        head_size, group = shape.cache.head_size, shape.query_heads // shape.cache.heads
+        queries, cached = (
+            Units("query heads", shape.query_heads, group),
+            Units("cached heads", shape.cache.heads, group),
+        )
+        super().__init__(shape.cache, queries)
+        self.shape, self.scale = shape, scale or head_size**-0.5
+        projections = {"q_proj": queries, "k_proj": cached, "v_proj": cached}
+        widths = {name: units.number * head_size for name, units in projections.items()}
+        self.qkv = ColumnLinear(hidden_size, widths, bias=qkv_bias, units=list(projections.values()))
+        self.o_proj = RowLinear("o_proj", widths["q_proj"], hidden_size, bias=output_bias, units=queries)
         self.q_norm = None if head_norm_epsilon is None else RmsNorm(head_size, head_norm_epsilon)
         self.k_norm = None if head_norm_epsilon is None else RmsNorm(head_size, head_norm_epsilon)
 
     def forward(self, x: Tensor, rotation: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        if not self.o_proj.is_held:
+            return self.no_term(x)
         queries, keys, values = self.qkv.forward(x)
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)

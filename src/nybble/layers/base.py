@@ -2,19 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
 from nybble.backends.protocol import Backend, Communicator, LatentHeads, Packed
+from nybble.core.devices import Span
 
 
-@dataclass(frozen=True)
-class Split:
-    """Ranks share a matrix along `axis`, in whole units, of which there are `units`."""
+class Units(NamedTuple):
+    """What an axis of a matrix is made of, and so where it may be cut. Matrices of equal units are cut alike."""
+
+    name: Literal["query heads", "cached heads", "MLP width", "expert width", "vocabulary"]
+    number: int
+    group: int = 1  # The query heads that read one cached head.
+
+
+class Split(NamedTuple):
+    """The shards of a stage share a matrix along `axis`."""
 
     axis: Literal["inputs", "outputs"]
-    units: int
+    units: Units
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +33,8 @@ class Matrix:
     inputs: int
     outputs: int
     bias: bool = False
-    split: Split | None = None  # None: every rank holds all of it.
+    split: Split | None = None  # None: every shard holds all of it.
+    expert: tuple[int, int] | None = None  # Which expert it belongs to, and of how many.
     fewest_bits: Literal[4, 8] | None = 4  # How far quantizing at load may go. None: not at all.
     kernel_shape: tuple[int, ...] = ()  # For a convolution: the shape that its inputs are stored in.
     usage: float = 1.0  # The share of the tokens that pass through it.
@@ -48,6 +57,9 @@ class PackedRun:
 class Loader(Protocol):
     """Gives a layer its rank's share of the weights, ready for the back end."""
 
+    def outputs(self, matrix: Matrix) -> Span | None:
+        """Those that this rank holds, if it holds any of the matrix. The methods below take only such matrices."""
+
     def linears(self, matrices: list[Matrix]) -> list[PackedRun]: ...
 
     def table(self, matrix: Matrix) -> Packed:
@@ -63,7 +75,10 @@ class Loader(Protocol):
 
 
 class Layer(nn.Module):
-    """Built with shapes only, and bound to a rank later. `path` is its name in the model and the checkpoint."""
+    """Built with shapes only, and bound to a rank later. `path` is its name in the model and the checkpoint.
+
+    A layer that is split returns its own shard's term of the result, and the block adds the shards' terms up.
+    """
 
     backend: Backend
     communicator: Communicator
@@ -77,6 +92,10 @@ class Layer(nn.Module):
 
     def load(self, path: str, loader: Loader) -> None:
         """Takes what `matrices` and `vectors` named."""
+
+    def no_term(self, x: Tensor) -> Tensor:
+        """The result on a shard that was dealt none of this layer."""
+        return self.backend.scale(x, 0)
 
 
 AnyLayer = TypeVar("AnyLayer", bound=Layer)

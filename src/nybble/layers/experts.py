@@ -1,12 +1,13 @@
 """A mixture of experts: many small MLPs, of which a router picks a few for each token."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
 from nybble.backends.protocol import Expert, Routing
-from nybble.layers.base import Layer, Loader, Matrix, Split
-from nybble.layers.mlp import width_units
+from nybble.layers.base import Layer, Loader, Matrix, Split, Units
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,33 +51,38 @@ class Router(Layer):
 
 
 class Experts(Layer):
+    """Each shard holds a part of every expert's width, or some of the experts whole."""
+
     def __init__(self, hidden_size: int, shape: MixtureShape, *, numbered: bool = True) -> None:
-        """A lone expert may be stored without a number."""
+        """A lone expert may be stored without a number. It is always cut by width."""
         super().__init__()
-        self.hidden_size, self.shape = hidden_size, shape
-        self.suffixes = [f".{number}" for number in range(shape.experts)] if numbered else [""]
+        self.hidden_size, self.shape, self.numbered = hidden_size, shape, numbered
 
     def matrices(self, path: str) -> list[Matrix]:
-        return [matrix for suffix in self.suffixes for matrix in self._projections(path + suffix)]
+        return [matrix for projections in self._projections(path) for matrix in projections]
 
     def load(self, path: str, loader: Loader) -> None:
         experts = [
-            Expert(*(loader.linears([matrix])[0].weight for matrix in self._projections(path + suffix)))
-            for suffix in self.suffixes
+            Expert(*(loader.linears([matrix])[0].weight for matrix in three)) if loader.outputs(three[0]) else None
+            for three in self._projections(path)
         ]
-        self.packed = self.backend.pack_experts(experts)
+        self.packed = self.backend.pack_experts(experts) if any(experts) else None
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        return self.communicator.all_reduce(self.backend.experts(x, chosen, weights, self.packed))
+        return self.no_term(x) if self.packed is None else self.backend.experts(x, chosen, weights, self.packed)
 
-    def _projections(self, expert: str) -> list[Matrix]:
-        narrow, wide, usage = self.hidden_size, self.shape.width, self.shape.routing.chosen / self.shape.experts
-        by_outputs, by_inputs = Split("outputs", width_units(wide)), Split("inputs", width_units(wide))
-        return [
-            Matrix(name=f"{expert}.gate_proj", inputs=narrow, outputs=wide, split=by_outputs, usage=usage),
-            Matrix(name=f"{expert}.up_proj", inputs=narrow, outputs=wide, split=by_outputs, usage=usage),
-            Matrix(name=f"{expert}.down_proj", inputs=wide, outputs=narrow, split=by_inputs, usage=usage),
-        ]
+    def _projections(self, path: str) -> Iterator[list[Matrix]]:
+        narrow, wide, count = self.hidden_size, self.shape.width, self.shape.experts
+        units = Units("expert width" if self.numbered else "MLP width", wide)
+        by_outputs, by_inputs = Split("outputs", units), Split("inputs", units)
+        for number in range(count):
+            name, expert = (f"{path}.{number}", (number, count)) if self.numbered else (path, None)
+            matrix = partial(Matrix, expert=expert, usage=self.shape.routing.chosen / count)
+            yield [
+                matrix(name=f"{name}.gate_proj", inputs=narrow, outputs=wide, split=by_outputs),
+                matrix(name=f"{name}.up_proj", inputs=narrow, outputs=wide, split=by_outputs),
+                matrix(name=f"{name}.down_proj", inputs=wide, outputs=narrow, split=by_inputs),
+            ]
 
 
 class Mixture(Layer):

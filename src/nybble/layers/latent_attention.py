@@ -5,7 +5,7 @@ from torch import Tensor
 from nybble.backends.protocol import LatentHeads
 from nybble.core.batch import Batch, PagedCache
 from nybble.layers.attention import CachingLayer
-from nybble.layers.base import Loader, Matrix, Split
+from nybble.layers.base import Loader, Matrix, Split, Units
 from nybble.layers.linear import ColumnLinear, RowLinear
 from nybble.layers.norm import RmsNorm
 
@@ -17,15 +17,15 @@ class LatentAttention(CachingLayer):
         self, hidden_size: int, count: int, heads: LatentHeads, *, query_rank: int | None, bias: bool, scale: float
     ) -> None:
         """There are `count` heads. With a `query_rank`, queries too pass through a short vector."""
-        super().__init__(heads.cache)
+        super().__init__(heads.cache, Units("query heads", count))
         self.count, self.heads, self.scale = count, heads, scale
         short = {"q_a_proj": query_rank} if query_rank else {}
         self.compress = ColumnLinear(hidden_size, short | {"kv_a_proj_with_mqa": heads.cache.width}, bias=bias)
         self.q_a_layernorm = RmsNorm(query_rank, _EPSILON) if query_rank else None
         self.kv_a_layernorm = RmsNorm(heads.cache.latent_size, _EPSILON)
         queries = {"q_b_proj" if query_rank else "q_proj": count * (heads.plain_size + heads.cache.rotary_size)}
-        self.queries = ColumnLinear(query_rank or hidden_size, queries, bias=False, units=count)
-        self.o_proj = RowLinear("o_proj", count * heads.value_size, hidden_size, bias=bias, units=count)
+        self.queries = ColumnLinear(query_rank or hidden_size, queries, bias=False, units=[self.query_heads])
+        self.o_proj = RowLinear("o_proj", count * heads.value_size, hidden_size, bias=bias, units=self.query_heads)
 
     def matrices(self, path: str) -> list[Matrix]:
         # Decoding multiplies by this one's transpose, across the groups of any quantized form.
@@ -33,7 +33,7 @@ class LatentAttention(CachingLayer):
             name=f"{path}.kv_b_proj",
             inputs=self.heads.cache.latent_size,
             outputs=self.count * (self.heads.plain_size + self.heads.value_size),
-            split=Split("outputs", self.count),
+            split=Split("outputs", self.query_heads),
             fewest_bits=None,
             dequantized=True,
         )
@@ -41,9 +41,12 @@ class LatentAttention(CachingLayer):
 
     def load(self, path: str, loader: Loader) -> None:
         [matrix] = self.matrices(path)
-        self.expansion = loader.expansion(matrix, self.heads)
+        if loader.outputs(matrix):
+            self.expansion = loader.expansion(matrix, self.heads)
 
     def forward(self, x: Tensor, rotation: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        if not self.o_proj.is_held:
+            return self.no_term(x)
         *short_queries, compressed = self.compress.forward(x)
         [queries] = self.queries.forward(self.q_a_layernorm(*short_queries) if self.q_a_layernorm else x)
         latents, rotary_keys = compressed.tensor_split([self.heads.cache.latent_size], 1)

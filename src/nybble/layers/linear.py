@@ -1,55 +1,58 @@
-"""Linear layers. Projections into a block split by outputs and those out of it by inputs, so one sum joins ranks.
+"""Linear layers. Projections into a block split by outputs and those out of it by inputs, so one sum joins shards.
 
-A layer with no `units` belongs to a vision tower, or compresses the input of latent attention. Every rank holds all of
+A layer with no `units` belongs to a vision tower, or compresses the input of latent attention. Every shard holds all of
 it, and it keeps at least 8 bits, since it is a small part of a model's bytes.
 """
 
-from typing import Literal
+from collections.abc import Sequence
+from itertools import zip_longest
 
 from torch import Tensor
 
-from nybble.layers.base import Layer, Loader, Matrix, Split
+from nybble.layers.base import Layer, Loader, Matrix, Split, Units
 
 
 class _Projection(Layer):
-    def __init__(self, inputs: int, outputs: dict[str, int], bias: bool, split: Split | None) -> None:
+    def __init__(self, inputs: int, outputs: dict[str, int], bias: bool, splits: list[Split]) -> None:
         super().__init__()
-        self.inputs, self.outputs, self.bias, self.split = inputs, outputs, bias, split
+        self.inputs, self.outputs, self.bias, self.splits = inputs, outputs, bias, splits
 
     def matrices(self, path: str) -> list[Matrix]:
         parent = path.rpartition(".")[0]
-        bits: Literal[4, 8] = 4 if self.split else 8
         return [
             Matrix(
                 name=f"{parent}.{name}",
                 inputs=self.inputs,
-                outputs=width,
+                outputs=self.outputs[name],
                 bias=self.bias,
-                split=self.split,
-                fewest_bits=bits,
+                split=split,
+                fewest_bits=4 if split else 8,
             )
-            for name, width in self.outputs.items()
+            for name, split in zip_longest(self.outputs, self.splits)
         ]
 
     def load(self, path: str, loader: Loader) -> None:
-        self.runs = loader.linears(self.matrices(path))
+        self.runs = loader.linears([matrix for matrix in self.matrices(path) if loader.outputs(matrix)])
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.runs)
 
 
 class ColumnLinear(_Projection):
     """Several projections of one input, run as one product wherever their stored forms can be joined."""
 
-    def __init__(self, inputs: int, outputs: dict[str, int], *, bias: bool, units: int | None = None) -> None:
-        """`outputs` gives each projection's width, by its name under this layer's parent."""
-        super().__init__(inputs, outputs, bias, None if units is None else Split("outputs", units))
+    def __init__(self, inputs: int, outputs: dict[str, int], *, bias: bool, units: Sequence[Units] = ()) -> None:
+        """`outputs` gives each projection's width, by its name under this layer's parent, and `units` its units."""
+        super().__init__(inputs, outputs, bias, [Split("outputs", each) for each in units])
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [y for run in self.runs for y in self.backend.linear(x, run.weight).split_with_sizes(run.widths, 1)]
 
 
 class RowLinear(_Projection):
-    def __init__(self, name: str, inputs: int, outputs: int, *, bias: bool, units: int | None = None) -> None:
-        super().__init__(inputs, {name: outputs}, bias, None if units is None else Split("inputs", units))
+    def __init__(self, name: str, inputs: int, outputs: int, *, bias: bool, units: Units | None = None) -> None:
+        super().__init__(inputs, {name: outputs}, bias, [Split("inputs", units)] if units else [])
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.backend.linear(x, self.runs[0].weight)
-        return self.communicator.all_reduce(y) if self.split else y
+        return self.backend.linear(x, self.runs[0].weight)

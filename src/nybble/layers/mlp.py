@@ -1,28 +1,23 @@
 """Feed-forward blocks."""
 
-import math
-
 from torch import Tensor
 
 from nybble.backends.protocol import Activation
-from nybble.layers.base import Layer
+from nybble.layers.base import Layer, Units
 from nybble.layers.linear import ColumnLinear, RowLinear
-
-_USUAL_GROUP = 128  # Cuts at multiples of this fall between quantization groups.
-
-
-def width_units(width: int) -> int:
-    return width // math.gcd(width, _USUAL_GROUP)
 
 
 class GatedMlp(Layer):
     def __init__(self, hidden_size: int, width: int, *, bias: bool, split: bool = True) -> None:
         super().__init__()
-        units = width_units(width) if split else None
-        self.gate_up = ColumnLinear(hidden_size, {"gate_proj": width, "up_proj": width}, bias=bias, units=units)
+        units = Units("MLP width", width) if split else None
+        both = [units, units] if units else []
+        self.gate_up = ColumnLinear(hidden_size, {"gate_proj": width, "up_proj": width}, bias=bias, units=both)
         self.down_proj = RowLinear("down_proj", width, hidden_size, bias=bias, units=units)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.down_proj.is_held:
+            return self.no_term(x)
         gate, up = self.gate_up.forward(x)
         return self.down_proj.forward(self.backend.gated_silu(gate, up))
 

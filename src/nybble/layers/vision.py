@@ -19,6 +19,10 @@ class Tower(Layer, ABC):
         super().__init__()
         self.spec, self.patches_per_token, self.depth = spec, patches_per_token, depth
 
+    def reaches(self, block: int) -> bool:
+        """Whether a stage that begins with this block of the decoder needs the features."""
+        return block == 0 or block + 1 < self.depth
+
     @abstractmethod
     def forward(self, pixels: Tensor) -> Tensor:
         """Takes [frames, height, width, channels], normalized. Returns [tokens, depth, the decoder's hidden size].

@@ -1,8 +1,10 @@
 """From tokens to vectors, and back to a score for every token."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
-from nybble.layers.base import Layer, Loader, Matrix
+from nybble.layers.base import Layer, Loader, Matrix, Split, Units
 
 
 class Table(Layer):
@@ -17,12 +19,25 @@ class Table(Layer):
         self.table = loader.table(*self.matrices(path))
 
 
-class Embedding(Table):
+class _Vocabulary(Table):
+    """Each shard holds the rows of a run of tokens."""
+
+    def matrices(self, path: str) -> list[Matrix]:
+        split = Split("outputs", Units("vocabulary", self.vocabulary_size))
+        return [replace(matrix, split=split) for matrix in super().matrices(path)]
+
+
+class Embedding(_Vocabulary):
+    def load(self, path: str, loader: Loader) -> None:
+        super().load(path, loader)
+        start, stop = loader.outputs(*self.matrices(path)) or (0, 0)
+        self.rows_around = start, self.vocabulary_size - stop
+
     def forward(self, token_ids: Tensor) -> Tensor:
-        return self.backend.embed(token_ids, self.table)
+        return self.backend.embed(token_ids, self.table, *self.rows_around)
 
 
-class Head(Table):
+class Head(_Vocabulary):
     """A float head can be 40% of the bytes that a 4-bit model reads per token, so it may have a low-bit copy."""
 
     def load(self, path: str, loader: Loader) -> None:
@@ -30,7 +45,8 @@ class Head(Table):
         self.shortlist = loader.shortlist(*self.matrices(path))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.backend.linear(hidden, self.table)
+        """Every shard calls this, and the first gets the logits."""
+        return self.communicator.gather(self.backend.linear(hidden, self.table), self.vocabulary_size)
 
     def estimate(self, hidden: Tensor) -> Tensor:
         """Rough logits, good for finding the likely tokens."""

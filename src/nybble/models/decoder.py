@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from nybble.core.batch import Batch, PagedCache
+from nybble.core.devices import Span
 from nybble.layers.attention import Attention, CachingLayer
 from nybble.layers.base import Layer
 from nybble.layers.mlp import GatedMlp
@@ -16,12 +17,16 @@ from nybble.layers.vocabulary import Embedding, Head
 from nybble.models.config import DecoderConfig
 
 
-class _Scaling(Layer):
+class _Stream(Layer):
+    def update(self, term: Tensor, factor: float) -> Tensor:
+        """What joins the residual stream: the sum of the shards' terms, scaled."""
+        return self.scaled(self.communicator.all_reduce(term), factor)
+
     def scaled(self, x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else self.backend.scale(x, factor)
 
 
-class Block(_Scaling):
+class Block(_Stream):
     def __init__(self, config: DecoderConfig, attention: CachingLayer, mlp: Layer) -> None:
         super().__init__()
         self.input_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
@@ -35,12 +40,12 @@ class Block(_Scaling):
     ) -> tuple[Tensor, Tensor]:
         """Each update is added to the residual stream by the norm that follows it, so a back end can fuse the two."""
         x, residual = self.input_layernorm.after_adding(update, residual)
-        update = self.scaled(self.self_attn(x, rotation, batch, cache), self.scale)
+        update = self.update(self.self_attn(x, rotation, batch, cache), self.scale)
         x, residual = self.post_attention_layernorm.after_adding(update, residual)
-        return self.scaled(self.mlp(x), self.scale), residual
+        return self.update(self.mlp(x), self.scale), residual
 
 
-class Decoder(_Scaling):
+class Decoder(_Stream):
     def __init__(self, config: DecoderConfig, blocks: Iterable[Block]) -> None:
         super().__init__()
         rope, self.scales = config.rope(), config.scales()
@@ -49,13 +54,18 @@ class Decoder(_Scaling):
         self.layers = nn.ModuleList(blocks)
         self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
-        rotation = self.rotary(batch.positions)
-        embedded = self.scaled(self.embed_tokens(batch.token_ids), self.scales.embedding)
-        update, residual = self._with_features(embedded, batch, 0), None
-        for depth, (block, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
-            update, residual = block(update, residual, rotation, batch, cache)
-            update = self._with_features(update, batch, depth)
+    def forward(self, batch: Batch, caches: Sequence[PagedCache], blocks: Span) -> Tensor:
+        """Runs some of the blocks. Unless they end the model, the result is the `stream` for those that follow."""
+        first, stop = blocks
+        rotation, update, residual = self.rotary(batch.positions), batch.stream, None
+        if update is None:
+            embedded = self.update(self.embed_tokens(batch.token_ids), self.scales.embedding)
+            update = self._with_features(embedded, batch, 0)
+        for index, cache in enumerate(caches, first):
+            update, residual = self.layers[index](update, residual, rotation, batch, cache)
+            update = self._with_features(update, batch, index + 1)
+        if residual is not None and stop < len(self.layers):
+            return self.backend.add(update, residual)
         hidden, _ = self.norm.after_adding(update, residual)
         return self.scaled(hidden, self.scales.logits)
 
@@ -87,6 +97,12 @@ class LanguageModel(nn.Module):
 
     def mlp(self, layer: int) -> Layer:
         return GatedMlp(self.config.hidden_size, self.config.intermediate_size, bias=False)
+
+    def block_of(self, path: str) -> int:
+        """The block that a layer stays with in a pipeline: its own, or else the first or the last."""
+        if path.startswith("model.layers."):
+            return int(path.split(".")[2])
+        return len(self.model.layers) - 1 if path in ("model.norm", "lm_head") else 0
 
     def leave_tower_out(self) -> None:
         self.visual = None

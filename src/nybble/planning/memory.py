@@ -5,7 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from nybble.core.errors import StartupError
-from nybble.core.plan import Limits, size_text
+from nybble.core.plan import Limits, Shortfall, size_text
 from nybble.core.settings import Settings
 
 DEFAULT_STEP_TOKENS = 512
@@ -20,6 +20,7 @@ class Budget:
     """One rank's memory, and what things cost there, in bytes."""
 
     free: int
+    is_shared: bool  # It is a host's, and not a card's.
     weights: int
     loading: int  # The most that is unpacked at once. It is freed before the first step.
     logits: int
@@ -38,56 +39,67 @@ def room_beside_weights(settings: Settings, budget: Budget) -> int:
     return max(0, int(budget.free * settings.gpu_memory_utilization) - taken - (_asked_bytes(settings, budget) or 0))
 
 
-def fit(settings: Settings, declared_context: int, budgets: list[Budget]) -> tuple[Limits, list[str]]:
-    """The scheduler's limits, and a note if the context had to shrink."""
-    wanted = _wanted_context(settings, declared_context)
+def fit(settings: Settings, declared_context: int, budgets: list[Budget]) -> tuple[Limits, list[str], Shortfall | None]:
+    """The scheduler's limits, and notes on them. With a shortfall, the limits are the least that would do."""
+    wanted, notes = _wanted_context(settings, declared_context)
 
-    def holds(context: int) -> bool:
-        return all(_cache_blocks(settings, context, budget) * settings.block_size >= context for budget in budgets)
+    def blocks(context: int) -> int:
+        return min(_cache_blocks(settings, context, budget) for budget in budgets)
 
     # A search, because without chunked prefill a longer context also needs a larger step.
-    context = bisect_left(range(1, wanted + 1), True, key=lambda length: not holds(length))
-    if context < SHORTEST_CONTEXT:
-        raise _does_not_fit(settings, wanted, min(budgets, key=lambda budget: _cache_blocks(settings, 1, budget)))
-    notes = []
+    context = bisect_left(range(1, wanted + 1), True, key=lambda length: blocks(length) * settings.block_size < length)
+    least = settings.max_model_len or SHORTEST_CONTEXT
+    if context < least:
+        fullest = max(budgets, key=lambda budget: _missing_bytes(settings, least, budget))
+        cause = (
+            _does_not_fit(settings, least, fullest)
+            if context < SHORTEST_CONTEXT
+            else _too_long(settings, context, fullest)
+        )
+        where = f"On rank {budgets.index(fullest)}, the" if len(budgets) > 1 else "The"
+        shortfall = Shortfall(f"{where} {cause}", _missing_bytes(settings, least, fullest))
+        return _limits(settings, least, math.ceil(least / settings.block_size)), notes, shortfall
     if context < wanted:
-        needed = size_text(wanted * max(budget.per_cached_token for budget in budgets))
-        cause = f"there is room for {context:,} tokens, and {wanted:,} need {needed} of cache"
-        remedy = _how_to_grow(settings)
-        if settings.max_model_len:
-            raise StartupError(f"The context does not fit: {cause}. Lower --max-model-len to {context}, or {remedy}.")
+        needed, remedy = size_text(wanted * max(each.per_cached_token for each in budgets)), _how_to_grow(settings)
         notes.append(
             f"The context is cut to {context:,} tokens: {wanted:,} would need {needed} of cache. For more, {remedy}."
         )
+    return _limits(settings, context, blocks(context)), notes, None
+
+
+def _wanted_context(settings: Settings, declared: int) -> tuple[int, list[str]]:
+    wanted, notes = settings.max_model_len or declared, []
+    if wanted > declared:
+        cause = f"--max-model-len {wanted} is past the model's own limit of {declared}"
+        if not settings.allow_long_max_model_len:
+            raise StartupError(
+                f"{cause}. Lower it, or stretch the model's positions with a yarn rope_scaling in --hf-overrides, or "
+                "add --allow-long-max-model-len."
+            )
+        notes.append(f"{cause}, so answers may degrade beyond that.")
+    if wanted < SHORTEST_CONTEXT:
+        raise StartupError("A context of 1 token has no room for a prompt and a reply. Raise --max-model-len.")
+    return wanted, notes
+
+
+def _limits(settings: Settings, context: int, cache_blocks: int) -> Limits:
     step_tokens = _step_tokens(settings, context)
     if not settings.enable_chunked_prefill and step_tokens < context:
         raise StartupError(
             f"Without chunked prefill a step must hold a whole context of {context:,} tokens, but "
             f"--max-num-batched-tokens is {step_tokens:,}. Raise it, lower --max-model-len, or allow chunked prefill."
         )
-    limits = Limits(
+    return Limits(
         context_length=context,
         block_size=settings.block_size,
-        cache_blocks=min(_cache_blocks(settings, context, budget) for budget in budgets),
+        cache_blocks=cache_blocks,
         step_tokens=step_tokens,
         max_sequences=min(settings.max_num_seqs, step_tokens),
         chunked_prefill=settings.enable_chunked_prefill,
         prefix_caching=settings.enable_prefix_caching,
         by_priority=settings.scheduling_policy == "priority",
+        stages=settings.pipeline_parallel_size,
     )
-    return limits, notes
-
-
-def _wanted_context(settings: Settings, declared: int) -> int:
-    wanted = settings.max_model_len or declared
-    if wanted > declared:
-        raise StartupError(
-            f"--max-model-len {wanted} is past the model's own limit of {declared}. Lower it, or stretch the model's "
-            "positions with a yarn rope_scaling, or a larger max_position_embeddings, in --hf-overrides."
-        )
-    if wanted < SHORTEST_CONTEXT:
-        raise StartupError("A context of 1 token has no room for a prompt and a reply. Raise --max-model-len.")
-    return wanted
 
 
 def _step_tokens(settings: Settings, context: int) -> int:
@@ -95,17 +107,37 @@ def _step_tokens(settings: Settings, context: int) -> int:
     return min(settings.max_num_batched_tokens or default, settings.max_num_seqs * context)
 
 
+def _fixed_bytes(settings: Settings, context: int, budget: Budget) -> int:
+    return budget.weights + budget.encoder + budget.step(_step_tokens(settings, context))
+
+
 def _cache_blocks(settings: Settings, context: int, budget: Budget) -> int:
     """How many blocks the cache gets beside the weights and a step: 0 if the size that was asked for does not fit."""
-    block_bytes = settings.block_size * budget.per_cached_token
-    fixed = budget.weights + budget.encoder + budget.step(_step_tokens(settings, context))
-    if asked := _asked_bytes(settings, budget):
-        blocks = asked // block_bytes if fixed + asked <= budget.free else 0
-    else:
-        room = max(0, int(budget.free * settings.gpu_memory_utilization - fixed) // block_bytes)
+    most, block_bytes = _MOST_SLOTS // settings.block_size, settings.block_size * budget.per_cached_token
+    asked = _asked_bytes(settings, budget)
+    allowed = budget.free if asked else budget.free * settings.gpu_memory_utilization
+    left = allowed - _fixed_bytes(settings, context, budget)
+    if left < (asked or 0) or budget.weights + budget.loading > budget.free:
+        return 0
+    if not block_bytes:  # A shard with no heads.
+        return most
+    blocks = int(asked or left * settings.cache_max_entry_count) // block_bytes
+    if budget.is_shared and not asked:
         one_context = math.ceil(context / settings.block_size)
-        blocks = min(room, max(one_context, int(room * _POLITE_SHARE)), settings.max_num_seqs * one_context)
-    return min(blocks, _MOST_SLOTS // settings.block_size) if budget.weights + budget.loading <= budget.free else 0
+        blocks = min(blocks, max(one_context, int(blocks * _POLITE_SHARE)), settings.max_num_seqs * one_context)
+    return min(blocks, most)
+
+
+def _missing_bytes(settings: Settings, context: int, budget: Budget) -> int:
+    fixed, asked = _fixed_bytes(settings, context, budget), _asked_bytes(settings, budget)
+    cache = math.ceil(context / settings.block_size) * settings.block_size * budget.per_cached_token
+    if asked:
+        missing = max(fixed + asked - budget.free, cache - asked)
+    else:
+        missing = math.ceil(
+            fixed + cache / settings.cache_max_entry_count - budget.free * settings.gpu_memory_utilization
+        )
+    return max(missing, budget.weights + budget.loading - budget.free)
 
 
 def _asked_bytes(settings: Settings, budget: Budget) -> int | None:
@@ -114,15 +146,25 @@ def _asked_bytes(settings: Settings, budget: Budget) -> int | None:
     return settings.kv_cache_memory_bytes
 
 
-def _does_not_fit(settings: Settings, context: int, budget: Budget) -> StartupError:
+def _too_long(settings: Settings, context: int, budget: Budget) -> str:
+    wanted = settings.max_model_len or context
+    return (
+        f"context does not fit: there is room for {context:,} tokens, and {wanted:,} need "
+        f"{size_text(wanted * budget.per_cached_token)} of cache. Lower --max-model-len to {context}, or "
+        f"{_how_to_grow(settings)}."
+    )
+
+
+def _does_not_fit(settings: Settings, context: int, budget: Budget) -> str:
     block_bytes, asked = settings.block_size * budget.per_cached_token, _asked_bytes(settings, budget)
     if asked and asked < max(block_bytes, SHORTEST_CONTEXT * budget.per_cached_token):
-        return StartupError(f"The cache is too small for a prompt and a reply: {_how_to_grow(settings)}.")
+        return f"cache is too small for a prompt and a reply: {_how_to_grow(settings)}."
     weights = f"the weights take {size_text(budget.weights)}"
-    remedy = "Free some memory, or use " + ("--quantization int4" if budget.shrinks_at_4_bits else "a smaller model")
+    remedy = "Free some memory" if budget.is_shared else "Add devices with --tensor-parallel-size"
+    remedy += ", or use " + ("--quantization int4" if budget.shrinks_at_4_bits else "a smaller model")
     if budget.weights + budget.loading > budget.free:
-        return StartupError(
-            f"The model does not fit in the {size_text(budget.free)} of free memory: {weights}, and loading them "
+        return (
+            f"model does not fit in the {size_text(budget.free)} of free memory: {weights}, and loading them "
             f"{size_text(budget.loading)} more. {remedy}."
         )
     step_tokens = _step_tokens(settings, context)
@@ -130,16 +172,20 @@ def _does_not_fit(settings: Settings, context: int, budget: Budget) -> StartupEr
     if budget.encoder:
         usage += f", pictures {size_text(budget.encoder)} (less with a lower max_pixels in --mm-processor-kwargs)"
     if asked:
-        return StartupError(
-            f"The model does not fit in the {size_text(budget.free)} of free memory: {usage}, and the cache "
+        return (
+            f"model does not fit in the {size_text(budget.free)} of free memory: {usage}, and the cache "
             f"{size_text(asked)}. Lower {_cache_flag(settings)}, or leave it out."
         )
     share = settings.gpu_memory_utilization
-    return StartupError(
-        f"The model does not fit in {size_text(budget.free * share)} ({share:.0%} of the free memory): {usage}, and "
-        f"one block of the cache {size_text(block_bytes)}. {remedy}; or raise --gpu-memory-utilization, or lower "
+    return (
+        f"model does not fit in {size_text(budget.free * share)} ({share:.0%} of the free memory): {usage}, and "
+        f"one block of the cache {size_text(block_bytes)}. {remedy}; or raise {_share_flag(settings)}, or lower "
         "--max-num-batched-tokens or --block-size."
     )
+
+
+def _share_flag(settings: Settings) -> str:
+    return "--cache-max-entry-count" if settings.cache_max_entry_count < 1 else "--gpu-memory-utilization"
 
 
 def _cache_flag(settings: Settings) -> str:
@@ -150,4 +196,4 @@ def _how_to_grow(settings: Settings) -> str:
     if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
         return f"raise {_cache_flag(settings)}"
     chunking = "" if settings.enable_chunked_prefill else "allow chunked prefill, which makes steps small, "
-    return f"{chunking}free some memory or raise --gpu-memory-utilization"
+    return f"{chunking}free some memory or raise {_share_flag(settings)}"

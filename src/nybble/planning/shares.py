@@ -1,31 +1,69 @@
-"""Which part of each matrix a rank holds."""
+"""Which blocks each stage holds, and which heads, widths, experts and tokens each shard. Any count will do."""
 
-from msgspec.structs import replace
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
-from nybble.backends.catalog import choose_kernel
-from nybble.core.plan import Device, Share, Span, WeightSpec
-from nybble.layers.base import Matrix
+from nybble.core.devices import Span, deal, holder
+from nybble.core.plan import SMALLEST_GROUP, Part
+from nybble.layers.base import Matrix, Units
+
+_WIDTH_STEPS = (128, 64, SMALLEST_GROUP)  # Cuts at multiples of the first fall between the usual groups.
+_IMBALANCE = 1.25  # A finer step costs scales, so it is taken only if a share would be so much over the mean.
 
 
-def deal(units: int, rank: int, ranks: int) -> Span:
-    """As even as can be: 231 units over 2 ranks are 116 and 115."""
-    size, larger = divmod(units, ranks)
-    start = rank * size + min(rank, larger)
-    return start, start + size + (rank < larger)
+def deal_units(units: Units, shard: int, shards: int) -> Span:
+    """The run that a shard gets. It may be empty."""
+    match units.name:
+        case "vocabulary":
+            return deal(units.number, shard, shards)
+        case "query heads":
+            return deal_heads(units.number // units.group, units.group, shard, shards)[0]
+        case "cached heads":
+            return deal_heads(units.number, units.group, shard, shards)[1]
+        case _:
+            return _deal_width(units.number, shard, shards)
 
 
-def share_of(matrix: Matrix, source: str, spec: WeightSpec, rank: int, devices: list[Device], *, exact: bool) -> Share:
-    spans = {"inputs": (0, matrix.inputs), "outputs": (0, matrix.outputs)}
-    if matrix.split:
-        unit = spans[matrix.split.axis][1] // matrix.split.units
-        first, last = deal(matrix.split.units, rank, len(devices))
-        spans[matrix.split.axis] = first * unit, last * unit
-    spec = replace(spec, **{axis: stop - start for axis, (start, stop) in spans.items()})
-    return Share(
-        source=source,
-        spec=spec,
-        inputs=spans["inputs"],
-        outputs=spans["outputs"],
-        has_bias=spans["inputs"][0] == 0,
-        kernel=choose_kernel(spec, devices[rank], exact=exact or matrix.exact),
-    )
+def deal_heads(cached: int, group: int, shard: int, shards: int) -> tuple[Span, Span]:
+    """A shard's query heads and cached heads: whole cached heads with their groups, or a part of exactly one's group.
+
+    So 28 and 4 heads are 14, 7, 7 over three shards, and 4, 3, 4, 3... over eight, which repeat each cached head.
+    """
+    if shards <= cached:
+        start, stop = deal(cached, shard, shards)
+        return (start * group, stop * group), (start, stop)
+    head, (first, last) = holder(shard, shards, cached)
+    start, stop = deal(group, shard - first, last - first)
+    return (head * group + start, head * group + stop), (head, head + (stop > start))
+
+
+def _deal_width(width: int, shard: int, shards: int) -> Span:
+    def is_even_enough(step: int) -> bool:
+        return math.ceil(width / step / shards) * step <= _IMBALANCE * width / shards
+
+    step = next(filter(is_even_enough, _WIDTH_STEPS), _WIDTH_STEPS[-1])
+    start, stop = deal(math.ceil(width / step), shard, shards)
+    return min(start * step, width), min(stop * step, width)
+
+
+def part_of(matrix: Matrix, run: Span | None) -> Part:
+    """Where a run of its units lies in a matrix. With no run, that is all of it."""
+    spans = {"outputs": (0, matrix.outputs), "inputs": (0, matrix.inputs)}
+    if matrix.split and run:
+        size = spans[matrix.split.axis][1] // matrix.split.units.number
+        spans[matrix.split.axis] = run[0] * size, run[1] * size
+    return Part(**spans)
+
+
+def deal_blocks(sizes: Sequence[int], stages: int) -> list[Span]:
+    """Runs of about equal size, and of a block at least. So a stage with an embedding or a tower gets fewer."""
+    ends = [0, *accumulate(sizes)]
+    cuts = [0]
+    for stage in range(1, stages):
+        target = ends[cuts[-1]] + (ends[-1] - ends[cuts[-1]]) / (stages - stage + 1)
+        cut = bisect_left(ends, target)
+        cut -= target - ends[cut - 1] < ends[cut] - target
+        cuts.append(min(max(cut, cuts[-1] + 1), len(sizes) - (stages - stage)))
+    return list(pairwise([*cuts, len(sizes)]))

@@ -16,7 +16,10 @@ from nybble.layers.vocabulary import Head
 from nybble.runner.sampler import NoTokenLeftError, Sampler, score
 
 logger = logging.getLogger(__name__)
-_NOT_FINITE = Fault("The model's logits are not finite for this request: its activations overflow, or it is damaged.")
+NOT_FINITE = Fault(
+    "The model's logits are not finite for this request. If its keys or values outgrow a float16 cache, start with "
+    "--dtype bfloat16. Otherwise its weights are damaged."
+)
 
 
 @dataclass
@@ -59,7 +62,7 @@ def decode(
         to_row = last_row + 1 - chunk.start
         last_row += len(chunk.token_ids)
         if not math.isfinite(sum(row_sums[chunk.start + to_row : last_row + 1])):
-            outcome.fault = _NOT_FINITE  # Found in the step that wrote them, such blocks are never shared.
+            outcome.fault = NOT_FINITE  # Found in the step that wrote them, such blocks are never shared.
         exact += (_Use(at + to_row, outcome, partial(score_prompt, outcome, at)) for at in range(*chunk.scored))
         if chunk.samples and head.shortlist is not None and outcome.sampler.can_use_shortlist:
             estimated.append(_Use(last_row, outcome, partial(sample_from_estimate, outcome, last_row)))
@@ -77,6 +80,16 @@ def decode(
     ]
 
 
+def lend_logits(hidden: Tensor, chunks: Sequence[Chunk], head: Head) -> None:
+    """On the other shards of the last stage: their parts of the logits, in the order that `decode` asks for them."""
+    rows, end = [], 0
+    for chunk in chunks:
+        end += len(chunk.token_ids)
+        rows += [end + position - chunk.stop for position in range(*chunk.scored)] + [end - 1] * chunk.samples
+    for start in range(0, len(rows), LOGIT_ROWS):
+        head.forward(hidden[rows[start : start + LOGIT_ROWS]])
+
+
 def _in_slices(uses: list[_Use], hidden: Tensor, project: Callable[[Tensor], Tensor]) -> Iterator[tuple[_Use, Tensor]]:
     for start in range(0, len(uses), LOGIT_ROWS):
         some = uses[start : start + LOGIT_ROWS]
@@ -90,7 +103,7 @@ def _fault_of(consume: Callable[[Tensor], None], logits: Tensor) -> Fault | None
     except NoTokenLeftError:
         return Fault("allowed_token_ids, bad_words and min_tokens together leave no token. Loosen one.", callers=True)
     except FloatingPointError:
-        return _NOT_FINITE
+        return NOT_FINITE
     except Exception:
         logger.exception("Sampling failed for one request")
         return Fault("Sampling failed. The server's log has the details.")

@@ -14,7 +14,7 @@ from nybble.backends.reference.backend import ReferenceBackend
 from nybble.core.batch import Batch, PagedCache
 from nybble.core.errors import StartupError
 from nybble.core.pictures import Picture
-from nybble.core.plan import AnyCacheSpec, FloatType, Share, VisionSpec
+from nybble.core.plan import AnyCacheSpec, FloatType, VisionSpec
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight, Weight
 from nybble.layers.attention import Attention, AttentionShape
@@ -31,15 +31,15 @@ _HEADS = 2
 Trial = Callable[[Backend], Tensor]
 
 
-def check_linear(backend: Backend, weight: Weight, packed: Packed, share: Share) -> None:
+def check_linear(backend: Backend, weight: Weight, packed: Packed, kernel: str, name: str) -> None:
     reference = ReferenceBackend()
     x = _noise(weight.inputs)
     first = max(0, weight.outputs - _OUTPUTS)
     expected = reference.linear(x, reference.pack(weight.cut_outputs((first, weight.outputs))))
     if not expected.isfinite().all():
-        raise StartupError(f"The weights of {share.source} are not all finite. Download or quantize the model again.")
-    where = f"{share.source} ({weight.inputs} inputs, {weight.outputs} outputs)"
-    _compare(backend.linear(x, packed)[:, first:], expected, share.kernel, where)
+        raise StartupError(f"The weights of {name} are not all finite. Download or quantize the model again.")
+    where = f"{name} ({weight.inputs} inputs, {weight.outputs} outputs)"
+    _compare(backend.linear(x, packed)[:, first:], expected, kernel, where)
 
 
 def check_layers(model: nn.Module, backend: Backend, block_size: int, dtype: FloatType) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 
-from nybble.cluster.process import EngineProcess
+from nybble.cluster.group import RankGroup
 from nybble.core.errors import EngineError
 from nybble.frontend.choice import Choice, Delta
 from nybble.frontend.live import LiveChoices
@@ -12,23 +12,24 @@ from nybble.server.metrics import ChoiceMeter, Metrics
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineProcess, metrics: Metrics) -> None:
+    def __init__(self, engine: RankGroup, metrics: Metrics) -> None:
         self.metrics = metrics
         self.failure: EngineError | None = None  # Why no request can be served any more.
         self._engine = engine
         self._live = LiveChoices(engine.send)
 
-    async def connect(self) -> None:
-        await self._engine.connect()
-
     async def relay_reports(self) -> None:
-        """Runs until the engine is gone, and raises EngineError then."""
+        """Runs until a rank is gone, and raises EngineError then."""
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._engine.fileno(), readable.set)
         try:
-            while True:
-                report = await self._engine.receive()
-                self.metrics.record_load(report.load)
-                self._live.deliver(report.outputs)
+            while await readable.wait():
+                readable.clear()
+                for report in self._engine.poll():
+                    self.metrics.record_load(report.load)
+                    self._live.deliver(report.outputs)
         finally:
+            loop.remove_reader(self._engine.fileno())
             self.stop(EngineError("The engine has stopped. The server's log says why."))
 
     def stop(self, failure: EngineError) -> None:

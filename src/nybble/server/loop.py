@@ -30,7 +30,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        log.info("%s", self._greeting)
+        log.log(max(logging.INFO, log.getEffectiveLevel()), "%s", self._greeting)  # Scripts wait for this line.
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM lets open requests finish for a while. Ctrl-C ends them now; a second waits for no connection."""
@@ -49,15 +49,18 @@ def run_until_stopped(app: ASGIApp, service: Service, port: Port, settings: Serv
         lifespan="off",
         ws="none",
         timeout_graceful_shutdown=DRAIN_SECONDS + 5,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
     )
-    server = _Server(config, service.dispatcher, f"Serving {service.name} at {port.url}")
+    logging.getLogger("uvicorn.access").setLevel(logging.INFO if settings.enable_log_requests else logging.WARNING)
+    url = port.url("https" if settings.ssl_certfile else "http")
+    server = _Server(config, service.dispatcher, f"Serving {service.name} at {url}")
     gc.freeze()  # Or each full collection would stall the streams while it walks every module that was imported.
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(_serve(server, service.dispatcher, port, log_stats=not settings.disable_log_stats))
 
 
 async def _serve(server: _Server, dispatcher: Dispatcher, port: Port, *, log_stats: bool) -> None:
-    await dispatcher.connect()
     reports = asyncio.create_task(dispatcher.relay_reports())
     reports.add_done_callback(lambda _: setattr(server, "should_exit", True))
     tasks = [reports, *([asyncio.create_task(_log_stats(dispatcher))] if log_stats else [])]

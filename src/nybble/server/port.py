@@ -16,10 +16,9 @@ class Port:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # A restart need not wait.
             self._socket.bind(address)
 
-    @property
-    def url(self) -> str:
+    def url(self, scheme: str) -> str:
         host, number, *_ = self._socket.getsockname()
-        return f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+        return f"{scheme}://[{host}]:{number}" if ":" in host else f"{scheme}://{host}:{number}"
 
     def open(self) -> socket.socket:
         with self._explained():  # Another server may have opened it while this one loaded.

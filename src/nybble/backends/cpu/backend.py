@@ -1,6 +1,6 @@
 """The back end protocol on the kernels in csrc/. Activations are float32 from one kernel to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nybble.backends.cpu.packing import PackedExpansion, PackedExperts, Packer, Panels
-from nybble.backends.cpu.tape import Buffers, OnlyViews, Tape
+from nybble.backends.cpu.tape import OnlyViews, Tape
 from nybble.backends.pages import untouched_zeros
 from nybble.backends.protocol import Activation, Expert, Forward, LatentHeads, Replay, Routing
 from nybble.backends.threads import torch_threads
@@ -17,17 +17,12 @@ from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
 from nybble.core.weights import FloatWeight, Weight
 
 
-def instruction_sets() -> list[str]:
-    """Those that this processor has and that we have kernels for, best first."""
-    return list(import_module("nybble.backends.cpu._processor").instruction_sets())
-
-
 class CpuBackend:
     def __init__(self, instruction_set: str, threads: int) -> None:
         self._module = import_module(f"nybble.backends.cpu._{instruction_set.replace('-', '_')}")
         self._kernels = self._module.Kernels(threads)
         self._packer = Packer(self._module, self._kernels)
-        self._recording: Buffers | None = None
+        self._recording: Tape | None = None
 
     def pack(self, weight: Weight, kernel: str) -> Panels:
         return self._packer.pack(weight, kernel)
@@ -36,7 +31,7 @@ class CpuBackend:
         """Leaves the table in the mapped file, since most steps read only a few of its rows."""
         return FloatWeight(weight.values.contiguous(), weight.bias)
 
-    def pack_experts(self, experts: Sequence[Expert]) -> PackedExperts:
+    def pack_experts(self, experts: Sequence[Expert | None]) -> PackedExperts:
         return self._packer.pack_experts(experts)
 
     def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> PackedExpansion:
@@ -50,9 +45,9 @@ class CpuBackend:
             shapes = [(block_size, spec.rotary_size), (block_size, spec.latent_size)]
         return PagedCache(*(untouched_zeros((blocks, *shape), getattr(torch, dtype)) for shape in shapes))
 
-    def embed(self, token_ids: Tensor, table: FloatWeight) -> Tensor:
+    def embed(self, token_ids: Tensor, table: FloatWeight, before: int = 0, after: int = 0) -> Tensor:
         y = self._new(len(token_ids), table.inputs)
-        self._kernels.embed(token_ids, table.values, y)
+        self._kernels.embed(token_ids, table.values, before, after, y)
         return y
 
     def linear(self, x: Tensor, weight: Panels | FloatWeight) -> Tensor:
@@ -110,7 +105,7 @@ class CpuBackend:
         return chosen, weights
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts) -> Tensor:
-        y = self._new(len(x), experts.experts[0].down.outputs)
+        y = self._new(len(x), experts.held[0].down.outputs)
         self._kernels.experts(x, chosen, weights, experts.native, y)
         return y
 
@@ -163,19 +158,28 @@ class CpuBackend:
         return best, indices
 
     def capture(self, forward: Forward, batch: Batch) -> Replay:
-        self._recording = buffers = Buffers()
-        self._kernels.start_tape(len(batch.token_ids))
+        self._recording = tape = Tape(self._kernels, len(batch.token_ids), owners=(forward, batch))
         try:
             with OnlyViews():  # type: ignore[no-untyped-call]
-                output = forward(batch)
+                tape.output = forward(batch)
         finally:
             self._recording = None
-            calls = self._kernels.finish_tape()
-        return Tape(self._kernels, calls, output, owners=(forward, batch, buffers))
+            tape.finish()
+        return tape
+
+    def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        if self._recording:
+            self._recording.interrupt(change, x)
+        else:
+            change(x)
 
     def stepping(self) -> AbstractContextManager[None]:
         """Keeps PyTorch's threads asleep, or they would spin against the kernels' own."""
         return torch_threads(1)
 
     def _new(self, rows: int, width: int, *, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self._recording.take(rows, width, dtype) if self._recording else torch.empty(rows, width, dtype=dtype)
+        return (
+            self._recording.buffers.take(rows, width, dtype)
+            if self._recording
+            else torch.empty(rows, width, dtype=dtype)
+        )

@@ -29,7 +29,7 @@ class Panels:
 @dataclass(frozen=True)
 class PackedExperts:
     native: Any  # Holds bare addresses into the experts' panels.
-    experts: Sequence[Expert]
+    held: Sequence[Expert]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +52,9 @@ class Packer:
             return self._pack_integers(weight, exact=layout.is_exact(kernel))
         return self._pack_floats(weight) if isinstance(weight, FloatWeight) else self._pack_fp8(weight)
 
-    def pack_experts(self, experts: Sequence[Expert]) -> PackedExperts:
-        native = self._module.Experts([(each.gate.native, each.up.native, each.down.native) for each in experts])
-        return PackedExperts(native, tuple(experts))
+    def pack_experts(self, experts: Sequence[Expert | None]) -> PackedExperts:
+        weights = [each and (each.gate.native, each.up.native, each.down.native) for each in experts]
+        return PackedExperts(self._module.Experts(weights), tuple(filter(None, experts)))
 
     def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> PackedExpansion:
         size = heads.plain_size + heads.value_size

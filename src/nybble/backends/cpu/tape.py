@@ -6,8 +6,8 @@ running on fewer rows: there are no buckets and no padding.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,19 +22,24 @@ class Buffers:
 
     def __init__(self) -> None:
         self._pages = HugePages()
-        self._all: list[Tensor] = []
+        self._by_address: dict[int, Tensor] = {}
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def take(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         size = rows * width * dtype.itemsize
         if not self._free[size]:
-            self._all.append(self._pages.allocate(size))
-            self._free[size].append(self._all[-1])
+            new = self._pages.allocate(size)
+            self._by_address[new.data_ptr()] = new
+            self._free[size].append(new)
         buffer = self._free[size].pop()
         # The tensor and all its views keep this loan alive, and nothing else does.
         loan = buffer.numpy()
         weakref.finalize(loan, self._free[size].append, buffer)
         return torch.from_numpy(loan).view(dtype).view(rows, width)
+
+    def alias(self, taken: Tensor) -> Tensor:
+        """The same memory, without keeping it from being reused."""
+        return self._by_address[taken.data_ptr()].view(taken.dtype).view(taken.shape)
 
 
 class OnlyViews(TorchDispatchMode):
@@ -52,13 +57,28 @@ class OnlyViews(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@dataclass(frozen=True)
 class Tape:
-    kernels: Any
-    calls: Any
+    """Records from its making until `finish`. It is runs of native calls, with a call into Python between two."""
+
     output: Tensor
-    owners: tuple[object, ...]  # The calls hold bare addresses into these.
+
+    def __init__(self, kernels: Any, tokens: int, owners: tuple[object, ...]) -> None:
+        self.buffers = Buffers()
+        self._kernels, self._tokens = kernels, tokens
+        self._owners = owners  # The native calls hold bare addresses into these.
+        self._parts: list[Callable[[int], None]] = []
+        kernels.start_tape(tokens)
+
+    def interrupt(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        rows = self.buffers.alias(x)
+        self.finish()
+        self._parts.append(lambda tokens: change(rows[:tokens]))
+        self._kernels.start_tape(self._tokens)
+
+    def finish(self) -> None:
+        self._parts.append(partial(self._kernels.replay, self._kernels.finish_tape()))
 
     def __call__(self, tokens: int) -> Tensor:
-        self.kernels.replay(self.calls, tokens)
+        for part in self._parts:
+            part(tokens)
         return self.output[:tokens]

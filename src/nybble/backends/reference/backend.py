@@ -12,7 +12,7 @@ from torch.nn import functional
 from nybble.backends.pages import untouched_zeros
 from nybble.backends.protocol import Activation, Expert, Forward, LatentHeads, Replay, Routing
 from nybble.backends.threads import torch_threads
-from nybble.core.batch import NO_TOKEN, Batch, PagedCache
+from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
 from nybble.core.weights import FloatWeight, Weight
 
@@ -34,7 +34,7 @@ class ReferenceBackend:
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         return self.pack(weight)
 
-    def pack_experts(self, experts: Sequence[Expert]) -> Sequence[Expert]:
+    def pack_experts(self, experts: Sequence[Expert | None]) -> Sequence[Expert | None]:
         return experts
 
     def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> tuple[Tensor, LatentHeads]:
@@ -47,8 +47,10 @@ class ReferenceBackend:
             shapes = [(1, spec.rotary_size), (1, spec.latent_size)]
         return PagedCache(*(untouched_zeros((blocks, block_size, *shape), getattr(torch, dtype)) for shape in shapes))
 
-    def embed(self, token_ids: Tensor, table: FloatWeight) -> Tensor:
-        return table.values[token_ids].masked_fill_((token_ids == NO_TOKEN)[:, None], 0)
+    def embed(self, token_ids: Tensor, table: FloatWeight, before: int = 0, after: int = 0) -> Tensor:
+        rows = token_ids - before
+        nearest = rows.clamp(0, table.outputs - 1)
+        return table.values[nearest].masked_fill_((rows != nearest)[:, None], 0)
 
     def linear(self, x: Tensor, weight: FloatWeight) -> Tensor:
         return functional.linear(x, weight.values, weight.bias)
@@ -90,12 +92,13 @@ class ReferenceBackend:
             weights /= weights.sum(1, keepdim=True) + 1e-20
         return chosen.int(), (weights * routing.scale).masked_fill(logits.isnan().any(1, keepdim=True), math.nan)
 
-    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Sequence[Expert]) -> Tensor:
-        results = x.new_empty(*chosen.shape, experts[0].down.outputs)
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Sequence[Expert | None]) -> Tensor:
+        results = x.new_zeros(*chosen.shape, next(filter(None, experts)).down.outputs)
         for number in chosen.unique().tolist():
-            expert, (tokens, places) = experts[number], torch.where(chosen == number)
-            wide = self.gated_silu(self.linear(x[tokens], expert.gate), self.linear(x[tokens], expert.up))
-            results[tokens, places] = self.linear(wide, expert.down)
+            if expert := experts[number]:
+                tokens, places = torch.where(chosen == number)
+                wide = self.gated_silu(self.linear(x[tokens], expert.gate), self.linear(x[tokens], expert.up))
+                results[tokens, places] = self.linear(wide, expert.down)
         return (results * weights[:, :, None]).sum(1)
 
     def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -159,6 +162,9 @@ class ReferenceBackend:
     def capture(self, forward: Forward, batch: Batch) -> Replay:
         return lambda tokens: forward(batch.first(tokens))
 
+    def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        change(x)
+
     def stepping(self) -> AbstractContextManager[None]:
         return torch_threads(self._threads)
 
@@ -172,7 +178,7 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
 def _write(cache: PagedCache, keys: Tensor, values: Tensor, batch: Batch) -> None:
     largest = torch.finfo(cache.keys.dtype).max
     for pages, new in (cache.keys, keys), (cache.values, values):
-        pages.view(-1, new.shape[1])[batch.slots] = new.clamp(-largest, largest).to(pages.dtype)
+        pages.view(-1, new.shape[1])[batch.slots] = new.where(new.abs() <= largest, math.nan).to(pages.dtype)
 
 
 def _sequences(queries: Tensor, cache: PagedCache, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

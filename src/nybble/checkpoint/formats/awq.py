@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from torch import Tensor
 
 from nybble.checkpoint.formats.base import (
     GroupSize,
@@ -15,8 +16,7 @@ from nybble.checkpoint.formats.base import (
 from nybble.checkpoint.formats.packing import unpack_interleaved_columns
 from nybble.checkpoint.headers import Shape
 from nybble.checkpoint.tensors import FLOATS, Tensors
-from nybble.core.plan import WeightSpec
-from nybble.core.weights import IntegerWeight
+from nybble.core.plan import Part, WeightSpec
 
 OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}  # AutoAWQ before 0.2
 
@@ -60,11 +60,9 @@ class Awq(IntegerFormat):
             tensors.expect(name, FLOATS if name.endswith("scales") else ["I32"], shape)
         return spec
 
-    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> IntegerWeight:
-        return IntegerWeight(
-            bits=spec.bits,
-            codes=unpack_interleaved_columns(tensors.read(f"{module}.qweight"), spec.outputs),
-            scales=tensors.read_floats(f"{module}.scales"),
-            zeros=unpack_interleaved_columns(tensors.read(f"{module}.qzeros"), spec.outputs),
-            group_size=spec.group_size,
-        )
+    def _read_codes(self, tensors: Tensors, module: str, spec: WeightSpec, part: Part) -> Tensor:
+        return unpack_interleaved_columns(tensors.read(f"{module}.qweight")[slice(*part.inputs)], part.outputs)
+
+    def _read_groups(self, tensors: Tensors, module: str, spec: WeightSpec) -> tuple[Tensor, Tensor]:
+        zeros = unpack_interleaved_columns(tensors.read(f"{module}.qzeros"), (0, spec.outputs))
+        return tensors.read(f"{module}.scales"), zeros

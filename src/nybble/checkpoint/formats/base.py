@@ -8,11 +8,12 @@ from typing import Annotated, ClassVar, Literal
 
 import torch
 from msgspec import Meta
+from torch import Tensor
 
 from nybble.checkpoint.headers import Shape
 from nybble.checkpoint.tensors import MISMATCH_REMEDY, Tensors
 from nybble.core.errors import StartupError
-from nybble.core.plan import WeightSpec
+from nybble.core.plan import Part, WeightSpec
 from nybble.core.weights import IntegerWeight, Weight
 
 GroupSize = Annotated[int, Meta(ge=-1)]  # -1 is one group of all inputs, and some writers say 0 for that.
@@ -31,14 +32,22 @@ class Scheme:
 
     bits: int
     group_size: int
+    act_order: bool = False
 
     def spec(self, inputs: int, outputs: int) -> WeightSpec:
         group_size = self.group_size if 0 < self.group_size < inputs else inputs
         element: Literal["int4", "int8"] = "int4" if self.bits == 4 else "int8"
-        return WeightSpec(inputs=inputs, outputs=outputs, element=element, group_size=group_size)
+        return WeightSpec(
+            inputs=inputs,
+            outputs=outputs,
+            element=element,
+            group_size=group_size,
+            scattered=self.act_order and group_size < inputs,
+        )
 
     def __str__(self) -> str:
-        return f"{self.bits} bits, " + (f"groups of {self.group_size}" if self.group_size > 0 else "per channel")
+        groups = f"groups of {self.group_size}" if self.group_size > 0 else "per channel"
+        return f"{self.bits} bits, {groups}" + (", act-order" if self.act_order else "")
 
 
 class Format(ABC):
@@ -71,12 +80,14 @@ class QuantizedFormat(Format):
         """Expects every tensor of a quantized module but its bias."""
 
     @abstractmethod
-    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> Weight: ...
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec, part: Part) -> Weight:
+        """Touches no codes outside `part`."""
 
 
 class IntegerFormat(QuantizedFormat):
     title: ClassVar[str]
     marks: ClassVar[tuple[str, ...]]  # Tensors that a module has only if it is quantized.
+    group_index: ClassVar[str | None] = None  # The tensor that gives each input's group, which act-order scatters.
 
     def __init__(self, schemes: Iterable[Scheme]) -> None:
         self.schemes = list(dict.fromkeys(schemes))
@@ -94,6 +105,38 @@ class IntegerFormat(QuantizedFormat):
     def is_used_by(self, tensors: Tensors, module: str) -> bool:
         return any(f"{module}.{mark}" in tensors for mark in self.marks)
 
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec, part: Part) -> IntegerWeight:
+        scales, zeros = (each[:, slice(*part.outputs)] for each in self._read_groups(tensors, module, spec))
+        return IntegerWeight.from_group_index(
+            bits=spec.bits,
+            codes=self._read_codes(tensors, module, spec, part),
+            scales=scales.float(),
+            zeros=zeros,
+            group_index=self._read_group_index(tensors, module, spec)[slice(*part.inputs)],
+            group_size=spec.cut(part).group_size,
+        )
+
+    @abstractmethod
+    def _read_codes(self, tensors: Tensors, module: str, spec: WeightSpec, part: Part) -> Tensor:
+        """Returns the part's [inputs, outputs], a byte each."""
+
+    @abstractmethod
+    def _read_groups(self, tensors: Tensors, module: str, spec: WeightSpec) -> tuple[Tensor, Tensor]:
+        """Returns the scales and the zero points, each [groups, outputs]."""
+
+    def _read_group_index(self, tensors: Tensors, module: str, spec: WeightSpec) -> Tensor:
+        """The tensor may be absent, or all -1."""
+        name, in_order = f"{module}.{self.group_index}", torch.arange(spec.inputs) // spec.group_size
+        if not self.group_index or name not in tensors or ((index := tensors.read(name).long()) == -1).all():
+            return in_order
+        if not torch.equal(index.sort().values, in_order):
+            raise StartupError(
+                f"Tensor {tensors.header(name)} should deal the inputs into groups 0 to {group_count(spec) - 1}, "
+                f"{spec.group_size} to each, but its values ({int(index.min())} to {int(index.max())}) do not. "
+                "Download the model again, or quantize it again."
+            )
+        return index
+
     def _fitting_spec(
         self, tensors: Tensors, inputs: int, outputs: int, shapes: Callable[[WeightSpec], dict[str, Shape]]
     ) -> WeightSpec:
@@ -108,7 +151,7 @@ class IntegerFormat(QuantizedFormat):
                     f"Tensor {header} has shape {list(header.shape)}, but should have {allowed} for {inputs} inputs "
                     f"and {outputs} outputs in the config's format ({self.description}). {MISMATCH_REMEDY}"
                 )
-        if len(specs) > 1:
+        if len({spec.group_size for spec in specs}) > 1:
             raise unsupported(f"Tensor {header} fits more than one of the config's group sizes. Such a mixture")
         return specs[0]
 
@@ -119,21 +162,3 @@ def group_count(spec: WeightSpec) -> int:
 
 def word_count(codes: int, bits: int, word_bits: int = 32) -> int:
     return math.ceil(codes * bits / word_bits)
-
-
-def in_stored_groups(weight: IntegerWeight, tensors: Tensors, index_name: str) -> IntegerWeight:
-    """Applies the tensor that gives each input's group, which act-order scatters. It may be absent, or all -1."""
-    if index_name not in tensors:
-        return weight
-    index = tensors.read(index_name).long()
-    if (index == -1).all():
-        return weight
-    if not torch.equal(index.sort().values, torch.arange(weight.inputs) // weight.group_size):
-        raise StartupError(
-            f"Tensor {tensors.header(index_name)} should deal the inputs into groups 0 to {len(weight.scales) - 1}, "
-            f"{weight.group_size} to each, but its values ({int(index.min())} to {int(index.max())}) do not. "
-            "Download the model again, or quantize it again."
-        )
-    return IntegerWeight.from_group_index(
-        bits=weight.bits, codes=weight.codes, scales=weight.scales, zeros=weight.zeros, group_index=index, bias=None
-    )

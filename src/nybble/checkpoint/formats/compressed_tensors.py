@@ -11,7 +11,6 @@ from nybble.checkpoint.formats.base import (
     IntegerFormat,
     Scheme,
     group_count,
-    in_stored_groups,
     unsupported,
     word_count,
 )
@@ -19,8 +18,7 @@ from nybble.checkpoint.formats.packing import unpack_rows
 from nybble.checkpoint.headers import Shape
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Tensors
 from nybble.core.errors import StartupError
-from nybble.core.plan import WeightSpec
-from nybble.core.weights import IntegerWeight
+from nybble.core.plan import Part, WeightSpec
 
 
 class _Weights(msgspec.Struct):
@@ -33,7 +31,8 @@ class _Weights(msgspec.Struct):
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(self.num_bits, -1 if self.strategy == "channel" else self.group_size or -1)
+        group_size = -1 if self.strategy == "channel" else self.group_size or -1
+        return Scheme(self.num_bits, group_size, act_order=self.actorder in ("group", "dynamic", True))
 
 
 class _Group(msgspec.Struct):
@@ -55,6 +54,7 @@ class CompressedTensors(IntegerFormat):
     name = "compressed-tensors"
     title = "compressed-tensors"
     marks = ("weight_packed", "weight_shape")
+    group_index = "weight_g_idx"
 
     def __init__(self, settings: dict[str, Any]) -> None:
         config = msgspec.convert(settings, _Config)
@@ -78,30 +78,26 @@ class CompressedTensors(IntegerFormat):
         tensors.expect(f"{module}.weight_shape", ["I64", "I32"], (2,))
 
         # The other two tensors are needed when every config group that this module could belong to calls for them.
-        groups = [group for group in self._groups if group.scheme.spec(inputs, outputs) == spec]
+        groups = [group for group in self._groups if shapes(group.scheme.spec(inputs, outputs)) == shapes(spec)]
         zeros, index = f"{module}.weight_zero_point", f"{module}.weight_g_idx"
         if zeros in tensors or not any(group.symmetric for group in groups):
             rows = outputs if tensors.header(zeros).dtype == "I8" else word_count(outputs, spec.bits)
             tensors.expect(zeros, ["I32", "I8"], (rows, group_count(spec)))
-        if index in tensors or all(group.actorder in ("group", "dynamic", True) for group in groups):
+        if index in tensors or all(group.scheme.act_order for group in groups):
             tensors.expect(index, ["I32", "I64"], (inputs,))
         return spec
 
-    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> IntegerWeight:
+    def _read_codes(self, tensors: Tensors, module: str, spec: WeightSpec, part: Part) -> Tensor:
         shape = tensors.read(f"{module}.weight_shape").tolist()
         if shape != [spec.outputs, spec.inputs]:
             raise StartupError(
                 f"Tensor {tensors.header(f'{module}.weight_shape')} holds {shape}, but should hold "
                 f"{[spec.outputs, spec.inputs]}. {MISMATCH_REMEDY}"
             )
-        weight = IntegerWeight(
-            bits=spec.bits,
-            codes=unpack_rows(tensors.read(f"{module}.weight_packed").T, spec.bits, spec.inputs),
-            scales=tensors.read_floats(f"{module}.weight_scale").T.contiguous(),
-            zeros=_read_zeros(tensors, f"{module}.weight_zero_point", spec),
-            group_size=spec.group_size,
-        )
-        return in_stored_groups(weight, tensors, f"{module}.weight_g_idx")
+        return unpack_rows(tensors.read(f"{module}.weight_packed")[slice(*part.outputs)].T, spec.bits, part.inputs)
+
+    def _read_groups(self, tensors: Tensors, module: str, spec: WeightSpec) -> tuple[Tensor, Tensor]:
+        return tensors.read(f"{module}.weight_scale").T, _read_zeros(tensors, f"{module}.weight_zero_point", spec)
 
 
 def _read_zeros(tensors: Tensors, name: str, spec: WeightSpec) -> Tensor:
@@ -110,8 +106,8 @@ def _read_zeros(tensors: Tensors, name: str, spec: WeightSpec) -> Tensor:
         return torch.full((group_count(spec), spec.outputs), offset, dtype=torch.uint8)
     stored = tensors.read(name)
     if stored.dtype == torch.int8:  # Before version 0.9.4: neither packed nor offset.
-        return stored.short().add(offset).byte().T.contiguous()
-    return unpack_rows(stored, spec.bits, spec.outputs).T.contiguous()
+        return stored.short().add(offset).byte().T
+    return unpack_rows(stored, spec.bits, (0, spec.outputs)).T
 
 
 def _unsupported_feature(config: _Config) -> str | None:

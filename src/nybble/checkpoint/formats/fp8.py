@@ -8,8 +8,8 @@ from msgspec import Meta
 
 from nybble.checkpoint.formats.base import QuantizedFormat, group_count, unsupported
 from nybble.checkpoint.tensors import FLOATS, FP8, Tensors
-from nybble.core.plan import WeightSpec
-from nybble.core.weights import Fp8Weight
+from nybble.core.plan import Part, WeightSpec
+from nybble.core.weights import Fp8Weight, Weight, cut
 
 Side = Annotated[int, Meta(ge=1, le=2**16)]
 
@@ -51,10 +51,11 @@ class Fp8(QuantizedFormat):
         tensors.expect(f"{module}.weight_scale_inv", FLOATS, blocks)
         return spec
 
-    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> Fp8Weight:
+    def read(self, tensors: Tensors, module: str, spec: WeightSpec, part: Part) -> Weight:
         scales = tensors.read_floats(f"{module}.weight_scale_inv")  # Despite the name, these multiply.
-        return Fp8Weight(
+        whole = Fp8Weight(
             values=tensors.read(f"{module}.weight"),
             scales=scales.repeat_interleave(self._block_outputs, 0)[: spec.outputs],
             group_size=spec.group_size,
         )
+        return cut(whole, part)

@@ -10,7 +10,6 @@ from nybble.checkpoint.formats.base import (
     IntegerFormat,
     Scheme,
     group_count,
-    in_stored_groups,
     unsupported,
     word_count,
 )
@@ -18,8 +17,7 @@ from nybble.checkpoint.formats.packing import unpack_columns, unpack_rows
 from nybble.checkpoint.headers import Shape
 from nybble.checkpoint.tensors import FLOATS, Tensors
 from nybble.core.errors import StartupError
-from nybble.core.plan import WeightSpec
-from nybble.core.weights import IntegerWeight
+from nybble.core.plan import Part, WeightSpec
 
 WORD_TYPES = {"int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64"}
 
@@ -47,6 +45,7 @@ class Gptq(IntegerFormat):
     name = "gptq"
     title = "GPTQ"
     marks = ("qweight", "qzeros")
+    group_index = "g_idx"
 
     def __init__(self, settings: dict[str, Any]) -> None:
         config = msgspec.convert(settings, _Config)
@@ -60,17 +59,13 @@ class Gptq(IntegerFormat):
         self._is_v1 = layout == "gptq"
         self._word_type = WORD_TYPES[pack_dtype]
         self._word_bits = int(pack_dtype.removeprefix("int"))
-        usual = Scheme(config.bits, config.group_size or -1)
+        usual = Scheme(config.bits, config.group_size or -1, bool(config.desc_act))
         overrides = [
-            Scheme(change.bits or usual.bits, change.group_size or usual.group_size)
+            Scheme(change.bits or usual.bits, change.group_size or usual.group_size, usual.act_order)
             for pattern, change in (config.dynamic or {}).items()
             if isinstance(change, _Override) and not pattern.startswith("-:")
         ]
         super().__init__([usual, *overrides])
-
-    @property
-    def description(self) -> str:
-        return super().description + (", act-order" if self._config.desc_act else "")
 
     def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
         def shapes(spec: WeightSpec) -> dict[str, Shape]:
@@ -84,19 +79,15 @@ class Gptq(IntegerFormat):
         for name, shape in shapes(spec).items():
             tensors.expect(name, FLOATS if name.endswith("scales") else [self._word_type], shape)
         # The oldest files have no g_idx, which does no harm while the groups are in order.
-        if f"{module}.g_idx" in tensors or (self._config.desc_act and group_count(spec) > 1):
+        if f"{module}.g_idx" in tensors or spec.scattered:
             tensors.expect(f"{module}.g_idx", ["I32", "I64"], (inputs,))
         return spec
 
-    def read(self, tensors: Tensors, module: str, spec: WeightSpec) -> IntegerWeight:
-        weight = IntegerWeight(
-            bits=spec.bits,
-            codes=unpack_rows(tensors.read(f"{module}.qweight"), spec.bits, spec.inputs),
-            scales=tensors.read_floats(f"{module}.scales"),
-            zeros=self._read_zeros(tensors, f"{module}.qzeros", spec),
-            group_size=spec.group_size,
-        )
-        return in_stored_groups(weight, tensors, f"{module}.g_idx")
+    def _read_codes(self, tensors: Tensors, module: str, spec: WeightSpec, part: Part) -> Tensor:
+        return unpack_rows(tensors.read(f"{module}.qweight")[:, slice(*part.outputs)], spec.bits, part.inputs)
+
+    def _read_groups(self, tensors: Tensors, module: str, spec: WeightSpec) -> tuple[Tensor, Tensor]:
+        return tensors.read(f"{module}.scales"), self._read_zeros(tensors, f"{module}.qzeros", spec)
 
     def _read_zeros(self, tensors: Tensors, name: str, spec: WeightSpec) -> Tensor:
         words = tensors.read(name)

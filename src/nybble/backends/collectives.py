@@ -1,0 +1,100 @@
+"""Moves tensors between ranks, over Gloo. The groups are private, so the process's own torch.distributed is left be."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
+
+from nybble.backends.protocol import Backend
+from nybble.core.devices import Layout, Place, deal
+from nybble.core.errors import PeerError
+
+
+class Meeting(Store):
+    """Where ranks swap their addresses. Ours go over the control links, so there is no store with an open port."""
+
+    def __init__(self, post: Callable[[str, bytes], None], read: Callable[[str], bytes]) -> None:
+        super().__init__()
+        self._post, self._read = post, read
+
+    def set(self, key: str, value: Any) -> None:
+        self._post(key, bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._read(key)
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self._read(key)
+
+
+class GlooCommunicator:
+    """A rank that is alone in its stage or in its pipeline makes no group for that."""
+
+    def __init__(
+        self, backend: Backend, layout: Layout, place: Place, meeting: Meeting, address: str, timeout_seconds: int
+    ) -> None:
+        self._backend, self._layout, self._place = backend, layout, place
+        self._meeting = meeting  # The groups do not keep its Python side alive.
+
+        def group(name: str, rank: int, size: int) -> Any:
+            return _group(PrefixStore(name, meeting), rank, size, address, timeout_seconds)
+
+        with _blaming_peers():
+            if layout.shards > 1:
+                self._stage = group(f"stage {place.replica} {place.stage}", place.shard, layout.shards)
+            if layout.stages > 1:
+                self._pipeline = group(f"pipeline {place.replica} {place.shard}", place.stage, layout.stages)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self._layout.shards > 1:
+            self._backend.between_kernels(self._sum, x)
+        return x
+
+    def gather(self, part: Tensor, width: int) -> Tensor:
+        shards = self._layout.shards
+        if shards == 1:
+            return part
+        with _blaming_peers():
+            if self._place.shard:
+                self._stage.send([part], 0, 0).wait()
+                return part
+            spans = (deal(width, shard, shards) for shard in range(1, shards))
+            others = [part.new_empty(len(part), stop - start) for start, stop in spans]
+            for arrival in [self._stage.recv([other], shard, 0) for shard, other in enumerate(others, 1)]:
+                arrival.wait()
+        return torch.cat([part, *others], 1)
+
+    def send_on(self, x: Tensor) -> None:
+        with _blaming_peers():
+            self._pipeline.send([x], self._place.stage + 1, 0).wait()
+
+    def receive(self, into: Tensor) -> None:
+        with _blaming_peers():
+            self._pipeline.recv([into], self._place.stage - 1, 0).wait()
+
+    def _sum(self, x: Tensor) -> None:
+        with _blaming_peers():
+            self._stage.allreduce([x]).wait()
+
+
+def _group(store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
+    gloo: Any = ProcessGroupGloo
+    options = gloo._Options()  # The only way to name an address. Otherwise Gloo listens on the host name's.
+    interface = address != "127.0.0.1" and os.environ.get("GLOO_SOCKET_IFNAME")
+    options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=address)]
+    options._timeout, options._threads = timedelta(seconds=timeout_seconds), 1
+    return gloo(store, rank, size, options)
+
+
+@contextmanager
+def _blaming_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerError(str(error).partition("\n")[0]) from error

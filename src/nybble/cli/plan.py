@@ -1,0 +1,185 @@
+"""`nybble plan`: the plan that `serve` would run, on this host or on devices that are only described."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nybble.backends import cards, host
+from nybble.backends.bandwidth import measure_bandwidth
+from nybble.checkpoint.files import locate
+from nybble.checkpoint.shards import find_shards
+from nybble.cli.dialects import Invocation
+from nybble.cli.flags import flag_name
+from nybble.cluster.summary import device_text, overview, share_text, title
+from nybble.core.devices import Device
+from nybble.core.errors import StartupError
+from nybble.core.plan import Plan, RankPlan, size_text
+from nybble.core.settings import Settings
+from nybble.planning.advice import Adviser, Changes
+from nybble.planning.devices import divide_hosts
+from nybble.planning.inventory import take_inventory
+from nybble.planning.planner import make_plan
+
+_LEAST_FIGURE = 2**20
+
+
+@dataclass(frozen=True)
+class _Findings:
+    plan: Plan
+    notes: list[str]
+    suggestions: list[str]
+    bandwidth: float  # Of each rank.
+    bandwidth_source: str
+
+
+class _Machine:
+    """The devices to plan for."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self._kind, self._here = invocation.settings.device_kind, host.describe()
+        self.memory, self._bandwidth = invocation.plan.device_memory, invocation.plan.device_bandwidth
+        for flag, figure in ("--device-memory", self.memory), ("--device-bandwidth", self._bandwidth):
+            if figure and figure < _LEAST_FIGURE:
+                raise StartupError(f"{flag} is only {figure} bytes. Give it a unit, as in {figure}GiB.")
+        if not self.memory and (self._kind != "cpu" or invocation.settings.distributed_executor_backend == "ray"):
+            raise StartupError(
+                "To plan for cards or other hosts, give each rank's memory, as in --device-memory 80GiB."
+            )
+
+    def devices(self, settings: Settings) -> list[Device]:
+        if not self.memory:
+            return divide_hosts(settings, [self._here] * settings.layout.ranks)
+        kernels = divide_hosts(settings, [self._here])[0].kernels if self._kind == "cpu" else ""
+        return [Device(kind=self._kind, kernels=kernels, free_bytes=self.memory)] * settings.layout.ranks
+
+    def bandwidth(self, settings: Settings) -> tuple[float, str]:
+        if self._bandwidth:
+            return self._bandwidth, "as given"
+        if self._kind != "cpu":
+            card, usual = cards.USUAL_BANDWIDTH[self._kind]
+            return usual, f"as on {card}; --device-bandwidth sets another"
+        measured = measure_bandwidth(divide_hosts(settings, [self._here])[0])
+        return measured / (1 if self.memory else settings.tensor_parallel_size), "going by a measurement of this host"
+
+
+def print_plan(invocation: Invocation) -> int:
+    findings = _find(invocation)
+    if invocation.plan.json:
+        print(msgspec.json.format(msgspec.json.encode(_as_data(findings))).decode())
+    else:
+        print(*_as_lines(findings), sep="\n")
+    return 1 if findings.plan.shortfall else 0
+
+
+def _find(invocation: Invocation) -> _Findings:
+    settings, machine, has_weights = invocation.settings, _Machine(invocation), False
+    folder = Path(locate(settings.model, settings.revision, settings.download_dir).folder)
+    with suppress(StartupError):
+        has_weights = settings.load_format != "dummy" and bool(find_shards(folder))
+    inventory = take_inventory(settings, folder, from_config=not has_weights)
+    plan = make_plan(settings, inventory, machine.devices(settings))
+    notes = [*invocation.notes, *plan.notes]
+    if not has_weights:
+        notes.append("This is from the config alone. With the weights at hand, each tensor's header is checked too.")
+    if settings.device_kind != "cpu":
+        notes.append(f"Serving on {settings.device_kind} is not built yet, so its kernels and sizes are estimates.")
+    changes = []
+    if plan.shortfall:
+        adviser = Adviser(settings, inventory, machine.devices)
+        changes = [*adviser.on_these_devices(), *(adviser.on_more_devices(plan) if machine.memory else [])]
+    return _Findings(plan, notes, [_as_flags(each) for each in changes], *machine.bandwidth(settings))
+
+
+def _as_flags(changes: Changes) -> str:
+    given = [flag_name(name) + ("" if value is True else f" {value}") for name, value in changes.items() if value]
+    return " ".join([*given, *(f"(without {flag_name(name)})" for name, value in changes.items() if value is None)])
+
+
+def _as_lines(findings: _Findings) -> Iterator[str]:
+    plan = findings.plan
+    model, *limits = overview(plan)
+    yield model
+    for number, rank in enumerate(plan.ranks):
+        device = rank.device
+        yield f"\n{title(number, plan)}: {device.kind}" + (f", {device_text(device)}" if device.host else "")
+        yield f"  Share: {share_text(rank)}"
+        yield from (f"  Kernel {kernel}: {', '.join(roles)}" for kernel, roles in _roles_by_kernel(rank).items())
+        sizes = {
+            "weights": rank.weight_bytes,
+            "activations": rank.step_bytes,
+            "encoder": rank.encoder_bytes,
+            "cache": rank.cache_bytes,
+        }
+        uses = ", ".join(f"{name} {size_text(size)}" for name, size in sizes.items() if size or name != "encoder")
+        yield f"  Memory: {uses}; {size_text(sum(sizes.values()))} of {size_text(device.free_bytes)}"
+    yield ""
+    if not plan.shortfall:
+        yield from limits
+        yield f"Concurrency: {plan.whole_contexts:,} requests at the whole context, and more if they are shorter"
+        yield (
+            f"Decode bound: at most {plan.decode_bound(findings.bandwidth):,.1f} tokens/s for one stream, if each rank "
+            f"reads {findings.bandwidth / 1e9:,.0f} GB/s ({findings.bandwidth_source})"
+        )
+    yield from findings.notes
+    if not plan.shortfall:
+        yield "It fits."
+        return
+    yield f"It does not fit, by {size_text(plan.shortfall.size)} on the fullest device. {plan.shortfall.message}"
+    yield from (f"It would fit with: {suggestion}" for suggestion in findings.suggestions)
+
+
+def _roles_by_kernel(rank: RankPlan) -> dict[str, dict[str, None]]:
+    roles: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for share in rank.shares:
+        role = "vision tower" if share.role.startswith("visual.") else share.role.removeprefix("model.")
+        roles[share.kernel][re.sub(r"^self_attn\.|\.(gate|up|down)_proj$", "", role)] = None
+    if rank.shortlist:
+        roles[rank.shortlist.kernel]["lm_head's shortlist"] = None
+    return roles
+
+
+def _as_data(findings: _Findings) -> dict[str, Any]:
+    plan, limits, fits = findings.plan, findings.plan.limits, not findings.plan.shortfall
+    return {
+        "fits": fits,
+        "missing_bytes": plan.shortfall.size if plan.shortfall else 0,
+        "reason": plan.shortfall and plan.shortfall.message,
+        "suggestions": findings.suggestions,
+        "family": plan.family,
+        "weight_format": plan.weight_format,
+        "context_length": limits.context_length if fits else 0,
+        "cache_tokens": limits.cache_blocks * limits.block_size if fits else 0,
+        "concurrency": plan.whole_contexts if fits else 0,
+        "decode_bound": round(plan.decode_bound(findings.bandwidth), 2),
+        "notes": findings.notes,
+        "ranks": [_rank_as_data(rank) for rank in plan.ranks],
+    }
+
+
+def _rank_as_data(rank: RankPlan) -> dict[str, Any]:
+    return rank.place._asdict() | {
+        "device": rank.device.kind,
+        "memory_bytes": rank.device.free_bytes,
+        "weight_bytes": rank.weight_bytes,
+        "activation_bytes": rank.step_bytes,
+        "encoder_bytes": rank.encoder_bytes,
+        "cache_bytes": rank.cache_bytes,
+        "layers": rank.blocks,
+        "matrices": [
+            {
+                "role": share.role,
+                "count": len(share.names),
+                **share.part._asdict(),
+                "element": share.spec.element,
+                "group_size": share.spec.group_size,
+                "kernel": share.kernel,
+            }
+            for share in rank.shares
+        ],
+    }

@@ -1,0 +1,222 @@
+"""Every flag of `serve` and `plan`: vLLM's, old and new, and LMDeploy's. Parsing, help and docs all read this."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from nybble.cli.flags import Flag, Options, flags_of, sets
+from nybble.core.errors import StartupError
+from nybble.core.settings import PlanSettings, RankCount, ServerSettings, Settings
+
+_ALIASES = {
+    "quantization": "-q",
+    "max_model_len": "--session-len",
+    "max_num_seqs": "--max-batch-size",
+    "max_num_batched_tokens": "--max-prefill-token-num",
+    "block_size": "--cache-block-seq-len",
+    "gpu_memory_utilization": "--device-memory-utilization",
+    "num_gpu_blocks_override": "--num-gpu-blocks",
+    "tensor_parallel_size": "-tp --tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp --dp",
+    "enable_expert_parallel": "-ep",
+    "enforce_eager": "--eager-mode",
+    "language_model_only": "--disable-vision-encoder",
+    "host": "--server-name",
+    "port": "--server-port",
+    "served_model_name": "--model-name",
+    "api_key": "--api-keys",
+    "allowed_origins": "--allow-origins",
+    "allowed_methods": "--allow-methods",
+    "allowed_headers": "--allow-headers",
+}
+
+# What `serve api_server` changes. LMDeploy sizes the cache from all that the weights leave.
+LMDEPLOY_DEFAULTS: Options = {
+    "port": 23333,
+    "block_size": 64,
+    "max_num_batched_tokens": 8192,
+    "enable_prefix_caching": False,
+    "gpu_memory_utilization": 1.0,
+    "cache_max_entry_count": 0.8,
+    "allow_long_max_model_len": True,
+    "allowed_origins": ["*"],
+}
+
+
+def _cache_entries(count: float) -> Options:
+    if count >= 1 and not count.is_integer():
+        raise StartupError(f"--cache-max-entry-count {count} is neither a share below 1 nor a whole number of blocks.")
+    return {"cache_max_entry_count": count} if count < 1 else {"num_gpu_blocks_override": int(count)}
+
+
+def _ssl_from_environment(is_on: bool) -> Options:
+    files = {"ssl_keyfile": os.environ.get("SSL_KEYFILE"), "ssl_certfile": os.environ.get("SSL_CERTFILE")}
+    if is_on and not all(files.values()):
+        raise StartupError("--ssl reads SSL_KEYFILE and SSL_CERTFILE. Set both, or give --ssl-certfile instead.")
+    return files if is_on else dict.fromkeys(files)
+
+
+def _override(key: str) -> Callable[[Any], Options]:
+    return lambda value: {"hf_overrides": {key: value}}
+
+
+def _flag(names: str, kind: Any, meaning: str, apply: Callable[[Any], Options]) -> Flag:
+    return Flag(names=tuple(names.split()), kind=kind, meaning=meaning, apply=apply)
+
+
+_TRANSLATED = [
+    _flag("--config", str, "A YAML file with flags' names as its keys. The command line beats it", sets("config")),
+    _flag(
+        "--cache-max-entry-count",
+        Annotated[float, Meta(gt=0, le=2**31 - 1)],
+        "The cache's share of the memory that weights and steps leave; from 1 up, its size in blocks",
+        _cache_entries,
+    ),
+    _flag(
+        "--model-format",
+        str,
+        "Like --quantization; hf leaves it to the checkpoint",
+        lambda name: {"quantization": None if name == "hf" else name},
+    ),
+    _flag("--ep", RankCount, "Above 1: --enable-expert-parallel, on so many devices in all", sets("expert_ranks")),
+    _flag("--rope-scaling", dict[str, Any], "Sets rope_scaling in --hf-overrides", _override("rope_scaling")),
+    _flag("--rope-theta", float, "Sets rope_theta in --hf-overrides", _override("rope_theta")),
+    _flag(
+        "--disable-uvicorn-access-log",
+        bool,
+        "The same as --no-enable-log-requests",
+        lambda is_off: {"enable_log_requests": not is_off},
+    ),
+    _flag("--ssl", bool, "Serve HTTPS with the files that $SSL_CERTFILE and $SSL_KEYFILE name", _ssl_from_environment),
+]
+
+
+def _no_effect(kind: Any, names: str) -> Iterator[Flag]:
+    """Names that share a flag are joined by commas."""
+    return (_flag(each.replace(",", " "), kind, "", lambda _: {}) for each in names.split())
+
+
+NO_EFFECT = [
+    *_no_effect(Literal["turbomind", "pytorch"], "--backend"),
+    *_no_effect(
+        bool,
+        """--async-scheduling --calculate-kv-scales --disable-async-output-proc --disable-cascade-attn
+        --disable-custom-all-reduce --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager
+        --disable-mm-preprocessor-cache --enable-eplb --enable-microbatch
+        --enable-prompt-tokens-details --enable-server-load-tracking --enable-sleep-mode --multi-step-stream-outputs
+        --ray-workers-use-nsight --skip-mm-profiling --use-tqdm-on-load --use-v2-block-manager""",
+    ),
+    *_no_effect(
+        str,
+        """--all2all-backend --api-server-count --attention-backend --code-revision --communicator
+        --compilation-config,-O,-cc --cpu-offload-gb --device-ids --guided-decoding-backend
+        --long-prefill-token-threshold --max-context-len-to-capture --max-cudagraph-capture-size --max-log-len
+        --max-long-partial-prefills --max-num-partial-prefills --max-parallel-loading-workers --max-prefill-iters
+        --max-seq-len-to-capture --mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type --moe-backend
+        --num-lookahead-slots --num-scheduler-steps --num-tokens-per-iter --preemption-mode --prefix-caching-hash-algo
+        --safetensors-load-strategy --scheduler-delay-factor --stream-interval --swap-space --tokenizer-pool-size
+        --tokenizer-pool-type --vision-max-batch-size""",
+    ),
+    *_no_effect(list[str], "--cudagraph-capture-sizes,--cuda-graph-sizes"),
+]
+
+
+def _not_built(feature: str, remedy: str, **names_by_kind: str) -> Iterator[Flag]:
+    """After a name and `=` come the values that ask for nothing new, joined by `|`. A switch may be off."""
+    kinds: dict[str, Any] = {"switches": bool, "values": str, "lists": list[str]}
+
+    def refuse(kind: Any, entry: str) -> Flag:
+        names, _, harmless = entry.partition("=")
+
+        def apply(value: object) -> Options:
+            if value is False or (harmless and str(value).lower() in harmless.split("|")):
+                return {}
+            asked = names.partition(",")[0] + (f" {value}" if harmless else "")
+            raise StartupError(f"{asked} asks for {feature}, which Nybble does not have yet. {remedy}.")
+
+        return _flag(names.replace(",", " "), kind, feature, apply)
+
+    return (refuse(kinds[kind], entry) for kind, entries in names_by_kind.items() for entry in entries.split())
+
+
+NOT_BUILT = [
+    *_not_built(
+        "parsed tool calls",
+        "Leave it out: tools are shown to the model, and its calls come back as text",
+        switches="--enable-auto-tool-choice",
+        values="--tool-call-parser --tool-parser-plugin",
+    ),
+    *_not_built(
+        "reasoning apart from the answer",
+        "Leave it out: the thinking then stays in the reply's text",
+        switches="--enable-reasoning",
+        values="--reasoning-parser",
+    ),
+    *_not_built("structured output", "Leave it out", values="--structured-outputs-config"),
+    *_not_built(
+        "LoRA adapters",
+        "Merge the adapter into the model",
+        switches="--enable-lora --fully-sharded-loras --enable-prompt-adapter",
+        values="--max-loras --max-lora-rank --max-cpu-loras --lora-dtype",
+        lists="--lora-modules,--adapters",
+    ),
+    *_not_built(
+        "speculative decoding",
+        "Leave it out: the answers are the same",
+        values="""--speculative-config,-sc --speculative-model --num-speculative-tokens --ngram-prompt-lookup-max
+        --ngram-prompt-lookup-min --speculative-algorithm --speculative-draft-model --speculative-num-draft-tokens""",
+    ),
+    *_not_built(
+        "embeddings, scores or classes",
+        "Serve a model that generates text",
+        values="""--runner=auto|generate --convert=auto|none --task=auto|generate
+        --pooler-config,--override-pooler-config""",
+    ),
+    *_not_built(
+        "a quantized cache",
+        "Leave it out: the cache's type follows --dtype",
+        values="--kv-cache-dtype=auto --quant-policy=0|none",
+    ),
+    *_not_built(
+        "dynamic RoPE scaling", "Give a yarn rope_scaling in --hf-overrides", values="--rope-scaling-factor=0|0.0"
+    ),
+    *_not_built(
+        "another way to read the model",
+        "Leave it out, or give --tokenizer or --hf-overrides",
+        switches="--skip-tokenizer-init --disable-sliding-window",
+        values="""--tokenizer-mode=auto|hf --tokenizer-revision --config-format=auto|hf --model-impl=auto
+        --hf-config-path""",
+    ),
+    *_not_built("a hub token as a flag", "Set HF_TOKEN instead", values="--hf-token"),
+    *_not_built(
+        "other replies",
+        "Leave it out",
+        switches="--return-tokens-as-token-ids --enable-force-include-usage --enable-request-id-headers",
+        values="--response-role=assistant --logprobs-mode=raw_logprobs",
+    ),
+    *_not_built("plug-in code", "Leave it out", values="--middleware --worker-cls=auto", lists="--logits-processors"),
+    *_not_built(
+        "another kind of access",
+        "Put a proxy in front of the server for that",
+        values="--uds --ssl-ca-certs --ssl-cert-reqs=0 --max-concurrent-requests --proxy-url",
+    ),
+    *_not_built(
+        "another way to span hosts",
+        "Use --distributed-executor-backend ray",
+        values="""--nnodes=1 --node-rank=0 --master-addr --master-port --data-parallel-size-local
+        --data-parallel-address --data-parallel-rank --data-parallel-rpc-port --kv-transfer-config""",
+    ),
+]
+
+_REPLACED = {name for flag in (*_TRANSLATED, *NOT_BUILT) for name in flag.names}
+PLAN_ONLY = list(flags_of(PlanSettings, {}))
+SECTIONS = {
+    "Engine": [flag for flag in flags_of(Settings, _ALIASES) if flag.names[0] not in _REPLACED],
+    "Server": list(flags_of(ServerSettings, _ALIASES)),
+    "Other forms": _TRANSLATED,
+    "Plan": PLAN_ONLY,
+}
+FLAGS = [*(flag for flags in SECTIONS.values() for flag in flags), *NO_EFFECT, *NOT_BUILT]

@@ -1,0 +1,105 @@
+"""A rank's process, as its parent sees it. The parent is the server, or on another host, a Ray actor."""
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Literal, Protocol
+
+import psutil
+
+from nybble.backends import host
+from nybble.cluster.door import SECRET_VARIABLE
+from nybble.core.errors import StartupError
+from nybble.core.plan import size_text
+from nybble.core.settings import Settings
+
+Activity = Literal["working", "idle", "stopped"]
+
+_RANK_BYTES = 200 * 2**20  # Python and PyTorch, before any weight.
+_EXIT_SECONDS = 2
+_IDLE_PROCESSOR_SECONDS = 0.025  # Between two looks. The threads of a rank that only waits use less.
+
+
+class RankProcess(Protocol):
+    def activity(self) -> Activity:
+        """Since the last call."""
+
+    def fate(self) -> str:
+        """What ended it, to follow its name in a sentence."""
+
+    def kill(self) -> None: ...
+
+
+def check_can_start(settings: Settings) -> None:
+    """What can be refused before any process starts."""
+    if settings.device_kind != "cpu":
+        raise StartupError(
+            f"Serving on --device {settings.device} is not built yet, though `nybble plan` can plan for it. "
+            "Use --device cpu."
+        )
+    ranks, free = settings.layout.ranks, host.free_bytes()
+    if ranks > 1 and settings.distributed_executor_backend != "ray" and ranks * _RANK_BYTES > free:
+        raise StartupError(
+            f"{ranks} ranks need {size_text(ranks * _RANK_BYTES)} for their processes alone, and {size_text(free)} is "
+            "free. Lower the parallel sizes, or add hosts with --distributed-executor-backend ray."
+        )
+
+
+class Child:
+    def __init__(self, link: socket.socket, secret: str) -> None:
+        """Hands `link` over to a new rank."""
+        theirs, ours = os.pipe()
+        self._lifeline = os.fdopen(ours, "wb")
+        with link, os.fdopen(theirs, "rb") as lifeline:
+            # In its own session, the rank does not get the terminal's Ctrl-C: the server decides when it ends.
+            self._process = psutil.Popen(
+                [sys.executable, "-P", "-m", "nybble.cluster.rank", str(link.fileno())],
+                stdin=lifeline,
+                pass_fds=[link.fileno()],
+                env=os.environ | {SECRET_VARIABLE: secret},
+                start_new_session=True,
+            )
+            _kill_when_closed(theirs, self._process.pid)
+        self._processor_seconds, self._disk_bytes = 0.0, 0
+
+    def activity(self) -> Activity:
+        """Seen from outside, since a rank that is stuck can tell nobody."""
+        before = self._processor_seconds, self._disk_bytes
+        try:
+            status, self._processor_seconds = self._process.status(), sum(self._process.cpu_times()[:2])
+        except psutil.Error:
+            return "stopped"
+        with suppress(AttributeError, ValueError, psutil.Error):  # Not every system counts these.
+            disk = self._process.io_counters()
+            self._disk_bytes = disk.read_bytes + disk.write_bytes
+        if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            return "stopped"
+        computes = status == psutil.STATUS_RUNNING or self._processor_seconds > before[0] + _IDLE_PROCESSOR_SECONDS
+        return "working" if computes or self._disk_bytes > before[1] else "idle"
+
+    def fate(self) -> str:
+        try:
+            code = self._process.wait(_EXIT_SECONDS) or 0
+        except psutil.TimeoutExpired:
+            return "lost its link to the server"
+        if code == -signal.SIGKILL:
+            return "was killed (perhaps for lack of memory: free some, or lower --gpu-memory-utilization)"
+        return f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()  # A rank has nothing to save.
+        with suppress(psutil.TimeoutExpired):  # One that is stuck on a disk ends only when that answers.
+            self._process.wait(5 * _EXIT_SECONDS)
+        self._lifeline.close()
+
+
+def _kill_when_closed(pipe: int, process: int) -> None:
+    """The system ends the rank when this process ends, however it ends, and even if the rank is stopped or stuck."""
+    if sys.platform == "linux":
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, process)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)

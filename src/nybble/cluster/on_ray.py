@@ -1,0 +1,141 @@
+"""Places ranks on a Ray cluster. An actor starts and keeps each rank's process, and no request passes through Ray."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from nybble.cluster.child import Activity, Child
+from nybble.cluster.door import Address, Door, knock
+from nybble.cluster.member import Member
+from nybble.core.devices import holder
+from nybble.core.errors import StartupError
+
+try:
+    import ray
+    from ray._private.state import available_resources_per_node
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise StartupError(
+        "--distributed-executor-backend ray needs Ray. Install it on every host: pip install 'nybble[ray]'"
+    ) from None
+
+_PLACEMENT_SECONDS = 60
+_ANSWER_SECONDS = 3
+
+
+class Keeper:
+    """The actor. Ray ends it when the server goes, and the rank ends with it."""
+
+    def start(self, server: Address, secret: str, rank: int) -> None:
+        self._child = Child(knock(server, secret, rank), secret)
+
+    def activity(self) -> Activity:
+        return self._child.activity()
+
+    def fate(self) -> str:
+        return self._child.fate()
+
+
+@dataclass(frozen=True)
+class _Node:
+    id: str
+    address: str
+    cores: int
+
+
+class _KeptRank:
+    def __init__(self, node: _Node, neighbours: int) -> None:
+        share = node.cores // neighbours or node.cores * 1000 // neighbours / 1000  # Ray splits only its first CPU.
+        placement = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        self.node = node
+        self.keeper: Any = ray.remote(Keeper).options(num_cpus=share, scheduling_strategy=placement).remote()
+
+    def activity(self) -> Activity:
+        try:
+            activity: Activity = ray.get(self.keeper.activity.remote(), timeout=_ANSWER_SECONDS)
+        except RayError:
+            return "stopped"
+        return activity
+
+    def fate(self) -> str:
+        try:
+            return str(ray.get(self.keeper.fate.remote(), timeout=_ANSWER_SECONDS))
+        except RayError:
+            return "was lost with its Ray actor or node"
+
+    def kill(self) -> None:
+        if ray.is_initialized():
+            ray.kill(self.keeper)
+
+
+@contextmanager
+def launch_on_ray(ranks: int, secret: str) -> Iterator[list[Member]]:
+    """Each node that has a free CPU gets an even run of the ranks, and they reserve all its free CPUs."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            _connect()
+            stack.callback(ray.shutdown)
+        nodes, kept = _free_nodes()[:ranks], []
+        for rank in range(ranks):
+            node, (first, stop) = holder(rank, ranks, len(nodes))
+            kept.append(_KeptRank(nodes[node], stop - first))
+            stack.callback(kept[-1].kill)
+        with closing(Door(ray.util.get_node_ip_address(), secret)) as door:
+            _await_knocks(kept, door, secret)
+        yield [
+            Member(each, door.links[n], host=each.node.address, cores=each.node.cores) for n, each in enumerate(kept)
+        ]
+
+
+def _connect() -> None:
+    """Joins the cluster of $RAY_ADDRESS or of this host. Starting one here would put every rank on this host."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init("auto", logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise StartupError(
+            f"No Ray cluster could be joined ({str(error).partition('. ')[0]}). Run `ray start --head` on this host, "
+            "and `ray start --address=HOST:6379` on the others; or leave out --distributed-executor-backend."
+        ) from None
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray puts in its own.
+
+
+def _free_nodes() -> list[_Node]:
+    free = available_resources_per_node()
+    nodes = [
+        _Node(node["NodeID"], node["NodeManagerAddress"], cores)
+        for node in ray.nodes()
+        if node["Alive"] and (cores := int(free.get(node["NodeID"], {}).get("CPU", 0)))
+    ]
+    if not nodes:
+        raise StartupError("No node of the Ray cluster has a free CPU. Add a node, or end what `ray status` shows.")
+    return sorted(nodes, key=lambda node: (-node.cores, node.address, node.id))
+
+
+def _await_knocks(kept: list[_KeptRank], door: Door, secret: str) -> None:
+    starts = [each.keeper.start.remote(door.address, secret, rank) for rank, each in enumerate(kept)]
+    deadline, are_in = time.monotonic() + _PLACEMENT_SECONDS, False
+    while not are_in:
+        are_in = door.admit(range(len(kept)), 0.2)
+        for rank, start in enumerate(starts):
+            cause = (
+                "Ray has not placed it in a minute" if rank not in door.links and time.monotonic() > deadline else ""
+            )
+            try:
+                with suppress(ray.exceptions.GetTimeoutError):
+                    ray.get(start, timeout=_PLACEMENT_SECONDS if are_in else 0)
+            except RayError as error:
+                cause = str(error).strip().rpartition("\n")[2]
+            if cause:
+                raise StartupError(
+                    f"Rank {rank} on {kept[rank].node.address} did not start: {cause}. Check `ray status`, that Nybble "
+                    f"is installed there, and that it can reach {door.address[0]} on all ports."
+                )

@@ -1,0 +1,92 @@
+"""One rank's start, from a config to a model that has been checked. Every rank makes the whole plan for itself."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from nybble.backends import host
+from nybble.backends.catalog import create_backend
+from nybble.backends.collectives import GlooCommunicator, Meeting
+from nybble.backends.protocol import Backend
+from nybble.backends.threads import torch_threads
+from nybble.checkpoint.files import fetch_weights, lacks_weights, on_this_host
+from nybble.cluster.crew import Crew
+from nybble.cluster.wire import Phase
+from nybble.core.devices import Device
+from nybble.core.errors import StartupError
+from nybble.core.messages import ModelFiles
+from nybble.core.plan import Plan
+from nybble.core.settings import Settings
+from nybble.core.version import VERSION
+from nybble.planning.devices import divide_hosts
+from nybble.planning.inventory import Inventory, take_inventory
+from nybble.planning.planner import make_plan
+from nybble.runner.loading import bind
+from nybble.runner.runner import Runner
+
+_DOWNLOAD = Phase("download", depends_on="the hub")
+
+
+@dataclass(frozen=True)
+class Started:
+    plan: Plan
+    backend: Backend
+    runner: Runner
+
+
+def start_rank(settings: Settings, files: ModelFiles, crew: Crew) -> Started:
+    """What the config alone rules out is refused before weights are downloaded; the rest, before one is read."""
+    here = host.describe()
+    devices = divide_hosts(
+        settings, crew.exchange("host", replace(here, cores=min(here.cores, crew.cores or here.cores)))
+    )
+    crew.tell(_DOWNLOAD)
+    files = on_this_host(files, settings.download_dir)
+    dummy = settings.load_format == "dummy"
+    if not dummy and lacks_weights(files):
+        _plan(settings, files, devices, crew, from_config=True)
+        with crew.phase(_DOWNLOAD):
+            fetch_weights(files, settings.download_dir)  # Ranks that share a cache take turns, by its locks.
+    plan, inventory = _plan(settings, files, devices, crew, from_config=dummy)
+    _agree(plan, crew)
+
+    own = plan.ranks[crew.rank]
+    host.pin(own.device.processors)
+    backend = create_backend(own.device)
+    crew.tell(Phase("connecting to other ranks", depends_on="other ranks"))
+    meeting, timeout = Meeting(crew.post, crew.read), settings.distributed_timeout_seconds
+    communicator = GlooCommunicator(backend, plan.layout, own.place, meeting, crew.address, timeout)
+
+    def on_layer(path: str) -> None:
+        crew.tell(Phase("weights", path))
+
+    with crew.phase(Phase("weights")), torch_threads(1):
+        bind(inventory.model, inventory.checkpoint, plan, crew.rank, backend, communicator, on_layer)
+    crew.exchange("loaded", True)
+    with crew.phase(Phase("capture and check", depends_on="other ranks")), backend.stepping():
+        runner = Runner(inventory.model, plan, crew.rank, backend, communicator, eager=settings.enforce_eager)
+        runner.check()
+    return Started(plan, backend, runner)
+
+
+def _plan(
+    settings: Settings, files: ModelFiles, devices: list[Device], crew: Crew, *, from_config: bool
+) -> tuple[Plan, Inventory]:
+    with crew.phase(Phase("plan")):
+        inventory = take_inventory(settings, Path(files.folder), from_config=from_config)
+        plan = make_plan(settings, inventory, devices)
+    if plan.shortfall:
+        raise StartupError(plan.shortfall.message)
+    return plan, inventory
+
+
+def _agree(plan: Plan, crew: Crew) -> None:
+    digests = crew.exchange("plan", hashlib.sha256(msgpack.encode((VERSION, plan))).digest())
+    if digests[crew.rank] != digests[0]:
+        raise StartupError(
+            f"Its plan is not rank 0's, which is on {plan.ranks[0].device.host}. Give every host the same version of "
+            "Nybble and the same model files."
+        )

@@ -1,0 +1,87 @@
+"""How a replica's steps get from its leader, which schedules and samples, to its other ranks."""
+
+import socket
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from queue import SimpleQueue
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from nybble.cluster.crew import Crew
+from nybble.cluster.door import Address, Door, knock
+from nybble.cluster.link import Inbox, frame
+from nybble.cluster.wire import with_pixels
+from nybble.core.devices import Layout
+from nybble.core.errors import PeerError
+from nybble.core.step import ChunkResult, Step
+from nybble.runner.runner import Runner
+
+Followers = Sequence[Sequence[socket.socket]]  # By stage.
+
+
+class Leader:
+    """An `Executor`. The earlier stages begin a step when it is submitted, and this one when it is collected."""
+
+    def __init__(self, runner: Runner, followers: Followers) -> None:
+        self.depth = len(followers)
+        self._runner, self._followers = runner, followers
+        self._steps: deque[Step] = deque()
+
+    def submit(self, step: Step) -> None:
+        self._steps.append(step)
+        if any(self._followers):
+            self._share(replace(step, admitted=[with_pixels(request, {}) for request in step.admitted]))
+
+    def collect(self) -> list[ChunkResult]:
+        return self._runner.run(self._steps.popleft())
+
+    def _share(self, step: Step) -> None:
+        """Pixels go only to the first stage, which has the tower, and only when they are to be encoded."""
+        with_pictures = frame(step)
+        without = frame(replace(step, encoded=[])) if step.encoded else with_pictures
+        try:
+            for stage, links in enumerate(self._followers):
+                for link in links:
+                    link.sendall(without if stage else with_pictures)
+        except OSError as error:
+            raise PeerError(f"a step could not be sent: {error}") from error
+
+
+def gather_followers(crew: Crew, layout: Layout, secret: str, timeout_seconds: int) -> Followers:
+    replica = layout.place(crew.rank).replica
+    ranks = [rank for rank in range(layout.ranks) if layout.place(rank).replica == replica and rank != crew.rank]
+    followers: list[list[socket.socket]] = [[] for _ in range(layout.stages)]
+    if ranks:
+        with closing(Door(crew.address, secret)) as door:
+            crew.post(f"door {replica}", msgpack.encode(door.address))
+            if not door.admit(ranks, timeout_seconds):
+                raise PeerError(f"rank {min(ranks - door.links.keys())} did not connect")
+        for rank, link in door.links.items():
+            link.settimeout(timeout_seconds)
+            followers[layout.place(rank).stage].append(link)
+    return followers
+
+
+def follow(crew: Crew, layout: Layout, secret: str) -> Iterator[Step]:
+    """The leader's steps. A thread takes them in, or the leader could block on a stage that is blocked on it."""
+    address = msgpack.decode(crew.read(f"door {layout.place(crew.rank).replica}"), type=Address)
+    try:
+        link = knock(address, secret, crew.rank)
+    except OSError as error:
+        raise PeerError(f"its leader cannot be reached at {address[0]}, port {address[1]}: {error}") from error
+    steps: SimpleQueue[Step | None] = SimpleQueue()
+
+    def take_in() -> None:
+        try:
+            with suppress(EOFError, OSError):
+                for step in Inbox(link, Step):
+                    steps.put(step)
+        finally:
+            steps.put(None)
+
+    threading.Thread(target=take_in, daemon=True).start()
+    yield from iter(steps.get, None)
+    raise PeerError("its leader has gone")

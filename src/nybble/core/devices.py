@@ -1,0 +1,74 @@
+"""Hosts and devices, and how ranks are arranged on them."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+DeviceKind = Literal["cpu", "cuda", "ascend"]
+Span = tuple[int, int]  # [start, stop)
+
+
+def deal(units: int, hand: int, hands: int) -> Span:
+    """One hand's run of units, as even as can be: 231 units over 2 hands are 116 and 115."""
+    size, larger = divmod(units, hands)
+    start = hand * size + min(hand, larger)
+    return start, start + size + (hand < larger)
+
+
+def holder(unit: int, units: int, hands: int) -> tuple[int, Span]:
+    """The hand that `deal` gives a unit to, and that hand's whole run."""
+    runs = (deal(units, hand, hands) for hand in range(hands))
+    return next((hand, run) for hand, run in enumerate(runs) if unit < run[1])
+
+
+class Place(NamedTuple):
+    replica: int
+    stage: int
+    shard: int
+
+
+class Layout(Struct, frozen=True, kw_only=True):
+    """A replica is a whole model. Its stages each hold a run of blocks, and a stage's shards each a part of those."""
+
+    replicas: int = 1
+    stages: int = 1
+    shards: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.stages * self.shards
+
+    def place(self, rank: int) -> Place:
+        """Shards talk the most, so they get neighbouring ranks, and with them the same host or NUMA node."""
+        rest, shard = divmod(rank, self.shards)
+        return Place(*divmod(rest, self.stages), shard)
+
+    def leader(self, replica: int) -> int:
+        """The rank that samples, and therefore schedules: the first shard of the last stage."""
+        return ((replica + 1) * self.stages - 1) * self.shards
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    """What a rank finds of the machine that it runs on."""
+
+    name: str
+    boot: str  # Tells apart machines of one name.
+    instruction_sets: list[str]  # Best first.
+    nodes: list[list[list[int]]]  # By NUMA node and by core, the processors that the rank may use.
+    cores: int  # How many of them it may keep busy.
+    free_bytes: int
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """What one rank has to itself."""
+
+    kind: DeviceKind = "cpu"
+    kernels: str = ""  # On a CPU: an instruction set, or "reference".
+    threads: int = 0
+    processors: list[int] = []  # Those that it is pinned to, if any.
+    host: str = ""
+    free_bytes: int
+
+    @property
+    def is_reference(self) -> bool:
+        return self.kernels == "reference"

@@ -1,0 +1,85 @@
+"""The nearest settings under which a model fits. Each is tried with the planner itself before it is suggested."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from nybble.core.devices import Device
+from nybble.core.plan import Plan
+from nybble.core.settings import Settings
+from nybble.planning.inventory import Inventory
+from nybble.planning.memory import DEFAULT_STEP_TOKENS
+from nybble.planning.planner import make_plan
+
+Changes = dict[str, Any]  # To the settings. None is the default.
+
+_USEFUL_CONTEXT = 1024
+_HIGHEST_UTILIZATION = 0.97
+_MOST_DEVICES = 256
+
+
+class Adviser:
+    def __init__(
+        self, settings: Settings, inventory: Inventory, devices_for: Callable[[Settings], list[Device]]
+    ) -> None:
+        self._settings, self._inventory, self._devices_for = settings, inventory, devices_for
+
+    def on_these_devices(self) -> list[Changes]:
+        """Each change that is enough alone. Failing that, the first few together."""
+        economies = list(self._economies())
+        found = [each for each in (self._with_shorter_context({}), *filter(self._fits, economies)) if each]
+        together: Changes = {}
+        for economy in [] if found else economies:
+            together |= economy
+            if changes := together if self._fits(together) else self._with_shorter_context(together):
+                return [changes]
+        return found
+
+    def on_more_devices(self, plan: Plan) -> list[Changes]:
+        """The fewest devices of the same size that will do."""
+        settings = self._settings
+        fullness = max(rank.weight_bytes / rank.device.free_bytes for rank in plan.ranks)
+        shards = max(settings.tensor_parallel_size + 1, math.floor(settings.tensor_parallel_size * fullness))
+        while shards * settings.pipeline_parallel_size * settings.data_parallel_size <= _MOST_DEVICES:
+            if self._fits({"tensor_parallel_size": shards}):
+                return [{"tensor_parallel_size": shards}]
+            shards += 1 + shards // 8
+        return []
+
+    def _economies(self) -> Iterator[Changes]:
+        """What costs the user least comes first."""
+        settings = self._settings
+        for size in "num_gpu_blocks_override", "kv_cache_memory_bytes":
+            if getattr(settings, size):
+                yield {size: None}
+        if not settings.enable_chunked_prefill or (settings.max_num_batched_tokens or 0) > DEFAULT_STEP_TOKENS:
+            chunking = {} if settings.enable_chunked_prefill else {"enable_chunked_prefill": True}
+            yield {"max_num_batched_tokens": DEFAULT_STEP_TOKENS} | chunking
+        for share in "gpu_memory_utilization", "cache_max_entry_count":
+            if getattr(settings, share) < _HIGHEST_UTILIZATION:
+                yield {share: _HIGHEST_UTILIZATION}
+        stored = self._inventory.checkpoint.format.name
+        if stored == "float" and not settings.quantization:
+            yield {"quantization": "int8"}
+        if stored in ("float", "fp8") and settings.quantization != "int4":
+            yield {"quantization": "int4"}
+
+    def _with_shorter_context(self, changes: Changes) -> Changes | None:
+        plan = self._try(changes | {"max_model_len": None}) if self._settings.max_model_len else None
+        shorter = plan and changes | {"max_model_len": plan.limits.context_length}
+        return shorter if shorter and self._fits(shorter) else None
+
+    def _fits(self, changes: Changes) -> bool:
+        plan = self._try(changes)
+        wanted = self._settings.max_model_len or self._inventory.model.config.context_length
+        return plan is not None and plan.limits.context_length >= min(_USEFUL_CONTEXT, wanted)
+
+    def _try(self, changes: Changes) -> Plan | None:
+        try:
+            settings = replace(self._settings, **changes)
+            plan = make_plan(settings, self._inventory, self._devices_for(settings))
+        except ValueError:
+            return None
+        return None if plan.shortfall else plan

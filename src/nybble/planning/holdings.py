@@ -1,0 +1,198 @@
+"""What one rank holds, and what that costs."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cache
+from statistics import NormalDist
+
+from msgspec.structs import replace
+
+from nybble.backends.catalog import choose_kernel, packed_bytes
+from nybble.core.devices import Device, Place, Span, deal
+from nybble.core.errors import StartupError
+from nybble.core.plan import (
+    LOGIT_ROWS,
+    AnyCacheSpec,
+    CacheSpec,
+    FloatType,
+    LatentCacheSpec,
+    Part,
+    Share,
+    WeightSpec,
+    float_bytes,
+)
+from nybble.core.settings import Settings
+from nybble.layers.attention import CachingLayer
+from nybble.planning import quantization
+from nybble.planning.inventory import Inventory, Kind
+from nybble.planning.memory import Budget
+from nybble.planning.shares import deal_blocks, deal_heads, deal_units, part_of
+from nybble.planning.vision import feature_bytes
+
+_SMALLEST_SHORTLISTED_VOCABULARY = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holdings:
+    blocks: Span
+    dealt: dict[str, list[Span]]
+    shares: list[Share]
+    shortlist: Share | None
+    caches: list[AnyCacheSpec]
+    read_bytes: int
+    budget: Budget
+
+
+def cache_dtype(settings: Settings) -> FloatType:
+    """By default float16, which is eight times as precise as bfloat16."""
+    if settings.dtype in ("float", "float32"):
+        return "float32"
+    return "bfloat16" if settings.dtype == "bfloat16" else "float16"
+
+
+class Dealer:
+    def __init__(self, settings: Settings, inventory: Inventory, any_device: Device) -> None:
+        self._settings, self._inventory, self._model = settings, inventory, inventory.model
+        self._shards, self._exact = settings.tensor_parallel_size, cache_dtype(settings) == "float32"
+        self._names = cache(_names_within)
+        config, stages = self._model.config, settings.pipeline_parallel_size
+        if stages > config.num_hidden_layers:
+            raise StartupError(
+                f"--pipeline-parallel-size is {stages}, but the model has only {config.num_hidden_layers} layers. "
+                "Lower it, and use the other devices with --tensor-parallel-size."
+            )
+        if self._shards > config.vocab_size:
+            raise StartupError(f"The vocabulary has only {config.vocab_size} tokens. Lower --tensor-parallel-size.")
+        self._stages = deal_blocks(self._block_sizes(any_device), stages)
+
+    def hold(self, place: Place, device: Device) -> Holdings:
+        blocks = self._stages[place.stage]
+        held: dict[Kind, Share] = {}
+        dealt: defaultdict[str, list[Span]] = defaultdict(list)
+        for kind in self._inventory.kinds:
+            unit, run, experts = self._deal(kind, place.shard)
+            if not self._names(kind, blocks, None):
+                continue
+            if (span := run or experts) and span not in dealt[unit]:
+                dealt[unit].append(span)
+            if (names := self._names(kind, blocks, experts)) and (run is None or run[0] < run[1]):
+                held[kind] = self._share(kind, self._running_form(kind), part_of(kind.matrix, run), names, device)
+        shortlist = self._shortlist(held, device)
+        caches = [self._cache(layer, place.shard) for layer in self._inventory.attentions[slice(*blocks)]]
+        return Holdings(
+            blocks=blocks,
+            dealt=dict(dealt),
+            shares=list(held.values()),
+            shortlist=shortlist,
+            caches=caches,
+            read_bytes=self._read_bytes(held, shortlist),
+            budget=self._budget(held, shortlist, caches, blocks, device),
+        )
+
+    def _block_sizes(self, device: Device) -> list[int]:
+        """About what each block takes on one shard."""
+        sizes = [0] * self._model.config.num_hidden_layers
+        for kind in self._inventory.kinds:
+            size = packed_bytes(self._running_form(kind), device) // (self._shards if kind.matrix.split else 1)
+            for block, count in Counter(member.block for member in kind.members).items():
+                sizes[block] += count * size
+        return sizes
+
+    def _deal(self, kind: Kind, shard: int) -> tuple[str, Span | None, Span | None]:
+        """What a kind is dealt out by, and the shard's run of its units or of its experts. None is all."""
+        matrix = kind.matrix
+        if matrix.expert and self._settings.enable_expert_parallel:
+            return "experts", None, deal(matrix.expert[1], shard, self._shards)
+        if matrix.split:
+            return matrix.split.units.name, deal_units(matrix.split.units, shard, self._shards), None
+        return "", None, None
+
+    def _running_form(self, kind: Kind) -> WeightSpec:
+        spec, matrix, asked = kind.spec, kind.matrix, self._settings.quantization
+        if asked in quantization.AT_LOAD and matrix.fewest_bits:
+            return quantization.rounded(spec, asked if matrix.fewest_bits == 4 else "int8")
+        if matrix.dequantized and not spec.is_float:
+            return WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element="float32" if self._exact else "float16")
+        return spec
+
+    def _share(self, kind: Kind, whole: WeightSpec, part: Part, names: list[str], device: Device) -> Share:
+        spec = whole.cut(part)
+        if whole.is_integer and not kind.spec.is_integer:  # It is rounded after the cut.
+            spec = replace(spec, group_size=whole.group_size)
+        kernel = choose_kernel(spec, device, exact=self._exact or kind.matrix.exact)
+        size = packed_bytes(spec if device.is_reference else _with_padding(spec, whole), device)
+        return Share(role=kind.role, names=names, part=part, spec=spec, kernel=kernel, size=size)
+
+    def _shortlist(self, held: dict[Kind, Share], device: Device) -> Share | None:
+        """Rescoring reads the true rows of any tokens, so it needs the whole head on one shard."""
+        may_gain = device.kind == "cpu" and not device.is_reference and not self._exact and self._shards == 1
+        for kind, share in held.items():
+            is_large_head = kind.role == self._inventory.head and kind.spec.outputs >= _SMALLEST_SHORTLISTED_VOCABULARY
+            if is_large_head and kind.spec.is_float and may_gain and self._settings.enable_head_shortlist:
+                return self._share(kind, quantization.rounded(kind.spec, "int4"), share.part, share.names, device)
+        return None
+
+    def _cache(self, layer: CachingLayer, shard: int) -> AnyCacheSpec:
+        heads = layer.query_heads
+        _, (start, stop) = deal_heads(heads.number // heads.group, heads.group, shard, self._shards)
+        if isinstance(layer.cache, CacheSpec):
+            return CacheSpec(stop - start, layer.cache.head_size)
+        return layer.cache if stop > start else LatentCacheSpec(0, 0)  # All heads read the one latent.
+
+    def _read_bytes(self, held: dict[Kind, Share], shortlist: Share | None) -> int:
+        """Decoding reads one row of the embedding, none of the tower, and a shortlist instead of its head."""
+        unread = (self._inventory.embedding, "visual.", *([shortlist.role] if shortlist else []))
+        read = (
+            kind.matrix.usage * each.size * len(each.names)
+            for kind, each in held.items()
+            if not each.role.startswith(unread)
+        )
+        return round(sum(read)) + (shortlist.size if shortlist else 0)
+
+    def _budget(
+        self, held: dict[Kind, Share], shortlist: Share | None, caches: list[AnyCacheSpec], blocks: Span, device: Device
+    ) -> Budget:
+        inventory, config = self._inventory, self._model.config
+        roles = {share.role for share in held.values()}
+        own = [share for share in held.values() if inventory.ties.get(share.role) not in roles]
+        own += [shortlist] if shortlist else []
+        tables = inventory.embedding, inventory.head
+        in_blocks = {kind: share for kind, share in held.items() if kind.matrix.split and kind.role not in tables}
+        # Buffers are reused from block to block, so a step needs about one block's inputs and outputs.
+        widths = sum(
+            kind.matrix.usage * len(share.names) * (share.spec.inputs + share.spec.outputs)
+            for kind, share in in_blocks.items()
+        )
+        value_bytes = float_bytes("float32" if device.kind == "cpu" else cache_dtype(self._settings))
+        tower = self._model.visual
+        features = feature_bytes(tower, config.hidden_size) if tower and tower.reaches(blocks[0]) else 0
+        # Codes take a byte each until they are packed, and a pair that is joined exists twice.
+        unpacked = [4 * share.spec.inputs * share.spec.outputs for share in in_blocks.values()]
+        unpacked += [share.spec.inputs * share.spec.outputs for share in own if share.spec.is_integer]
+        is_float_file = inventory.checkpoint.format.name in ("float", "fp8")
+        return Budget(
+            free=device.free_bytes,
+            is_shared=device.kind == "cpu",
+            weights=sum(share.size * len(share.names) for share in own),
+            loading=max(unpacked, default=0),
+            shrinks_at_4_bits=is_float_file and self._settings.quantization != "int4" and not device.is_reference,
+            logits=2 * LOGIT_ROWS * config.vocab_size * float_bytes("float32") if inventory.head in roles else 0,
+            per_step_token=round(widths / len(caches)) * value_bytes + features,
+            per_cached_token=sum(each.width for each in caches) * float_bytes(cache_dtype(self._settings)),
+        )
+
+
+def _names_within(kind: Kind, blocks: Span, experts: Span | None) -> list[str]:
+    (first, stop), (lowest, highest) = blocks, experts or (0, math.inf)
+    return [name for name, block, expert in kind.members if first <= block < stop and lowest <= expert < highest]
+
+
+def _with_padding(part: WeightSpec, whole: WeightSpec) -> WeightSpec:
+    """Act-order leaves a shard a chance number of each group's inputs, which are padded to whole smaller groups."""
+    if not whole.scattered or part.inputs == whole.inputs:
+        return part
+    share = part.inputs / whole.inputs
+    kept = NormalDist(whole.group_size * share, math.sqrt(whole.group_size * share * (1 - share)))
+    pieces = sum(1 - kept.cdf(filled + 0.5) for filled in range(0, whole.group_size, part.group_size))
+    return replace(part, inputs=math.ceil(pieces * whole.inputs / whole.group_size) * part.group_size)

@@ -1,0 +1,82 @@
+"""All of a model's matrices, checked against the checkpoint's headers and sorted into kinds.
+
+A large mixture of experts has tens of thousands of matrices but a dozen kinds, and each kind is cut once.
+"""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from nybble.checkpoint.config import read_config
+from nybble.checkpoint.formats import detect_format
+from nybble.checkpoint.reader import Checkpoint, open_checkpoint
+from nybble.core.errors import StartupError
+from nybble.core.plan import WeightSpec
+from nybble.core.settings import Settings
+from nybble.layers.attention import CachingLayer
+from nybble.layers.base import Layer, Matrix, find_layers
+from nybble.layers.vocabulary import Embedding, Head
+from nybble.models.decoder import LanguageModel
+from nybble.models.families import build_model
+from nybble.planning.quantization import check_quantization
+
+_NUMBERS = re.compile(r"^model\.layers\.\d+\.|\.\d+(?=\.)")
+
+
+class Member(NamedTuple):
+    name: str
+    block: int
+    expert: int
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """Matrices of one role and one stored form."""
+
+    role: str
+    matrix: Matrix  # Any one of them.
+    spec: WeightSpec
+    members: list[Member] = field(default_factory=list)
+
+
+class Inventory:
+    def __init__(self, model: LanguageModel, checkpoint: Checkpoint) -> None:
+        """Checks every tensor that the model needs, and that there are no others."""
+        self.model, self.checkpoint = model, checkpoint
+        [(self.embedding, _)], [(self.head, _)] = find_layers(model, Embedding), find_layers(model, Head)
+        self.attentions = [layer for _, layer in find_layers(model, CachingLayer)]
+        self.ties = self._find_ties()
+        kinds: dict[tuple[str, WeightSpec], Kind] = {}
+        for path, layer in find_layers(model, Layer):
+            block = model.block_of(path)
+            for name, size in layer.vectors(path).items():
+                checkpoint.describe_vector(name, size)
+            for matrix in layer.matrices(path):
+                source, role = self.ties.get(matrix.name, matrix.name), _NUMBERS.sub("", matrix.name)
+                spec = checkpoint.describe_linear(source, matrix.stored_inputs, matrix.outputs, matrix.bias)
+                if path == self.embedding and not spec.is_float:
+                    raise StartupError(
+                        f"The embedding table {source} is quantized. Use a checkpoint that keeps it in floats."
+                    )
+                if (role, spec) not in kinds:
+                    kinds[role, spec] = Kind(role, matrix, spec)
+                kinds[role, spec].members.append(Member(matrix.name, block, matrix.expert[0] if matrix.expert else 0))
+        checkpoint.refuse_surplus(model.left_out)
+        self.kinds = list(kinds.values())
+
+    def _find_ties(self) -> dict[str, str]:
+        """A file may store either of a tied pair, or both."""
+        if self.model.config.tie_word_embeddings:
+            for absent, other in (self.head, self.embedding), (self.embedding, self.head):
+                if not self.checkpoint.has(absent):
+                    return {absent: other}
+        return {}
+
+
+def take_inventory(settings: Settings, folder: Path, *, from_config: bool) -> Inventory:
+    """`from_config` needs no weights: it takes the usual modules to be stored as the config says."""
+    config = read_config(folder, settings.hf_overrides)
+    model = build_model(config, settings.media_limit)
+    check_quantization(settings.quantization, detect_format(folder, config).name)
+    return Inventory(model, open_checkpoint(folder, config, dummy=from_config, spellings=model.spellings))

@@ -1,0 +1,36 @@
+"""A rank reads only its share."""
+
+import random
+import tracemalloc
+
+import pytest
+
+from nybble.core.plan import Part
+from tests.support.checkpoints import WEIGHT_FORMATS
+
+
+@pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
+def test_any_part_is_read_exactly_and_as_the_plan_describes_it(tiny, weight_format):
+    checkpoint, rng = tiny(weight_format).open(), random.Random(0)
+    shape = "model.layers.0.mlp.down_proj", 320, 128, False
+    whole, spec = checkpoint.read_linear(*shape).dequantize(), checkpoint.describe_linear(*shape)
+    for step in 1, 1, 8, 32, 32, 64:
+        part = Part(*(tuple(sorted(rng.sample(range(0, size + 1, step), 2))) for size in (128, 320)))
+        weight = checkpoint.read_linear(*shape, part)
+        assert weight.dequantize().equal(whole[slice(*part.outputs), slice(*part.inputs)])
+        assert getattr(weight, "group_size", 0) == spec.cut(part).group_size
+
+
+@pytest.mark.parametrize("weight_format", ["awq", "gptq-actorder", "ct"])
+@pytest.mark.parametrize("part", [Part((0, 128), (512, 1024)), Part((16, 32), (0, 4096))])
+def test_only_the_part_is_unpacked(tiny, weight_format, part):
+    checkpoint = tiny(weight_format, intermediate_size=4096).open()
+
+    def peak(*part):
+        tracemalloc.start()
+        checkpoint.read_linear("model.layers.0.mlp.down_proj", 4096, 128, False, *part)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(part) < peak() / 4

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+
+import openai
+import psutil
+import pytest
+import torch
+
+from tests.support.checkpoints import write_tiny
+from tests.support.ray_cluster import two_nodes
+from tests.support.server import NYBBLE, eventually, is_gone, serving
+
+ON_RAY = ("--distributed-executor-backend", "ray")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with two_nodes() as env:
+        yield env
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return folder, write_tiny(folder, "qwen2", "awq")
+
+
+def ranks_by_node():
+    """A rank's parent is its actor, whose parent is the node."""
+    nodes = {}
+    for process in psutil.Process().children(recursive=True):
+        if not is_gone(process) and "nybble.cluster.rank" in process.cmdline():
+            nodes.setdefault(process.parent().ppid(), []).append(process)
+    return list(nodes.values())
+
+
+@pytest.mark.slow
+def test_ranks_spread_over_two_nodes_and_end_with_a_server_that_is_killed(cluster, tiny):
+    (folder, oracle), prompt = tiny, list(range(20, 60))
+    with serving(folder, *ON_RAY, "-tp", 2, "-pp", 2, "--dtype", "float32", env=cluster) as server:
+        nodes = ranks_by_node()
+        assert list(map(len, nodes)) == [2, 2]
+        [choice] = (
+            server.client().completions.create(model="", prompt=prompt, max_tokens=1, temperature=0, logprobs=1).choices
+        )
+        best = oracle(torch.tensor([prompt])).logits[0, -1].log_softmax(0).max()
+        assert choice.logprobs.token_logprobs == pytest.approx([float(best)], abs=1e-3)
+        server.process.kill()
+        eventually(lambda: all(is_gone(rank) for ranks in nodes for rank in ranks), 60)
+
+
+@pytest.mark.slow
+def test_a_lost_actor_ends_the_server_by_name(cluster, tiny):
+    with serving(tiny[0], *ON_RAY, "-tp", 2, env=cluster) as server:
+        [[one], [other]] = ranks_by_node()
+        stream = server.client().completions.create(
+            model="", prompt=[1], max_tokens=2000, stream=True, extra_body={"ignore_eos": True}
+        )
+        one.parent().kill()
+        with pytest.raises(openai.APIError, match="engine has stopped"):
+            list(stream)
+        assert server.process.wait() == 1
+        assert "on 127.0.0.1 was lost with its Ray actor" in server.log
+        eventually(lambda: is_gone(one) and is_gone(other), 60)
+
+
+@pytest.mark.slow
+def test_a_refusal_names_the_host(cluster, tiny, monkeypatch):
+    for name, value in cluster.items():
+        monkeypatch.setenv(name, value)
+    result = subprocess.run(
+        [*NYBBLE, "serve", tiny[0], *ON_RAY, "--port", "0", "-q", "gptq"], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: Rank 0 on 127.0.0.1 (phase: plan): --quantization gptq")
+
+
+def test_without_ray_the_message_says_how_to_get_it(tiny):
+    script = "import sys; sys.modules['ray'] = None; " + NYBBLE[-1]
+    command = [sys.executable, "-c", script, "serve", tiny[0], *ON_RAY, "--port", "0"]
+    [line] = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    assert "nybble[ray]" in line

@@ -1,0 +1,72 @@
+from collections import Counter
+from itertools import count
+
+import pytest
+from msgspec.structs import replace
+
+from nybble.cluster.router import Router
+from nybble.core.messages import Cancel, Load, Output, Report
+from nybble.core.plan import Limits
+from tests.support.engines import request
+
+LIMITS = Limits(context_length=4096, block_size=16, cache_blocks=256, step_tokens=512, max_sequences=8)
+
+
+class Traffic:
+    def __init__(self, replicas, **limits):
+        self.router, self.ids = Router(replicas, replace(LIMITS, **limits)), count()
+
+    def send(self, prompt, *, then=None, **fields):
+        """Returns the replica. The request `then` "decodes" or "ends", or else its prompt stays unread."""
+        each = replace(request(next(self.ids), prompt), **fields)
+        [replica] = self.router.route([each])
+        if then:
+            self.router.merge(
+                replica, Report([Output(request_id=each.id, finish="stop" if then == "ends" else None)], Load())
+            )
+        return replica
+
+
+def test_unrelated_requests_spread_evenly():
+    traffic = Traffic(3)
+    assert [traffic.send([n] * 40, then="decodes") for n in range(9)] == [0, 1, 2] * 3
+
+
+def test_short_requests_avoid_a_replica_that_reads_a_long_prompt():
+    traffic = Traffic(2)
+    assert [traffic.send([1] * 4000), *(traffic.send([n] * 10, then="decodes") for n in range(5))] == [0] + [1] * 5
+
+
+def test_a_conversation_returns_to_the_replica_that_has_it():
+    traffic = Traffic(3)
+    homes = [traffic.send([n] * 100, then="ends") for n in range(3)]
+    assert sorted(homes) == [0, 1, 2]
+    assert [traffic.send([n] * 100 + [7] * 50, then="ends") for n in (2, 2, 0, 1)] == [homes[n] for n in (2, 2, 0, 1)]
+
+
+def test_one_popular_prefix_does_not_pile_up():
+    traffic = Traffic(2)
+    assert Counter(traffic.send([1] * 1000 + [n], then="decodes") for n in range(40)) == {0: 20, 1: 20}
+
+
+@pytest.mark.parametrize(("limits", "fields"), [({"prefix_caching": False}, {}), ({}, {"cache_salt": "other"})])
+def test_what_cannot_be_shared_draws_no_request(limits, fields):
+    traffic = Traffic(2, **limits)
+    assert [traffic.send([1] * 100, then="ends"), traffic.send([1] * 100, **fields)] == [0, 1]
+
+
+def test_it_forgets_as_much_as_a_cache_would():
+    traffic = Traffic(2)
+    for n in range(50):
+        traffic.send([n] * 1000, then="ends")
+    assert [len(replica.prefixes) for replica in traffic.router._replicas] == [4096 // 32] * 2
+    assert not traffic.router.live
+
+
+def test_a_cancel_follows_its_request_and_loads_add_up():
+    traffic = Traffic(2)
+    traffic.send([1]), traffic.send([2])
+    assert traffic.router.route([Cancel(1), Cancel(1), Cancel(9)]) == {1: [Cancel(1)]}
+    traffic.router.merge(0, Report([], Load(running=2, cache_usage=0.5, step_tokens=7, preemptions=1)))
+    total = traffic.router.merge(1, Report([], Load(running=3, step_tokens=3))).load
+    assert total == Load(running=5, cache_usage=0.25, step_tokens=3, preemptions=1)
