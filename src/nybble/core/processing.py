@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from nybble.core.pictures import Rgb
 
@@ -19,6 +19,7 @@ LANCZOS, BICUBIC = 1, 3  # Pillow's numbers for its filters.
 
 class Processing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag=True):
     size_keys: ClassVar[Mapping[str, str]]  # The field that each key of a processor's `size` means.
+    unlisted: ClassVar[frozenset[str]] = frozenset()  # Fields that are not options.
 
     do_resize: bool = True
     resample: Annotated[int, Meta(ge=0, le=5)] = BICUBIC
@@ -46,8 +47,9 @@ class Processing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
             raise ValueError(f"`size` must be an object with {' or '.join(self.size_keys)}")
         size = {self.size_keys.get(key, f"size.{key}"): value for key, value in size.items() if value is not None}
         fields, given = asdict(self), size | given
-        if not from_file and (unknown := given.keys() - fields.keys()):
-            raise ValueError(f"this model has no option {min(unknown)!r:.100}, only: size, {', '.join(fields)}")
+        known = [name for name in fields if name not in self.unlisted]
+        if not from_file and (unknown := given.keys() - known):
+            raise ValueError(f"this model has no option {min(unknown)!r:.100}, only: size, {', '.join(known)}")
         return msgspec.convert({name: given.get(name, value) for name, value in fields.items()}, type(self))
 
 
@@ -60,13 +62,26 @@ class AreaProcessing(Processing, frozen=True, kw_only=True):
         "min_pixels": "min_pixels",
         "max_pixels": "max_pixels",
     }
+    unlisted = frozenset({"by_name"})
 
     min_pixels: Pixels
     max_pixels: Pixels
+    # Those of the two that a user gave by name, and so for each frame. Qwen3-VL's `size` is for a whole video.
+    by_name: frozenset[str] = frozenset()
+    total_pixels: Pixels | None = None  # Of a video. As in Qwen's clients, frames that share tokens count once.
+    do_sample_frames: bool | None = None  # Unset, it is true unless the frames come as sampled.
     fps: Annotated[float, Meta(ge=1e-3, le=1e3)] = 2
     min_frames: Frames = 4
     max_frames: Frames = 768
     num_frames: Frames | None = None
+
+    def patched(self, options: Mapping[str, Any], *, from_file: bool = False) -> Self:
+        result = super().patched(options, from_file=from_file)
+        if from_file:  # Files that turn sampling off count on a client's library to have done it.
+            return replace(result, do_sample_frames=self.do_sample_frames)
+        sized = {self.size_keys[key] for key, value in (options.get("size") or {}).items() if value is not None}
+        named = {name for name in ("min_pixels", "max_pixels") if options.get(name) is not None}
+        return replace(result, by_name=self.by_name - sized | named)
 
 
 class TileProcessing(Processing, frozen=True, kw_only=True):

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,6 +24,8 @@ SEED_STRIDE = 0x9E3779B97F4A7C15  # Far apart, or the choices of seeds 1 and 2 w
 LARGEST_BIAS = 100.0
 LARGEST_REPETITION_PENALTY = 1e10  # Logits scaled by more, or by less than its inverse, could overflow float32.
 
+Reserve = Callable[[int], None]  # Returns once so many bytes of pixels may be held, or raises.
+
 
 class Frontend:
     """Raises RequestError for all that the engine could not do. Its methods may be called from any thread."""
@@ -41,12 +43,14 @@ class Frontend:
         self._request_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
 
-    def admit(self, prompts: Sequence[Prompt], options: Options) -> list[Choice]:
+    def admit(self, prompts: Sequence[Prompt], options: Options, reserve: Reserve | None = None) -> list[Choice]:
         """Returns `options.n` choices for each prompt, in order. Each is one request to the engine."""
         common = self._sampling(options)
+        read = [self._read(prompt, options) for prompt in prompts]
+        if reserve and (size := sum(tokenized.pixel_bytes for tokenized in read)):
+            reserve(size)
         choices: list[Choice] = []
-        for prompt in prompts:
-            tokenized = self._read(prompt, options)
+        for tokenized in read:
             token_ids, pictures = list(tokenized.token_ids), tokenized.render()
             max_tokens = min(common.max_tokens, self.context_length - len(token_ids))
             sampling = replace(common, max_tokens=max_tokens, min_tokens=min(common.min_tokens, max_tokens))

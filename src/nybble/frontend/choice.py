@@ -64,6 +64,11 @@ class Choice:
         """A prompt is counted once, with the first of its choices."""
         return self.index % self.options.n == 0
 
+    def hand_over(self) -> Request:
+        """The request, for the engine, which from then on is alone in holding its pixels."""
+        request, self.request = self.request, replace(self.request, pictures=[])
+        return request
+
     def advance(self, output: Output) -> Delta:
         if fault := output.fault:
             error = RequestError(fault.message) if fault.callers else EngineError(fault.message)

@@ -20,7 +20,7 @@ class LiveChoices:
         return len(self._live)
 
     def start(self, choices: Sequence[Choice], listener: Listener) -> None:
-        self._send([choice.request for choice in choices])
+        self._send([choice.hand_over() for choice in choices])
         self._live.update({choice.request.id: (choice, listener) for choice in choices})
 
     def deliver(self, outputs: Iterable[Output]) -> None:

@@ -33,6 +33,7 @@ class Prompts:
         elif not settings.media_limit("image"):
             self._why_only_text = "this server takes only text (--language-model-only or --limit-mm-per-prompt)"
         self._placeholders = self._expander.placeholders if self._expander else {}
+        self._placeholder_ids = set(plan.vision.placeholders.values()) if plan.vision else set()
         # The template writes these for its placeholders. Nobody can type them, so slots come from structure alone.
         self._marks = {kind: f"<{kind}-{secrets.token_hex()}>" for kind in self._placeholders}
 
@@ -57,7 +58,7 @@ class Prompts:
         self, content: str | list[int], attachments: Sequence[Attachment], options: Mapping[str, Any]
     ) -> Prompt:
         """For a program that writes the model's placeholders itself."""
-        if not self._accepted(attachments):
+        if not self._accepted(attachments) and not self._has_placeholder(content):
             return Prompt(content)
         text = content if isinstance(content, str) else self._tokenizer.decode(content)
         if (interleaved := interleave(text, self._placeholders, attachments)) is None:
@@ -74,6 +75,11 @@ class Prompts:
             return Tokenized(token_ids, content)
         assert self._expander, "only a model with a tower has interleaved prompts"
         return self._expander.expand(content, prompt.processor_options, prompt.add_special_tokens, field)
+
+    def _has_placeholder(self, content: str | list[int]) -> bool:
+        if isinstance(content, str):
+            return any(placeholder in content for placeholder in self._placeholders.values())
+        return bool(self._placeholders) and not self._placeholder_ids.isdisjoint(content)
 
     def _accepted(self, attachments: Sequence[Attachment]) -> Sequence[Attachment]:
         if self._expander:

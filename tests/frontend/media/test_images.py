@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageFile
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
 from nybble.core.errors import MediaError
 from nybble.frontend.media.images import open_image
@@ -192,6 +192,32 @@ def test_a_callers_image_is_left_alone():
     image.info["exif"] = exif(1)
     shown(image).paste(BLACK, (0, 0, 64, 32))
     assert has_corners(image) and image.info == {"exif": exif(1)}
+
+
+@pytest.mark.parametrize("records_its_size", [False, True])
+def test_an_image_that_the_caller_turned_is_not_turned_again(records_its_size):
+    tags = Image.Exif()
+    tags[0x112] = 6
+    if records_its_size:  # As cameras do.
+        tags.get_ifd(ExifTags.IFD.Exif).update({ExifTags.Base.ExifImageWidth: 32, ExifTags.Base.ExifImageHeight: 64})
+    photo = Image.open(io.BytesIO(image_file(picture().rotate(90, expand=True), "JPEG", exif=tags)))
+    upright = [photo.rotate(-90, expand=True), photo.transpose(Image.ROTATE_270), ImageOps.exif_transpose(photo)]
+    as_stored = [photo.convert("RGB"), photo.copy(), photo.resize((25, 51))] if records_its_size else []
+    assert all(has_corners(shown(image)) for image in (photo, *upright, *as_stored))
+
+
+def test_a_closed_image_is_not_called_damaged(tmp_path):
+    NOISE.save(path := tmp_path / "a.png")
+    with Image.open(path) as unread, path.open("rb") as file, Image.open(path) as read:
+        on_a_file = Image.open(file)
+        read.load()
+    (emptied := NOISE.copy()).close()
+    for image in unread, on_a_file, emptied:
+        with pytest.raises(MediaError, match="has been closed"):
+            shown(image)
+    assert shown(read).tobytes() == NOISE.tobytes()
+    with pytest.raises(MediaError, match="cut short"):
+        shown(Image.open(io.BytesIO(path.read_bytes()[:2000])))
 
 
 def test_arrays():

@@ -1,4 +1,5 @@
 import io
+import re
 from fractions import Fraction
 
 import av
@@ -8,9 +9,11 @@ from av.stream import Disposition
 from PIL import Image
 
 from nybble.core.errors import MediaError
+from nybble.frontend.media import video
 from nybble.frontend.media import video_file as reader
+from nybble.frontend.media.decoders import Decoders
 from nybble.frontend.media.images import open_image
-from nybble.frontend.media.video import clip_of, open_video
+from nybble.frontend.media.video import clip_of
 from tests.support.media import (
     CORNERS,
     RED,
@@ -42,6 +45,10 @@ KINDS = [
 def ffmpeg_prints_nothing(capfd):
     yield
     assert capfd.readouterr() == ("", "")
+
+
+def open_video(data):
+    return video.open_video(data, Decoders())
 
 
 def numbers(clip, indices=None):
@@ -158,6 +165,18 @@ def test_a_truncated_file(format, muxing):
         open_video(data[: len(data) * 2 // 3])
 
 
+@pytest.mark.parametrize("sized_clusters", [True, False], ids=["ffmpeg", "browser"])
+def test_a_live_recording_is_whole_or_refused(sized_clusters):
+    data = video_file(noise(20), "webm", "libvpx", muxing={"live": "1"}, options={"g": "5"})
+    if not sized_clusters:
+        data, count = re.subn(rb"(?s)(\x1f\x43\xb6\x75)[\x40-\x7f].", b"\\1\x7f\xff", data)
+        assert count
+    assert len(open_video(data).times) == len(open_video(data + bytes(9)).times) == 20
+    for end in (len(data) * 3 // 10, len(data) * 7 // 10, len(data) - 1):
+        with pytest.raises(MediaError, match="cut short"):
+            open_video(data[:end])
+
+
 @pytest.mark.parametrize(("format", "codec", "options"), KINDS)
 def test_a_damaged_file_gives_every_frame_or_a_refusal(format, codec, options):
     data, random = video_file(noise(8), format, codec, options=options), np.random.default_rng(0)
@@ -211,5 +230,3 @@ def test_a_list_of_frames():
     clip = clip_of([open_image(picture(size)) for size in [(8, 4), (2, 2), (6, 6)]], [0, 1, 2], 3)
     assert (clip.size, clip.times, clip.duration) == ((8, 4), [0, 1, 2], 3)
     assert [image.size for image in clip.decode([0, 2])] == [(8, 4), (6, 6)]
-    with pytest.raises(MediaError, match="no frames"):
-        clip_of([], [], 0)

@@ -11,10 +11,8 @@ SAMPLES = np.moveaxis(np.mgrid[0:256:51, 0:256:51, 0:256:51], 0, -1).reshape(1, 
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Never changes `image`, and returns it if there is nothing to do."""
+    """Of an 8-bit image. Never changes `image`, and returns it if there is nothing to do."""
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
     is_grey = image.mode in ("1", "L", "LA", "La")
     alpha = None
     if image.has_transparency_data and image.mode not in ("CMYK", "LAB"):
@@ -36,8 +34,14 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)  # Which would copy even so.
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scales deep grey, which Pillow would clip at 255."""
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scales deep grey, which Pillow would clip at 255. Returns any other image as it is."""
+    if not is_deep(image):
+        return image
     levels = np.array(image, dtype=np.float32)
     key = image.info.get("transparency")
     opaque = None if key is None else levels != key
@@ -49,6 +53,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     grey = Image.fromarray(levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8))
     if opaque is not None:
         grey.putalpha(Image.fromarray(opaque))
+    grey.info["icc_profile"] = image.info.get("icc_profile")
     return grey
 
 

@@ -1,6 +1,5 @@
 """Expands a prompt with attachments into tokens, pictures and positions."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,13 +14,13 @@ from nybble.core.processing import AnyProcessing, TileProcessing
 from nybble.core.settings import Settings
 from nybble.frontend.media import qwen, smolvlm
 from nybble.frontend.media.attachment import Attachment, Interleaved
+from nybble.frontend.media.decoders import Decoders
 from nybble.frontend.media.layout import Layout, Slot, check_ratio, grid_positions
 from nybble.frontend.media.loader import Loader
 from nybble.frontend.media.opening import Opener
 from nybble.frontend.tokenizer import Tokenizer
 
 MOST_ATTACHMENT_TOKENS = 16384  # Bounds the pixels of one video, where the context would allow gigabytes.
-DECODERS = 2  # A photo can take most of a gigabyte while it is decoded.
 _FEWEST_SHARED_TOKENS = 64
 _LOW_DETAIL_PIXELS = 512 * 512
 _ROOM_FOR_A_REPLY = 256
@@ -40,6 +39,7 @@ class Tokenized:
     text: str | None  # With one placeholder for each picture. None if the prompt came as ids.
     positions: bytes = b""
     render: Callable[[], list[Picture]] = list  # Decodes the pixels.
+    pixel_bytes: int = 0  # Of what `render` returns.
 
 
 class Expander:
@@ -48,7 +48,7 @@ class Expander:
     ) -> None:
         self._spec, self._limits, self._settings = spec, limits, settings
         self._tokenizer, self._loader = tokenizer, loader
-        self._decoders = threading.BoundedSemaphore(DECODERS)
+        self._decoders = Decoders()
         self.placeholders: dict[MediaKind, str] = {}
         self._as_text: dict[int, list[int]] = {}
         for kind, token_id in spec.placeholders.items():
@@ -67,7 +67,7 @@ class Expander:
 
         Their limit falls by halves, so that a picture keeps its size, and its cache, as a conversation grows a little.
         """
-        opener = Opener(self._loader)
+        opener = Opener(self._loader, self._decoders)
         opened = [self._open(attachment, options, opener) for attachment in prompt.attachments]
         context = self._limits.context_length
         room = context - min(context // 8, _ROOM_FOR_A_REPLY)
@@ -152,7 +152,12 @@ class Expander:
             else:
                 token_ids += self._as_text[token]
         positions = grid_positions(len(token_ids), placed) if placed and not self._spec.tile_side else b""
-        return Tokenized(token_ids, text, positions, lambda: list(self._render(opened, layouts, iter(placed))))
+        size = sum(map(self._pixel_bytes, opened, layouts))
+        return Tokenized(token_ids, text, positions, lambda: list(self._render(opened, layouts, iter(placed))), size)
+
+    def _pixel_bytes(self, opened: _Opened, layout: Layout) -> int:
+        frames = self._spec.token_frames if opened.attachment.kind == "video" else 1
+        return 3 * frames * self._spec.token_side**2 * sum(slot.tokens for slot in layout.slots)
 
     def _typed(self, text: str) -> list[Slot | None]:
         return [None] * sum(map(text.count, self.placeholders.values()))
@@ -161,22 +166,25 @@ class Expander:
         self, opened: list[_Opened], layouts: list[Layout], placed: Iterator[tuple[int, Slot]]
     ) -> Iterator[Picture]:
         for each, layout in zip(opened, layouts, strict=True):
-            mean, deviation = each.processing.normalization()
-            with self._decoders, each.attachment.taking_the_blame():
-                for frames in layout.render():
-                    start, slot = next(placed)
-                    shape, pixels = (len(frames), *frames[0].size[::-1]), b"".join(frame.tobytes() for frame in frames)
-                    key = sha256(repr((shape, mean, deviation)).encode())
-                    key.update(pixels)
-                    yield Picture(
-                        key=key.digest(),
-                        shape=shape,
-                        pixels=pixels,
-                        mean=mean,
-                        deviation=deviation,
-                        start=start,
-                        stop=start + slot.tokens,
-                    )
+            with each.attachment.taking_the_blame():
+                yield from self._decoders.run(layout.working_bytes, partial(_pictures, layout, each.processing, placed))
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, field="prompt")
+
+
+def _pictures(layout: Layout, processing: AnyProcessing, placed: Iterator[tuple[int, Slot]]) -> list[Picture]:
+    mean, deviation = processing.normalization()
+    pictures = []
+    for frames in layout.render():
+        start, slot = next(placed)
+        shape, pixels = (len(frames), *frames[0].size[::-1]), b"".join(frame.tobytes() for frame in frames)
+        key = sha256(repr((shape, mean, deviation)).encode())
+        key.update(pixels)
+        stop = start + slot.tokens
+        pictures.append(
+            Picture(
+                key=key.digest(), shape=shape, pixels=pixels, mean=mean, deviation=deviation, start=start, stop=stop
+            )
+        )
+    return pictures

@@ -13,7 +13,7 @@ from nybble.frontend.media.addresses import parse_domain
 from nybble.frontend.media.allowance import Allowance
 from nybble.frontend.media.download import download
 
-__all__ = ["Allowance", "Loader", "read_file"]
+__all__ = ["Allowance", "Loader", "is_remote", "read_file"]
 
 DATA_URL_FORM = "data:image/jpeg;base64,<the base64>"
 # The base64 of every JPEG starts with "/9j/". Anything else that starts with a slash is a path.
@@ -38,7 +38,7 @@ class Loader:
         scheme = url[:6].lower()
         if scheme.startswith("data:"):
             return _decode_data_url(url)
-        if scheme.startswith(("http:", "https:")):
+        if is_remote(url):
             return download(url, self._domains, allowance)
         if BARE_BASE64.fullmatch(url):
             raise MediaError(f"is bare base64, not a URL. Write it as {DATA_URL_FORM}.")
@@ -64,6 +64,10 @@ class Loader:
         raise MediaError(
             "is outside the folder of --allowed-local-media-path. Move the file there, or send it as a data: URL."
         )
+
+
+def is_remote(url: str) -> bool:
+    return bool(re.match(r"\s*https?:", url, re.IGNORECASE))
 
 
 def read_file(path: Path, allowance: Allowance | None = None) -> bytes:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from nybble.core.errors import RequestError
 from nybble.core.pictures import MediaKind
@@ -18,9 +19,53 @@ KINDS: Mapping[str, MediaKind] = {
     "video_url": "video",
     "video": "video",
 }
+DETAILS = ("low", "high", "auto", "original")
 
 
-class Part(Struct):
+class _ImageOptions(Struct, kw_only=True):
+    """Keys that would change a picture. The processor honours or refuses each; other keys, like `uuid`, are ignored."""
+
+    detail: Any = None
+    size: Any = None
+    min_pixels: Any = None
+    max_pixels: Any = None
+    longest_edge: Any = None
+    do_image_splitting: Any = None
+    do_resize: Any = None
+    resample: Any = None
+    do_rescale: Any = None
+    rescale_factor: Any = None
+    do_normalize: Any = None
+    image_mean: Any = None
+    image_std: Any = None
+
+    shortest_edge: Any = None  # No processor has these. They are here so that they are refused.
+    resized_height: Any = None
+    resized_width: Any = None
+    max_image_size: Any = None
+    crop_size: Any = None
+
+
+class _Options(_ImageOptions, kw_only=True):
+    """With those that only a video can have."""
+
+    total_pixels: Any = None
+    do_sample_frames: Any = None
+    fps: Any = None
+    min_frames: Any = None
+    max_frames: Any = None
+    num_frames: Any = None
+
+    nframes: Any = None  # Nor has any processor these.
+    video_start: Any = None
+    video_end: Any = None
+    sample_fps: Any = None
+    raw_fps: Any = None
+    frames_indices: Any = None
+    video_metadata: Any = None
+
+
+class Part(_Options):
     """A part of a message's content. An image or a video is under the key that `type` names, or `url` or `path`."""
 
     type: str
@@ -32,21 +77,29 @@ class Part(Struct):
     video: Any = None
     url: Any = None
     path: Any = None
-    min_pixels: Any = None  # Qwen's clients set these three for each part. The processor checks them.
-    max_pixels: Any = None
-    fps: Any = None
 
     def attachment(self, name: str, *, trusted: bool) -> Attachment:
         """From a `trusted` caller, a path is read wherever it leads, unless it is given as a URL."""
         places = getattr(self, self.type), self.url, self.path
         source: Any = next((each for each in places if each is not None), None)
-        detail = None
+        beside_url: Mapping[str, Any] = {}
         if isinstance(source, dict):
-            source, detail = source.get("url"), source.get("detail")
+            source, beside_url = source.get("url"), source
         if trusted and not self.type.endswith("_url") and self.url is None:
             source = _with_paths(source)
-        options = {"min_pixels": self.min_pixels, "max_pixels": self.max_pixels, "fps": self.fps}
-        return Attachment(KINDS[self.type], name, source, options, low_detail=detail == "low")
+        options = {
+            key: value
+            for given in (asdict(self), beside_url)
+            for key in _Options.__struct_fields__
+            if (value := given.get(key)) is not None
+        }
+        detail = str(options.pop("detail", "") or "auto").lower()
+        attachment = Attachment(KINDS[self.type], name, source, options, low_detail=detail == "low")
+        if detail not in DETAILS:
+            raise attachment.error(f"has an invalid option: `detail` must be one of {', '.join(DETAILS)}.")
+        if attachment.kind == "image" and (for_video := options.keys() - _ImageOptions.__struct_fields__):
+            raise attachment.error(f"has an invalid option: {min(for_video)!r} is not for an image. Leave it out.")
+        return attachment
 
 
 def read_multi_modal_data(data: object) -> list[Attachment]:
@@ -69,7 +122,7 @@ def _is_one_video(items: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def _with_paths(source: object) -> object:
-    if isinstance(source, list):
-        return [_with_paths(frame) for frame in source]
+    if isinstance(source, list | tuple):
+        return [_with_paths(each) for each in source]
     is_path = isinstance(source, str) and not re.match(r"\s*(data:|file:|\w+://)", source, re.IGNORECASE)
     return Path(str(source)) if is_path else source

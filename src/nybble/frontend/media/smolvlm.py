@@ -10,6 +10,7 @@ from nybble.core.plan import VisionSpec
 from nybble.core.processing import TileProcessing
 from nybble.frontend.media.images import Still
 from nybble.frontend.media.layout import Layout, Slot
+from nybble.frontend.media.scaling import Scaling, scaling_bytes
 
 BORDER, WHOLE = "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096
@@ -28,7 +29,7 @@ def lay_out_tiles(still: Still, processing: TileProcessing, spec: VisionSpec, pl
 
     def render() -> Iterator[Sequence[Image]]:
         # Scaling twice gives the pixels that the model was trained on.
-        image = still.decode().resize(scaled, processing.resample)
+        image = still.decode(Scaling(scaled, processing.resample))
         image = image.resize((columns * side, rows * side), processing.resample)
         for row, column in tiles:
             yield [image.crop((column * side, row * side, (column + 1) * side, (row + 1) * side))]
@@ -39,7 +40,9 @@ def lay_out_tiles(still: Still, processing: TileProcessing, spec: VisionSpec, pl
         for row, column in tiles
     )
     text = labelled + "\n" * bool(tiles) + f"{BORDER}{WHOLE}{placeholder}{BORDER}"
-    return Layout(text, [Slot(side // spec.token_side, side // spec.token_side)] * (len(tiles) + 1), render)
+    slots = [Slot(side // spec.token_side, side // spec.token_side)] * (len(tiles) + 1)
+    second_scaling = scaling_bytes(scaled, (columns * side, rows * side))
+    return Layout(text, slots, render, max(still.working_bytes(scaled), second_scaling))
 
 
 def _scaled(size: tuple[int, int], edge: int) -> tuple[int, int]:

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from PIL import Image
 
-from nybble.core.errors import MediaError
+from nybble.frontend.media.decoders import Decoders
 from nybble.frontend.media.images import Still
+from nybble.frontend.media.scaling import Scaling
 
 
 class Clip(Protocol):
@@ -23,21 +24,26 @@ class Clip(Protocol):
     def duration(self) -> float:
         """In seconds, to the end of the last frame."""
 
-    def decode(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the caller chose these frames from a longer video."""
+
+    def decode(self, indices: Sequence[int], scaling: Scaling | None = None) -> Iterator[Image.Image]:
         """An RGB image for each of the strictly ascending `indices`, one at a time."""
 
+    def working_bytes(self, wanted: tuple[int, int]) -> int:
+        """About the most memory that decoding frames to that size takes."""
 
-def open_video(data: bytes) -> Clip:
+
+def open_video(data: bytes, decoders: Decoders) -> Clip:
     from nybble.frontend.media.video_file import VideoFile  # Loads FFmpeg, which most servers never need.
 
-    return VideoFile(data)
+    return VideoFile(data, decoders)
 
 
-def clip_of(stills: Sequence[Still], times: Sequence[float], duration: float) -> Clip:
+def clip_of(stills: Sequence[Still], times: Sequence[float], duration: float, *, is_sampled: bool = False) -> Clip:
     """The size is the first frame's, and each frame decodes to its own."""
-    if not stills:
-        raise MediaError("has no frames. Send at least one.")
-    return _FrameList(stills[0].size, times, duration, stills)
+    return _FrameList(stills[0].size, times, duration, is_sampled, stills)
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,11 @@ class _FrameList:
     size: tuple[int, int]
     times: Sequence[float]
     duration: float
+    is_sampled: bool
     stills: Sequence[Still]
 
-    def decode(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        return (self.stills[index].decode() for index in indices)
+    def decode(self, indices: Sequence[int], scaling: Scaling | None = None) -> Iterator[Image.Image]:
+        return (self.stills[index].decode(scaling) for index in indices)
+
+    def working_bytes(self, wanted: tuple[int, int]) -> int:
+        return max(still.working_bytes(wanted) for still in self.stills)

@@ -1,12 +1,13 @@
 """Reads a video file with FFmpeg: its frames' times from the packets alone, and its pictures on demand."""
 
 import io
-import re
 import struct
 import time
 from bisect import bisect_left
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from fractions import Fraction
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -18,12 +19,15 @@ from PIL import Image
 from PIL.Image import Transpose
 
 from nybble.core.errors import MediaError
-from nybble.frontend.media.colours import to_rgb
-from nybble.frontend.media.images import MOST_PIXELS, check_size, turned_size
+from nybble.frontend.media import matroska
+from nybble.frontend.media.decoders import Decoders
+from nybble.frontend.media.images import MOST_PIXELS, check_size
+from nybble.frontend.media.scaling import Scaling, scaled, scaling_bytes, turned_size
 
 MOST_FRAMES = 500_000
 MOST_DECODING_SECONDS = 60.0  # Of processor time, so that a busy server refuses no more than an idle one.
 ASSUMED_FRAME_RATE = 25
+BYTES_A_PIXEL = 24  # For the frames that a decoder usually keeps to refer to, and one in RGB.
 FORMATS = "MP4, MOV, Matroska, WebM, AVI, MPEG-TS or GIF"
 # Other formats, such as playlists, name files and URLs for FFmpeg to open.
 CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "none"}
@@ -52,22 +56,25 @@ class Timing(NamedTuple):
     length: int
 
 
+class _Header(NamedTuple):
+    pixels: int  # Of a frame, or zero if only a frame can tell.
+    timings: list[Timing]
+    stamps: list[int] | None
+    tick: float  # In seconds.
+    usual_length: float  # Of a frame, in ticks.
+    pixel_aspect: Fraction | int
+
+
 class VideoFile:
     """A `Clip`. It holds only the file's bytes, and opens them anew for each pass."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        with _open(data) as (container, stream):
-            check_size((stream.width or 1, stream.height or 1))  # Zero if only a frame can tell.
-            timings = _read_timings(container, stream)
-            tick = float(stream.time_base or 1)
-            usual_length = 1 / float(stream.guessed_rate or ASSUMED_FRAME_RATE) / tick
-            pixel_aspect = stream.sample_aspect_ratio or 1
-            # AVI stores no presentation times, and FFmpeg's guesses are wrong for B-frames.
-            stamps = None if container.format.name == "avi" else _presentation_stamps(timings)
+    is_sampled = False
 
-        with closing(_decode_all(data)) as frames:
-            first = next(frames, None)
+    def __init__(self, data: bytes, decoders: Decoders) -> None:
+        self._data = data
+        header = decoders.run(0, partial(_read_header, data))  # FFmpeg may decode a frame to find the size.
+        first = decoders.run(header.pixels * BYTES_A_PIXEL, partial(_first_frame, data))
+        _, timings, stamps, tick, usual_length, pixel_aspect = header
         if first is None or not timings:
             raise MediaError(UNDECODABLE)
         self._unturned_size = (max(1, round(first.width * pixel_aspect)), first.height)
@@ -82,7 +89,7 @@ class VideoFile:
         self.times = [(stamp - ticks[0]) * tick for stamp in ticks]
         self.duration = self.times[-1] + (last.length or usual_length) * tick
 
-    def decode(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+    def decode(self, indices: Sequence[int], scaling: Scaling | None = None) -> Iterator[Image.Image]:
         converter = VideoReformatter()
         with closing(self._frames_in_order()) as frames:
             numbered = enumerate(frames)
@@ -90,7 +97,10 @@ class VideoFile:
                 frame = next((frame for index, frame in numbered if index == wanted), None)
                 if frame is None:
                     raise MediaError(UNDECODABLE)
-                yield self._picture(frame, converter)
+                yield scaled(partial(self._picture, frame, converter), self._turn, scaling or Scaling(self.size))
+
+    def working_bytes(self, wanted: tuple[int, int]) -> int:
+        return self.size[0] * self.size[1] * BYTES_A_PIXEL + scaling_bytes(self.size, wanted)
 
     def _frames_in_order(self) -> Generator[av.VideoFrame, None, None]:
         """One for each of `times`. Where a packet gives no frame, the one before stays on the screen."""
@@ -113,15 +123,14 @@ class VideoFile:
             )
         except av.FFmpegError:
             raise MediaError("has a pixel format that is not supported. Encode it again as H.264.") from None
-        image = to_rgb(Image.fromarray(converted.to_ndarray()))
-        return image if self._turn is None else image.transpose(self._turn)
+        return Image.fromarray(converted.to_ndarray())
 
 
 @contextmanager
 def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     if not data:
         raise MediaError(f"is empty. Send an {FORMATS} video.")
-    if len(data) < _declared_matroska_size(data):
+    if matroska.is_cut_short(data):
         raise MediaError(CUT_SHORT)
     try:
         container = av.open(
@@ -146,10 +155,20 @@ def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise MediaError(UNDECODABLE) from None
 
 
-def _declared_matroska_size(data: bytes) -> int:
-    """Zero if unknown. FFmpeg takes the early end of a Matroska file for its proper end."""
-    segment = re.match(rb"\x1a\x45\xdf\xa3.{0,64}?\x18\x53\x80\x67\x01(\x00.{6})", data, re.DOTALL)
-    return segment.end() + int.from_bytes(segment[1]) if segment else 0
+def _read_header(data: bytes) -> _Header:
+    with _open(data) as (container, stream):
+        check_size((stream.width or 1, stream.height or 1))
+        timings = _read_timings(container, stream)
+        # AVI stores no presentation times, and FFmpeg's guesses are wrong for B-frames.
+        stamps = None if container.format.name == "avi" else _presentation_stamps(timings)
+        tick = float(stream.time_base or 1)
+        length = 1 / float(stream.guessed_rate or ASSUMED_FRAME_RATE) / tick
+        return _Header(stream.width * stream.height, timings, stamps, tick, length, stream.sample_aspect_ratio or 1)
+
+
+def _first_frame(data: bytes) -> av.VideoFrame | None:
+    with closing(_decode_all(data)) as frames:
+        return next(frames, None)
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:
