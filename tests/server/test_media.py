@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from nybble import LLM, RequestError, SamplingParams
+from nybble.server.workers import MEDIA_THREADS
 from tests.support.checkpoints import write_tiny
 from tests.support.media import image_file, loopback_server, numbered_frames, reply, video_file
 from tests.support.server import serving
@@ -174,7 +175,7 @@ def test_an_option_that_cannot_be_honoured_is_a_400(client, fields):
     assert [refusal.value.param] == list(fields)
 
 
-def test_downloads_that_stall_hold_up_no_text(client):
+def test_downloads_that_stall_hold_up_only_other_downloads(client, oracle):
     waiting, release = threading.Semaphore(0), threading.Event()
 
     def stall(connection):
@@ -182,11 +183,14 @@ def test_downloads_that_stall_hold_up_no_text(client):
         release.wait()
         connection.write(reply(PNG))
 
-    with loopback_server({"/": stall}) as site, ThreadPoolExecutor(12) as pool:
-        stalled = [pool.submit(ask, client, user(at(f"http://127.0.0.1:{site.server_port}/"))) for _ in range(12)]
+    with loopback_server({"/": stall}) as site, ThreadPoolExecutor(MEDIA_THREADS) as pool:
+        url = f"http://127.0.0.1:{site.server_port}/"
+        spellings = [at(url), at(f" {url.upper()}"), {"type": "image", "url": url}, {"type": "video", "video": [url]}]
+        stalled = [pool.submit(ask, client, user(spellings[number % 4])) for number in range(MEDIA_THREADS)]
         try:
             assert all(waiting.acquire(timeout=60) for _ in stalled)
-            assert ask(client, {"role": "user", "content": "Hello"}).usage.completion_tokens
+            for content in url, PICTURE, at((oracle.folder / "photos" / "a picture.png").as_uri()):
+                assert ask(client, user(url, content)).usage.completion_tokens
             assert not any(each.done() for each in stalled)
         finally:
             release.set()

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from nybble import __version__
 from nybble.core.errors import NybbleError
+from nybble.frontend.admission import Reserve
 from nybble.frontend.chat import Conversation
 from nybble.server import tokens
 from nybble.server.auth import RequireKey
@@ -20,6 +21,7 @@ from nybble.server.chat import ChatBody, ChatCompletion
 from nybble.server.completions import Completion, CompletionBody
 from nybble.server.errors import handle_error
 from nybble.server.reply import Exchange, Reply
+from nybble.server.room import PixelRoom, affordable_bytes
 from nybble.server.service import Service
 from nybble.server.wire import Json, JsonResponse, read_json
 from nybble.server.workers import Workers
@@ -38,7 +40,7 @@ def build_app(service: Service, api_keys: list[str]) -> FastAPI:
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
     schemas: Json = {}
-    workers = Workers()
+    workers, room = Workers(), PixelRoom(affordable_bytes())
 
     def body_schema(combination: str, *kinds: type) -> Json:
         parts, named = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
@@ -51,9 +53,14 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
         refuse_unsupported(values)
         return values
 
-    async def generate(request: Request, admit: Callable[[Service, Json], Exchange]) -> Response:
+    async def generate(request: Request, api: Callable[[Service, Reserve, Json], Exchange]) -> Response:
         arrival = time.monotonic()
-        return Reply(await workers.run(partial(admit, service), await read(request)), service.dispatcher, arrival)
+        values = await read(request)
+
+        async def admit(reserve: Reserve) -> Exchange:
+            return await workers.run(partial(api, service, reserve), values)
+
+        return Reply(admit, room, service.dispatcher, arrival)
 
     @app.post("/v1/chat/completions", openapi_extra=body_schema("allOf", Conversation, ChatBody))
     async def chat_completions(request: Request) -> Response:

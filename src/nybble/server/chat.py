@@ -2,6 +2,7 @@
 
 from nybble.core.errors import RequestError
 from nybble.core.messages import TokenLogprobs
+from nybble.frontend.admission import Reserve
 from nybble.frontend.chat import Conversation
 from nybble.frontend.checks import checked
 from nybble.frontend.choice import Delta
@@ -26,7 +27,7 @@ class ChatCompletion(OpenAIExchange):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, values: Json) -> None:
+    def __init__(self, service: Service, reserve: Reserve, values: Json) -> None:
         body, conversation = checked(values, ChatBody), checked(values, Conversation)
         frontend = service.frontend
         if conversation.tools and values.get("tool_choice") != "none":
@@ -41,7 +42,7 @@ class ChatCompletion(OpenAIExchange):
             prompt_logprobs=body.prompt_logprobs,
         )
         prompt = frontend.prompts.of_conversation(conversation)
-        super().__init__(service, body, frontend.admit([prompt], options))
+        super().__init__(service, body, frontend.admit([prompt], options, reserve))
         last = conversation.messages[-1]
         self._echoed = last.text if body.echo and last.role == "assistant" else ""
 

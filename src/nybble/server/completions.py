@@ -5,6 +5,7 @@ from typing import Any
 
 from nybble.core.errors import RequestError
 from nybble.core.messages import TokenLogprobs
+from nybble.frontend.admission import Reserve
 from nybble.frontend.checks import checked
 from nybble.frontend.choice import Delta
 from nybble.frontend.detokenizer import Detokenizer
@@ -39,7 +40,7 @@ class Completion(OpenAIExchange):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, values: Json) -> None:
+    def __init__(self, service: Service, reserve: Reserve, values: Json) -> None:
         body = checked(values, CompletionBody)
         frontend = service.frontend
         self._top_count = frontend.logprob_count(body.logprobs, "logprobs")
@@ -52,7 +53,7 @@ class Completion(OpenAIExchange):
             logprobs=body.logprobs,
             prompt_logprobs=prompt_logprobs,
         )
-        super().__init__(service, body, frontend.admit(body.prompts(), options))
+        super().__init__(service, body, frontend.admit(body.prompts(), options, reserve))
         self._offsets: dict[int, _Offsets] = {}
 
     def _content(self, delta: Delta) -> Json:

@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape."""
 
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,7 @@ def error_response(error: Exception) -> Response:
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
+    traceback.clear_frames(error.__traceback__)  # They form a cycle, which would keep the request's files and pixels.
     if "route" not in request.scope and isinstance(error, HTTPException) and error.status_code == 404:
         error = HTTPException(404, "There is no such route. OpenAI's begin with /v1, and /docs lists them all.")
     return error_response(error)
