@@ -11,6 +11,7 @@ from tests.support.ray_cluster import two_nodes
 from tests.support.server import NYBBLE, eventually, is_gone, serving
 
 ON_RAY = ("--distributed-executor-backend", "ray")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on /v1/completions
 
 
 @pytest.fixture(scope="module")

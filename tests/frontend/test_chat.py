@@ -49,3 +49,9 @@ def test_a_model_without_a_template_says_what_to_do(make_frontend, folder):
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     with pytest.raises(RequestError, match=r"no chat template.*--chat-template"):
         render(make_frontend(), HELLO)
+
+
+@pytest.mark.parametrize(("given", "seen"), [("auto", "string"), ("string", "string"), ("openai", "parts")])
+def test_the_content_format_may_be_fixed(make_frontend, given, seen):
+    template = "{% for m in messages %}{{ 'string' if m.content is string else 'parts' }}{% endfor %}"
+    assert render(make_frontend(chat_template=template, chat_template_content_format=given), HELLO) == seen

@@ -198,4 +198,4 @@ def test_downloads_that_stall_hold_up_only_other_downloads(client, oracle):
 
 
 def test_the_log_gives_the_pixel_limit(server):
-    assert "Images: up to 62,720 pixels (80 tokens) each" in server.log
+    assert "Images: up to 62,720 pixels (80 tokens) each (a request's max_pixels may raise that to " in server.log

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from nybble.backends import host
 from nybble.backends.catalog import create_backend
 from nybble.backends.collectives import GlooCommunicator, Meeting
+from nybble.backends.pages import return_freed_memory
 from nybble.backends.protocol import Backend
 from nybble.backends.threads import torch_threads
 from nybble.checkpoint.files import fetch_weights, lacks_weights, on_this_host
@@ -65,6 +66,7 @@ def start_rank(settings: Settings, files: ModelFiles, crew: Crew) -> Started:
 
     with crew.phase(Phase("weights")), torch_threads(1):
         bind(inventory.model, inventory.checkpoint, plan, crew.rank, backend, communicator, on_layer)
+    return_freed_memory()
     crew.exchange("loaded", True)
     with crew.phase(Phase("capture and check", depends_on="other ranks")), backend.stepping():
         runner = Runner(inventory.model, plan, crew.rank, backend, communicator, eager=settings.enforce_eager)
@@ -84,7 +86,7 @@ def _plan(
 
 
 def _agree(plan: Plan, crew: Crew) -> None:
-    digests = crew.exchange("plan", hashlib.sha256(msgpack.encode((VERSION, plan))).digest())
+    digests = crew.exchange("plan", hashlib.sha256(msgpack.encode((VERSION, plan), order="deterministic")).digest())
     if digests[crew.rank] != digests[0]:
         raise StartupError(
             f"Its plan is not rank 0's, which is on {plan.ranks[0].device.host}. Give every host the same version of "

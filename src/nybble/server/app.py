@@ -9,12 +9,15 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from nybble import __version__
 from nybble.core.errors import NybbleError
+from nybble.core.settings import ServerSettings
 from nybble.frontend.admission import Reserve
 from nybble.frontend.chat import Conversation
 from nybble.server import tokens
+from nybble.server.access import for_other_origins
 from nybble.server.auth import RequireKey
 from nybble.server.bodies import refuse_unsupported
 from nybble.server.chat import ChatBody, ChatCompletion
@@ -27,15 +30,23 @@ from nybble.server.wire import Json, JsonResponse, read_json
 from nybble.server.workers import Workers
 
 
-def build_app(service: Service, api_keys: list[str]) -> FastAPI:
-    app = FastAPI(title="Nybble", version=__version__, swagger_ui_oauth2_redirect_url=None)
+def build_app(service: Service, settings: ServerSettings, api_keys: list[str]) -> ASGIApp:
+    app = FastAPI(
+        title="Nybble",
+        version=__version__,
+        root_path=f"/{settings.root_path.strip('/')}".rstrip("/"),
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        swagger_ui_oauth2_redirect_url=None,
+    )
     for kind in (NybbleError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, handle_error)
     if api_keys:
         app.add_middleware(RequireKey, keys=api_keys)
     _add_model_routes(app, service)
     _add_status_routes(app, service)
-    return app
+    if not settings.disable_metrics:
+        _add_metrics_route(app, service)
+    return for_other_origins(app, settings)
 
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
@@ -100,6 +111,8 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     async def version() -> Response:
         return JsonResponse({"version": __version__})
 
+
+def _add_metrics_route(app: FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(service.dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)

@@ -18,7 +18,7 @@ class RequireKey:
         self._digests = [_digest(os.fsencode(key)) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in OPEN_PATHS or self._has_key(scope):
+        if scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
             message = "Unauthorized. Send the header `Authorization: Bearer <key>` with one of this server's keys."

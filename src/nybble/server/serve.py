@@ -8,7 +8,7 @@ from nybble.checkpoint.files import locate
 from nybble.cluster.group import RankGroup
 from nybble.cluster.summary import describe
 from nybble.core.settings import ServerSettings, Settings
-from nybble.server.access import api_keys, check_certificate, for_other_origins
+from nybble.server.access import api_keys, check_certificate
 from nybble.server.port import Port
 
 log = logging.getLogger(__name__)
@@ -41,4 +41,4 @@ def serve(settings: Settings, server: ServerSettings) -> None:
             names = server.served_model_name or [settings.model]
             dispatcher = Dispatcher(engine, Metrics(names[0], ready.plan.limits))
             service = Service(Frontend(assets, settings, ready.plan), dispatcher, names, root=settings.model)
-            run_until_stopped(for_other_origins(build_app(service, keys), server), service, port, server)
+            run_until_stopped(build_app(service, server, keys), service, port, server)

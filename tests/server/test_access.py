@@ -1,0 +1,72 @@
+"""TLS, other origins, a proxy's path, and what may be left out."""
+
+import ssl
+
+import httpx
+import pytest
+import trustme
+
+from tests.server.test_process import DUMMY, refusal
+from tests.support.server import eventually, serving
+
+PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+
+
+@pytest.fixture(scope="module")
+def secure(config_only, tmp_path_factory):
+    """The server, and a client that trusts it."""
+    authority, folder, trust = trustme.CA(), tmp_path_factory.mktemp("tls"), ssl.create_default_context()
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.private_key_pem.write_to_path(folder / "key")
+    certificate.cert_chain_pems[0].write_to_path(folder / "certificate")
+    authority.configure_trust(trust)
+    flags = f"""--ssl-keyfile {folder}/key --ssl-certfile {folder}/certificate --allowed-origins https://friend/
+        --api-key k --root-path llm/ --disable-metrics --disable-fastapi-docs --enable-log-requests --log-level warning
+        --swap-space 4"""
+    with (
+        serving(config_only, *DUMMY, *flags.split()) as server,
+        httpx.Client(base_url=server.url, verify=trust) as client,
+    ):
+        yield server, client
+
+
+def test_it_speaks_only_https(secure):
+    server, client = secure
+    assert client.get("/health").status_code == 200
+    with pytest.raises(httpx.TransportError):
+        httpx.get(server.url.replace("https", "http") + "/health")
+
+
+def test_only_the_listed_origin_may_call_it(secure):
+    _, client = secure
+    for origin, allowed in ("https://friend", "https://friend"), ("https://stranger", None):
+        preflight = client.options("/v1/completions", headers=PREFLIGHT | {"Origin": origin})
+        refused = client.post("/v1/completions", headers={"Origin": origin})
+        assert [each.headers.get("Access-Control-Allow-Origin") for each in (preflight, refused)] == [allowed] * 2
+        assert refused.status_code == 401
+
+
+def test_by_default_no_origin_may(server):
+    assert "Access-Control-Allow-Origin" not in server.get("/v1/models", headers={"Origin": "https://a"}).headers
+
+
+@pytest.mark.parametrize("prefix", ["", "/llm"])
+def test_routes_with_and_without_the_proxys_path(secure, prefix):
+    _, client = secure
+    paths = ["/health", "/v1/models", "/metrics", "/docs", "/openapi.json"]
+    assert [client.get(prefix + path).status_code for path in paths] == [200, 401, 404, 404, 404]
+    assert client.get(prefix + "/v1/models", headers={"Authorization": "Bearer k"}).status_code == 200
+
+
+def test_the_log_has_warnings_and_requests_alone(secure):
+    server, client = secure
+    client.get("/version")
+    eventually(lambda: "GET /version" in server.log, 60)
+    assert "no effect here: --swap-space" in server.log
+    assert "Kernels:" not in server.log
+
+
+@pytest.mark.parametrize("flag", ["--ssl-certfile", "--ssl-keyfile"])
+def test_a_bad_certificate_is_reported_before_the_model_is_looked_at(tmp_path, flag):
+    (tmp_path / "file").write_text("not PEM")
+    assert "Give a PEM certificate" in refusal(tmp_path, flag, tmp_path / "file")
