@@ -24,3 +24,7 @@ def packed_bytes(spec: WeightSpec, device: Device) -> int:
     if device.is_reference:
         return 4 * spec.inputs * spec.outputs
     return layout.packed_bytes(spec) if device.kind == "cpu" else cards.packed_bytes(spec)
+
+
+def scratch_bytes(spec: WeightSpec, kernel: str, device: Device) -> int:
+    return layout.scratch_bytes(spec, kernel) if device.kind == "cpu" and not device.is_reference else 0

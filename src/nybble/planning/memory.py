@@ -23,14 +23,14 @@ class Budget:
     is_shared: bool  # It is a host's, and not a card's.
     weights: int
     loading: int  # The most that is unpacked at once. It is freed before the first step.
-    logits: int
+    per_step: int  # Whatever its size.
     per_step_token: int
     per_cached_token: int
     shrinks_at_4_bits: bool
     encoder: int = 0
 
     def step(self, tokens: int) -> int:
-        return self.logits + tokens * self.per_step_token
+        return self.per_step + tokens * self.per_step_token
 
 
 def room_beside_weights(settings: Settings, budget: Budget) -> int:

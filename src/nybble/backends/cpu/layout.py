@@ -6,6 +6,7 @@ from nybble.core.plan import WeightSpec
 
 _PANEL = 32  # Outputs are padded to whole panels, which are at most this wide.
 _GROUP_HEADER_BYTES = 4
+_PASS_ROWS = 512  # As in csrc/panels.h.
 
 
 def kernel_name(spec: WeightSpec, *, exact: bool) -> str:
@@ -33,3 +34,8 @@ def packed_bytes(spec: WeightSpec) -> int:
         return spec.inputs * outputs * spec.bits // 8
     group_bytes = padded_group_size(spec.group_size) * spec.bits // 8 + _GROUP_HEADER_BYTES
     return outputs * math.ceil(spec.inputs / spec.group_size) * group_bytes
+
+
+def scratch_bytes(spec: WeightSpec, kernel: str) -> int:
+    """A product first copies some rows of its input into tiles."""
+    return _PASS_ROWS * spec.inputs * (4 if is_exact(kernel) else 1)
