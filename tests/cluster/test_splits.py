@@ -65,6 +65,15 @@ def test_a_split_answers_as_transformers_does(tmp_path, family, weight_format, o
     assert set(psutil.Process().children()) <= before
 
 
+def test_steps_too_large_for_one_turn_are_summed_too(tmp_path):
+    model = write_tiny(tmp_path, max_position_embeddings=4096)
+    with split(tmp_path, tp=2, max_num_batched_tokens=2100) as llm:
+        [result] = llm.generate([n % 200 for n in range(2100)], GREEDY)
+    assert_scores(
+        result, model(torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids])).logits[0].log_softmax(1)
+    )
+
+
 def test_a_request_that_fails_on_one_shard_fails_alone(tmp_path):
     write_tiny(tmp_path, "qwen2_vl")
     poison(tmp_path, "model.embed_tokens.weight", 250)

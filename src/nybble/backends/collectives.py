@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
 from nybble.backends.protocol import Backend
 from nybble.core.devices import Layout, Place, deal
 from nybble.core.errors import PeerError
+
+_ALL_TO_ALL_BYTES = 1 << 20
 
 
 class Meeting(Store):
@@ -43,7 +46,8 @@ class GlooCommunicator:
         self._meeting = meeting  # The groups do not keep its Python side alive.
 
         def group(name: str, rank: int, size: int) -> Any:
-            return _group(PrefixStore(name, meeting), rank, size, address, timeout_seconds)
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(_group, PrefixStore(name, meeting), rank, size, address, timeout_seconds).result()
 
         with _blaming_peers():
             if layout.shards > 1:
@@ -79,11 +83,28 @@ class GlooCommunicator:
             self._pipeline.recv([into], self._place.stage - 1, 0).wait()
 
     def _sum(self, x: Tensor) -> None:
+        """Gloo's ring sends the least, but takes several turns. For a few rows, one turn of all to all is quicker."""
+        shards, own = self._layout.shards, self._place.shard
         with _blaming_peers():
-            self._stage.allreduce([x]).wait()
+            if x.nbytes * (shards - 1) > _ALL_TO_ALL_BYTES:
+                self._stage.allreduce([x]).wait()
+                return
+            terms, others = x.repeat(shards, 1, 1), [shard for shard in range(shards) if shard != own]
+            transfers = [self._stage.recv([terms[shard]], shard, 0) for shard in others]
+            transfers += [self._stage.send([x], shard, 0) for shard in others]
+            for transfer in transfers:
+                transfer.wait()
+        torch.sum(terms, 0, out=x)
 
 
 def _group(store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
+    """Runs on a thread of its own, whose scheduling policy Gloo's threads inherit.
+
+    By default, one of those takes the core from the rank as soon as it wakes, and then spins on a lock that the rank
+    holds, for a whole time slice. That makes each collective take milliseconds.
+    """
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gloo: Any = ProcessGroupGloo
     options = gloo._Options()  # The only way to name an address. Otherwise Gloo listens on the host name's.
     interface = address != "127.0.0.1" and os.environ.get("GLOO_SOCKET_IFNAME")
