@@ -68,6 +68,11 @@ def refusal(line, capsys):
         ("m --tensor-parallel 2 --max_model=5", {"tensor_parallel_size": 2, "max_model_len": 5}),
         ("m --no-enable-prefix-caching --enforce-eager", {"enable_prefix_caching": False, "enforce_eager": True}),
         ("m --disable_chunked_prefill --disable-log-requests", {"enable_chunked_prefill": False}),
+        (
+            "--enable-chunked-prefill False m --disable-prefix-caching=false --enforce-eager True",
+            {"enable_chunked_prefill": False, "enforce_eager": True},
+        ),
+        ("m -cc.mode 3 -cc.cudagraph_mode=NONE", {}),
         ("m --disable-metrics --enable-metrics --disable-log-stats", {"disable_log_stats": True}),
         ("m --device-memory-utilization 0.5 --dtype half", {"gpu_memory_utilization": 0.5, "dtype": "half"}),
         ("m --served-model-name a b --api-key x --api-key y", {"served_model_name": ["a", "b"], "api_key": ["x", "y"]}),
@@ -104,6 +109,9 @@ def test_vllms_spellings(line, expected):
         ("--cache-block-seq-len 32 --max-prefill-token-num 1k", {"block_size": 32, "max_num_batched_tokens": 1000}),
         ("--cache-max-entry-count 0.6 --model-format awq", {"cache_max_entry_count": 0.6, "quantization": "awq"}),
         ("--cache-max-entry-count 300", {"num_gpu_blocks_override": 300}),
+        ("--cache-max-entry-count 1.0", {"cache_max_entry_count": 1}),
+        ("--allow-origins=[]", {"allowed_origins": []}),
+        ("--tp 8 --dp 4 --ep 8", {"tensor_parallel_size": 2, "data_parallel_size": 4, "enable_expert_parallel": True}),
         ("--ep 4", {"tensor_parallel_size": 4, "enable_expert_parallel": True}),
         ("--ep 4 --dp 2", {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}),
         ("--api-keys a b --log-level ERROR", {"api_key": ["a", "b"], "log_level": "error"}),
@@ -113,7 +121,11 @@ def test_vllms_spellings(line, expected):
 def test_lmdeploys_spellings_and_defaults(flags, expected, monkeypatch):
     monkeypatch.setenv("SSL_KEYFILE", "key")
     monkeypatch.setenv("SSL_CERTFILE", "certificate")
-    assert changes(f"api_server {flags} m") == changes(f"api_server m {flags}") == LMDEPLOY | expected
+    assert (
+        changes(f"api_server {flags} m")
+        == changes(f"api_server m {flags}")
+        == {name: value for name, value in (LMDEPLOY | expected).items() if value != DEFAULTS[name]}
+    )
 
 
 def test_vllms_variables_are_defaults(monkeypatch, capsys):
@@ -155,6 +167,8 @@ def test_no_name_has_two_meanings():
     ("line", "words"),
     [
         ("serve m --tensor-paralel-size 2", "did you mean --tensor-parallel-size?"),
+        ("serve m -tensor-parallel-size 2", "did you mean --tensor-parallel-size?"),
+        ("serve m --api-key []", "--api-key is empty"),
         ("serve m --max-num 5", "could be any of --max-num-batched-tokens, "),
         ("serve --frobnicate 3 m", "--frobnicate is not"),
         ("serve m --port 70000", "--port takes a whole number from 0 to 65535"),
@@ -182,6 +196,8 @@ def test_a_bad_flag_is_one_line_that_names_it(line, words, capsys):
         ("", "Name one model"),
         ("a --model b", "Name one model"),
         ("m --ep 4 --tp 3", "--ep 4 must be"),
+        ("m --ep 2 --dp 4", "--ep 2 must be"),
+        ("m -sc.method ngram", "speculative decoding"),
         ("m --cache-max-entry-count 1.5", "whole number of blocks"),
         ("m --ssl", "SSL_KEYFILE"),
         ("m -tp 2 --distributed-executor-backend uni", "Use mp"),
@@ -201,12 +217,13 @@ enable-prefix-caching: no
 enforce-eager: true
 served-model-name: [a, 1.10]
 api-key: 0123
-tokenizer:
+tokenizer: null
+cache-max-entry-count: 100
 limit-mm-per-prompt: {image: 4, video: 1}
 hf-overrides:
   rope_theta: 1e6
   name: "12"
-mm-processor-kwargs.fps: 1
+mm-processor-kwargs.image_mean: [1, 2, 3]
 """
 CONFIGURED = {
     "max_model_len": 32000,
@@ -217,7 +234,8 @@ CONFIGURED = {
     "api_key": ["0123"],
     "limit_mm_per_prompt": {"image": 4, "video": 1},
     "hf_overrides": {"rope_theta": 1e6, "name": "12"},
-    "mm_processor_kwargs": {"fps": 1},
+    "mm_processor_kwargs": {"image_mean": [1, 2, 3]},
+    "num_gpu_blocks_override": 100,
 }
 
 
@@ -237,6 +255,7 @@ def test_the_command_line_beats_the_file_wherever_it_stands(tmp_path):
         "limit_mm_per_prompt": {"image": 2, "video": 1},
     }
     assert found == CONFIGURED | typed
+    assert "num_gpu_blocks_override" not in changes(f"--config {file} --cache-max-entry-count 0.5")
 
 
 @pytest.mark.parametrize(
@@ -248,6 +267,10 @@ def test_the_command_line_beats_the_file_wherever_it_stands(tmp_path):
         (b"enforce-eager: maybe", "true or false"),
         (b"enable-lora: true", "LoRA"),
         (b"config: other.yaml", "belongs on the command line"),
+        (b"api-key: #secret", "line 1: api-key has no value"),
+        (b"api-key: []", "--api-key is empty"),
+        (b"allowed-media-domains: []", "is empty"),
+        (b"chat-template: {{ messages }}", "in quotes"),
         (b"port:1", "a space after each colon"),
         (b"hf-overrides:\n\ta: 1", "line 2 is not valid YAML"),
         (b"port: 1\n---\nport: 2", "not valid YAML"),

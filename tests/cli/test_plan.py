@@ -1,5 +1,7 @@
 import json
+import os
 import shlex
+import subprocess
 
 import pytest
 
@@ -7,6 +9,7 @@ from nybble.cli.main import main
 from tests.planning.test_memory import GIB, LLAMA_8B
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import start
+from tests.support.server import NYBBLE
 
 
 @pytest.fixture
@@ -110,3 +113,28 @@ def test_what_does_not_fit_says_by_how_much_and_each_suggestion_works(llama, cap
 def test_mistakes(llama, capsys, flags, words):
     assert main(["plan", str(llama), *flags.split()]) == 1
     assert words in capsys.readouterr().err
+
+
+def test_on_a_host_each_rank_costs_a_process_and_each_replica_a_model(llama, capsys, monkeypatch):
+    monkeypatch.setattr("nybble.backends.host.free_bytes", lambda *_: 40 * GIB)
+    assert planned(capsys, llama, "-dp 4 --device-bandwidth 1TB")["suggestions"][-1] == "--data-parallel-size 2"
+    assert planned(capsys, llama, "-tp 200 --device-bandwidth 1TB")["suggestions"][-1] == "--tensor-parallel-size 1"
+
+
+def test_a_latent_cache_needs_stages_and_a_tower_can_be_left_out(tmp_path, capsys):
+    write_tiny(tmp_path / "latent", "deepseek_v3", max_position_embeddings=10**6)
+    plan = planned(capsys, tmp_path / "latent", "--device cuda --device-memory 300MiB --max-model-len 1m")
+    assert plan["suggestions"][-1] == "--pipeline-parallel-size 3"
+    write_tiny(tmp_path / "vision", "qwen2_vl")
+    assert (
+        "--language-model-only"
+        in planned(capsys, tmp_path / "vision", "--device cuda --device-memory 16MiB")["suggestions"]
+    )
+
+
+def test_a_reader_that_has_gone_is_no_error(llama):
+    read, write = os.pipe()
+    os.close(read)
+    result = subprocess.run([*NYBBLE, "plan", llama, "--device-bandwidth", "1TB"], stdout=write, stderr=subprocess.PIPE)
+    os.close(write)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -15,7 +15,7 @@ from nybble.core.settings import Settings
 from tests.runner.test_faults import poison
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
-from tests.support.server import NYBBLE, eventually, is_gone
+from tests.support.server import NYBBLE, eventually, is_gone, serving
 
 
 @pytest.fixture
@@ -62,6 +62,16 @@ def test_a_rank_that_dies_in_a_step_is_named_and_not_those_that_it_let_down(mode
         with pytest.raises(EngineError, match=r"Rank 1 was ended by a signal \(Segmentation fault"):
             while True:
                 ranks.step()
+
+
+def test_a_rank_that_stops_while_serving_is_named(model):
+    with serving(model, "-tp", 2, "--stall-timeout-seconds", 2) as server:
+        last = max(psutil.Process(server.process.pid).children(), key=lambda rank: (rank.create_time(), rank.pid))
+        last.suspend()
+        assert server.post("/v1/completions", {"prompt": [1]}).status_code == 500
+        assert server.process.wait() == 1
+        assert "error: Rank 1 has been stopped" in server.log
+        assert is_gone(last)
 
 
 @pytest.mark.parametrize(("sent", "words"), [(signal.SIGKILL, "was killed"), (signal.SIGSTOP, "has stalled")])

@@ -1,3 +1,5 @@
+import os
+import socket
 import subprocess
 import sys
 
@@ -38,9 +40,12 @@ def ranks_by_node():
 @pytest.mark.slow
 def test_ranks_spread_over_two_nodes_and_end_with_a_server_that_is_killed(cluster, tiny):
     (folder, oracle), prompt = tiny, list(range(20, 60))
-    with serving(folder, *ON_RAY, "-tp", 2, "-pp", 2, "--dtype", "float32", env=cluster) as server:
+    with serving(
+        folder, *ON_RAY, "-tp", 2, "-pp", 2, "--dtype", "float32", env=cluster | {"HF_TOKEN": "mine"}
+    ) as server:
         nodes = ranks_by_node()
         assert list(map(len, nodes)) == [2, 2]
+        assert nodes[1][1].environ()["HF_TOKEN"] == "mine"
         [choice] = (
             server.client().completions.create(model="", prompt=prompt, max_tokens=1, temperature=0, logprobs=1).choices
         )
@@ -66,18 +71,30 @@ def test_a_lost_actor_ends_the_server_by_name(cluster, tiny):
 
 
 @pytest.mark.slow
-def test_a_refusal_names_the_host(cluster, tiny, monkeypatch):
-    for name, value in cluster.items():
-        monkeypatch.setenv(name, value)
+def test_a_refusal_names_the_host(cluster, tiny):
     result = subprocess.run(
-        [*NYBBLE, "serve", tiny[0], *ON_RAY, "--port", "0", "-q", "gptq"], capture_output=True, text=True
+        [*NYBBLE, "serve", tiny[0], *ON_RAY, "--port", "0", "-q", "gptq"],
+        env=os.environ | cluster,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 1
     assert result.stderr.startswith("error: Rank 0 on 127.0.0.1 (phase: plan): --quantization gptq")
+
+
+@pytest.mark.slow
+def test_a_cluster_that_does_not_answer_is_given_up(cluster, tiny):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = os.environ | cluster | {"RAY_ADDRESS": f"127.0.0.1:{closed.getsockname()[1]}"}
+        command = [*NYBBLE, "serve", tiny[0], *ON_RAY, "--port", "0"]
+        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1
+    assert "error: No Ray cluster could be joined" in result.stderr
 
 
 def test_without_ray_the_message_says_how_to_get_it(tiny):
     script = "import sys; sys.modules['ray'] = None; " + NYBBLE[-1]
     command = [sys.executable, "-c", script, "serve", tiny[0], *ON_RAY, "--port", "0"]
     [line] = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
-    assert "nybble[ray]" in line
+    assert "pip install ray" in line

@@ -19,7 +19,7 @@ IMAGES = [noise(250, 200), noise(90, 130, 1)]
 
 def split(folder, tp=1, pp=1, dp=1, **options):
     sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "data_parallel_size": dp}
-    return LLM(folder, dtype="float32", max_num_batched_tokens=48, **sizes | options)
+    return LLM(folder, dtype="float32", **{"max_num_batched_tokens": 48} | sizes | options)
 
 
 def assert_scores(result, logprobs):
@@ -75,7 +75,7 @@ def test_steps_too_large_for_one_turn_are_summed_too(tmp_path):
 
 
 def test_a_request_that_fails_on_one_shard_fails_alone(tmp_path):
-    write_tiny(tmp_path, "qwen2_vl")
+    write_tiny(tmp_path)
     poison(tmp_path, "model.embed_tokens.weight", 250)
     with split(tmp_path, tp=2) as llm:
         [before] = llm.generate(PROMPTS[3], GREEDY)

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nybble.cluster.stalls import find_stall
+from nybble.cluster.stalls import find_stall, find_stalled_step
 from nybble.cluster.wire import Phase
 from nybble.core.settings import Settings
 
@@ -36,4 +36,16 @@ def test_who_is_blamed(ranks, words):
         for n, (phase, spent, idle, stopped) in enumerate(ranks)
     ]
     found = find_stall(members, Settings(model=""))
+    assert found.startswith(words) if words else found is None
+
+
+@pytest.mark.parametrize(
+    ("spent", "stopped", "words"), [(1799, 9, None), (20, 10, "Rank 1 has been"), (1800, 0, "A step")]
+)
+def test_a_step_may_idle_but_not_for_ever(spent, stopped, words):
+    members = [
+        SimpleNamespace(name=f"Rank {n}", seconds_in_phase=spent, seconds_idle=spent, seconds_stopped=n * stopped)
+        for n in range(2)
+    ]
+    found = find_stalled_step(members, Settings(model=""))
     assert found.startswith(words) if words else found is None

@@ -3,6 +3,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from nybble.core.devices import Layout
 from nybble.core.messages import ModelFiles
 from nybble.core.plan import Limits, Plan
 from nybble.core.settings import Settings
@@ -63,8 +64,11 @@ def make_frontend(folder):
             cache_dtype="float32",
             limits=limits,
             vision=None,
+            ties={},
+            layout=Layout(),
             ranks=[],
             notes=[],
+            shortfall=None,
         )
         return Frontend(read_assets(settings, ModelFiles(str(folder))), settings, plan)
 

@@ -38,7 +38,8 @@ def test_float32_gives_transformers_tokens_and_logprobs(granite):
             torch.testing.assert_close(torch.tensor([step.logprob for step in steps]), best, rtol=0, atol=1e-3)
 
 
-def test_int4_holds_a_conversation(granite):
+@pytest.mark.parametrize("split", ["", "-tp 3 -ep"])
+def test_int4_holds_a_conversation(granite, split):
     turns = [
         ("My name is Ada. What is the capital of France?", "Paris"),
         ("Which river flows through that city?", "Seine"),
@@ -46,7 +47,7 @@ def test_int4_holds_a_conversation(granite):
         ("What did I say my name was?", "Ada"),
     ]
     messages = [{"role": "system", "content": "Answer in one short sentence."}]
-    with serving(granite, "--quantization", "int4", "--served-model-name", "granite") as server:
+    with serving(granite, "--quantization", "int4", "--served-model-name", "granite", *split.split()) as server:
         for question, fact in turns:
             messages.append({"role": "user", "content": question})
             choice = reply(server, messages)

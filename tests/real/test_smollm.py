@@ -19,8 +19,9 @@ def ask(server, question, **options):
     return server.client().chat.completions.create(model="smol", messages=messages, max_tokens=32, **options)
 
 
-def test_float32_gives_transformers_tokens_and_logprobs(smollm, oracle, tokenizer):
-    with serving(smollm, "--dtype", "float32", "--served-model-name", "smol") as server:
+@pytest.mark.parametrize("split", ["", "-tp 2 -pp 2"])  # Its 9 heads are cut into 6 and 3.
+def test_float32_gives_transformers_tokens_and_logprobs(smollm, oracle, tokenizer, split):
+    with serving(smollm, "--dtype", "float32", "--served-model-name", "smol", *split.split()) as server:
         for question in QUESTIONS:
             inputs = tokenizer.apply_chat_template(
                 [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"

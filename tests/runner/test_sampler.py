@@ -6,16 +6,18 @@ import pytest
 import torch
 from transformers.generation import logits_process as theirs
 
-from nybble.backends.catalog import create_backend, find_device
+from nybble.backends.catalog import create_backend
+from nybble.backends.host import describe
 from nybble.core.messages import Request, Sampling
 from nybble.core.settings import Settings
+from nybble.planning.devices import divide_hosts
 from nybble.runner.penalties import Penalties
 from nybble.runner.sampler import NoTokenLeftError, Sampler
 
 
 @pytest.fixture(scope="module", params=["auto", "reference"])
 def backend(request):
-    return create_backend(find_device(Settings(model="", kernels=request.param)))
+    return create_backend(*divide_hosts(Settings(model="", kernels=request.param), [describe()]))
 
 
 def noise(size, seed=0):

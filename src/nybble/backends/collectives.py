@@ -1,6 +1,7 @@
 """Moves tensors between ranks, over Gloo. The groups are private, so the process's own torch.distributed is left be."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -118,4 +119,4 @@ def _blaming_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise PeerError(str(error).partition("\n")[0]) from error
+        raise PeerError(re.sub(r"^\[.*?\] |\. .*|\n.*", "", str(error))) from error  # Its first sentence, bare.

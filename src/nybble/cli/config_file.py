@@ -6,19 +6,27 @@ from pathlib import Path
 import msgspec
 import yaml
 
+from nybble.cli.values import nested
 from nybble.core.errors import StartupError
 
 
 def read_config_file(name: str) -> Iterator[tuple[str, str, list[str]]]:
-    """Yields each entry's place, its key, and its value as words. An empty value leaves the default."""
+    """Yields each entry's place, its key, and its value as words. A value of null leaves the default."""
     try:
         loader = yaml.SafeLoader(Path(name).expanduser().read_bytes())
         root = loader.get_single_node()
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise StartupError(f"{name} must hold lines such as `max-model-len: 8192`, with a space after each colon.")
         for key, value in root.value if root else []:
-            if value.tag != "tag:yaml.org,2002:null":
-                yield f"{name}, line {key.start_mark.line + 1}", str(key.value), _words(loader, value)
+            place, (_, *keys) = f"{name}, line {key.start_mark.line + 1}", _text(key).split(".")
+            if keys:
+                yield place, key.value, [nested(keys, _plain(loader, value))]
+            elif value.tag != "tag:yaml.org,2002:null":
+                yield place, key.value, _words(loader, value)
+            elif not value.value:
+                raise StartupError(
+                    f"{place}: {key.value} has no value. Give one, in quotes if it has a #, or remove the line."
+                )
     except OSError as error:
         raise StartupError(f"Cannot read --config {name}: {error.strerror}. Check the path.") from None
     except yaml.reader.ReaderError:
@@ -29,7 +37,15 @@ def read_config_file(name: str) -> Iterator[tuple[str, str, list[str]]]:
             f"{name}{line} is not valid YAML: {error.problem}. Indent with spaces, and quote odd values."
         ) from None
     except (TypeError, RecursionError):
-        raise StartupError(f"{name} holds a value that JSON cannot. Write it as plain keys and values.") from None
+        raise StartupError(
+            f"{name} holds a value that JSON cannot. Put text that begins with a brace in quotes."
+        ) from None
+
+
+def _text(key: yaml.Node) -> str:
+    if not isinstance(key.value, str):
+        raise TypeError
+    return key.value
 
 
 def _words(loader: yaml.SafeLoader, node: yaml.Node) -> list[str]:
@@ -44,7 +60,7 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node) -> object:
     """YAML 1.1 takes 1e6 for text. So a bare value is JSON wherever it can be."""
     if isinstance(node, yaml.MappingNode):
         loader.flatten_mapping(node)
-        return {str(key.value): _plain(loader, value) for key, value in node.value}
+        return {_text(key): _plain(loader, value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
         return [_plain(loader, item) for item in node.value]
     if getattr(node, "style", None) is None:

@@ -4,6 +4,7 @@ import argparse
 import difflib
 import re
 import textwrap
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from msgspec import inspect as types
 
 from nybble.cli.flags import Flag, Options
 from nybble.cli.table import FLAGS, LMDEPLOY_DEFAULTS, NO_EFFECT, NOT_BUILT, PLAN_ONLY, SECTIONS
-from nybble.cli.values import merged, nested, read_value
+from nybble.cli.values import merged, nested, read_value, typed_item
 from nybble.core.errors import StartupError, UsageError
 from nybble.core.settings import PlanSettings, ServerSettings, Settings, make_settings
 
@@ -66,23 +67,31 @@ def add_flags(parser: argparse.ArgumentParser, *, planning: bool) -> None:
     )
 
 
-def spelled_out(words: Sequence[str]) -> list[str]:
+def spelled_out(words: Sequence[str]) -> Iterator[str]:
     """The words in the one form that argparse is told of: no underscores, abbreviations or dotted keys."""
-    result, rest = [], iter(words)
-    for word in rest:
-        if not (found := re.fullmatch(r"--(\w[\w-]*)((?:\.[^.=]+)*)(?:=(.*))?", word, re.DOTALL)):
-            result.append(word)
+    rest = deque(words)
+    while rest:
+        word = rest.popleft()
+        found = re.fullmatch(r"(--?[a-zA-Z][\w-]*)((?:\.[^.=]+)*)(?:=(.*))?", word, re.DOTALL)
+        if not found or re.fullmatch(r"-h|-O\d", word):
+            yield word
             continue
         name, keys, value = _full_name(found[1]), found[2].split(".")[1:], found[3]
+        flag = _BY_NAME.get(name)
         if keys:
-            value = next(rest, None) if value is None else value
-            flag = _BY_NAME.get(name)
+            value = rest.popleft() if value is None and rest else value
             takes_json = flag and (isinstance(flag.shape, types.DictType) or flag in (*NO_EFFECT, *NOT_BUILT))
             if value is None or not takes_json:
                 raise UsageError(f"{word} needs a flag that takes JSON before the dot, and a value after it")
-            value = nested(keys, value)
-        result.append(name if value is None else f"{name}={value}")
-    return result
+            value = nested(keys, typed_item(keys[-1], value))
+        elif (
+            flag
+            and flag.is_switch
+            and (rest[0] if value is None and rest else value or "").lower() in ("true", "false")
+        ):
+            is_on = ((value or rest.popleft()).lower() == "true") == (name in flag.names)  # As older vLLM took some.
+            name, value = flag.names[0] if is_on else flag.opposites[0], None
+        yield name if value is None else f"{name}={value}"
 
 
 def read_invocation(arguments: argparse.Namespace, *, lmdeploy: bool) -> Invocation:
@@ -101,6 +110,7 @@ def read_invocation(arguments: argparse.Namespace, *, lmdeploy: bool) -> Invocat
     ]:
         raise UsageError(f"{misplaced[0]} is a flag of `nybble plan` alone")
     options |= _expert_layout(options, options.pop("expert_ranks", 1))
+    options = _cache_size(options, options.pop("cache_entries", None))
 
     def own(record: type[msgspec.Struct]) -> dict[str, Any]:
         return {name: options[name] for name in record.__struct_fields__ if options.get(name) is not None}
@@ -115,10 +125,10 @@ def read_invocation(arguments: argparse.Namespace, *, lmdeploy: bool) -> Invocat
 
 
 def _full_name(typed: str) -> str:
-    name, known = "--" + typed.replace("_", "-"), [*_BY_NAME, "--help"]
+    name, known = typed.replace("_", "-"), [*_BY_NAME, "--help"]
     if name in known:
         return name
-    longer = {_BY_NAME.get(each): each for each in known if each.startswith(name)}
+    longer = {_BY_NAME.get(each): each for each in known if each.startswith(name) and name.startswith("--")}
     if len(longer) > 1:
         raise UsageError(f"{name} could be any of {', '.join(sorted(longer.values()))}")
     if not longer:
@@ -134,14 +144,14 @@ def _from_file(name: str) -> Iterator[_Given]:
     for place, key, words in read_config_file(name):
         own, _, keys = key.lstrip("-").partition(".")
         try:
-            full = f"-{own}" if f"-{own}" in _BY_NAME and f"--{own}" not in _BY_NAME else _full_name(own)
+            full = f"-{own}" if f"-{own}" in _BY_NAME and f"--{own}" not in _BY_NAME else _full_name(f"--{own}")
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from None
         if full in ("--help", "--config"):
             raise UsageError(f"{place}: {full} belongs on the command line")
         if (first := seen.setdefault((_BY_NAME[full], keys), place)) is not place:
             raise UsageError(f"{place} sets {full} again, after {first}. Keep one")
-        yield _Given(full, [nested(keys.split("."), ",".join(words))] if keys else words, f"{place}: ")
+        yield _Given(full, words, f"{place}: ")
 
 
 def _options(given: Iterable[_Given]) -> dict[str, Any]:
@@ -162,8 +172,22 @@ def _expert_layout(options: Options, ranks: int) -> Options:
     """LMDeploy counts the devices of all replicas. Here each replica has every expert, dealt among its own devices."""
     if ranks == 1:
         return {}
-    replicas = options.get("data_parallel_size", 1)
-    shards = options.get("tensor_parallel_size", ranks // replicas)
-    if ranks not in (shards, shards * replicas):
-        raise StartupError(f"--ep {ranks} must be --tp, or --tp times --dp. Change one of them, or leave --tp out.")
+    shards, rest = divmod(ranks, options.get("data_parallel_size", 1))
+    if rest or options.get("tensor_parallel_size", 1) not in (1, shards, ranks):
+        raise StartupError(
+            f"--ep {ranks} must be the number of all devices, so --dp times --tp. Change it, or one of those."
+        )
     return {"enable_expert_parallel": True, "tensor_parallel_size": shards}
+
+
+def _cache_size(options: dict[str, Any], entries: float | None) -> dict[str, Any]:
+    """LMDeploy reads 1 as one block, which nobody means."""
+    if entries is None:
+        return options
+    if entries <= 1:
+        return options | {"cache_max_entry_count": entries}
+    if not entries.is_integer():
+        raise StartupError(
+            f"--cache-max-entry-count {entries} is neither a share up to 1 nor a whole number of blocks."
+        )
+    return {"num_gpu_blocks_override": int(entries)} | options

@@ -30,7 +30,12 @@ class _Parser(argparse.ArgumentParser):
 def main(words: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(sys.argv[1:] if words is None else words)
-        return int(arguments.run(arguments))
+        code = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # As into `head`. What is still buffered must go somewhere.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except NybbleError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -59,7 +64,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     command, lmdeploy = commands.choices[words[0]], LMDEPLOY_WORD in words[1:2]
     add_flags(command, planning=words[0] == "plan")
     try:
-        arguments = command.parse_args(spelled_out(words[1 + lmdeploy :]))
+        arguments = command.parse_args(list(spelled_out(words[1 + lmdeploy :])))
         arguments.invocation = read_invocation(arguments, lmdeploy=lmdeploy)
     except UsageError as error:
         command.error(str(error))

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from nybble.backends import cards, host
 from nybble.backends.bandwidth import measure_bandwidth
@@ -16,6 +18,7 @@ from nybble.checkpoint.files import locate
 from nybble.checkpoint.shards import find_shards
 from nybble.cli.dialects import Invocation
 from nybble.cli.flags import flag_name
+from nybble.cluster.child import RANK_BYTES
 from nybble.cluster.summary import device_text, overview, share_text, title
 from nybble.core.devices import Device
 from nybble.core.errors import StartupError
@@ -54,7 +57,10 @@ class _Machine:
 
     def devices(self, settings: Settings) -> list[Device]:
         if not self.memory:
-            return divide_hosts(settings, [self._here] * settings.layout.ranks)
+            ranks = settings.layout.ranks  # By the time that they plan, their own processes have taken their part.
+            return divide_hosts(
+                settings, [replace(self._here, free_bytes=max(0, self._here.free_bytes - ranks * RANK_BYTES))] * ranks
+            )
         kernels = divide_hosts(settings, [self._here])[0].kernels if self._kind == "cpu" else ""
         return [Device(kind=self._kind, kernels=kernels, free_bytes=self.memory)] * settings.layout.ranks
 
@@ -91,8 +97,13 @@ def _find(invocation: Invocation) -> _Findings:
         notes.append(f"Serving on {settings.device_kind} is not built yet, so its kernels and sizes are estimates.")
     changes = []
     if plan.shortfall:
-        adviser = Adviser(settings, inventory, machine.devices)
-        changes = [*adviser.on_these_devices(), *(adviser.on_more_devices(plan) if machine.memory else [])]
+        adviser = Adviser(
+            settings, inventory, machine.devices, partial(take_inventory, folder=folder, from_config=not has_weights)
+        )
+        changes = [
+            *adviser.on_these_devices(),
+            *(adviser.on_more_devices(plan) if machine.memory else adviser.on_fewer_ranks()),
+        ]
     return _Findings(plan, notes, [_as_flags(each) for each in changes], *machine.bandwidth(settings))
 
 
@@ -121,10 +132,10 @@ def _as_lines(findings: _Findings) -> Iterator[str]:
     yield ""
     if not plan.shortfall:
         yield from limits
-        yield f"Concurrency: {plan.whole_contexts:,} requests at the whole context, and more if they are shorter"
+        yield f"Concurrency: {plan.whole_contexts:,} at the whole context, and more requests if they are shorter"
         yield (
             f"Decode bound: at most {plan.decode_bound(findings.bandwidth):,.1f} tokens/s for one stream, if each rank "
-            f"reads {findings.bandwidth / 1e9:,.0f} GB/s ({findings.bandwidth_source})"
+            f"reads {findings.bandwidth / 1e9:,.4g} GB/s ({findings.bandwidth_source})"
         )
     yield from findings.notes
     if not plan.shortfall:

@@ -46,12 +46,6 @@ LMDEPLOY_DEFAULTS: Options = {
 }
 
 
-def _cache_entries(count: float) -> Options:
-    if count >= 1 and not count.is_integer():
-        raise StartupError(f"--cache-max-entry-count {count} is neither a share below 1 nor a whole number of blocks.")
-    return {"cache_max_entry_count": count} if count < 1 else {"num_gpu_blocks_override": int(count)}
-
-
 def _ssl_from_environment(is_on: bool) -> Options:
     files = {"ssl_keyfile": os.environ.get("SSL_KEYFILE"), "ssl_certfile": os.environ.get("SSL_CERTFILE")}
     if is_on and not all(files.values()):
@@ -72,8 +66,8 @@ _TRANSLATED = [
     _flag(
         "--cache-max-entry-count",
         Annotated[float, Meta(gt=0, le=2**31 - 1)],
-        "The cache's share of the memory that weights and steps leave; from 1 up, its size in blocks",
-        _cache_entries,
+        "The cache's share of the memory that weights and steps leave; above 1, its size in blocks",
+        sets("cache_entries"),
     ),
     _flag(
         "--model-format",
@@ -176,7 +170,7 @@ NOT_BUILT = [
         --pooler-config,--override-pooler-config""",
     ),
     *_not_built(
-        "a quantized cache",
+        "another type of cache",
         "Leave it out: the cache's type follows --dtype",
         values="--kv-cache-dtype=auto --quant-policy=0|none",
     ),

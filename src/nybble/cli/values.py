@@ -27,7 +27,10 @@ def read_value(flag: Flag, words: Sequence[str]) -> Any:
     """Raises ValueError, with the rest of a sentence that begins with the flag's name."""
     if isinstance(flag.shape, types.ListType):
         is_json = len(words) == 1 and words[0].lstrip().startswith("[")
-        return _checked(flag, words[0], msgspec.json.decode, 'a JSON list such as ["a"]') if is_json else list(words)
+        items = _checked(flag, words[0], msgspec.json.decode, 'a JSON list such as ["a"]') if is_json else list(words)
+        if not items and flag.names[0] != "--allowed-origins":  # With no keys or domains, all would be allowed.
+            raise ValueError("is empty: give it a value, or leave it out")
+        return items
     if len(words) != 1:
         raise ValueError("takes one value")
     [text] = words
@@ -36,12 +39,16 @@ def read_value(flag: Flag, words: Sequence[str]) -> Any:
     return _checked(flag, text, *_reader(flag))
 
 
-def nested(keys: Sequence[str], text: str) -> str:
-    """`.a.b 4` after a flag stands for `{"a": {"b": 4}}`. A last key that ends in `+` gets a list."""
-    value: object = [_json_or_text(item) for item in text.split(",")] if keys[-1].endswith("+") else _json_or_text(text)
+def nested(keys: Sequence[str], value: object) -> str:
+    """`.a.b 4` after a flag stands for `{"a": {"b": 4}}`."""
     for key in reversed(keys):
         value = {key: value}
     return msgspec.json.encode(value).decode()
+
+
+def typed_item(key: str, text: str) -> object:
+    """The value of a dotted key. One that ends in `+` takes a list, with commas."""
+    return [_json_or_text(item) for item in text.split(",")] if key.endswith("+") else _json_or_text(text)
 
 
 def merged(base: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:

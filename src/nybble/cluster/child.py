@@ -18,7 +18,7 @@ from nybble.core.settings import Settings
 
 Activity = Literal["working", "idle", "stopped"]
 
-_RANK_BYTES = 200 * 2**20  # Python and PyTorch, before any weight.
+RANK_BYTES = 200 * 2**20  # Python and PyTorch, before any weight.
 _EXIT_SECONDS = 2
 _IDLE_PROCESSOR_SECONDS = 0.025  # Between two looks. The threads of a rank that only waits use less.
 
@@ -41,9 +41,9 @@ def check_can_start(settings: Settings) -> None:
             "Use --device cpu."
         )
     ranks, free = settings.layout.ranks, host.free_bytes()
-    if ranks > 1 and settings.distributed_executor_backend != "ray" and ranks * _RANK_BYTES > free:
+    if ranks > 1 and settings.distributed_executor_backend != "ray" and ranks * RANK_BYTES > free:
         raise StartupError(
-            f"{ranks} ranks need {size_text(ranks * _RANK_BYTES)} for their processes alone, and {size_text(free)} is "
+            f"{ranks} ranks need {size_text(ranks * RANK_BYTES)} for their processes alone, and {size_text(free)} is "
             "free. Lower the parallel sizes, or add hosts with --distributed-executor-backend ray."
         )
 

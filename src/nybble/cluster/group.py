@@ -12,13 +12,14 @@ from contextlib import ExitStack
 from nybble.cluster.child import Child, check_can_start
 from nybble.cluster.member import Member
 from nybble.cluster.router import Router
-from nybble.cluster.stalls import find_stall
+from nybble.cluster.stalls import find_stall, find_stalled_step
 from nybble.cluster.wire import Commands, Failure, Launch, Note, Phase, ToServer
 from nybble.core.errors import EngineError, StartupError
 from nybble.core.messages import Cancel, Command, ModelFiles, Ready, Report
 from nybble.core.settings import Settings
 
-_LOOK_SECONDS = 0.5
+LOOK_SECONDS = 0.5
+_SERVING = Phase("serving", depends_on="other ranks")
 
 
 class RankGroup:
@@ -29,6 +30,8 @@ class RankGroup:
         self._members: list[Member] = []
         self._reports: deque[Report] = deque()
         self._failure: EngineError | None = None
+        self._next_look = time.monotonic()
+        self._owing: set[int] = set()  # Replicas that had work at the last look, and have not reported since.
         with ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
             for rank, member in enumerate(self._launch(stack)):
@@ -53,21 +56,27 @@ class RankGroup:
         """Readable when `poll` has something to read."""
         return self._selector.fileno()  # type: ignore[attr-defined, no-any-return, unused-ignore]
 
-    def poll(self, seconds: float | None = 0) -> Iterator[Report]:
-        """The reports that have arrived. Raises EngineError once any rank has gone."""
+    def poll(self, seconds: float = 0) -> Iterator[Report]:
+        """The reports that have arrived. Raises EngineError once a rank has gone or stalled.
+
+        To notice a stall, it must be called every LOOK_SECONDS, whether or not anything has arrived.
+        """
+        for rank, message in [] if self._failure else self._read(seconds):
+            if isinstance(message, Failure):
+                self._failure = self._failure or EngineError(f"{self._members[rank].name} {message.message}.")
+            elif isinstance(message, Report):
+                replica = self._layout.place(rank).replica
+                self._owing.discard(replica)
+                yield self._router.merge(replica, message)
+        if not self._failure and self._is_time_to_look():
+            self._look_at_replicas()
         if self._failure:
             raise self._failure
-        for rank, message in self._read(seconds):
-            if isinstance(message, Failure):
-                self._failure = EngineError(f"{self._members[rank].name} {message.message}.")
-                raise self._failure
-            if isinstance(message, Report):
-                yield self._router.merge(self._layout.place(rank).replica, message)
 
     def step(self) -> Report:
         """Waits for the next report."""
         while not self._reports:
-            self._reports.extend(self.poll(None))
+            self._reports.extend(self.poll(LOOK_SECONDS))
         return self._reports.popleft()
 
     def reset(self) -> None:
@@ -101,21 +110,39 @@ class RankGroup:
         for member in self._members:
             member.end()
 
-    def _read(self, seconds: float | None) -> list[tuple[int, ToServer]]:
+    def _read(self, seconds: float) -> list[tuple[int, ToServer]]:
         readable = [key.data for key, _ in self._selector.select(seconds)]
         return [(rank, message) for rank in readable for message in self._members[rank].read()]
 
+    def _is_time_to_look(self) -> bool:
+        """Time is counted in looks, so that a server that was itself suspended blames nobody."""
+        now = time.monotonic()
+        if now < self._next_look:
+            return False
+        self._next_look = max(self._next_look + LOOK_SECONDS, now + LOOK_SECONDS / 2)
+        return True
+
+    def _look_at_replicas(self) -> None:
+        size = self._layout.ranks // self._layout.replicas
+        for replica in range(self._layout.replicas):
+            members = self._members[replica * size : (replica + 1) * size]
+            for member in members:
+                if replica in self._owing:
+                    member.observe(LOOK_SECONDS)
+                else:
+                    member.enter(_SERVING)
+            if stall := find_stalled_step(members, self._settings):
+                self._failure = EngineError(stall)
+        self._owing = self._router.busy_replicas
+
     def _watch_start(self) -> Ready:
         readies: list[Ready] = []
-        next_look = time.monotonic()
         while len(readies) < self._layout.replicas:
-            for rank, message in self._read(_LOOK_SECONDS):
+            for rank, message in self._read(LOOK_SECONDS):
                 self._hear(self._members[rank], message, readies)
-            # Time is counted in looks, so that a server that was itself suspended blames nobody.
-            if time.monotonic() >= next_look:
-                next_look = time.monotonic() + _LOOK_SECONDS
+            if self._is_time_to_look():
                 for member in self._members:
-                    member.observe(_LOOK_SECONDS)
+                    member.observe(LOOK_SECONDS)
                 if stall := find_stall(self._members, self._settings):
                     raise StartupError(stall)
         self._router = Router(self._layout.replicas, readies[0].plan.limits)
@@ -129,7 +156,7 @@ class RankGroup:
             case Phase():
                 member.enter(message)
             case Ready():
-                member.enter(Phase("ready", depends_on="other ranks"))
+                member.enter(_SERVING)
                 readies.append(message)
             case Failure(is_refusal=False):
                 raise StartupError(f"{member.name} {message.message} while starting (phase: {member.phase}).")

@@ -1,12 +1,13 @@
 """Places ranks on a Ray cluster. An actor starts and keeps each rank's process, and no request passes through Ray."""
 
 import logging
-import signal
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from nybble.cluster.child import Activity, Child
@@ -21,18 +22,19 @@ try:
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise StartupError(
-        "--distributed-executor-backend ray needs Ray. Install it on every host: pip install 'nybble[ray]'"
-    ) from None
+    raise StartupError("--distributed-executor-backend ray needs Ray. Run `pip install ray` on every host.") from None
 
+_CONNECTION_SECONDS = 30
 _PLACEMENT_SECONDS = 60
 _ANSWER_SECONDS = 3
+_HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")  # The ranks download the weights.
 
 
 class Keeper:
     """The actor. Ray ends it when the server goes, and the rank ends with it."""
 
-    def start(self, server: Address, secret: str, rank: int) -> None:
+    def start(self, server: Address, secret: str, rank: int, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
         self._child = Child(knock(server, secret, rank), secret)
 
     def activity(self) -> Activity:
@@ -95,17 +97,26 @@ def launch_on_ray(ranks: int, secret: str) -> Iterator[list[Member]]:
 
 def _connect() -> None:
     """Joins the cluster of $RAY_ADDRESS or of this host. Starting one here would put every rank on this host."""
-    handler = signal.getsignal(signal.SIGTERM)
+    outcome: SimpleQueue[str] = SimpleQueue()
+
+    def join() -> None:
+        try:
+            ray.init("auto", logging_level=logging.ERROR)
+            outcome.put("")
+        except Exception as error:
+            outcome.put(str(error).partition(". ")[0] or type(error).__name__)
+
+    # On the main thread, Ray would take over SIGTERM, and could not be stopped from trying a dead address for minutes.
+    threading.Thread(target=join, daemon=True).start()
     try:
-        ray.init("auto", logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ValueError) as error:
+        cause = outcome.get(timeout=_CONNECTION_SECONDS)
+    except Empty:
+        cause = f"no answer in {_CONNECTION_SECONDS} s"
+    if cause:
         raise StartupError(
-            f"No Ray cluster could be joined ({str(error).partition('. ')[0]}). Run `ray start --head` on this host, "
-            "and `ray start --address=HOST:6379` on the others; or leave out --distributed-executor-backend."
-        ) from None
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray puts in its own.
+            f"No Ray cluster could be joined ({cause}). Check that `ray status` works here, with the cluster's token. "
+            "To make one, run `ray start --head` on this host and `ray start --address=HOST:6379` on the others."
+        )
 
 
 def _free_nodes() -> list[_Node]:
@@ -121,7 +132,8 @@ def _free_nodes() -> list[_Node]:
 
 
 def _await_knocks(kept: list[_KeptRank], door: Door, secret: str) -> None:
-    starts = [each.keeper.start.remote(door.address, secret, rank) for rank, each in enumerate(kept)]
+    variables = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
+    starts = [each.keeper.start.remote(door.address, secret, rank, variables) for rank, each in enumerate(kept)]
     deadline, are_in = time.monotonic() + _PLACEMENT_SECONDS, False
     while not are_in:
         are_in = door.admit(range(len(kept)), 0.2)

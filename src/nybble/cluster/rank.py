@@ -40,7 +40,12 @@ def main(link: socket.socket) -> None:
         crew.tell(Failure(str(error), is_refusal=True))
     except PeerError as error:
         time.sleep(_BLAME_SECONDS)
-        crew.tell(Failure(f"lost touch with another rank ({error})", is_refusal=False))
+        crew.tell(
+            Failure(
+                f"lost touch with another rank ({error}; check the network, or raise --distributed-timeout-seconds)",
+                is_refusal=False,
+            )
+        )
     except Exception as error:
         traceback.print_exc()
         crew.tell(Failure(f"failed ({type(error).__name__}: {error})", is_refusal=False))

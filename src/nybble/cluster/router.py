@@ -41,6 +41,10 @@ class Router:
     def live(self) -> list[int]:
         return [request_id for replica in self._replicas for request_id in replica.live]
 
+    @property
+    def busy_replicas(self) -> set[int]:
+        return {number for number, replica in enumerate(self._replicas) if replica.live}
+
     def route(self, commands: Sequence[Command]) -> dict[int, list[Command]]:
         """Each replica's commands. One for a live request goes where that request is."""
         routed: defaultdict[int, list[Command]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""The deadlines of a start, and whom to blame when one passes."""
+"""The deadlines of a start and of a step, and whom to blame when one passes."""
 
 from collections.abc import Sequence
 
@@ -35,6 +35,18 @@ def find_stall(members: Sequence[Member], settings: Settings) -> str | None:
     if min(member.seconds_in_phase for member in members) >= longest:
         return _too_slow(min(members, key=lambda member: member.seconds_idle), longest)
     return None
+
+
+def find_stalled_step(replica: Sequence[Member], settings: Settings) -> str | None:
+    """For a replica that owes a report. Idling proves nothing here: a large step may be crossing a slow network."""
+    patience, longest = settings.stall_timeout_seconds, settings.distributed_timeout_seconds
+    for member in replica:
+        if member.seconds_stopped >= patience:
+            return f"{member.name} has been stopped or out of reach for {patience} s. Check its host."
+    if replica[0].seconds_in_phase < longest:
+        return None
+    names = ", ".join(member.name for member in replica)
+    return f"A step has not ended in {longest} s ({names}). If that is only slow, raise --distributed-timeout-seconds."
 
 
 def _too_slow(member: Member, seconds: int) -> str:

@@ -99,10 +99,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _help("Start one rank, processes on this host (the default), or ranks on Ray"),
     ] = None
     distributed_timeout_seconds: Annotated[
-        Seconds, _help("The longest that a rank may wait for another, or spend on loading one layer")
+        Seconds, _help("The longest that a step, or the loading of one layer, may take")
     ] = 1800
     stall_timeout_seconds: Annotated[
-        Seconds, _help("A start fails when a rank neither computes nor reads for this long")
+        Seconds, _help("The longest that a rank may be stopped, or idle while it loads")
     ] = 10
     kernels: Annotated[Kernels, _help("An instruction set, or reference for plain PyTorch (default: the best)")] = (
         "auto"

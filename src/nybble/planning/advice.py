@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,36 +19,60 @@ Changes = dict[str, Any]  # To the settings. None is the default.
 
 _USEFUL_CONTEXT = 1024
 _HIGHEST_UTILIZATION = 0.97
-_MOST_DEVICES = 256
+_MOST_DEVICES = 128
 
 
 class Adviser:
     def __init__(
-        self, settings: Settings, inventory: Inventory, devices_for: Callable[[Settings], list[Device]]
+        self,
+        settings: Settings,
+        inventory: Inventory,
+        devices_for: Callable[[Settings], list[Device]],
+        inventory_for: Callable[[Settings], Inventory],
     ) -> None:
         self._settings, self._inventory, self._devices_for = settings, inventory, devices_for
+        self._without_tower = cache(lambda: inventory_for(replace(settings, language_model_only=True)))
 
     def on_these_devices(self) -> list[Changes]:
         """Each change that is enough alone. Failing that, the first few together."""
-        economies = list(self._economies())
-        found = [each for each in (self._with_shorter_context({}), *filter(self._fits, economies)) if each]
+        found = [each for each in (self._with_shorter_context({}), *filter(self._fits, self._economies())) if each]
         together: Changes = {}
-        for economy in [] if found else economies:
+        for economy in [] if found else self._economies():
             together |= economy
             if changes := together if self._fits(together) else self._with_shorter_context(together):
                 return [changes]
         return found
 
     def on_more_devices(self, plan: Plan) -> list[Changes]:
-        """The fewest devices of the same size that will do."""
-        settings = self._settings
+        """The fewest devices of the same size that will do.
+
+        Shards come first. But they do not shrink a latent cache, a tower or a cache of fixed size, so stages come next,
+        and then shards beside every economy.
+        """
         fullness = max(rank.weight_bytes / rank.device.free_bytes for rank in plan.ranks)
-        shards = max(settings.tensor_parallel_size + 1, math.floor(settings.tensor_parallel_size * fullness))
-        while shards * settings.pipeline_parallel_size * settings.data_parallel_size <= _MOST_DEVICES:
-            if self._fits({"tensor_parallel_size": shards}):
-                return [{"tensor_parallel_size": shards}]
-            shards += 1 + shards // 8
+        thrift = {name: value for economy in self._economies() for name, value in economy.items()}
+        for axis, least, others in (
+            ("tensor_parallel_size", fullness, {}),
+            ("pipeline_parallel_size", fullness, {}),
+            ("tensor_parallel_size", 1, thrift),
+        ):
+            given = getattr(self._settings, axis)
+            size = max(given + 1, math.floor(given * least))
+            while size * plan.layout.ranks // given <= _MOST_DEVICES:
+                if self._fits(changes := others | {axis: size}):
+                    return [changes]
+                size += 1 + size // 8
         return []
+
+    def on_fewer_ranks(self) -> list[Changes]:
+        """On one host, ranks bring no memory, and each replica takes as much again."""
+        replicas = self._settings.data_parallel_size
+        fewer: list[Changes] = [
+            {"data_parallel_size": replicas >> halvings} for halvings in range(1, replicas.bit_length())
+        ]
+        sizes = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+        alone = {name: 1 for name in sizes if getattr(self._settings, name) > 1}
+        return list(islice(filter(self._fits, [*fewer, alone]), 1))
 
     def _economies(self) -> Iterator[Changes]:
         """What costs the user least comes first."""
@@ -65,6 +91,8 @@ class Adviser:
             yield {"quantization": "int8"}
         if stored in ("float", "fp8") and settings.quantization != "int4":
             yield {"quantization": "int4"}
+        if self._inventory.model.visual:
+            yield {"language_model_only": True}
 
     def _with_shorter_context(self, changes: Changes) -> Changes | None:
         plan = self._try(changes | {"max_model_len": None}) if self._settings.max_model_len else None
@@ -79,7 +107,8 @@ class Adviser:
     def _try(self, changes: Changes) -> Plan | None:
         try:
             settings = replace(self._settings, **changes)
-            plan = make_plan(settings, self._inventory, self._devices_for(settings))
+            inventory = self._without_tower() if "language_model_only" in changes else self._inventory
+            plan = make_plan(settings, inventory, self._devices_for(settings))
         except ValueError:
             return None
         return None if plan.shortfall else plan

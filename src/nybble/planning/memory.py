@@ -160,7 +160,11 @@ def _does_not_fit(settings: Settings, context: int, budget: Budget) -> str:
     if asked and asked < max(block_bytes, SHORTEST_CONTEXT * budget.per_cached_token):
         return f"cache is too small for a prompt and a reply: {_how_to_grow(settings)}."
     weights = f"the weights take {size_text(budget.weights)}"
-    remedy = "Free some memory" if budget.is_shared else "Add devices with --tensor-parallel-size"
+    remedy = (
+        "Free some memory"
+        if budget.is_shared
+        else "Add devices with --tensor-parallel-size or --pipeline-parallel-size"
+    )
     remedy += ", or use " + ("--quantization int4" if budget.shrinks_at_4_bits else "a smaller model")
     if budget.weights + budget.loading > budget.free:
         return (

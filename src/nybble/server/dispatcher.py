@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 
-from nybble.cluster.group import RankGroup
+from nybble.cluster.group import LOOK_SECONDS, RankGroup
 from nybble.core.errors import EngineError
 from nybble.frontend.choice import Choice, Delta
 from nybble.frontend.live import LiveChoices
@@ -22,6 +22,7 @@ class Dispatcher:
         """Runs until a rank is gone, and raises EngineError then."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._engine.fileno(), readable.set)
+        ticks = asyncio.create_task(_tick(readable))
         try:
             while await readable.wait():
                 readable.clear()
@@ -29,6 +30,7 @@ class Dispatcher:
                     self.metrics.record_load(report.load)
                     self._live.deliver(report.outputs)
         finally:
+            ticks.cancel()
             loop.remove_reader(self._engine.fileno())
             self.stop(EngineError("The engine has stopped. The server's log says why."))
 
@@ -54,6 +56,12 @@ class Dispatcher:
         finally:
             self._live.cancel(choices)
             self.metrics.record_call(meters)
+
+
+async def _tick(event: asyncio.Event) -> None:
+    while True:
+        await asyncio.sleep(LOOK_SECONDS)
+        event.set()
 
 
 async def _until_all_finish(queue: asyncio.Queue[Delta], unfinished: int) -> AsyncIterator[Delta]:
