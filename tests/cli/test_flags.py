@@ -112,6 +112,7 @@ def test_vllms_spellings(line, expected):
         ("--cache-max-entry-count 1.0", {"cache_max_entry_count": 1}),
         ("--allow-origins=[]", {"allowed_origins": []}),
         ("--tp 8 --dp 4 --ep 8", {"tensor_parallel_size": 2, "data_parallel_size": 4, "enable_expert_parallel": True}),
+        ("-q int4 --model-format hf", {"quantization": "int4"}),
         ("--ep 4", {"tensor_parallel_size": 4, "enable_expert_parallel": True}),
         ("--ep 4 --dp 2", {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}),
         ("--api-keys a b --log-level ERROR", {"api_key": ["a", "b"], "log_level": "error"}),

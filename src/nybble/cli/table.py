@@ -73,7 +73,7 @@ _TRANSLATED = [
         "--model-format",
         str,
         "Like --quantization; hf leaves it to the checkpoint",
-        lambda name: {"quantization": None if name == "hf" else name},
+        lambda name: {} if name == "hf" else {"quantization": name},
     ),
     _flag("--ep", RankCount, "Above 1: --enable-expert-parallel, on so many devices in all", sets("expert_ranks")),
     _flag("--rope-scaling", dict[str, Any], "Sets rope_scaling in --hf-overrides", _override("rope_scaling")),
