@@ -14,7 +14,7 @@ from tests.support.engines import request
 LARGE = {
     "hidden_size": 1024,
     "intermediate_size": 4096,
-    "num_hidden_layers": 6,
+    "num_hidden_layers": 14,
     "num_attention_heads": 16,
     "num_key_value_heads": 4,
     "vocab_size": 8192,
