@@ -21,6 +21,7 @@ from nybble.core.settings import PlanSettings, ServerSettings, Settings, make_se
 LMDEPLOY_WORD = "api_server"
 
 _BY_NAME = {name: flag for flag in FLAGS for name in (*flag.opposites, *flag.names)}
+_TRUTHS = {"true": True, "false": False}  # Older vLLM took these after some switches.
 _METAVARS = {types.IntType: "N", types.FloatType: "X", types.DictType: "JSON", types.LiteralType: "NAME"}
 
 
@@ -58,8 +59,8 @@ def add_flags(parser: argparse.ArgumentParser, *, planning: bool) -> None:
         groups.get(flag, parser).add_argument(
             *flag.names, help=text, metavar=_METAVARS.get(type(flag.shape), "TEXT"), **options
         )
-        if opposites := [name for name in flag.opposites if _BY_NAME[name] is flag]:
-            parser.add_argument(*opposites, help=argparse.SUPPRESS, **options)
+        if flag.opposites:
+            parser.add_argument(*flag.opposites, help=argparse.SUPPRESS, **options)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "\n\n".join(
         textwrap.fill(f"{title}: {' '.join(flag.names[0] for flag in flags)}", 100, break_on_hyphens=False)
@@ -84,13 +85,12 @@ def spelled_out(words: Sequence[str]) -> Iterator[str]:
             if value is None or not takes_json:
                 raise UsageError(f"{word} needs a flag that takes JSON before the dot, and a value after it")
             value = nested(keys, typed_item(keys[-1], value))
-        elif (
-            flag
-            and flag.is_switch
-            and (rest[0] if value is None and rest else value or "").lower() in ("true", "false")
-        ):
-            is_on = ((value or rest.popleft()).lower() == "true") == (name in flag.names)  # As older vLLM took some.
-            name, value = flag.names[0] if is_on else flag.opposites[0], None
+        elif flag and flag.is_switch:
+            if value is None and rest and rest[0].lower() in _TRUTHS:
+                value = rest.popleft()
+            if value and value.lower() in _TRUTHS:
+                is_on = _TRUTHS[value.lower()] == (name in flag.names)
+                name, value = flag.names[0] if is_on else flag.opposites[0], None
         yield name if value is None else f"{name}={value}"
 
 

@@ -14,6 +14,7 @@ from nybble.core.settings import Settings
 from nybble.planning.inventory import Inventory
 from nybble.planning.memory import DEFAULT_STEP_TOKENS
 from nybble.planning.planner import make_plan
+from nybble.planning.quantization import can_round
 
 Changes = dict[str, Any]  # To the settings. None is the default.
 
@@ -89,7 +90,7 @@ class Adviser:
         stored = self._inventory.checkpoint.format.name
         if stored == "float" and not settings.quantization:
             yield {"quantization": "int8"}
-        if stored in ("float", "fp8") and settings.quantization != "int4":
+        if can_round(stored) and settings.quantization != "int4":
             yield {"quantization": "int4"}
         if self._inventory.model.visual:
             yield {"language_model_only": True}

@@ -171,13 +171,13 @@ class Dealer:
         unpacked = [4 * share.spec.inputs * share.spec.outputs for share in in_blocks.values()]
         unpacked += [share.spec.inputs * share.spec.outputs for share in own if share.spec.is_integer]
         logits = 2 * LOGIT_ROWS * config.vocab_size * float_bytes("float32") if inventory.head in roles else 0
-        is_float_file = inventory.checkpoint.format.name in ("float", "fp8")
+        can_round = quantization.can_round(inventory.checkpoint.format.name)
         return Budget(
             free=device.free_bytes,
             is_shared=device.kind == "cpu",
             weights=sum(share.size * len(share.names) for share in own),
             loading=max(unpacked, default=0),
-            shrinks_at_4_bits=is_float_file and self._settings.quantization != "int4" and not device.is_reference,
+            shrinks_at_4_bits=can_round and self._settings.quantization != "int4" and not device.is_reference,
             per_step=logits + max((scratch_bytes(share.spec, share.kernel, device) for share in own), default=0),
             per_step_token=round(widths / len(caches)) * value_bytes + features,
             per_cached_token=sum(each.width for each in caches) * float_bytes(cache_dtype(self._settings)),

@@ -35,5 +35,10 @@ def check_quantization(asked: str | None, stored: str) -> None:
         )
 
 
+def can_round(stored: str) -> bool:
+    """Whether weights of that format can be quantized at load."""
+    return stored in _FORMAT_NAMES["int4"]
+
+
 def rounded(spec: WeightSpec, element: str) -> WeightSpec:
     return replace(spec, element=element, group_size=GROUP_SIZE)
