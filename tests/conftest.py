@@ -1,4 +1,30 @@
+import os
 import signal
+
+import pytest
+import torch
+
+from nybble.backends.cuda import driver
 
 # A shell makes its background jobs ignore Ctrl-C. The servers that tests start would inherit that, and never stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+if not torch.cuda.device_count():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The first real card, if there is one. Otherwise a Hopper card that is interpreted."""
+    if not torch.cuda.device_count():
+        from tests.support.cuda.interpreted_card import plug_in
+
+        plug_in(monkeypatch.setattr, 90)
+    return driver.visible_cards()[0]
+
+
+@pytest.fixture(autouse=True)
+def only_cuda_tests_see_cards(request, monkeypatch):
+    if torch.cuda.device_count() and "cuda" not in request.node.nodeid:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(driver, "count_cards", lambda: 0)

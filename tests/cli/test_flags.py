@@ -132,8 +132,11 @@ def test_lmdeploys_spellings_and_defaults(flags, expected, monkeypatch):
 def test_vllms_variables_are_defaults(monkeypatch, capsys):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "4")
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    assert changes("m") == {"kv_cache_memory_bytes": 2**32, "allow_long_max_model_len": True}
-    assert changes("m --kv-cache-memory-bytes 5 --no-allow-long-max-model-len") == {"kv_cache_memory_bytes": 5}
+    assert changes("m") == {"device": "cpu", "kv_cache_memory_bytes": 2**32, "allow_long_max_model_len": True}
+    assert changes("m --kv-cache-memory-bytes 5 --no-allow-long-max-model-len") == {
+        "device": "cpu",
+        "kv_cache_memory_bytes": 5,
+    }
     assert "kv_cache_memory_bytes" not in changes("m --device cuda")
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "4GB")
     assert "number of GiB" in refusal("serve m", capsys)[1]

@@ -7,7 +7,6 @@ from safetensors.torch import load_file, save_file
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.host import instruction_sets
 from nybble.core.errors import StartupError
-from nybble.core.plan import LOGIT_ROWS
 from nybble.layers.vocabulary import Head
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
@@ -83,4 +82,4 @@ def test_a_prompt_is_scored_in_slices(tmp_path, monkeypatch):
     [answer], _ = run(engine, [request(0, prompt, prompt_logprobs=0, max_tokens=0)])
     expected = oracle(torch.tensor([prompt])).logits[0].log_softmax(1)[range(299), prompt[1:]]
     assert [scores.logprob for scores in answer.prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
-    assert max(rows) == LOGIT_ROWS
+    assert max(rows) == 32

@@ -1,4 +1,4 @@
-"""What a plan assumes of a GPU or an NPU, which need not be there."""
+"""What a plan assumes of cards that are not there, and of the NPU's kernels, which are not built yet."""
 
 import math
 

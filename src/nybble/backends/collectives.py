@@ -1,7 +1,8 @@
-"""Moves tensors between ranks, over Gloo. The groups are private, so the process's own torch.distributed is left be."""
+"""Moves tensors between ranks, over Gloo or NCCL. The groups are private, so torch.distributed's own is left be."""
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -11,12 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
+from torch.nn.functional import pad
 
+from nybble.backends.cuda import driver
 from nybble.backends.protocol import Backend
 from nybble.core.devices import Layout, Place, deal
 from nybble.core.errors import PeerError
 
 _ALL_TO_ALL_BYTES = 1 << 20
+_LOOPBACK = "127.0.0.1"
 
 
 class Meeting(Store):
@@ -32,12 +36,16 @@ class Meeting(Store):
     def get(self, key: str) -> bytes:
         return self._read(key)
 
+    def check(self, keys: Sequence[str]) -> bool:
+        """NCCL's monitor keeps asking whether a rank has called for a debugging dump."""
+        return False
+
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             self._read(key)
 
 
-class GlooCommunicator:
+class _Collectives(ABC):
     """A rank that is alone in its stage or in its pipeline makes no group for that."""
 
     def __init__(
@@ -47,8 +55,7 @@ class GlooCommunicator:
         self._meeting = meeting  # The groups do not keep its Python side alive.
 
         def group(name: str, rank: int, size: int) -> Any:
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(_group, PrefixStore(name, meeting), rank, size, address, timeout_seconds).result()
+            return self._join(PrefixStore(name, meeting), rank, size, address, timeout_seconds)
 
         with _blaming_peers():
             if layout.shards > 1:
@@ -61,6 +68,51 @@ class GlooCommunicator:
             self._backend.between_kernels(self._sum, x)
         return x
 
+    def broadcast(self, x: Tensor) -> None:
+        if self._layout.shards > 1:
+            with _blaming_peers():
+                self._stage.broadcast([x]).wait()
+
+    def send_on(self, x: Tensor) -> None:
+        with _blaming_peers():
+            self._pipeline.send([x], self._place.stage + 1, 0).wait()
+
+    def receive(self, into: Tensor) -> None:
+        with _blaming_peers():
+            self._pipeline.recv([into], self._place.stage - 1, 0).wait()
+
+    @abstractmethod
+    def _join(self, store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any: ...
+
+    @abstractmethod
+    def _sum(self, x: Tensor) -> None: ...
+
+
+class NcclCommunicator(_Collectives):
+    """Here `wait` only orders the card's streams, so the host goes on, and a graph can record it."""
+
+    def gather(self, part: Tensor, width: int) -> Tensor:
+        """Parts are padded to one size, so that this needs no links but those of the sums."""
+        shards = self._layout.shards
+        if shards == 1:
+            return part
+        widths = [len(range(*deal(width, shard, shards))) for shard in range(shards)]
+        parts = part.new_empty(shards, len(part), widths[0]).unbind()
+        with _blaming_peers():
+            self._stage.allgather([list(parts)], [pad(part, (0, widths[0] - part.shape[1]))]).wait()
+        return part if self._place.shard else torch.cat([x[:, :own] for x, own in zip(parts, widths, strict=True)], 1)
+
+    def _join(self, store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
+        if address == _LOOPBACK:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # Or it would listen on the network.
+        return driver.join_group(store, rank, size, timeout_seconds)
+
+    def _sum(self, x: Tensor) -> None:
+        with _blaming_peers():
+            self._stage.allreduce([x]).wait()
+
+
+class GlooCommunicator(_Collectives):
     def gather(self, part: Tensor, width: int) -> Tensor:
         shards = self._layout.shards
         if shards == 1:
@@ -75,13 +127,9 @@ class GlooCommunicator:
                 arrival.wait()
         return torch.cat([part, *others], 1)
 
-    def send_on(self, x: Tensor) -> None:
-        with _blaming_peers():
-            self._pipeline.send([x], self._place.stage + 1, 0).wait()
-
-    def receive(self, into: Tensor) -> None:
-        with _blaming_peers():
-            self._pipeline.recv([into], self._place.stage - 1, 0).wait()
+    def _join(self, store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(gloo_group, store, rank, size, address, timeout_seconds).result()
 
     def _sum(self, x: Tensor) -> None:
         """Gloo's ring sends the least, but takes several turns. For a few rows, one turn of all to all is quicker."""
@@ -98,7 +146,7 @@ class GlooCommunicator:
         torch.sum(terms, 0, out=x)
 
 
-def _group(store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
+def gloo_group(store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
     """Runs on a thread of its own, whose scheduling policy Gloo's threads inherit.
 
     By default, one of those takes the core from the rank as soon as it wakes, and then spins on a lock that the rank
@@ -108,7 +156,7 @@ def _group(store: Store, rank: int, size: int, address: str, timeout_seconds: in
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gloo: Any = ProcessGroupGloo
     options = gloo._Options()  # The only way to name an address. Otherwise Gloo listens on the host name's.
-    interface = address != "127.0.0.1" and os.environ.get("GLOO_SOCKET_IFNAME")
+    interface = address != _LOOPBACK and os.environ.get("GLOO_SOCKET_IFNAME")
     options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=address)]
     options._timeout, options._threads = timedelta(seconds=timeout_seconds), 1
     return gloo(store, rank, size, options)

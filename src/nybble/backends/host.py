@@ -6,12 +6,14 @@ import socket
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
 from nybble.core.devices import Host
 
+_PROCESSOR = "nybble.backends.cpu._processor"
 _MEMORY_FILES = (  # The limit, the usage, and the part of the usage that can be reclaimed, in versions 2 and 1.
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
@@ -31,8 +33,8 @@ def describe(root: Path = Path("/")) -> Host:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has and that we have kernels for, best first."""
-    return list(import_module("nybble.backends.cpu._processor").instruction_sets())
+    """Those that this processor has and that we have kernels for, best first. A bare source tree has none."""
+    return list(import_module(_PROCESSOR).instruction_sets()) if find_spec(_PROCESSOR) else []
 
 
 def pin(processors: list[int]) -> None:

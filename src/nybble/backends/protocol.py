@@ -5,8 +5,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
+from nybble.backends.draws import Seats
+from nybble.backends.memory import Memory
 from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import AnyCacheSpec, FloatType, LatentCacheSpec
 from nybble.core.weights import FloatWeight, Weight
@@ -50,6 +53,19 @@ class LatentHeads:
 
 
 class Backend(Protocol):
+    """Weights are packed from the host. Every other tensor is in the back end's `memory`."""
+
+    @property
+    def memory(self) -> Memory: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of activations. Vectors of weights, rotations and logits are float32."""
+
+    @property
+    def trial_rows(self) -> Sequence[int]:
+        """Row counts that between them reach every variant of every kernel."""
+
     def pack(self, weight: Weight, kernel: str) -> Packed:
         """Prepares a weight for `linear`, on the kernel that the plan chose."""
 
@@ -63,7 +79,7 @@ class Backend(Protocol):
         """Prepares the weight that turns a latent vector into each head's plain key, then its value."""
 
     def allocate_cache(self, spec: AnyCacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
-        """The memory is not touched until it is written."""
+        """A slot is never read before it is written."""
 
     def embed(self, token_ids: Tensor, table: Packed, before: int = 0, after: int = 0) -> Tensor:
         """Other shards may hold so many rows `before` and `after` these. Their ids give zeros, as NO_TOKEN does."""
@@ -153,6 +169,16 @@ class Backend(Protocol):
         """Surrounds the work of a step."""
 
 
+class CardBackend(Backend, Protocol):
+    """A back end whose logits would take too long to fetch, so it samples too. Its `top_k` also takes rows."""
+
+    def draw(self, logits: Tensor, seat_numbers: Tensor, options: Tensor, seats: Seats) -> Tensor:
+        """Returns a token for each row, as int32, and notes it at that row's seat. It may overwrite `logits`.
+
+        Each row of `options` is a `Draw`.
+        """
+
+
 class Communicator(Protocol):
     """Joins a rank to the other shards of its stage, and to the same shard of the stages before and after."""
 
@@ -161,6 +187,9 @@ class Communicator(Protocol):
 
     def gather(self, part: Tensor, width: int) -> Tensor:
         """The shards' parts side by side, on the first shard. `width` columns were dealt out among them."""
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites `x` with the first shard's."""
 
     def send_on(self, x: Tensor) -> None:
         """To the next stage."""

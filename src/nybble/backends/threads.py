@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from nybble.backends.memory import Memory
+
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
@@ -17,3 +19,9 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def stepping_on(memory: Memory, threads: int) -> Iterator[None]:
+    with memory.in_use(), torch_threads(threads):
+        yield

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from nybble.core.errors import StartupError
 from nybble.core.pictures import MediaKind
+from nybble.core.plan import FloatType
 
 LFS_SIGNATURE = b"version https://git-lfs"
 
@@ -97,3 +98,8 @@ def _merged(base: dict[str, Any], patch: dict[str, Any]) -> dict[str, Any]:
         both_nested = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = _merged(base[key], value) if both_nested else value
     return result
+
+
+def declared_float_type(config: dict[str, Any]) -> FloatType:
+    declared = config.get("dtype") or config.get("torch_dtype")
+    return next((name for name in get_args(FloatType) if name == declared), "bfloat16")

@@ -3,20 +3,21 @@
 import math
 import zlib
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from nybble.checkpoint.config import declared_float_type
 from nybble.checkpoint.formats.base import Format, QuantizedFormat
 from nybble.checkpoint.headers import Shape
-from nybble.core.plan import FloatType, Part, WeightSpec
+from nybble.core.plan import Part, WeightSpec
 from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight, cut
 
-# Drawing a billion numbers takes many seconds, so a short run is repeated. Its length is prime, so that rows differ.
-RUN_LENGTH = 262_147
+_SPREAD = 2**19  # Over which a matrix's rows begin.
+_STARTS = 65_521  # Where its first row may.
 
 
 class DummyCheckpoint:
@@ -24,8 +25,7 @@ class DummyCheckpoint:
 
     def __init__(self, folder: Path, weight_format: Format, config: dict[str, Any]) -> None:
         self.folder, self.format = folder, weight_format
-        declared = config.get("dtype") or config.get("torch_dtype")
-        self._float_type: FloatType = next((name for name in get_args(FloatType) if name == declared), "bfloat16")
+        self._float_type, self._made_up = declared_float_type(config), MadeUpWeights()
 
     def has(self, module: str) -> bool:
         return False
@@ -40,36 +40,8 @@ class DummyCheckpoint:
     def read_linear(
         self, module: str, inputs: int | Shape, outputs: int, bias: bool, part: Part | None = None
     ) -> Weight:
-        whole = self._make_up(module, self.describe_linear(module, inputs, outputs, bias), bias)
-        weight = cut(whole, part) if part else whole
-        if isinstance(weight, FloatWeight) and weight.outputs < outputs:
-            return FloatWeight(weight.values.clone(), weight.bias)  # A view would keep the whole alive.
-        return weight
-
-    @staticmethod
-    def _make_up(module: str, spec: WeightSpec, bias: bool) -> Weight:
-        inputs, outputs = spec.inputs, spec.outputs
-        generator = torch.Generator().manual_seed(zlib.crc32(module.encode()))
-        biases = torch.randn(outputs, generator=generator).float() / 10 if bias else None
-        if spec.is_float:
-            run = torch.randn(RUN_LENGTH, generator=generator) / math.sqrt(inputs)
-            return FloatWeight(_repeated(run.to(getattr(torch, spec.element)), outputs, inputs), biases)
-        groups = math.ceil(inputs / spec.group_size)
-        if spec.element == "fp8":
-            run = torch.randn(RUN_LENGTH, generator=generator).to(torch.float8_e4m3fn)
-            values, scales = _repeated(run, outputs, inputs), torch.full((outputs, groups), inputs**-0.5).float()
-            return Fp8Weight(values=values, scales=scales, group_size=spec.group_size, bias=biases)
-        middle = 2 ** (spec.bits - 1)
-        run = torch.randint(1, 2 * middle, (RUN_LENGTH,), generator=generator, dtype=torch.uint8)
-        deviation = middle / math.sqrt(3)  # Of codes spread evenly about the middle.
-        return IntegerWeight(
-            bits=spec.bits,
-            codes=_repeated(run, inputs, outputs),
-            scales=torch.full((groups, outputs), 1 / (deviation * math.sqrt(inputs))).half().float(),
-            zeros=torch.full((groups, outputs), middle, dtype=torch.uint8),
-            group_size=spec.group_size,
-            bias=biases,
-        )
+        whole = self._made_up.weight(module, self.describe_linear(module, inputs, outputs, bias), bias)
+        return cut(whole, part) if part else whole
 
     def describe_vector(self, name: str, size: int) -> None:
         """Any vector can be made up."""
@@ -81,7 +53,45 @@ class DummyCheckpoint:
         """Nothing is stored, so nothing is left over."""
 
 
-def _repeated(run: Tensor, rows: int, columns: int) -> Tensor:
-    """Copies bytes with NumPy, which has no bfloat16 but fills a large array faster than PyTorch."""
-    content = np.resize(run.view(torch.uint8).numpy(), rows * columns * run.element_size())
-    return torch.from_numpy(content).view(run.dtype).view(rows, columns)
+class MadeUpWeights:
+    """Drawing a billion numbers takes many seconds. So each row is a view of one run, a little further on in it."""
+
+    def __init__(self) -> None:
+        self._run = cache(_draw_run)
+
+    def weight(self, module: str, spec: WeightSpec, bias: bool) -> Weight:
+        inputs, outputs, seed = spec.inputs, spec.outputs, zlib.crc32(module.encode())
+        biases = torch.randn(outputs, generator=torch.Generator().manual_seed(seed)).float() / 10 if bias else None
+        rows, columns = (inputs, outputs) if spec.is_integer else (outputs, inputs)
+        stride = max(1, min(columns, _SPREAD // rows))
+        values = self._run(spec, rows * stride + columns + _STARTS).as_strided(
+            (rows, columns), (stride, 1), seed % _STARTS
+        )
+        if spec.is_float:
+            return FloatWeight(values, biases)
+        groups = math.ceil(inputs / spec.group_size)
+        if spec.element == "fp8":
+            scales = torch.tensor(inputs**-0.5, dtype=torch.float32).expand(outputs, groups)
+            return Fp8Weight(values=values, scales=scales, group_size=spec.group_size, bias=biases)
+        middle = 2 ** (spec.bits - 1)
+        deviation = middle / math.sqrt(3)  # Of codes spread evenly about the middle.
+        return IntegerWeight(
+            bits=spec.bits,
+            codes=values,
+            scales=torch.tensor(1 / (deviation * math.sqrt(inputs))).half().float().expand(groups, outputs),
+            zeros=torch.tensor(middle, dtype=torch.uint8).expand(groups, outputs),
+            group_size=spec.group_size,
+            bias=biases,
+        )
+
+
+def _draw_run(spec: WeightSpec, length: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    if spec.is_integer:
+        return torch.randint(1, 2**spec.bits, (length,), generator=generator, dtype=torch.uint8)
+    run = torch.randn(length, generator=generator, dtype=torch.float32)
+    return (
+        (run / math.sqrt(spec.inputs)).to(getattr(torch, spec.element))
+        if spec.is_float
+        else run.to(torch.float8_e4m3fn)
+    )

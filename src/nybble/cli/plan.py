@@ -14,12 +14,14 @@ from msgspec.structs import replace
 
 from nybble.backends import cards, host
 from nybble.backends.bandwidth import measure_bandwidth
+from nybble.backends.cuda import driver
 from nybble.checkpoint.files import locate
 from nybble.checkpoint.shards import find_shards
 from nybble.cli.dialects import Invocation
 from nybble.cli.flags import flag_name
 from nybble.cluster.child import RANK_BYTES
 from nybble.cluster.summary import device_text, overview, share_text, title
+from nybble.cluster.survey import measured, survey
 from nybble.core.devices import Device
 from nybble.core.errors import StartupError
 from nybble.core.plan import Plan, RankPlan, size_text
@@ -45,23 +47,26 @@ class _Machine:
     """The devices to plan for."""
 
     def __init__(self, invocation: Invocation) -> None:
-        self._kind, self._here = invocation.settings.device_kind, host.describe()
+        settings = invocation.settings
         self.memory, self._bandwidth = invocation.plan.device_memory, invocation.plan.device_bandwidth
         for flag, figure in ("--device-memory", self.memory), ("--device-bandwidth", self._bandwidth):
             if figure and figure < _LEAST_FIGURE:
                 raise StartupError(f"{flag} is only {figure} bytes. Give it a unit, as in {figure}GiB.")
-        if not self.memory and (self._kind != "cpu" or invocation.settings.distributed_executor_backend == "ray"):
+        self._kind = settings.device_kind or ("cuda" if driver.count_cards() else "cpu")
+        is_here = self._kind == "cpu" or (self._kind == "cuda" and driver.count_cards())
+        if not self.memory and (not is_here or settings.distributed_executor_backend == "ray"):
             raise StartupError(
-                "To plan for cards or other hosts, give each rank's memory, as in --device-memory 80GiB."
+                "To plan for cards that are not here, or for other hosts, give each rank's memory, as in "
+                "--device-memory 80GiB."
             )
+        self._here = host.describe() if self.memory else survey(settings)
 
     def devices(self, settings: Settings) -> list[Device]:
         if not self.memory:
             ranks = settings.layout.ranks  # By the time that they plan, their own processes have taken their part.
-            return divide_hosts(
-                settings, [replace(self._here, free_bytes=max(0, self._here.free_bytes - ranks * RANK_BYTES))] * ranks
-            )
-        kernels = divide_hosts(settings, [self._here])[0].kernels if self._kind == "cpu" else ""
+            here = replace(self._here, free_bytes=max(0, self._here.free_bytes - ranks * RANK_BYTES))
+            return [measured(device) for device in divide_hosts(settings, [here] * ranks)]
+        kernels = divide_hosts(settings, [self._here])[0].kernels if self._kind == "cpu" else settings.kernels
         return [Device(kind=self._kind, kernels=kernels, free_bytes=self.memory)] * settings.layout.ranks
 
     def bandwidth(self, settings: Settings) -> tuple[float, str]:
@@ -70,8 +75,8 @@ class _Machine:
         if self._kind != "cpu":
             card, usual = cards.USUAL_BANDWIDTH[self._kind]
             return usual, f"as on {card}; --device-bandwidth sets another"
-        measured = measure_bandwidth(divide_hosts(settings, [self._here])[0])
-        return measured / (1 if self.memory else settings.tensor_parallel_size), "going by a measurement of this host"
+        bandwidth = measure_bandwidth(divide_hosts(settings, [self._here])[0])
+        return bandwidth / (1 if self.memory else settings.tensor_parallel_size), "going by a measurement of this host"
 
 
 def print_plan(invocation: Invocation) -> int:
@@ -93,7 +98,7 @@ def _find(invocation: Invocation) -> _Findings:
     notes = [*invocation.notes, *plan.notes]
     if not has_weights:
         notes.append("This is from the config alone. With the weights at hand, each tensor's header is checked too.")
-    if settings.device_kind != "cpu":
+    if settings.device_kind == "ascend":
         notes.append(f"Serving on {settings.device_kind} is not built yet, so its kernels and sizes are estimates.")
     changes = []
     if plan.shortfall:

@@ -97,7 +97,7 @@ NO_EFFECT = [
     *_no_effect(Literal["turbomind", "pytorch"], "--backend"),
     *_no_effect(
         bool,
-        """--async-scheduling --calculate-kv-scales --disable-async-output-proc --disable-cascade-attn
+        """--calculate-kv-scales --disable-async-output-proc --disable-cascade-attn
         --disable-custom-all-reduce --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager
         --disable-mm-preprocessor-cache --enable-eplb --enable-microbatch
         --enable-prompt-tokens-details --enable-server-load-tracking --enable-sleep-mode --multi-step-stream-outputs
@@ -106,7 +106,7 @@ NO_EFFECT = [
     *_no_effect(
         str,
         """--all2all-backend --api-server-count --attention-backend --code-revision --communicator
-        --compilation-config,-O,-cc --cpu-offload-gb --device-ids --guided-decoding-backend
+        --compilation-config,-O,-cc --cpu-offload-gb --guided-decoding-backend
         --long-prefill-token-threshold --max-context-len-to-capture --max-cudagraph-capture-size --max-log-len
         --max-long-partial-prefills --max-num-partial-prefills --max-parallel-loading-workers --max-prefill-iters
         --max-seq-len-to-capture --mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type --moe-backend

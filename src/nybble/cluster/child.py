@@ -35,7 +35,7 @@ class RankProcess(Protocol):
 
 def check_can_start(settings: Settings) -> None:
     """What can be refused before any process starts."""
-    if settings.device_kind != "cpu":
+    if settings.device_kind == "ascend":
         raise StartupError(
             f"Serving on --device {settings.device} is not built yet, though `nybble plan` can plan for it. "
             "Use --device cpu."
@@ -78,7 +78,13 @@ class Child:
         if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return "stopped"
         computes = status == psutil.STATUS_RUNNING or self._processor_seconds > before[0] + _IDLE_PROCESSOR_SECONDS
-        return "working" if computes or self._disk_bytes > before[1] else "idle"
+        return "working" if computes or self._disk_bytes > before[1] or self._is_compiling() else "idle"
+
+    def _is_compiling(self) -> bool:
+        """Triton runs its assembler and a C compiler as children."""
+        with suppress(psutil.Error):
+            return any(each.status() == psutil.STATUS_RUNNING for each in self._process.children(recursive=True))
+        return False
 
     def fate(self) -> str:
         try:

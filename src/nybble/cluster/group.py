@@ -91,7 +91,7 @@ class RankGroup:
         if self._settings.distributed_executor_backend == "ray":
             from nybble.cluster.on_ray import launch_on_ray
 
-            members = iter(stack.enter_context(launch_on_ray(self._layout.ranks, secret)))
+            members = iter(stack.enter_context(launch_on_ray(self._settings, secret)))
         else:
             pairs = (socket.socketpair() for _ in range(self._layout.ranks))
             members = (Member(Child(theirs, secret), ours) for ours, theirs in pairs)

@@ -34,4 +34,5 @@ class LocalEngine:
     def reset(self) -> None:
         """Drops every request, and the prefix cache."""
         self._rank.runner.forget_requests()
-        self._engine = Engine(self._rank.plan.limits, Leader(self._rank.runner, followers=[[]]))
+        limits = self._rank.plan.limits
+        self._engine = Engine(limits, Leader(self._rank.runner, [[]], limits.steps_in_flight))

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from nybble.cluster.door import Address, Door, knock
 from nybble.cluster.member import Member
 from nybble.core.devices import holder
 from nybble.core.errors import StartupError
+from nybble.core.settings import Settings
 
 try:
     import ray
@@ -37,6 +39,9 @@ class Keeper:
         os.environ.update(variables)
         self._child = Child(knock(server, secret, rank), secret)
 
+    def cards(self) -> list[str]:
+        return [str(card) for card in ray.get_gpu_ids()]
+
     def activity(self) -> Activity:
         return self._child.activity()
 
@@ -49,14 +54,17 @@ class _Node:
     id: str
     address: str
     cores: int
+    cards: int
 
 
 class _KeptRank:
-    def __init__(self, node: _Node, neighbours: int) -> None:
+    def __init__(self, node: _Node, neighbours: int, *, on_cards: bool) -> None:
         share = node.cores // neighbours or node.cores * 1000 // neighbours / 1000  # Ray splits only its first CPU.
         placement = NodeAffinitySchedulingStrategy(node.id, soft=False)
         self.node = node
-        self.keeper: Any = ray.remote(Keeper).options(num_cpus=share, scheduling_strategy=placement).remote()
+        self.keeper: Any = (
+            ray.remote(Keeper).options(num_cpus=share, num_gpus=int(on_cards), scheduling_strategy=placement).remote()
+        )
 
     def activity(self) -> Activity:
         try:
@@ -77,19 +85,20 @@ class _KeptRank:
 
 
 @contextmanager
-def launch_on_ray(ranks: int, secret: str) -> Iterator[list[Member]]:
-    """Each node that has a free CPU gets an even run of the ranks, and they reserve all its free CPUs."""
+def launch_on_ray(settings: Settings, secret: str) -> Iterator[list[Member]]:
+    """The ranks of a node reserve all its free CPUs, and a card each if they use one."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             _connect()
             stack.callback(ray.shutdown)
-        nodes, kept = _free_nodes()[:ranks], []
-        for rank in range(ranks):
-            node, (first, stop) = holder(rank, ranks, len(nodes))
-            kept.append(_KeptRank(nodes[node], stop - first))
+        nodes, kept = _free_nodes(), []
+        on_cards = settings.device_kind == "cuda" or (not settings.device_kind and any(node.cards for node in nodes))
+        homes = (_fill_cards if on_cards else _spread)(nodes, settings.layout.ranks)
+        for node in homes:
+            kept.append(_KeptRank(node, homes.count(node), on_cards=on_cards))
             stack.callback(kept[-1].kill)
         with closing(Door(ray.util.get_node_ip_address(), secret)) as door:
-            _await_knocks(kept, door, secret)
+            _await_knocks(kept, door, secret, on_cards=on_cards)
         yield [
             Member(each, door.links[n], host=each.node.address, cores=each.node.cores) for n, each in enumerate(kept)
         ]
@@ -122,7 +131,7 @@ def _connect() -> None:
 def _free_nodes() -> list[_Node]:
     free = available_resources_per_node()
     nodes = [
-        _Node(node["NodeID"], node["NodeManagerAddress"], cores)
+        _Node(node["NodeID"], node["NodeManagerAddress"], cores, int(free[node["NodeID"]].get("GPU", 0)))
         for node in ray.nodes()
         if node["Alive"] and (cores := int(free.get(node["NodeID"], {}).get("CPU", 0)))
     ]
@@ -131,9 +140,43 @@ def _free_nodes() -> list[_Node]:
     return sorted(nodes, key=lambda node: (-node.cores, node.address, node.id))
 
 
-def _await_knocks(kept: list[_KeptRank], door: Door, secret: str) -> None:
+def _spread(nodes: list[_Node], ranks: int) -> list[_Node]:
+    """Each node gets an even run of the ranks."""
+    return [nodes[holder(rank, ranks, min(ranks, len(nodes)))[0]] for rank in range(ranks)]
+
+
+def _fill_cards(nodes: list[_Node], ranks: int) -> list[_Node]:
+    """As few nodes as will do, since the links within one are the fastest."""
+    homes = [node for node in sorted(nodes, key=lambda node: -node.cards) for _ in range(node.cards)]
+    if len(homes) < ranks:
+        raise StartupError(
+            f"{ranks} ranks need a card each, and the Ray cluster has {len(homes)} free. Lower the parallel sizes, end "
+            "what `ray status` shows, or use --device cpu."
+        )
+    return homes[:ranks]
+
+
+def _visible_cards(kept: list[_KeptRank]) -> dict[_Node, dict[str, str]]:
+    """Ray shows an actor only its own card, and NCCL must see a rank's neighbours too, to reach them directly."""
+    try:
+        cards = ray.get([each.keeper.cards.remote() for each in kept], timeout=_PLACEMENT_SECONDS)
+    except RayError:
+        raise StartupError(
+            "Ray has not placed the ranks on its cards. Check `ray status`, and that Nybble is installed on every host."
+        ) from None
+    by_node: defaultdict[_Node, list[str]] = defaultdict(list)
+    for each, own in zip(kept, cards, strict=True):
+        by_node[each.node] += own
+    return {node: {"CUDA_VISIBLE_DEVICES": ",".join(sorted(own))} for node, own in by_node.items()}
+
+
+def _await_knocks(kept: list[_KeptRank], door: Door, secret: str, *, on_cards: bool) -> None:
     variables = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
-    starts = [each.keeper.start.remote(door.address, secret, rank, variables) for rank, each in enumerate(kept)]
+    cards = _visible_cards(kept) if on_cards else {each.node: {"CUDA_VISIBLE_DEVICES": ""} for each in kept}
+    starts = [
+        each.keeper.start.remote(door.address, secret, rank, variables | cards[each.node])
+        for rank, each in enumerate(kept)
+    ]
     deadline, are_in = time.monotonic() + _PLACEMENT_SECONDS, False
     while not are_in:
         are_in = door.admit(range(len(kept)), 0.2)

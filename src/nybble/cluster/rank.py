@@ -78,9 +78,9 @@ def _work(launch: Launch, crew: Crew, commands: SimpleQueue[list[Command]]) -> N
     with rank.backend.stepping():  # Once, since this process does nothing else.
         if crew.rank != layout.leader(layout.place(crew.rank).replica):
             for step in follow(crew, layout, secret):
-                rank.runner.run(step)
+                rank.runner.launch(step)
         followers = gather_followers(crew, layout, secret, settings.distributed_timeout_seconds)
-        engine = Engine(rank.plan.limits, Leader(rank.runner, followers))
+        engine = Engine(rank.plan.limits, Leader(rank.runner, followers, rank.plan.limits.steps_in_flight))
         crew.tell(Ready(rank.plan, crew.seconds))
         while True:
             while not engine.busy or not commands.empty():

@@ -4,17 +4,17 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from nybble.backends import host
 from nybble.backends.catalog import create_backend
-from nybble.backends.collectives import GlooCommunicator, Meeting
-from nybble.backends.pages import return_freed_memory
+from nybble.backends.collectives import GlooCommunicator, Meeting, NcclCommunicator
 from nybble.backends.protocol import Backend
-from nybble.backends.threads import torch_threads
 from nybble.checkpoint.files import fetch_weights, lacks_weights, on_this_host
 from nybble.cluster.crew import Crew
+from nybble.cluster.survey import measured, survey
 from nybble.cluster.wire import Phase
 from nybble.core.devices import Device
 from nybble.core.errors import StartupError
@@ -40,10 +40,9 @@ class Started:
 
 def start_rank(settings: Settings, files: ModelFiles, crew: Crew) -> Started:
     """What the config alone rules out is refused before weights are downloaded; the rest, before one is read."""
-    here = host.describe()
-    devices = divide_hosts(
-        settings, crew.exchange("host", replace(here, cores=min(here.cores, crew.cores or here.cores)))
-    )
+    here = survey(settings)
+    hosts = crew.exchange("host", replace(here, cores=min(here.cores, crew.cores or here.cores)))
+    devices = crew.exchange("device", measured(divide_hosts(settings, hosts)[crew.rank]))
     crew.tell(_DOWNLOAD)
     files = on_this_host(files, settings.download_dir)
     dummy = settings.load_format == "dummy"
@@ -54,23 +53,35 @@ def start_rank(settings: Settings, files: ModelFiles, crew: Crew) -> Started:
     plan, inventory = _plan(settings, files, devices, crew, from_config=dummy)
     _agree(plan, crew)
 
+    try:
+        return _load(settings, plan, inventory, crew)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "The card ran out of memory while starting: the model needs more than was planned, or another program took "
+            "some. Lower --gpu-memory-utilization or --max-num-batched-tokens."
+        ) from None
+
+
+def _load(settings: Settings, plan: Plan, inventory: Inventory, crew: Crew) -> Started:
     own = plan.ranks[crew.rank]
     host.pin(own.device.processors)
-    backend = create_backend(own.device)
+    backend = create_backend(own.device, plan.cache_dtype)
     crew.tell(Phase("connecting to other ranks", depends_on="other ranks"))
     meeting, timeout = Meeting(crew.post, crew.read), settings.distributed_timeout_seconds
-    communicator = GlooCommunicator(backend, plan.layout, own.place, meeting, crew.address, timeout)
+    with backend.stepping():
+        connect = NcclCommunicator if own.device.card else GlooCommunicator
+        communicator = connect(backend, plan.layout, own.place, meeting, crew.address, timeout)
 
-    def on_layer(path: str) -> None:
-        crew.tell(Phase("weights", path))
+        def on_layer(path: str) -> None:
+            crew.tell(Phase("weights", path))
 
-    with crew.phase(Phase("weights")), torch_threads(1):
-        bind(inventory.model, inventory.checkpoint, plan, crew.rank, backend, communicator, on_layer)
-    return_freed_memory()
-    crew.exchange("loaded", True)
-    with crew.phase(Phase("capture and check", depends_on="other ranks")), backend.stepping():
-        runner = Runner(inventory.model, plan, crew.rank, backend, communicator, eager=settings.enforce_eager)
-        runner.check()
+        with crew.phase(Phase("weights")):
+            bind(inventory.model, inventory.checkpoint, plan, crew.rank, backend, communicator, on_layer)
+        backend.memory.return_freed()
+        crew.exchange("loaded", True)
+        with crew.phase(Phase("capture and check", depends_on="other ranks")):
+            runner = Runner(inventory.model, plan, crew.rank, backend, communicator, eager=settings.enforce_eager)
+            runner.check()
     return Started(plan, backend, runner)
 
 

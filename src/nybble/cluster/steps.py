@@ -17,26 +17,28 @@ from nybble.cluster.wire import with_pixels
 from nybble.core.devices import Layout
 from nybble.core.errors import PeerError
 from nybble.core.step import ChunkResult, Step
+from nybble.runner.decoding import Pending
 from nybble.runner.runner import Runner
 
 Followers = Sequence[Sequence[socket.socket]]  # By stage.
 
 
 class Leader:
-    """An `Executor`. The earlier stages begin a step when it is submitted, and this one when it is collected."""
+    """An `Executor`. Other ranks and a card begin a step when it is submitted, and a CPU when it is collected."""
 
-    def __init__(self, runner: Runner, followers: Followers) -> None:
-        self.depth = len(followers)
+    def __init__(self, runner: Runner, followers: Followers, depth: int) -> None:
+        self.depth = depth
         self._runner, self._followers = runner, followers
-        self._steps: deque[Step] = deque()
+        self._pending: deque[Pending] = deque()
 
     def submit(self, step: Step) -> None:
-        self._steps.append(step)
         if any(self._followers):
             self._share(replace(step, admitted=[with_pixels(request, {}) for request in step.admitted]))
+        runner = self._runner
+        self._pending.append(runner.launch(step) if runner.has_card else lambda: runner.launch(step)())
 
     def collect(self) -> list[ChunkResult]:
-        return self._runner.run(self._steps.popleft())
+        return self._pending.popleft()()
 
     def _share(self, step: Step) -> None:
         """Pixels go only to the first stage, which has the tower, and only when they are to be encoded."""

@@ -59,6 +59,8 @@ def share_text(rank: RankPlan) -> str:
 
 
 def device_text(device: Device) -> str:
+    if device.card:
+        return f"card {device.card.index} ({device.card.name}) on {device.host}"
     threads = f"{device.threads} thread{'s' * (device.threads != 1)}"
     return f"{threads}{' pinned' if device.processors else ''} on {device.host}"
 
@@ -81,8 +83,10 @@ def _kernels(plan: Plan) -> str:
     uses = [f"{kernel} for {count} matrices" for kernel, count in Counter(kernels.values()).most_common()]
     if shortlist := plan.ranks[-1].shortlist:
         uses.append(f"{shortlist.kernel} for the head's shortlist")
-    threads = sum(rank.device.threads for rank in plan.ranks)
-    return f"{plan.ranks[0].device.kernels} on {threads} threads; {', '.join(uses)}"
+    cards = Counter(rank.device.card.name for rank in plan.ranks if rank.device.card)
+    where = " and ".join(f"{count} {name}" for name, count in cards.items())
+    where = where or f"{sum(rank.device.threads for rank in plan.ranks)} threads"
+    return f"{plan.ranks[0].device.kernels} on {where}; {', '.join(uses)}"
 
 
 def _latent(rank: RankPlan) -> str:

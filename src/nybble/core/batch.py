@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 NO_TOKEN = -1  # In place of a token id, where a picture supplies the embedding.
+NO_SLOT = -1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """The new tokens of several sequences, end to end. All tensors but the last two are int32.
 
-    The sequences' tensors may be longer than needed: they end where the query lengths have used up the tokens.
+    The tensors may be longer than a step needs. Spare sequences have no queries, and spare tokens have NO_SLOT.
     """
 
     token_ids: Tensor  # [tokens]

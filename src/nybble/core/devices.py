@@ -48,6 +48,16 @@ class Layout(Struct, frozen=True, kw_only=True):
         return ((replica + 1) * self.stages - 1) * self.shards
 
 
+class Card(Struct, frozen=True, kw_only=True):
+    """An NVIDIA card, as one process sees it."""
+
+    index: int
+    identity: str  # The same in every process, whichever cards it may see.
+    name: str
+    capability: int  # 90 is 9.0.
+    multiprocessors: int
+
+
 class Host(Struct, frozen=True, kw_only=True):
     """What a rank finds of the machine that it runs on."""
 
@@ -57,13 +67,15 @@ class Host(Struct, frozen=True, kw_only=True):
     nodes: list[list[list[int]]]  # By NUMA node and by core, the processors that the rank may use.
     cores: int  # How many of them it may keep busy.
     free_bytes: int
+    cards: list[Card] = []  # Those that the rank may use, if it is to use one.
 
 
 class Device(Struct, frozen=True, kw_only=True):
     """What one rank has to itself."""
 
     kind: DeviceKind = "cpu"
-    kernels: str = ""  # On a CPU: an instruction set, or "reference".
+    kernels: str = ""  # An instruction set, "triton" or "reference".
+    card: Card | None = None  # Not one that is only planned for.
     threads: int = 0
     processors: list[int] = []  # Those that it is pinned to, if any.
     host: str = ""
@@ -72,3 +84,8 @@ class Device(Struct, frozen=True, kw_only=True):
     @property
     def is_reference(self) -> bool:
         return self.kernels == "reference"
+
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether it keeps them, and float weights, in the cache's type."""
+        return self.kind != "cpu" and not self.is_reference

@@ -37,6 +37,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # How many of the likeliest tokens to report beside the chosen one.
     prompt_logprobs: int | None = None
 
+    @property
+    def needs_history(self) -> bool:
+        """Whether the host must know a token before the next can be drawn."""
+        return any(len(word) > 1 for word in self.bad_words)
+
 
 class Request(Struct, frozen=True, kw_only=True, tag=True):
     """One choice to generate. With `output` it resumes one that was interrupted, and goes on as that would have."""

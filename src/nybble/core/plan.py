@@ -12,12 +12,16 @@ from nybble.core.processing import AnyProcessing
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 
-LOGIT_ROWS = 32  # The positions whose logits exist at once, so that memory does not grow with prompt times vocabulary.
 SMALLEST_GROUP = 32
 
 
 def float_bytes(dtype: FloatType) -> int:
     return 4 if dtype == "float32" else 2
+
+
+def logit_rows(device: Device) -> int:
+    """The positions whose logits exist at once, so that memory does not grow with prompt times vocabulary."""
+    return 32 if device.kind == "cpu" else 256
 
 
 def size_text(size: float) -> str:
@@ -159,9 +163,14 @@ class Limits(Struct, frozen=True, kw_only=True):
     prefix_caching: bool = True
     by_priority: bool = False
     stages: int = 1  # So many steps are in flight at once, each at another stage of the pipeline.
+    runs_ahead: bool = False  # A request's next step is submitted before its token is known.
     picture_tokens: int = 0  # The most in one picture.
     encoder_step_tokens: int = 0  # A step encodes pictures up to this many tokens, or a single larger one.
     encoder_cache_tokens: int = 0  # At least `picture_tokens`.
+
+    @property
+    def steps_in_flight(self) -> int:
+        return self.stages + self.runs_ahead
 
     @property
     def attachment_tokens(self) -> int:
@@ -181,7 +190,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     weight_format: str
     vocabulary_size: int
     ties: dict[str, str]  # For a matrix that is not stored, the one to read instead.
-    cache_dtype: FloatType
+    cache_dtype: FloatType  # On a card, that of the activations too.
     limits: Limits
     vision: VisionSpec | None  # With the processor's files and the user's options applied.
     layout: Layout

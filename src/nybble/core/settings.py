@@ -54,7 +54,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _help("int4 or int8 quantizes float or FP8 weights at load; a format's name (awq, gptq...) is checked"),
     ] = None
     dtype: Annotated[
-        Dtype, _help("float32 is the exact path; the others use the fast kernels, and set the cache's type")
+        Dtype, _help("float32 is the exact path; the others set the type of the cache, and of a card's activations")
     ] = "auto"
 
     max_model_len: Annotated[
@@ -65,12 +65,16 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = False
     max_num_seqs: Annotated[Count, _help("The most sequences that run at once; the rest wait")] = 128
     max_num_batched_tokens: Annotated[
-        Count | None, _help("The most tokens in one step (default: 512, or more if other flags need it)")
+        Count | None,
+        _help("The most tokens in one step (default: 512, on a card 2048, or more if other flags need it)"),
     ] = None
     enable_chunked_prefill: Annotated[bool, _help("Read a long prompt over several steps")] = True
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"], _help("Serve by arrival, or by each request's priority, lowest first")
     ] = "fcfs"
+    async_scheduling: Annotated[
+        bool | None, _help("Prepare the next step while a card runs this one (default: on, except in a pipeline)")
+    ] = None
 
     block_size: Annotated[Count, _help("Tokens in a block of the cache")] = 16
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that begin alike")] = True
@@ -86,8 +90,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     device: Annotated[
         Literal["auto", "cpu", "cuda", "ascend", "npu"],
-        _help("The kind of device. Cards can be planned for, not yet served"),
+        _help("The kind of device (default: NVIDIA cards, if there are any). Ascend can only be planned for"),
     ] = "auto"
+    device_ids: Annotated[
+        Annotated[str, Meta(pattern=r"^\d{1,4}(,\d{1,4})*$")] | None,
+        _help("The cards to use, such as 2,3, among those that are visible (default: the first ones)"),
+    ] = None
     tensor_parallel_size: Annotated[RankCount, _help("Devices that share each layer, in any number")] = 1
     pipeline_parallel_size: Annotated[RankCount, _help("Stages, which each hold a run of layers")] = 1
     data_parallel_size: Annotated[RankCount, _help("Replicas of the whole model, behind the one port")] = 1
@@ -104,9 +112,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     stall_timeout_seconds: Annotated[
         Seconds, _help("The longest that a rank may be stopped, or idle while it loads")
     ] = 10
-    kernels: Annotated[Kernels, _help("An instruction set, or reference for plain PyTorch (default: the best)")] = (
-        "auto"
-    )
+    kernels: Annotated[
+        Kernels, _help("A CPU's instruction set, or reference for plain PyTorch (default: the best)")
+    ] = "auto"
     threads: Annotated[Count | None, _help("Threads for each rank's kernels (default: one per core of its share)")] = (
         None
     )
@@ -158,6 +166,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError(
                 f"the parallel sizes multiply to {self.layout.ranks:,} ranks, and the most is {MOST_RANKS:,}"
             )
+        if self.device_kind != "cpu" and self.kernels not in ("auto", "reference"):
+            raise ValueError(
+                f"--kernels {self.kernels} is for a CPU, and not for --device {self.device}. Leave one out"
+            )
+        if self.device_ids and self.distributed_executor_backend == "ray":
+            raise ValueError("--device-ids cannot choose among Ray's cards. Set CUDA_VISIBLE_DEVICES for `ray start`")
         if self.layout.ranks > 1 and self.distributed_executor_backend == "uni":
             raise ValueError(f"--distributed-executor-backend uni is for one rank, not {self.layout.ranks}. Use mp")
 
@@ -168,9 +182,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         )
 
     @property
-    def device_kind(self) -> DeviceKind:
-        kinds: dict[str, DeviceKind] = {"cuda": "cuda", "ascend": "ascend", "npu": "ascend"}
-        return kinds.get(self.device, "cpu")
+    def device_kind(self) -> DeviceKind | None:
+        """None leaves it to whether there are cards. Naming an instruction set asks for the CPU."""
+        if self.device == "auto":
+            return None if self.kernels in ("auto", "reference") else "cpu"
+        return "ascend" if self.device == "npu" else self.device
 
     def media_limit(self, kind: MediaKind) -> int:
         limit = 0 if self.language_model_only else self.limit_mm_per_prompt.get(kind, DEFAULT_MEDIA_COUNT)
@@ -223,10 +239,11 @@ class PlanSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 def make_settings(options: Mapping[str, Any]) -> Settings:
     """Checks the keywords of `LLM`, or the flags of `nybble serve`. None means the default."""
     options = {name: value for name, value in options.items() if value is not None}
-    if options.get("max_model_len") in ("auto", -1):
-        del options["max_model_len"]
+    for name, defaults in ("max_model_len", ("auto", -1)), ("device", ("auto",)):
+        if options.get(name) in defaults:
+            del options[name]
     try:
-        return convert(_from_environment(on_cpu=options.get("device", "auto") in ("auto", "cpu")) | options, Settings)
+        return convert(_from_environment(on_cpu=options.get("device", "cpu") == "cpu") | options, Settings)
     except ValidationError as error:
         raise StartupError(f"Invalid option: {error}. `nybble serve --help` lists the engine's options.") from None
 
@@ -242,5 +259,5 @@ def _from_environment(*, on_cpu: bool) -> dict[str, Any]:
             raise StartupError(
                 f"VLLM_CPU_KVCACHE_SPACE is {space!r}. Set it to a number of GiB, or unset it."
             ) from None
-        options["kv_cache_memory_bytes"] = int(gib * 2**30) or None
+        options |= {"device": "cpu", "kv_cache_memory_bytes": int(gib * 2**30) or None}
     return options

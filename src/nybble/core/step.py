@@ -7,6 +7,8 @@ from msgspec import Struct
 from nybble.core.messages import Fault, Request, TokenLogprobs
 from nybble.core.pictures import Picture
 
+UNDRAWN = -2  # In place of a token that the step before is still drawing. The runner fills it in, on its card.
+
 
 class Chunk(Struct, frozen=True, kw_only=True):
     """Consecutive tokens of one request to compute."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nybble.core.messages import Output, Request, Sampling, TokenLogprobs
 from nybble.core.pictures import Picture, overlapping
 from nybble.core.plan import Limits
-from nybble.core.step import Chunk, ChunkResult
+from nybble.core.step import UNDRAWN, Chunk, ChunkResult
 from nybble.engine.blocks import BlockPool
 from nybble.engine.paged import PagedAllocation, Prefix
 
@@ -20,7 +20,8 @@ class Generation:
     0 ........ computed ........ scheduled ........ len(tokens)
       in the cache     in flight         pending
 
-    The chunk that closes the gap samples a token, which opens it again by one.
+    The chunk that closes the gap samples a token, which opens it again by one. A request that runs ahead counts that
+    token as soon as the chunk is scheduled, and has it `undrawn` until the chunk returns.
     """
 
     def __init__(self, request: Request, arrival: int, pool: BlockPool, limits: Limits) -> None:
@@ -30,8 +31,10 @@ class Generation:
         self.cache = PagedAllocation(pool, limits, self.tokens, request)
         self.computed = 0
         self.scheduled = 0
+        self.undrawn = 0
         self.has_started = False
         self.has_ended = False
+        self._runs_ahead = limits.runs_ahead and not request.sampling.needs_history
         self._cached_tokens = 0
         self._arrived_at = time.monotonic()
         self._queued_seconds = 0.0
@@ -41,8 +44,12 @@ class Generation:
         self._scores_wanted = len(request.prompt) - 1 if wants_scores else 0
 
     @property
+    def length(self) -> int:
+        return len(self.tokens) + self.undrawn
+
+    @property
     def pending(self) -> int:
-        return len(self.tokens) - self.scheduled
+        return self.length - self.scheduled
 
     @property
     def in_flight(self) -> int:
@@ -54,8 +61,8 @@ class Generation:
 
     def length_after(self, steps: int) -> int:
         """The most tokens that it can have in the cache after decoding for `steps`. The last token never gets there."""
-        steps_left = self.request.sampling.max_tokens - self.generated - 1
-        return len(self.tokens) + max(0, min(steps, steps_left))
+        steps_left = self.request.sampling.max_tokens - self.generated - self.undrawn - 1
+        return self.length + max(0, min(steps, steps_left))
 
     def find_prefix(self) -> Prefix:
         """The cache holds no logits, so the last token and all that await their scores must be computed."""
@@ -65,7 +72,7 @@ class Generation:
     def start(self, prefix: Prefix) -> Request:
         """Takes blocks for all its tokens, and returns the record that introduces it to the runner."""
         self.cache.adopt(prefix)
-        self.cache.grow()
+        self.cache.grow(self.length)
         self.computed = self.scheduled = prefix.length
         if not self.has_started:
             self.has_started = True
@@ -80,14 +87,17 @@ class Generation:
     def next_chunk(self, stop: int) -> Chunk:
         start, self.scheduled = self.scheduled, stop
         score_from, score_to = max(start, len(self._scores)), min(stop, self._scores_wanted)
-        return Chunk(
+        chunk = Chunk(
             request_id=self.request.id,
             start=start,
-            token_ids=self.tokens[start:stop],
+            token_ids=self.tokens[start:stop] or [UNDRAWN],
             blocks=self.cache.table(stop),
             samples=not self.pending and self.request.sampling.max_tokens > 0,
             scored=(score_from, score_to) if score_from < score_to else (0, 0),
         )
+        if chunk.samples and self._runs_ahead and self.length_after(1) > self.length:
+            self.undrawn += 1
+        return chunk
 
     def absorb(self, result: ChunkResult) -> Output | None:
         """Takes in the result of the chunk that ends at `computed`. Returns what the caller should hear of it."""
@@ -100,6 +110,7 @@ class Generation:
         is_first = not self.generated
         token_ids = [] if result.token_id is None else [result.token_id]
         self.tokens += token_ids
+        self.undrawn = max(0, self.undrawn - 1)
         return Output(
             request_id=self.request.id,
             token_ids=token_ids,

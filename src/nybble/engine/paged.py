@@ -67,9 +67,9 @@ class PagedAllocation:
         self._blocks = list(prefix.blocks)
         self._published = len(prefix.blocks)
 
-    def grow(self) -> bool:
-        """Makes room for all the tokens, unless the pool has too few blocks."""
-        shortfall = self.shortfall(len(self._tokens))
+    def grow(self, length: int) -> bool:
+        """Makes room for `length` tokens, unless the pool has too few blocks."""
+        shortfall = self.shortfall(length)
         if shortfall > self._pool.available:
             return False
         for _ in range(shortfall):

@@ -113,7 +113,7 @@ class Scheduler:
     def _make_room(self) -> bool:
         """Finds a slot for every running request's newest token, at the expense of the last in line."""
         for generation in self._running:  # Preemption only shortens the line from its end, which a loop survives.
-            while not generation.cache.grow():
+            while not generation.cache.grow(generation.length):
                 if self._in_flight:
                     return False  # Those steps may be using the victim's blocks, and may free enough by themselves.
                 victim = self._running[-1]

@@ -83,6 +83,10 @@ class Layer(nn.Module):
     backend: Backend
     communicator: Communicator
 
+    def attach(self, backend: Backend, communicator: Communicator) -> None:
+        """On every rank, whether or not it loads this layer."""
+        self.backend, self.communicator = backend, communicator
+
     def matrices(self, path: str) -> list[Matrix]:
         return []
 

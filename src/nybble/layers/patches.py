@@ -67,7 +67,8 @@ class PositionTable(Table):
 
     def forward(self, grid: Grid) -> Tensor:
         side = math.isqrt(self.vocabulary_size)
-        square = self.backend.embed(torch.arange(side * side, dtype=torch.int32), self.table).view(1, side, side, -1)
+        every = torch.arange(side * side, dtype=torch.int32, device=self.backend.memory.device)
+        square = self.backend.embed(every, self.table).view(1, side, side, -1)
         size = grid.rows * grid.merge, grid.columns * grid.merge
         stretched = interpolate(square.permute(0, 3, 1, 2), size, mode="bilinear", align_corners=True)
         return grid.in_token_order(stretched[0].permute(1, 2, 0))

@@ -8,6 +8,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
+from nybble.backends.protocol import Backend, Communicator
 from nybble.layers.base import Layer
 
 Positive = Annotated[float, Meta(gt=0)]
@@ -110,6 +111,10 @@ class Rotary(Layer):
         """Each pair of a head's dimensions has a frequency, and the axis of the position that it turns with."""
         super().__init__()
         self.frequencies, self.axes, self.magnitude = frequencies, torch.tensor(axes, dtype=torch.int32), magnitude
+
+    def attach(self, backend: Backend, communicator: Communicator) -> None:
+        super().attach(backend, communicator)
+        self.frequencies, self.axes = map(backend.memory.upload, (self.frequencies, self.axes))
 
     def forward(self, positions: Tensor) -> Tensor:
         return self.backend.rotation(positions, self.axes, self.frequencies, self.magnitude)

@@ -92,7 +92,7 @@ class QwenTower(Tower):
     def embed(self, pixels: Tensor) -> tuple[Tensor, Tensor, Grid]:
         """Each patch's vector and rotation, and the picture's grid."""
         x, grid = self.patch_embed["proj"](pixels)
-        return x, self.rotary(grid.coordinates()), grid
+        return x, self.rotary(self.backend.memory.upload(grid.coordinates())), grid
 
 
 def tower_block(config: QwenTowerConfig, norm: type[LayerNorm | RmsNorm], mlp: Layer) -> TowerBlock:

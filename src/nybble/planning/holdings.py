@@ -8,11 +8,10 @@ from statistics import NormalDist
 
 from msgspec.structs import replace
 
-from nybble.backends.catalog import choose_kernel, packed_bytes, scratch_bytes
+from nybble.backends.catalog import choose_kernel, graph_tokens, packed_bytes, scratch_bytes
 from nybble.core.devices import Device, Place, Span, deal
 from nybble.core.errors import StartupError
 from nybble.core.plan import (
-    LOGIT_ROWS,
     AnyCacheSpec,
     CacheSpec,
     FloatType,
@@ -21,6 +20,7 @@ from nybble.core.plan import (
     Share,
     WeightSpec,
     float_bytes,
+    logit_rows,
 )
 from nybble.core.settings import Settings
 from nybble.layers.attention import CachingLayer
@@ -44,17 +44,23 @@ class Holdings:
     budget: Budget
 
 
-def cache_dtype(settings: Settings) -> FloatType:
-    """By default float16, which is eight times as precise as bfloat16."""
+def cache_dtype(settings: Settings, inventory: Inventory, device: Device) -> FloatType:
+    """By default float16, which is eight times as precise as bfloat16.
+
+    A card's activations have that type too, and those of a model that was not made for float16 may outgrow it.
+    """
     if settings.dtype in ("float", "float32"):
         return "float32"
-    return "bfloat16" if settings.dtype == "bfloat16" else "float16"
+    needs_range = settings.dtype == "auto" and device.rounds_activations and inventory.float_type != "float16"
+    return "bfloat16" if settings.dtype == "bfloat16" or needs_range else "float16"
 
 
 class Dealer:
     def __init__(self, settings: Settings, inventory: Inventory, any_device: Device) -> None:
         self._settings, self._inventory, self._model = settings, inventory, inventory.model
-        self._shards, self._exact = settings.tensor_parallel_size, cache_dtype(settings) == "float32"
+        self.dtype = cache_dtype(settings, inventory, any_device)
+        self._shards, self._exact = settings.tensor_parallel_size, self.dtype == "float32"
+        self._converts_floats = any_device.rounds_activations and not self._exact
         self._names = cache(_names_within)
         config, stages = self._model.config, settings.pipeline_parallel_size
         if stages > config.num_hidden_layers:
@@ -112,6 +118,8 @@ class Dealer:
         spec, matrix, asked = kind.spec, kind.matrix, self._settings.quantization
         if asked in quantization.AT_LOAD and matrix.fewest_bits:
             return quantization.rounded(spec, asked if matrix.fewest_bits == 4 else "int8")
+        if self._converts_floats and (spec.is_float or matrix.dequantized):
+            return WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element=self.dtype)
         if matrix.dequantized and not spec.is_float:
             return WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element="float32" if self._exact else "float16")
         return spec
@@ -164,13 +172,17 @@ class Dealer:
             kind.matrix.usage * len(share.names) * (share.spec.inputs + share.spec.outputs)
             for kind, share in in_blocks.items()
         )
-        value_bytes = float_bytes("float32" if device.kind == "cpu" else cache_dtype(self._settings))
+        value_bytes = float_bytes(self.dtype if device.rounds_activations else "float32")
         tower = self._model.visual
         features = feature_bytes(tower, config.hidden_size) if tower and tower.reaches(blocks[0]) else 0
         # Codes take a byte each until they are packed, and a pair that is joined exists twice.
         unpacked = [4 * share.spec.inputs * share.spec.outputs for share in in_blocks.values()]
         unpacked += [share.spec.inputs * share.spec.outputs for share in own if share.spec.is_integer]
-        logits = 2 * LOGIT_ROWS * config.vocab_size * float_bytes("float32") if inventory.head in roles else 0
+        # Logits and their logprobs. A card also ranks those by 64-bit keys, and keeps two rows for each request.
+        rows = (
+            2 * logit_rows(device) if device.kind == "cpu" else 6 * logit_rows(device) + 2 * self._settings.max_num_seqs
+        )
+        logits = rows * config.vocab_size * float_bytes("float32") if inventory.head in roles else 0
         can_round = quantization.can_round(inventory.checkpoint.format.name)
         return Budget(
             free=device.free_bytes,
@@ -179,8 +191,9 @@ class Dealer:
             loading=max(unpacked, default=0),
             shrinks_at_4_bits=can_round and self._settings.quantization != "int4" and not device.is_reference,
             per_step=logits + max((scratch_bytes(share.spec, share.kernel, device) for share in own), default=0),
+            graph_tokens=graph_tokens(device),
             per_step_token=round(widths / len(caches)) * value_bytes + features,
-            per_cached_token=sum(each.width for each in caches) * float_bytes(cache_dtype(self._settings)),
+            per_cached_token=sum(each.width for each in caches) * float_bytes(self.dtype),
         )
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from nybble.checkpoint.config import read_config
+from nybble.checkpoint.config import declared_float_type, read_config
 from nybble.checkpoint.formats import detect_format
 from nybble.checkpoint.reader import Checkpoint, open_checkpoint
 from nybble.core.errors import StartupError
-from nybble.core.plan import WeightSpec
+from nybble.core.plan import FloatType, WeightSpec
 from nybble.core.settings import Settings
 from nybble.layers.attention import CachingLayer
 from nybble.layers.base import Layer, Matrix, find_layers
@@ -41,9 +41,9 @@ class Kind:
 
 
 class Inventory:
-    def __init__(self, model: LanguageModel, checkpoint: Checkpoint) -> None:
+    def __init__(self, model: LanguageModel, checkpoint: Checkpoint, float_type: FloatType) -> None:
         """Checks every tensor that the model needs, and that there are no others."""
-        self.model, self.checkpoint = model, checkpoint
+        self.model, self.checkpoint, self.float_type = model, checkpoint, float_type
         [(self.embedding, _)], [(self.head, _)] = find_layers(model, Embedding), find_layers(model, Head)
         self.attentions = [layer for _, layer in find_layers(model, CachingLayer)]
         self.ties = self._find_ties()
@@ -79,4 +79,5 @@ def take_inventory(settings: Settings, folder: Path, *, from_config: bool) -> In
     config = read_config(folder, settings.hf_overrides)
     model = build_model(config, settings.media_limit)
     check_quantization(settings.quantization, detect_format(folder, config).name)
-    return Inventory(model, open_checkpoint(folder, config, dummy=from_config, spellings=model.spellings))
+    checkpoint = open_checkpoint(folder, config, dummy=from_config, spellings=model.spellings)
+    return Inventory(model, checkpoint, declared_float_type(config))

@@ -9,6 +9,7 @@ from nybble.core.plan import Limits, Shortfall, size_text
 from nybble.core.settings import Settings
 
 DEFAULT_STEP_TOKENS = 512
+_CARD_STEP_TOKENS = 2048
 SHORTEST_CONTEXT = 2
 _MOST_SLOTS = 2**31 - 1  # Kernels index the cache with 32 bits.
 # A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
@@ -27,15 +28,20 @@ class Budget:
     per_step_token: int
     per_cached_token: int
     shrinks_at_4_bits: bool
+    graph_tokens: int = 0
     encoder: int = 0
 
+    @property
+    def usual_step_tokens(self) -> int:
+        return DEFAULT_STEP_TOKENS if self.is_shared else _CARD_STEP_TOKENS
+
     def step(self, tokens: int) -> int:
-        return self.per_step + tokens * self.per_step_token
+        return self.per_step + (tokens + min(tokens, self.graph_tokens)) * self.per_step_token
 
 
 def room_beside_weights(settings: Settings, budget: Budget) -> int:
     """What the weights and a usual step leave, less a cache whose size the user has fixed."""
-    taken = budget.weights + budget.step(settings.max_num_batched_tokens or DEFAULT_STEP_TOKENS)
+    taken = budget.weights + budget.step(settings.max_num_batched_tokens or budget.usual_step_tokens)
     return max(0, int(budget.free * settings.gpu_memory_utilization) - taken - (_asked_bytes(settings, budget) or 0))
 
 
@@ -58,13 +64,13 @@ def fit(settings: Settings, declared_context: int, budgets: list[Budget]) -> tup
         )
         where = f"On rank {budgets.index(fullest)}, the" if len(budgets) > 1 else "The"
         shortfall = Shortfall(f"{where} {cause}", _missing_bytes(settings, least, fullest))
-        return _limits(settings, least, math.ceil(least / settings.block_size)), notes, shortfall
+        return _limits(settings, fullest, least, math.ceil(least / settings.block_size)), notes, shortfall
     if context < wanted:
         needed, remedy = size_text(wanted * max(each.per_cached_token for each in budgets)), _how_to_grow(settings)
         notes.append(
             f"The context is cut to {context:,} tokens: {wanted:,} would need {needed} of cache. For more, {remedy}."
         )
-    return _limits(settings, context, blocks(context)), notes, None
+    return _limits(settings, budgets[0], context, blocks(context)), notes, None
 
 
 def _wanted_context(settings: Settings, declared: int) -> tuple[int, list[str]]:
@@ -82,8 +88,8 @@ def _wanted_context(settings: Settings, declared: int) -> tuple[int, list[str]]:
     return wanted, notes
 
 
-def _limits(settings: Settings, context: int, cache_blocks: int) -> Limits:
-    step_tokens = _step_tokens(settings, context)
+def _limits(settings: Settings, budget: Budget, context: int, cache_blocks: int) -> Limits:
+    step_tokens = _step_tokens(settings, context, budget)
     if not settings.enable_chunked_prefill and step_tokens < context:
         raise StartupError(
             f"Without chunked prefill a step must hold a whole context of {context:,} tokens, but "
@@ -99,16 +105,19 @@ def _limits(settings: Settings, context: int, cache_blocks: int) -> Limits:
         prefix_caching=settings.enable_prefix_caching,
         by_priority=settings.scheduling_policy == "priority",
         stages=settings.pipeline_parallel_size,
+        runs_ahead=not budget.is_shared
+        and settings.pipeline_parallel_size == 1
+        and settings.async_scheduling is not False,
     )
 
 
-def _step_tokens(settings: Settings, context: int) -> int:
-    default = max(DEFAULT_STEP_TOKENS, settings.max_num_seqs if settings.enable_chunked_prefill else context)
+def _step_tokens(settings: Settings, context: int, budget: Budget) -> int:
+    default = max(budget.usual_step_tokens, settings.max_num_seqs if settings.enable_chunked_prefill else context)
     return min(settings.max_num_batched_tokens or default, settings.max_num_seqs * context)
 
 
 def _fixed_bytes(settings: Settings, context: int, budget: Budget) -> int:
-    return budget.weights + budget.encoder + budget.step(_step_tokens(settings, context))
+    return budget.weights + budget.encoder + budget.step(_step_tokens(settings, context, budget))
 
 
 def _cache_blocks(settings: Settings, context: int, budget: Budget) -> int:
@@ -171,7 +180,7 @@ def _does_not_fit(settings: Settings, context: int, budget: Budget) -> str:
             f"model does not fit in the {size_text(budget.free)} of free memory: {weights}, and loading them "
             f"{size_text(budget.loading)} more. {remedy}."
         )
-    step_tokens = _step_tokens(settings, context)
+    step_tokens = _step_tokens(settings, context, budget)
     usage = f"{weights}, a step of {step_tokens:,} tokens {size_text(budget.step(step_tokens))}"
     if budget.encoder:
         usage += f", pictures {size_text(budget.encoder)} (less with a lower max_pixels in --mm-processor-kwargs)"

@@ -7,7 +7,8 @@ from nybble.core.devices import Device
 from nybble.core.plan import Plan, RankPlan
 from nybble.core.settings import Settings
 from nybble.planning import quantization
-from nybble.planning.holdings import Dealer, cache_dtype
+from nybble.planning.devices import device_notes
+from nybble.planning.holdings import Dealer
 from nybble.planning.inventory import Inventory
 from nybble.planning.memory import fit, room_beside_weights
 from nybble.planning.vision import idle_flags, plan_encoder
@@ -63,19 +64,22 @@ def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -
         weight_format=weight_format,
         vocabulary_size=model.config.vocab_size,
         ties=inventory.ties,
-        cache_dtype=cache_dtype(settings),
+        cache_dtype=dealer.dtype,
         limits=limits,
         vision=encoder.spec if encoder else None,
         layout=layout,
         ranks=ranks,
-        notes=[*notes, *idle_flags(settings, model), *_surprises(settings, inventory, devices[0])],
+        notes=[
+            *notes,
+            *idle_flags(settings, model),
+            *device_notes(settings, devices, limits),
+            *_surprises(settings, inventory),
+        ],
         shortfall=shortfall,
     )
 
 
-def _surprises(settings: Settings, inventory: Inventory, device: Device) -> Iterator[str]:
-    if settings.kernels == "auto" and device.is_reference:
-        yield "A processor here has neither AVX2 nor AVX-512, so it runs the reference kernels, which are slow."
+def _surprises(settings: Settings, inventory: Inventory) -> Iterator[str]:
     dummy_keys = ("dtype", "torch_dtype") if settings.load_format == "dummy" else ()
     known = {*inventory.model.config.__struct_fields__, *_OTHER_CONFIG_KEYS, *dummy_keys}
     if unread := settings.hf_overrides.keys() - known:

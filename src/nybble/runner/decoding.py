@@ -1,107 +1,79 @@
-"""From a step's hidden states to each chunk's token and logprobs."""
+"""From a step's hidden states to each chunk's token and logprobs, on the host, a request at a time."""
 
 import logging
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
 
-from nybble.backends.protocol import Backend
-from nybble.core.messages import Fault, TokenLogprobs
-from nybble.core.plan import LOGIT_ROWS
+from nybble.core.messages import Fault, Request, TokenLogprobs
 from nybble.core.step import Chunk, ChunkResult
 from nybble.layers.vocabulary import Head
+from nybble.runner.logits import NO_TOKEN_LEFT, NOT_FINITE, Use, find_faults, find_uses, in_slices, rows_of
 from nybble.runner.sampler import NoTokenLeftError, Sampler, score
 
 logger = logging.getLogger(__name__)
-NOT_FINITE = Fault(
-    "The model's logits are not finite for this request. If its keys or values outgrow a float16 cache, start with "
-    "--dtype bfloat16. Otherwise its weights are damaged."
-)
+Pending = Callable[[], list[ChunkResult]]  # Waits for a step, and returns a result for each of its chunks.
 
 
 @dataclass
-class _Outcome:
-    sampler: Sampler
+class Outcome:
+    """A chunk's result, while it is being put together."""
+
+    fault: Fault | None
     token_id: int | None = None
     logprobs: TokenLogprobs | None = None
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    fault: Fault | None = None
+
+    def result(self) -> ChunkResult:
+        if self.fault:
+            return ChunkResult(fault=self.fault)
+        return ChunkResult(token_id=self.token_id, logprobs=self.logprobs, prompt_logprobs=self.prompt_logprobs)
 
 
-@dataclass(frozen=True)
-class _Use:
-    """A row of hidden states, and what one request does with its logits."""
+class HostDecoding:
+    def __init__(self, head: Head, logit_rows: int) -> None:
+        self._head, self._logit_rows = head, logit_rows
+        self._samplers: dict[int, Sampler] = {}
 
-    row: int
-    outcome: _Outcome
-    consume: Callable[[Tensor], None]
+    def admit(self, request: Request) -> None:
+        self._samplers[request.id] = Sampler(request, self._head.backend)
 
+    def release(self, request_id: int) -> None:
+        del self._samplers[request_id]
 
-def decode(
-    hidden: Tensor, chunks: Sequence[Chunk], samplers: Mapping[int, Sampler], head: Head, backend: Backend
-) -> list[ChunkResult]:
-    def score_prompt(outcome: _Outcome, position: int, logits: Tensor) -> None:
-        request = outcome.sampler.request
-        count = request.sampling.prompt_logprobs or 0
-        outcome.prompt_logprobs.append(score(logits, request.prompt[position + 1], count, backend))
+    def decode(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Pending:
+        head, samplers = self._head, [self._samplers[chunk.request_id] for chunk in chunks]
+        outcomes = [Outcome(fault) for fault in find_faults(hidden.sum(1).tolist(), chunks)]
 
-    def sample(outcome: _Outcome, logits: Tensor) -> None:
-        outcome.token_id, outcome.logprobs = outcome.sampler.sample(logits)
+        def consume(use: Use, logits: Tensor) -> None:
+            outcome, sampler = outcomes[use.chunk], samplers[use.chunk]
+            if is_estimated(use):
+                outcome.token_id = sampler.sample_from_estimate(logits, partial(head.rescore, hidden[use.row]))
+            elif use.draws:
+                outcome.token_id, outcome.logprobs = sampler.sample(logits)
+            else:
+                token_id, count = sampler.request.prompt[use.position], sampler.request.sampling.prompt_logprobs or 0
+                outcome.prompt_logprobs.append(score(logits, token_id, count, head.backend))
 
-    def sample_from_estimate(outcome: _Outcome, row: int, estimate: Tensor) -> None:
-        outcome.token_id = outcome.sampler.sample_from_estimate(estimate, partial(head.rescore, hidden[row]))
+        def is_estimated(use: Use) -> bool:
+            return use.draws and head.shortlist is not None and samplers[use.chunk].can_use_shortlist
 
-    outcomes = [_Outcome(samplers[chunk.request_id]) for chunk in chunks]
-    exact: list[_Use] = []
-    estimated: list[_Use] = []
-    last_row, row_sums = -1, hidden.sum(1).tolist()
-    for chunk, outcome in zip(chunks, outcomes, strict=True):
-        to_row = last_row + 1 - chunk.start
-        last_row += len(chunk.token_ids)
-        if not math.isfinite(sum(row_sums[chunk.start + to_row : last_row + 1])):
-            outcome.fault = NOT_FINITE  # Found in the step that wrote them, such blocks are never shared.
-        exact += (_Use(at + to_row, outcome, partial(score_prompt, outcome, at)) for at in range(*chunk.scored))
-        if chunk.samples and head.shortlist is not None and outcome.sampler.can_use_shortlist:
-            estimated.append(_Use(last_row, outcome, partial(sample_from_estimate, outcome, last_row)))
-        elif chunk.samples:
-            exact.append(_Use(last_row, outcome, partial(sample, outcome)))
-
-    for uses, project in (exact, head.forward), (estimated, head.estimate):
-        for use, logits in _in_slices(uses, hidden, project):
-            use.outcome.fault = use.outcome.fault or _fault_of(use.consume, logits)
-    return [
-        ChunkResult(fault=outcome.fault)
-        if outcome.fault
-        else ChunkResult(token_id=outcome.token_id, logprobs=outcome.logprobs, prompt_logprobs=outcome.prompt_logprobs)
-        for outcome in outcomes
-    ]
+        every = find_uses(chunks)
+        for estimated, project in (False, head.forward), (True, head.estimate):
+            for uses in in_slices([use for use in every if is_estimated(use) == estimated], self._logit_rows):
+                for use, logits in zip(uses, project(rows_of(hidden, uses, head)), strict=True):
+                    outcomes[use.chunk].fault = outcomes[use.chunk].fault or _fault_of(partial(consume, use, logits))
+        return lambda: [outcome.result() for outcome in outcomes]
 
 
-def lend_logits(hidden: Tensor, chunks: Sequence[Chunk], head: Head) -> None:
-    """On the other shards of the last stage: their parts of the logits, in the order that `decode` asks for them."""
-    rows, end = [], 0
-    for chunk in chunks:
-        end += len(chunk.token_ids)
-        rows += [end + position - chunk.stop for position in range(*chunk.scored)] + [end - 1] * chunk.samples
-    for start in range(0, len(rows), LOGIT_ROWS):
-        head.forward(hidden[rows[start : start + LOGIT_ROWS]])
-
-
-def _in_slices(uses: list[_Use], hidden: Tensor, project: Callable[[Tensor], Tensor]) -> Iterator[tuple[_Use, Tensor]]:
-    for start in range(0, len(uses), LOGIT_ROWS):
-        some = uses[start : start + LOGIT_ROWS]
-        yield from zip(some, project(hidden[[use.row for use in some]]), strict=True)
-
-
-def _fault_of(consume: Callable[[Tensor], None], logits: Tensor) -> Fault | None:
+def _fault_of(consume: Callable[[], None]) -> Fault | None:
     """Whatever goes wrong here belongs to one request, and ends no other."""
     try:
-        consume(logits)
+        consume()
     except NoTokenLeftError:
-        return Fault("allowed_token_ids, bad_words and min_tokens together leave no token. Loosen one.", callers=True)
+        return NO_TOKEN_LEFT
     except FloatingPointError:
         return NOT_FINITE
     except Exception:

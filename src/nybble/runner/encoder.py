@@ -2,7 +2,6 @@
 
 import logging
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,10 +27,10 @@ class Encoder:
                 logger.exception("Encoding a picture failed")
 
     def _encode(self, picture: Picture) -> Tensor:
-        pixels = np.frombuffer(picture.pixels, np.uint8).reshape(*picture.shape, 3).astype(np.float32)
-        pixels -= np.array(picture.mean, np.float32)
-        pixels /= np.array(picture.deviation, np.float32)
-        features = self._tower.forward(torch.from_numpy(pixels))
+        backend, colours = self._tower.backend, torch.frombuffer(bytearray(picture.pixels), dtype=torch.uint8)
+        mean, deviation = backend.memory.upload(torch.tensor([picture.mean, picture.deviation], dtype=torch.float32))
+        pixels = backend.memory.upload(colours).view(*picture.shape, 3).float().sub_(mean).div_(deviation)
+        features = self._tower.forward(pixels.to(backend.dtype))
         if len(features) != picture.tokens:
             raise ValueError(f"a picture of shape {picture.shape} has {len(features)} tokens, not {picture.tokens}")
         return features

@@ -29,7 +29,7 @@ def bind(
 ) -> None:
     loader = _RankLoader(checkpoint, plan.ranks[rank], plan.ties, backend)
     for path, layer in find_layers(model, Layer):
-        layer.backend, layer.communicator = backend, communicator
+        layer.attach(backend, communicator)
         if model.block_of(path) in range(*plan.ranks[rank].blocks):
             on_layer(path)
             layer.load(path, loader)
@@ -40,7 +40,7 @@ class _RankLoader:
         self._checkpoint, self._plan, self._ties, self._backend = checkpoint, plan, ties, backend
         self._shares = {name: share for share in plan.shares for name in share.names}
         self._tables: dict[str, Packed] = {}
-        self._checked: set[tuple[str, WeightSpec, int]] = set()
+        self._checked: set[tuple[str, WeightSpec, int, bool]] = set()
 
     def outputs(self, matrix: Matrix) -> Span | None:
         share = self._shares.get(matrix.name)
@@ -84,7 +84,7 @@ class _RankLoader:
         return self._backend.pack_expansion(weight, heads)
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._checkpoint.read_vector(name, size)
+        return self._backend.memory.upload(self._checkpoint.read_vector(name, size))
 
     def _source(self, matrix: Matrix) -> str:
         return self._ties.get(matrix.name, matrix.name)
@@ -100,7 +100,7 @@ class _RankLoader:
 
     def _pack(self, weight: Weight, matrix: Matrix, share: Share) -> Packed:
         packed = self._backend.pack(weight, share.kernel)
-        case = share.kernel, share.spec, weight.outputs
+        case = share.kernel, share.spec, weight.outputs, weight.bias is None
         if case not in self._checked:
             self._checked.add(case)
             check_linear(self._backend, weight, packed, share.kernel, self._source(matrix))

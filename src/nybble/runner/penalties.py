@@ -13,6 +13,21 @@ from nybble.core.messages import Request
 _LARGEST = torch.finfo(torch.float32).max
 
 
+class BadWords:
+    def __init__(self, request: Request) -> None:
+        self.output = list(request.output)
+        self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *beginning, last in request.sampling.bad_words:
+            self._ends[tuple(beginning)].append(last)
+        self._beginning_lengths = {len(beginning) for beginning in self._ends}
+
+    def forbidden(self) -> list[int]:
+        """The tokens that would complete one after `output`."""
+        size = len(self.output)
+        beginnings = (tuple(self.output[size - length :]) for length in self._beginning_lengths if length <= size)
+        return [end for beginning in beginnings for end in self._ends.get(beginning, ())]
+
+
 class Penalties:
     def __init__(self, request: Request) -> None:
         self._sampling = sampling = request.sampling
@@ -21,15 +36,11 @@ class Penalties:
         self._biases = torch.tensor(list(sampling.logit_bias.values()), dtype=torch.float32)
         self._stops = _indices([*sampling.stop_token_ids, *sampling.end_token_ids])
         self._seen = {*request.prompt, *request.output} if sampling.repetition_penalty != 1 else set()
-        self._output = list(request.output)
+        self._bad_words = BadWords(request)
         self._counts = Counter(request.output)
-        self._word_ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for *beginning, last in sampling.bad_words:
-            self._word_ends[tuple(beginning)].append(last)
-        self._beginning_lengths = {len(beginning) for beginning in self._word_ends}
 
     def record(self, token_id: int) -> None:
-        self._output.append(token_id)
+        self._bad_words.output.append(token_id)
         self._seen.add(token_id)
         self._counts[token_id] += 1
 
@@ -50,14 +61,10 @@ class Penalties:
         if sampling.frequency_penalty or sampling.presence_penalty:
             counts = _indices(self._counts.values()).float()
             logits[_indices(self._counts)] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-        if len(self._output) < sampling.min_tokens:
+        if len(self._bad_words.output) < sampling.min_tokens:
             logits[self._stops] = -math.inf
-        for length in self._beginning_lengths:
-            if length <= len(self._output) and (ends := self._word_ends.get(self._last(length))):
-                logits[ends] = -math.inf
-
-    def _last(self, length: int) -> tuple[int, ...]:
-        return tuple(self._output[len(self._output) - length :])
+        if forbidden := self._bad_words.forbidden():
+            logits[forbidden] = -math.inf
 
 
 def _indices(values: Iterable[int]) -> Tensor:

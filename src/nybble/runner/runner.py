@@ -1,23 +1,25 @@
 """Runs the scheduler's steps on one rank."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from nybble.backends.protocol import Backend, Communicator
+from nybble.backends.protocol import Backend, CardBackend, Communicator, Replay
 from nybble.core.batch import Batch
 from nybble.core.errors import StartupError
 from nybble.core.messages import Fault, Request, Sampling
 from nybble.core.pictures import overlapping
-from nybble.core.plan import Plan
-from nybble.core.step import Chunk, ChunkResult, Step
+from nybble.core.plan import Plan, logit_rows
+from nybble.core.step import UNDRAWN, Chunk, ChunkResult, Step
 from nybble.models.decoder import LanguageModel
-from nybble.runner.batching import BatchBuffers
-from nybble.runner.decoding import NOT_FINITE, decode, lend_logits
+from nybble.runner.batching import BatchBuffers, with_rows
+from nybble.runner.card_decoding import CardDecoding
+from nybble.runner.decoding import HostDecoding, Pending
 from nybble.runner.encoder import Encoder
-from nybble.runner.sampler import Sampler
-from nybble.runner.self_check import check_layers, trial_picture
+from nybble.runner.logits import NOT_FINITE, lend_logits
+from nybble.runner.self_check import check_layers, compare, trial_picture
 
 _UNSEEN = Fault(
     "A picture could not be encoded. The server's log says why; if it does not, start with --dtype bfloat16."
@@ -33,8 +35,9 @@ class Runner:
         self._model, self._plan, self._backend, self._communicator = model, plan, backend, communicator
         limits, own, tower, hidden_size = plan.limits, plan.ranks[rank], model.visual, model.config.hidden_size
         first, stop = own.blocks
+        self.has_card = own.device.card is not None
+        self._own, self._logit_rows = own, logit_rows(own.device)
         self._is_last_stage = stop == model.config.num_hidden_layers
-        self._is_leader = rank == plan.layout.leader(own.place.replica)
         self._next_needs_features = bool(tower and tower.reaches(stop))
         self._buffers = BatchBuffers(
             tokens=limits.step_tokens,
@@ -43,6 +46,8 @@ class Runner:
             block_size=limits.block_size,
             features=(tower.depth, hidden_size) if tower and tower.reaches(first) else None,
             stream_width=hidden_size if first else 0,
+            memory=backend.memory,
+            dtype=backend.dtype,
         )
         batch = self._buffers.batch
         caches = [
@@ -53,52 +58,72 @@ class Runner:
         def forward(batch: Batch) -> Tensor:
             return model.model.forward(batch, caches, own.blocks)
 
-        self._forward = (lambda tokens: forward(batch.first(tokens))) if eager else backend.capture(forward, batch)
+        self._eager: Replay = lambda tokens: forward(batch.first(tokens))
+        self._forward = self._eager if eager else backend.capture(forward, batch)
         self._encoder = Encoder(tower) if tower and not first else None
         self._requests: dict[int, Request] = {}
-        self._samplers: dict[int, Sampler] = {}
+        self._decoding = self._start_decoding() if rank == plan.layout.leader(own.place.replica) else None
 
-    def run(self, step: Step) -> list[ChunkResult]:
-        """Returns a result for each chunk on the leader, and none elsewhere."""
+    def launch(self, step: Step) -> Pending:
+        """On a card, this only queues the step. There are results on the leader, and none elsewhere."""
         self._update_requests(step)
         hidden = self._run_stage(step)
-        if self._is_leader:
-            return self._sample(hidden, step.chunks)
+        if self._decoding and step.chunks:
+            return self._blaming_pictures(self._decoding.decode(hidden, step.chunks), step.chunks)
         if self._is_last_stage:
-            lend_logits(hidden, step.chunks, self._model.lm_head)
-        return []
+            lend_logits(hidden, step.chunks, self._model.lm_head, self._logit_rows)
+        return list
 
     def forget_requests(self) -> None:
-        self._requests.clear()
-        self._samplers.clear()
+        self._update_requests(Step([], released=list(self._requests)))
         if self._encoder:
             self._encoder.features.clear()
 
     def check(self) -> None:
         """Compares kernels with the reference, then runs one prefill, with a picture if it can, and one decode."""
         limits = self._plan.limits
-        check_layers(self._model, self._backend, limits.block_size, self._plan.cache_dtype)
+        check_layers(self._model, self._own, self._backend, limits.block_size, self._plan.cache_dtype)
+        if self.has_card and not self._own.device.is_reference:
+            self._warm_up()
         prompt = [0] * min(4, limits.step_tokens, limits.context_length - 1)
         blocks = list(range(math.ceil((len(prompt) + 1) / limits.block_size)))
         pictures = [trial_picture(self._plan.vision, len(prompt))] if self._plan.vision else []
         admitted = [Request(id=0, prompt=prompt, sampling=Sampling(max_tokens=2), pictures=pictures)]
         for start, token_ids in (0, prompt), (len(prompt), [0]):
             chunk = Chunk(request_id=0, start=start, token_ids=token_ids, blocks=blocks, samples=True)
-            if any(result.fault for result in self.run(Step([chunk], admitted, encoded=[] if start else pictures))):
+            step = Step([chunk]) if start else Step([chunk], admitted, encoded=pictures)
+            if any(result.fault for result in self.launch(step)()):
                 raise StartupError(
                     "The model's logits are not finite on a trial prompt. Its keys or values may outgrow a float16 "
                     "cache: try --dtype bfloat16. Otherwise it is damaged: download or quantize it again."
                 )
+        if self.has_card and (eager := self._backend.memory.download(self._eager(1))()).isfinite().all():
+            compare(self._forward(1), eager, "captured step", "one token")
         self.forget_requests()
+
+    def _start_decoding(self) -> HostDecoding | CardDecoding:
+        head, seats = self._model.lm_head, self._plan.limits.max_sequences
+        if self.has_card:
+            return CardDecoding(cast(CardBackend, self._backend), head, self._logit_rows, seats)
+        return HostDecoding(head, self._logit_rows)
+
+    def _warm_up(self) -> None:
+        """Empty steps of every size compile all that a request could need. The largest shows that memory suffices."""
+        most = self._plan.limits.step_tokens
+        for tokens in sorted({most, *(min(rows, most) for rows in self._backend.trial_rows)}, reverse=True):
+            hidden = self._forward(tokens)
+            if self._is_last_stage:
+                self._model.lm_head.forward(hidden[: self._logit_rows])
 
     def _update_requests(self, step: Step) -> None:
         for request_id in step.released:
             del self._requests[request_id]
-            self._samplers.pop(request_id, None)
+            if self._decoding:
+                self._decoding.release(request_id)
         for request in step.admitted:
+            if self._decoding:
+                self._decoding.admit(request)
             self._requests[request.id] = request
-            if self._is_leader:
-                self._samplers[request.id] = Sampler(request, self._backend)
 
     def _run_stage(self, step: Step) -> Tensor:
         batch, tokens = self._buffers.batch, self._buffers.fill(step.chunks)
@@ -109,6 +134,8 @@ class Runner:
             self._buffers.show_pictures(step.chunks, self._requests, self._encoder.features)
         if not tokens:
             return torch.empty(0, 0)
+        self._buffers.send()
+        self._fill_in_undrawn(batch.token_ids[:tokens], step.chunks)
         if batch.stream is not None:
             self._communicator.receive(batch.stream[:tokens])
             if batch.features is not None:
@@ -120,10 +147,21 @@ class Runner:
                 self._communicator.send_on(batch.features[:tokens])
         return hidden
 
-    def _sample(self, hidden: Tensor, chunks: list[Chunk]) -> list[ChunkResult]:
-        results = decode(hidden, chunks, self._samplers, self._model.lm_head, self._backend)
-        for index, chunk in enumerate(chunks):
-            pictures = self._requests[chunk.request_id].pictures
-            if results[index].fault is NOT_FINITE and overlapping(pictures, chunk.start, chunk.stop):
-                results[index] = ChunkResult(fault=_UNSEEN)
-        return results
+    def _fill_in_undrawn(self, token_ids: Tensor, chunks: list[Chunk]) -> None:
+        """By the time that the card gets here, it has drawn them."""
+        undrawn = {row: chunk.request_id for row, chunk in with_rows(chunks) if chunk.token_ids[0] == UNDRAWN}
+        if not undrawn:
+            return
+        if isinstance(self._decoding, CardDecoding):
+            rows = self._backend.memory.upload(torch.tensor(list(undrawn)))
+            token_ids.index_copy_(0, rows, self._decoding.sampler.last_tokens(list(undrawn.values())))
+        self._communicator.broadcast(token_ids)
+
+    def _blaming_pictures(self, pending: Pending, chunks: list[Chunk]) -> Pending:
+        if not self._model.visual:
+            return pending
+        shown = [overlapping(self._requests[each.request_id].pictures, each.start, each.stop) for each in chunks]
+        return lambda: [
+            ChunkResult(fault=_UNSEEN) if result.fault is NOT_FINITE and pictures else result
+            for result, pictures in zip(pending(), shown, strict=True)
+        ]

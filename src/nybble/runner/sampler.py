@@ -82,7 +82,7 @@ class Sampler:
 
     def _draw(self, weights: Tensor) -> int:
         running = weights.cumsum(0, dtype=torch.float64)
-        target = _uniform(self._sampling.seed, self._position) * float(running[-1])
+        target = uniform(self._sampling.seed, self._position) * float(running[-1])
         return int(torch.searchsorted(running, target, right=True))
 
 
@@ -107,7 +107,7 @@ def _finite(best: float) -> float:
     return best
 
 
-def _uniform(seed: int, position: int) -> float:
+def uniform(seed: int, position: int) -> float:
     """In [0, 1). There is no generator to carry along, so a request that resumes draws as it would have."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 12) / 2**52

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nybble.backends.cpu.packing import PackedExpansion, PackedExperts, Packer, Panels
 from nybble.backends.cpu.tape import OnlyViews, Tape
-from nybble.backends.pages import untouched_zeros
+from nybble.backends.memory import HostMemory
 from nybble.backends.protocol import Activation, Expert, Forward, LatentHeads, Replay, Routing
 from nybble.backends.threads import torch_threads
 from nybble.core.batch import Batch, PagedCache
@@ -18,6 +18,8 @@ from nybble.core.weights import FloatWeight, Weight
 
 
 class CpuBackend:
+    memory, dtype, trial_rows = HostMemory(), torch.float32, (5,)
+
     def __init__(self, instruction_set: str, threads: int) -> None:
         self._module = import_module(f"nybble.backends.cpu._{instruction_set.replace('-', '_')}")
         self._kernels = self._module.Kernels(threads)
@@ -43,7 +45,7 @@ class CpuBackend:
             shapes = [(spec.heads, spec.head_size, block_size), (spec.heads, block_size, spec.head_size)]
         else:
             shapes = [(block_size, spec.rotary_size), (block_size, spec.latent_size)]
-        return PagedCache(*(untouched_zeros((blocks, *shape), getattr(torch, dtype)) for shape in shapes))
+        return PagedCache(*(self.memory.reserve((blocks, *shape), getattr(torch, dtype)) for shape in shapes))
 
     def embed(self, token_ids: Tensor, table: FloatWeight, before: int = 0, after: int = 0) -> Tensor:
         y = self._new(len(token_ids), table.inputs)

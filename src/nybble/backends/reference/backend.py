@@ -1,4 +1,4 @@
-"""Every operation in plain float32 PyTorch."""
+"""Every operation in plain float32 PyTorch, on any device."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nybble.backends.pages import untouched_zeros
+from nybble.backends import draws
+from nybble.backends.draws import Seats
+from nybble.backends.memory import HostMemory, Memory
 from nybble.backends.protocol import Activation, Expert, Forward, LatentHeads, Replay, Routing
-from nybble.backends.threads import torch_threads
+from nybble.backends.reference.sampling import draw
+from nybble.backends.threads import stepping_on
 from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
 from nybble.core.weights import FloatWeight, Weight
@@ -25,11 +28,14 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceBackend:
-    def __init__(self, threads: int = 1) -> None:
-        self._threads = threads
+    dtype, trial_rows = torch.float32, (5,)
+
+    def __init__(self, threads: int = 1, memory: Memory | None = None) -> None:
+        self._threads, self.memory = threads, memory or HostMemory()
 
     def pack(self, weight: Weight, kernel: str = "reference") -> FloatWeight:
-        return FloatWeight(weight.dequantize(), weight.bias)
+        device = self.memory.device
+        return FloatWeight(weight.dequantize().to(device), None if weight.bias is None else weight.bias.to(device))
 
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         return self.pack(weight)
@@ -38,14 +44,16 @@ class ReferenceBackend:
         return experts
 
     def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> tuple[Tensor, LatentHeads]:
-        return weight.dequantize(), heads
+        return self.pack(weight).values, heads
 
     def allocate_cache(self, spec: AnyCacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
         if isinstance(spec, CacheSpec):
             shapes = [(spec.heads, spec.head_size)] * 2
         else:
             shapes = [(1, spec.rotary_size), (1, spec.latent_size)]
-        return PagedCache(*(untouched_zeros((blocks, block_size, *shape), getattr(torch, dtype)) for shape in shapes))
+        return PagedCache(
+            *(self.memory.reserve((blocks, block_size, *shape), getattr(torch, dtype)) for shape in shapes)
+        )
 
     def embed(self, token_ids: Tensor, table: FloatWeight, before: int = 0, after: int = 0) -> Tensor:
         rows = token_ids - before
@@ -159,6 +167,12 @@ class ReferenceBackend:
         best = values.topk(k)
         return best.values, best.indices.int()
 
+    def draw(self, logits: Tensor, seat_numbers: Tensor, options: Tensor, seats: Seats) -> Tensor:
+        tokens = draw(logits, seats.marks[seat_numbers], seats.biases[seat_numbers], options)
+        seats.last[seat_numbers] = tokens.clamp(min=0)
+        seats.marks[seat_numbers, tokens.clamp(min=0)] += draws.ONCE
+        return tokens
+
     def capture(self, forward: Forward, batch: Batch) -> Replay:
         return lambda tokens: forward(batch.first(tokens))
 
@@ -166,7 +180,7 @@ class ReferenceBackend:
         change(x)
 
     def stepping(self) -> AbstractContextManager[None]:
-        return torch_threads(self._threads)
+        return stepping_on(self.memory, self._threads)
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -183,8 +197,10 @@ def _write(cache: PagedCache, keys: Tensor, values: Tensor, batch: Batch) -> Non
 
 def _sequences(queries: Tensor, cache: PagedCache, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each sequence's queries, and the keys and values of its whole context."""
-    for new, length, table in zip(batch.query_lengths, batch.context_lengths, batch.block_tables, strict=True):
-        if not len(queries):
+    for new, length, table in zip(
+        batch.query_lengths.tolist(), batch.context_lengths.tolist(), batch.block_tables, strict=True
+    ):
+        if not new or not len(queries):
             return
         blocks = table[: math.ceil(length / cache.keys.shape[1])]
         keys, values = (pages[blocks].flatten(0, 1)[:length].float() for pages in (cache.keys, cache.values))
@@ -194,7 +210,7 @@ def _sequences(queries: Tensor, cache: PagedCache, batch: Batch) -> Iterator[tup
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None) -> Tensor:
     """All are [positions, heads, size], and the queries are at the last positions."""
-    other = torch.arange(len(keys))
+    other = torch.arange(len(keys), device=keys.device)
     own = other[-len(queries) :, None]
     visible = (other <= own) & (other > own - (window or len(keys)))
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))

@@ -1,0 +1,51 @@
+"""The first rank of a model on the first card, with made-up weights, and with any other ranks left out."""
+
+import math
+from pathlib import Path
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nybble.backends.catalog import create_backend
+from nybble.cluster.steps import Leader
+from nybble.cluster.survey import measured, survey
+from nybble.core.errors import StartupError
+from nybble.core.settings import Settings
+from nybble.engine.core import Engine
+from nybble.planning.devices import divide_hosts
+from nybble.planning.inventory import take_inventory
+from nybble.planning.planner import make_plan
+from nybble.runner.loading import bind
+from nybble.runner.runner import Runner
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+
+
+class NoCollectives:
+    """For one stage. The tokens of the other shards are never drawn."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def gather(self, part: Tensor, width: int) -> Tensor:
+        return part if part.shape[1] == width else pad(part, (0, width - part.shape[1]), value=-math.inf)
+
+    def broadcast(self, x: Tensor) -> None:
+        pass
+
+
+class LoneRank:
+    def __init__(self, config: Path, **options: object) -> None:
+        settings = Settings(model=str(config), load_format="dummy", device="cuda", **options)
+        device = measured(divide_hosts(settings, [survey(settings)])[0])
+        inventory = take_inventory(settings, config, from_config=True)
+        self.plan = plan = make_plan(settings, inventory, [device] * settings.layout.ranks)
+        if plan.shortfall:
+            raise StartupError(plan.shortfall.message)
+        self.backend = backend = create_backend(device, plan.cache_dtype)
+        with backend.stepping():
+            bind(inventory.model, inventory.checkpoint, plan, 0, backend, NoCollectives())
+            backend.memory.return_freed()
+            runner = Runner(inventory.model, plan, 0, backend, NoCollectives(), eager=settings.enforce_eager)
+            runner.check()
+        self.engine = Engine(plan.limits, Leader(runner, [[]], plan.limits.steps_in_flight))

@@ -1,0 +1,196 @@
+"""The back end protocol on a card. No method waits for it, once the weights are packed."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nybble.backends.cuda import packing, tiles
+from nybble.backends.cuda.experts import StackedExperts
+from nybble.backends.cuda.graphs import Graphs
+from nybble.backends.cuda.kernels import inputs, paged_attention, product, rotary, rowwise, sampling, segment_attention
+from nybble.backends.cuda.kernels.routing import route
+from nybble.backends.cuda.packing import Matrices
+from nybble.backends.draws import Seats
+from nybble.backends.memory import Memory
+from nybble.backends.protocol import Activation, Expert, Forward, LatentHeads, Replay, Routing
+from nybble.backends.threads import stepping_on
+from nybble.core.batch import Batch, PagedCache
+from nybble.core.devices import Card
+from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
+from nybble.core.weights import FloatWeight, Weight
+
+
+@dataclass(frozen=True)
+class Expansion:
+    heads: LatentHeads
+    keys: Tensor  # [heads, plain size, latent size]
+    values: Tensor  # [heads, latent size, value size]
+
+
+class CudaBackend:
+    def __init__(self, card: Card, memory: Memory, dtype: FloatType, threads: int = 1) -> None:
+        self.memory, self.dtype = memory, getattr(torch, dtype)
+        self.trial_rows = tiles.trial_rows(float32=dtype == "float32")
+        self._card, self._threads = card, threads
+        self._multiplier = product.Multiplier(card, memory.device)
+
+    def pack(self, weight: Weight, kernel: str) -> Matrices:
+        return packing.pack(weight, kernel, self.dtype, self.memory.device)
+
+    def pack_table(self, weight: FloatWeight) -> Matrices:
+        """Logits are float32: in bfloat16, those from 16 to 32 would be an eighth apart."""
+        return self.pack(weight, "w16a32")
+
+    def pack_experts(self, experts: Sequence[Expert | None]) -> StackedExperts:
+        return StackedExperts(experts, self._multiplier, self.memory.device)
+
+    def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> Expansion:
+        by_head = weight.values.to(self.memory.device, self.dtype).unflatten(
+            0, (-1, heads.plain_size + heads.value_size)
+        )
+        keys, values = by_head.tensor_split([heads.plain_size], 1)
+        return Expansion(heads, keys.contiguous(), values.mT.contiguous())
+
+    def allocate_cache(self, spec: AnyCacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
+        if isinstance(spec, CacheSpec):
+            heads, sizes = spec.heads, (spec.head_size, spec.head_size)
+        else:
+            heads, sizes = 1, (spec.rotary_size, spec.latent_size)
+        return PagedCache(
+            *(self.memory.reserve((blocks, heads, block_size, size), getattr(torch, dtype)) for size in sizes)
+        )
+
+    def embed(self, token_ids: Tensor, table: Matrices, before: int = 0, after: int = 0) -> Tensor:
+        y = token_ids.new_empty(len(token_ids), table.inputs, dtype=self.dtype)
+        rowwise.embed(token_ids, table.values[0], before, y)
+        return y
+
+    def linear(self, x: Tensor, weight: Matrices) -> Tensor:
+        x = _by_rows(x) if weight.order is None else inputs.gather(_by_rows(x), weight.order)
+        y = x.new_empty(len(x), weight.outputs, dtype=weight.result_type)
+        suits_cublas = y.dtype != torch.float32
+        if suits_cublas and weight.form == "float":
+            product.multiply_floats(x, weight.values[0], None if weight.bias is None else weight.bias[0], y)
+        elif suits_cublas and weight.form != "native" and len(x) > tiles.MOST_FUSED_ROWS:
+            product.multiply_dequantized(x, weight, y)
+        else:
+            self._multiplier.multiply(x, weight, y)
+        return y
+
+    def linear_rows(self, x: Tensor, table: Matrices, rows: Tensor) -> Tensor:
+        return self.linear(x, self.pack_table(FloatWeight(table.values[0].index_select(0, rows))))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return rowwise.norm(_by_rows(x), weight, epsilon)[0]
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        return rowwise.norm(_by_rows(x), weight, epsilon, residual=_by_rows(residual))
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return rowwise.norm(_by_rows(x), weight, epsilon, bias=bias)[0]
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return rowwise.elementwise("add", _by_rows(a), _by_rows(b))
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return rowwise.elementwise("scale", _by_rows(x), factor=factor)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return rowwise.elementwise(activation, _by_rows(x))
+
+    def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return rowwise.elementwise("gated_silu", _by_rows(gate), _by_rows(up))
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return route(logits, routing, bias)
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: StackedExperts) -> Tensor:
+        return experts.forward(_by_rows(x), chosen.contiguous(), weights.contiguous())
+
+    def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        return rotary.rotation(_by_rows(positions), axes, frequencies, scale)
+
+    def rotate_and_cache(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        return rotary.rotate(_by_heads(queries, rotation.shape[1]), keys, values, rotation, cache, batch.slots).flatten(
+            1
+        )
+
+    def paged_attention(
+        self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        by_head = _by_heads(queries.contiguous(), cache.keys.shape[3])
+        return paged_attention.attend(self._card, by_head, cache, batch, scale, window=window).flatten(1)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        rotation: Tensor,
+        expansion: Expansion,
+        cache: PagedCache,
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        """Always absorbed, since expanding needs room for contexts whose lengths only the card knows."""
+        heads = expansion.heads
+        plain, turning = _by_heads(queries, heads.plain_size + heads.cache.rotary_size).tensor_split(
+            [heads.plain_size], 2
+        )
+        turned = rotary.rotate(
+            turning, rotary_keys, latents, rotation, cache, batch.slots, neighbours=heads.neighbours_turn
+        )
+        absorbed = _times_each_head(plain, expansion.keys)
+        attended = paged_attention.attend(self._card, turned, cache, batch, scale, absorbed=absorbed)
+        return _times_each_head(attended, expansion.values).flatten(1)
+
+    def segment_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor | None, lengths: Tensor, head_size: int
+    ) -> Tensor:
+        if rotation is not None:
+            turned = keys.new_empty(len(keys), keys.shape[1] // head_size, 1, head_size)
+            queries = rotary.rotate(
+                _by_heads(queries, head_size), keys, None, rotation, PagedCache(turned, turned), None
+            )
+            queries, keys = queries.flatten(1), turned.flatten(1)
+        return segment_attention.attend(self._card, queries, keys, values, lengths, head_size)
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """PyTorch's selection leaves equals in any order, so each value's bits and its index make one key."""
+        bits = (values.nan_to_num(math.inf, math.inf, -math.inf) + 0.0).view(torch.int32).long()
+        ordered = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+        indices = ((ordered << 32) - torch.arange(values.shape[-1], device=values.device)).topk(k).indices
+        return values.gather(-1, indices), indices.int()
+
+    def draw(self, logits: Tensor, seat_numbers: Tensor, options: Tensor, seats: Seats) -> Tensor:
+        return sampling.draw(logits.contiguous(), seat_numbers, options, seats)
+
+    def capture(self, forward: Forward, batch: Batch) -> Replay:
+        return Graphs(forward, batch)
+
+    def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        change(x)
+
+    def stepping(self) -> AbstractContextManager[None]:
+        return stepping_on(self.memory, self._threads)
+
+
+def _by_rows(x: Tensor) -> Tensor:
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def _by_heads(x: Tensor, size: int) -> Tensor:
+    """Unlike `unflatten`, this keeps the stride of a lone row, and with it the kernel that was compiled."""
+    return x.as_strided((len(x), x.shape[1] // size, size), (x.stride(0), size, 1))
+
+
+def _times_each_head(x: Tensor, weights: Tensor) -> Tensor:
+    y = x.new_empty(*x.shape[:2], weights.shape[2])
+    torch.bmm(x.transpose(0, 1), weights, out=y.transpose(0, 1))
+    return y

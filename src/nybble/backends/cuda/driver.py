@@ -1,0 +1,141 @@
+"""All that needs a real card. The tests replace just these names where there is none."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.backends import pages
+from nybble.backends.memory import Memory
+from nybble.core.devices import Card
+from nybble.core.errors import StartupError
+
+
+def count_cards() -> int:
+    """Opens none."""
+    return torch.cuda.device_count()
+
+
+def visible_cards() -> list[Card]:
+    try:
+        found = [torch.cuda.get_device_properties(index) for index in range(count_cards())]
+    except RuntimeError as error:
+        raise _cannot_start(error) from error
+    return [
+        Card(
+            index=index,
+            identity=str(each.uuid),
+            name=each.name,
+            capability=10 * each.major + each.minor,
+            multiprocessors=each.multi_processor_count,
+        )
+        for index, each in enumerate(found)
+    ]
+
+
+def free_bytes(card: Card) -> int:
+    """Opens the card, which takes some of its memory. So a rank asks this only of its own."""
+    try:
+        with torch.cuda.device(card.index):
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info()[0]
+    except RuntimeError as error:
+        raise _cannot_start(error) from error
+
+
+def start_triton() -> None:
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception as error:
+        raise StartupError(
+            f"Triton cannot start ({type(error).__name__}: {error}). It comes with PyTorch's CUDA builds, and needs a "
+            "C compiler and Python's headers. Install those, or add --kernels reference, which is slow."
+        ) from error
+
+
+class CardMemory:
+    """Copies go through pinned buffers, which PyTorch takes from a pool and keeps until the card is done with them."""
+
+    def __init__(self, card: Card) -> None:
+        self.device = torch.device("cuda", card.index)
+
+    def upload(self, x: Tensor) -> Tensor:
+        return _pinned_like(x).copy_(x).to(self.device, non_blocking=True)
+
+    def download(self, x: Tensor) -> Callable[[], Tensor]:
+        copy, done = _pinned_like(x).copy_(x, non_blocking=True), torch.cuda.Event()
+        done.record()
+
+        def wait() -> Tensor:
+            done.synchronize()
+            return copy
+
+        return wait
+
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def return_freed(self) -> None:
+        torch.cuda.empty_cache()
+        pages.return_freed_memory()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """cuBLAS may add up partial sums in 16 bits unless told not to. That setting is the process's, so is lent."""
+        matmul = torch.backends.cuda.matmul
+        before = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
+        matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
+        try:
+            with torch.cuda.device(self.device):
+                yield
+        finally:
+            matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction = before
+
+
+def open_memory(card: Card) -> Memory:
+    return CardMemory(card)
+
+
+class Recorder:
+    """Records CUDA graphs. They share their memory, so one's result must be used before another replays."""
+
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        """Returns the replay, and the tensor that it writes."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            work()  # Triton, cuBLAS and NCCL set themselves up on first use, which cannot be recorded.
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog makes calls from a thread of its own, which must not spoil the recording.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            result = work()
+        return graph.replay, result
+
+
+def join_group(store: Any, rank: int, size: int, timeout_seconds: int) -> Any:
+    if not torch.distributed.is_nccl_available():
+        raise StartupError(
+            "This PyTorch was built without NCCL, which joins cards. Install one with it, or use one card."
+        )
+    nccl: Any = torch.distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timedelta(seconds=timeout_seconds)
+    return nccl(store, rank, size, options)
+
+
+def _pinned_like(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+
+
+def _cannot_start(error: RuntimeError) -> StartupError:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    return StartupError(
+        f"CUDA cannot start ({cause}). Check the driver and the card with nvidia-smi, or use --device cpu."
+    )

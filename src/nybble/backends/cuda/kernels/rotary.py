@@ -1,0 +1,128 @@
+"""Rotary positions, fused with the write to the cache, whose tensors are [blocks, heads, block size, head size]."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.backends.cuda.kernels.common import Block, Pointer, Scalar, block_size
+from nybble.core.batch import PagedCache
+
+_ROWS = 16
+
+
+def rotation(positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    tokens, pairs = len(positions), len(frequencies)
+    y = frequencies.new_empty(tokens, 2 * pairs)
+    _rotation[triton.cdiv(tokens, 4),](
+        positions,
+        axes,
+        frequencies,
+        y,
+        tokens,
+        positions.stride(0),
+        float(scale),
+        PAIRS=pairs,
+        ROWS=4,
+        BLOCK=block_size(pairs),
+    )
+    return y
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rotation(
+    positions: Pointer, axes: Pointer, frequencies: Pointer, y: Pointer, tokens: Scalar, stride: Scalar, scale: Scalar,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    exists = (token < tokens) & (pair < PAIRS)
+    position = tl.load(positions + token * stride + tl.load(axes + pair, pair < PAIRS, 0), exists, 0)
+    angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+    tl.store(y + token * 2 * PAIRS + pair, tl.cos(angle) * scale, exists)
+    tl.store(y + token * 2 * PAIRS + PAIRS + pair, tl.sin(angle) * scale, exists)
+
+
+def rotate(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor | None,
+    turns: Tensor,
+    cache: PagedCache,
+    slots: Tensor | None,
+    *,
+    neighbours: bool = False,
+) -> Tensor:
+    """`queries` are [tokens, heads, size], and so is the result. Without `slots`, token i goes to slot i."""
+    tokens, heads, size = queries.shape
+    y, (_, cached_heads, slots_in_block, value_size) = queries.new_empty(queries.shape), cache.values.shape
+    _rotate[triton.cdiv(tokens * heads, _ROWS),](
+        *(queries, keys, values, turns, slots, y, cache.keys, cache.values, tokens),
+        *(
+            queries.stride(0),
+            queries.stride(1),
+            keys.stride(0),
+            0 if values is None else values.stride(0),
+            turns.stride(0),
+        ),
+        LARGEST=torch.finfo(cache.keys.dtype).max,
+        NEIGHBOURS=neighbours,
+        HEADS=heads,
+        CACHED_HEADS=cached_heads,
+        SLOTS_IN_BLOCK=slots_in_block,
+        PAIRS=size // 2,
+        VALUE_SIZE=value_size,
+        ROWS=_ROWS,
+        PAIR_BLOCK=block_size(size // 2),
+        VALUE_BLOCK=block_size(value_size),
+    )
+    return y
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rotate(
+    queries: Pointer, keys: Pointer, values: Pointer, turns: Pointer, slots: Pointer,
+    y: Pointer, cached_keys: Pointer, cached_values: Pointer, tokens: Scalar,
+    query_stride: Scalar, head_stride: Scalar, key_stride: Scalar, value_stride: Scalar, turn_stride: Scalar,
+    LARGEST: tl.constexpr, NEIGHBOURS: tl.constexpr, HEADS: tl.constexpr, CACHED_HEADS: tl.constexpr,
+    SLOTS_IN_BLOCK: tl.constexpr, PAIRS: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, PAIR_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row is one query head of one token. It also takes the key and the value of that number, if there are any."""
+    row, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAIR_BLOCK)[None, :]
+    token, head, is_pair = (row // HEADS).to(tl.int64), row % HEADS, pair < PAIRS
+    exists = (token < tokens) & is_pair
+    cos = tl.load(turns + token * turn_stride + pair, exists, 0.0)
+    sin = tl.load(turns + token * turn_stride + PAIRS + pair, exists, 0.0)
+    source, target = queries + token * query_stride + head * head_stride, y + row.to(tl.int64) * 2 * PAIRS
+    _turn(source, target, cos, sin, exists, float("inf"), NEIGHBOURS, PAIRS)
+
+    slot = token if slots is None else tl.load(slots + token, token < tokens, -1).to(tl.int64)
+    is_cached = (token < tokens) & (slot >= 0) & (head < CACHED_HEADS)
+    place = (slot // SLOTS_IN_BLOCK * CACHED_HEADS + head) * SLOTS_IN_BLOCK + slot % SLOTS_IN_BLOCK
+    source, target = keys + token * key_stride + head * 2 * PAIRS, cached_keys + place * 2 * PAIRS
+    _turn(source, target, cos, sin, is_cached & is_pair, LARGEST, NEIGHBOURS, PAIRS)
+    if values is not None:
+        index = tl.arange(0, VALUE_BLOCK)[None, :]
+        is_value = is_cached & (index < VALUE_SIZE)
+        new = tl.load(values + token * value_stride + head * VALUE_SIZE + index, is_value, 0.0).to(tl.float32)
+        tl.store(cached_values + place * VALUE_SIZE + index, _or_nan(new, LARGEST), is_value)
+
+
+@triton.jit
+def _turn(
+    source: Block, target: Block, cos: Block, sin: Block, exists: Block,
+    LARGEST: tl.constexpr, NEIGHBOURS: tl.constexpr, PAIRS: tl.constexpr,
+) -> None:  # fmt: skip
+    """However the pairs were laid out, their first halves are written before their second."""
+    pair = tl.arange(0, cos.shape[1])[None, :]
+    source += 2 * pair if NEIGHBOURS else pair
+    first = tl.load(source, exists, 0.0).to(tl.float32)
+    second = tl.load(source + (1 if NEIGHBOURS else PAIRS), exists, 0.0).to(tl.float32)
+    tl.store(target + pair, _or_nan(first * cos - second * sin, LARGEST), exists)
+    tl.store(target + PAIRS + pair, _or_nan(second * cos + first * sin, LARGEST), exists)
+
+
+@triton.jit
+def _or_nan(x: Block, LARGEST: tl.constexpr) -> Block:
+    """A key of infinity could score minus infinity, and be ignored. NaN fails the request."""
+    return tl.where(tl.abs(x) <= LARGEST, x, float("nan"))

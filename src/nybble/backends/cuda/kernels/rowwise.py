@@ -1,0 +1,141 @@
+"""Norms, activations and the embedding. They compute in float32, whatever the activations' type."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.backends.cuda.kernels.common import Block, Pointer, Scalar, block_size
+
+_VALUES = 1024  # For one program, where rows are short.
+
+
+def norm(
+    x: Tensor, weight: Tensor, epsilon: float, *, residual: Tensor | None = None, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `x + residual`, and that sum. A bias makes it a layer norm."""
+    y, block = x.new_empty(x.shape), block_size(len(weight))
+    total, at_once, runs = (
+        x if residual is None else x.new_empty(x.shape),
+        max(1, _VALUES // block),
+        x.numel() // len(weight),
+    )
+    _norm[triton.cdiv(runs, at_once),](
+        *(
+            x,
+            residual,
+            weight,
+            bias,
+            y,
+            total,
+            runs,
+            x.stride(0),
+            0 if residual is None else residual.stride(0),
+            epsilon,
+        ),
+        RUNS_IN_ROW=x.shape[1] // len(weight),
+        SIZE=len(weight),
+        RUNS=at_once,
+        BLOCK=block,
+        num_warps=min(16, max(4, block // 512)),
+    )
+    return y, total
+
+
+@triton.jit(do_not_specialize=["runs"])
+def _norm(
+    x: Pointer, residual: Pointer, weight: Pointer, bias: Pointer, y: Pointer, total: Pointer,
+    runs: Scalar, x_stride: Scalar, residual_stride: Scalar, epsilon: Scalar,
+    RUNS_IN_ROW: tl.constexpr, SIZE: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    run, index = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row, column, exists = run // RUNS_IN_ROW, run % RUNS_IN_ROW * SIZE + index, (run < runs) & (index < SIZE)
+    factors = tl.load(weight + index, index < SIZE, 0.0)
+    values = tl.load(x + row * x_stride + column, exists, 0.0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + row * residual_stride + column, exists, 0.0).to(tl.float32)
+        tl.store(total + run * SIZE + index, values, exists)
+    if bias is not None:
+        values = tl.where(exists, values - tl.sum(values, 1, keep_dims=True) / SIZE, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon) * factors
+    if bias is not None:
+        values += tl.load(bias + index, index < SIZE, 0.0)
+    tl.store(y + run * SIZE + index, values, exists)
+
+
+def elementwise(operation: str, a: Tensor, b: Tensor | None = None, factor: float = 1.0) -> Tensor:
+    """An activation, "gated_silu", "add" or "scale"."""
+    y = a.new_empty(a.shape)
+    _launch_elementwise(operation, a, b, y, 0, factor)
+    return y
+
+
+def gated_silu_of_halves(x: Tensor) -> Tensor:
+    """The gates are the first half of the rows. A view of the second would have an alignment that varies."""
+    y = x.new_empty(len(x) // 2, x.shape[1])
+    _launch_elementwise("gated_silu", x, x, y, len(y), 1.0)
+    return y
+
+
+def _launch_elementwise(operation: str, a: Tensor, b: Tensor | None, y: Tensor, b_first: int, factor: float) -> None:
+    rows, width = y.shape
+    block = min(_VALUES, block_size(width))
+    _elementwise[triton.cdiv(rows, _VALUES // block), triton.cdiv(width, block)](
+        *(a, b, y, rows, b_first, width, a.stride(0), 0 if b is None else b.stride(0), float(factor)),
+        OPERATION=operation,
+        ROWS=_VALUES // block,
+        BLOCK=block,
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "b_first"])
+def _elementwise(
+    a: Pointer, b: Pointer, y: Pointer, rows: Scalar, b_first: Scalar, width: Scalar,
+    a_stride: Scalar, b_stride: Scalar, factor: Scalar,
+    OPERATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    exists = (row < rows) & (column < width)
+    values = tl.load(a + row * a_stride + column, exists, 0.0).to(tl.float32)
+    if b is not None:
+        others = tl.load(b + (b_first + row) * b_stride + column, exists, 0.0).to(tl.float32)
+    if OPERATION == "add":
+        values += others
+    elif OPERATION == "scale":
+        values *= factor
+    elif OPERATION == "gated_silu":
+        values = _activate(values, "silu") * others
+    else:
+        values = _activate(values, OPERATION)
+    tl.store(y + row * width + column, values, exists)
+
+
+@triton.jit
+def _activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
+    if ACTIVATION == "gelu":
+        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        gate = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "quick_gelu":
+        gate = tl.sigmoid(1.702 * x)
+    else:
+        gate = tl.sigmoid(x)
+    return tl.where(gate == 0, 0.0, x * gate)  # Minus infinity gives 0.
+
+
+def embed(token_ids: Tensor, table: Tensor, before: int, y: Tensor) -> None:
+    block = min(_VALUES, block_size(y.shape[1]))
+    grid = triton.cdiv(len(y), _VALUES // block), triton.cdiv(y.shape[1], block)
+    _embed[grid](token_ids, table, y, len(y), before, *table.shape, ROWS=_VALUES // block, BLOCK=block)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _embed(
+    token_ids: Pointer, table: Pointer, y: Pointer, tokens: Scalar, before: Scalar, held: Scalar, width: Scalar,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    row = tl.load(token_ids + token, token < tokens, -1).to(tl.int64) - before
+    values = tl.load(table + row * width + column, (row >= 0) & (row < held) & (column < width), 0.0)
+    tl.store(y + token * width + column, values, (token < tokens) & (column < width))

@@ -1,0 +1,107 @@
+"""From a step's hidden states to each chunk's token and logprobs, on a card. The host fetches only the answers."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from nybble.backends import draws
+from nybble.backends.protocol import CardBackend
+from nybble.core.messages import Request, TokenLogprobs
+from nybble.core.step import Chunk, ChunkResult
+from nybble.layers.vocabulary import Head
+from nybble.runner.card_sampler import CardSampler
+from nybble.runner.decoding import Outcome, Pending
+from nybble.runner.logits import NO_TOKEN_LEFT, NOT_FINITE, Use, find_faults, find_uses, in_slices, rows_of
+
+Report = Callable[[list[Outcome]], None]  # Waits for some answers, and enters them.
+
+
+class CardDecoding:
+    def __init__(self, backend: CardBackend, head: Head, logit_rows: int, seats: int) -> None:
+        self.sampler = CardSampler(backend, seats, head.vocabulary_size)
+        self._backend, self._memory, self._head, self._logit_rows = backend, backend.memory, head, logit_rows
+        self._requests: dict[int, Request] = {}
+
+    def admit(self, request: Request) -> None:
+        self._requests[request.id] = request
+        self.sampler.admit(request)
+
+    def release(self, request_id: int) -> None:
+        del self._requests[request_id]
+        self.sampler.release(request_id)
+
+    def decode(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Pending:
+        requests, reports = [self._requests[chunk.request_id] for chunk in chunks], []
+        for uses in in_slices(find_uses(chunks), self._logit_rows):
+            reports += self._use(self._head.forward(rows_of(hidden, uses, self._head)).float(), uses, requests)
+        row_sums = self._memory.download(hidden.sum(1, dtype=torch.float32))
+
+        def collect() -> list[ChunkResult]:
+            outcomes = [Outcome(fault) for fault in find_faults(row_sums().tolist(), chunks)]
+            for report in reports:
+                report(outcomes)
+            for request, outcome in zip(requests, outcomes, strict=True):
+                if outcome.token_id is not None and self._requests.get(request.id) is request:
+                    self.sampler.record(request.id, outcome.token_id)
+            return [outcome.result() for outcome in outcomes]
+
+        return collect
+
+    def _use(self, logits: Tensor, uses: list[Use], requests: list[Request]) -> list[Report]:
+        def alternatives(use: Use) -> int | None:
+            sampling = requests[use.chunk].sampling
+            return sampling.logprobs if use.draws else sampling.prompt_logprobs
+
+        drawing = [row for row, use in enumerate(uses) if use.draws]
+        counts = {row: count for row, use in enumerate(uses) if (count := alternatives(use)) is not None}
+        logprobs = self._some(logits, list(counts)).log_softmax(1) if counts else None  # Before any penalty.
+        reports = []
+        if drawing:
+            drawers = [uses[row] for row in drawing]
+            request_ids, positions = [requests[use.chunk].id for use in drawers], [use.position for use in drawers]
+            tokens = self.sampler.draw(self._some(logits, drawing), request_ids, positions)
+            reports.append(self._report_tokens(tokens, drawers))
+        if logprobs is not None:
+            known = [0 if use.draws else requests[use.chunk].prompt[use.position] for use in uses]
+            scored = self._memory.upload(torch.tensor(known))
+            if drawing:
+                scored.index_copy_(0, self._memory.upload(torch.tensor(drawing)), tokens.clamp(min=0).long())
+            asked = [(uses[row], count) for row, count in counts.items()]
+            reports.append(self._report_scores(logprobs, self._some(scored, list(counts)), asked))
+        return reports
+
+    def _report_tokens(self, tokens: Tensor, uses: list[Use]) -> Report:
+        fetch, faults = (
+            self._memory.download(tokens),
+            {draws.NOT_FINITE: NOT_FINITE, draws.NO_TOKEN_LEFT: NO_TOKEN_LEFT},
+        )
+
+        def report(outcomes: list[Outcome]) -> None:
+            for use, token_id in zip(uses, fetch().tolist(), strict=True):
+                outcome = outcomes[use.chunk]
+                outcome.token_id, outcome.fault = token_id, outcome.fault or faults.get(token_id)
+
+        return report
+
+    def _report_scores(self, logprobs: Tensor, tokens: Tensor, asked: list[tuple[Use, int]]) -> Report:
+        own, most = logprobs.gather(1, tokens[:, None]), max(count for _, count in asked)
+        best = self._backend.top_k(logprobs, max(1, min(most, logprobs.shape[1])))
+        fetches = [self._memory.download(x) for x in (own[:, 0], (logprobs > own).sum(1) + 1, *best)]
+
+        def report(outcomes: list[Outcome]) -> None:
+            for (use, count), logprob, rank, values, ids in zip(asked, *(fetch() for fetch in fetches), strict=True):
+                outcome = outcomes[use.chunk]
+                scores = TokenLogprobs(float(logprob), int(rank), ids[:count].tolist(), values[:count].tolist())
+                if not math.isfinite(values[0]):
+                    outcome.fault = outcome.fault or NOT_FINITE
+                elif use.draws:
+                    outcome.logprobs = scores
+                else:
+                    outcome.prompt_logprobs.append(scores)
+
+        return report
+
+    def _some(self, x: Tensor, rows: list[int]) -> Tensor:
+        return x if len(rows) == len(x) else x.index_select(0, self._memory.upload(torch.tensor(rows)))

@@ -1,0 +1,115 @@
+"""Chooses tokens on a card. Each running request has a seat there, which holds its masks, biases and history."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nybble.backends import draws
+from nybble.backends.draws import Draw, Seats
+from nybble.backends.protocol import CardBackend
+from nybble.core.messages import Request, Sampling
+from nybble.runner.penalties import BadWords
+from nybble.runner.sampler import uniform
+
+_LEAST_WEIGHT = 1e-37  # Beside the best token's 1. Any less is 0 in float32.
+
+
+@dataclass(frozen=True)
+class _Sitter:
+    request: Request
+    seat: int
+    options: Draw
+    bad_words: BadWords
+
+
+class CardSampler:
+    """No method waits for the card."""
+
+    def __init__(self, backend: CardBackend, seats: int, vocabulary_size: int) -> None:
+        self._backend, self._upload, self._size = backend, backend.memory.upload, vocabulary_size
+        self._seats = Seats(
+            marks=backend.memory.reserve((seats, vocabulary_size), torch.int32),
+            biases=backend.memory.reserve((seats, vocabulary_size), torch.float32),
+            last=backend.memory.reserve((seats,), torch.int32),
+        )
+        self._free = list(range(seats))
+        self._sitters: dict[int, _Sitter] = {}
+
+    def admit(self, request: Request) -> None:
+        sampling, seat = request.sampling, self._free.pop()
+        self._sitters[request.id] = _Sitter(request, seat, _options(sampling, self._size), BadWords(request))
+        marks = Counter(dict.fromkeys(request.prompt if sampling.repetition_penalty != 1 else (), draws.SEEN))
+        marks.update(
+            dict.fromkeys(
+                [*sampling.stop_token_ids, *sampling.end_token_ids] if sampling.min_tokens else (), draws.STOP
+            )
+        )
+        marks.update({token: count * draws.ONCE for token, count in Counter(request.output).items()})
+        self._write(self._seats.marks[seat], 0, marks)
+        if sampling.allowed_token_ids is None:
+            self._write(self._seats.biases[seat], 0, sampling.logit_bias)
+        else:
+            allowed = {token: sampling.logit_bias.get(token, 0) for token in sampling.allowed_token_ids}
+            self._write(self._seats.biases[seat], -math.inf, allowed)
+
+    def release(self, request_id: int) -> None:
+        self._free.append(self._sitters.pop(request_id).seat)
+
+    def last_tokens(self, request_ids: Sequence[int]) -> Tensor:
+        return self._seats.last.index_select(0, self._seat_numbers(request_ids))
+
+    def record(self, request_id: int, token_id: int) -> None:
+        """Once the host has heard of a token."""
+        if sitter := self._sitters.get(request_id):
+            sitter.bad_words.output.append(token_id)
+
+    def draw(self, logits: Tensor, request_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """Overwrites `logits`, which are contiguous."""
+        sitters = [self._sitters[each] for each in request_ids]
+        options = np.array([sitter.options for sitter in sitters], np.float32)
+        masks_stops, chance = (options[:, Draw._fields.index(name)] for name in ("masks_stops", "chance"))
+        forbidden: list[int] = []
+        for row, (sitter, position) in enumerate(zip(sitters, positions, strict=True)):
+            sampling = sitter.request.sampling
+            masks_stops[row] = position < len(sitter.request.prompt) + sampling.min_tokens
+            if sampling.temperature:
+                chance[row] = uniform(sampling.seed, position)
+            if sampling.bad_words:
+                forbidden += (row * self._size + token for token in sitter.bad_words.forbidden())
+        if forbidden:
+            logits.view(-1).index_fill_(0, self._upload(torch.tensor(forbidden)), -math.inf)
+        seat_numbers = self._seat_numbers(request_ids)
+        return self._backend.draw(logits, seat_numbers, self._upload(torch.from_numpy(options)), self._seats)
+
+    def _seat_numbers(self, request_ids: Sequence[int]) -> Tensor:
+        return self._upload(torch.tensor([self._sitters[each].seat for each in request_ids], dtype=torch.int32))
+
+    def _write(self, row: Tensor, usual: float, exceptions: Mapping[int, float]) -> None:
+        row.fill_(usual)
+        if exceptions:
+            tokens, values = torch.tensor(list(exceptions)), torch.tensor(list(exceptions.values()), dtype=row.dtype)
+            row.index_copy_(0, self._upload(tokens), self._upload(values))
+
+
+def _options(sampling: Sampling, vocabulary_size: int) -> Draw:
+    temperature = _within_float32(sampling.temperature)
+    return Draw(
+        repetition_penalty=_within_float32(sampling.repetition_penalty),
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        masks_stops=0,
+        sharpness=1 / temperature,
+        reach=abs(math.log(max(sampling.min_p, _LEAST_WEIGHT))) * temperature,
+        top_k=min(sampling.top_k or vocabulary_size, vocabulary_size) if sampling.temperature else 1,
+        top_p=_within_float32(sampling.top_p),
+        chance=0,
+    )
+
+
+def _within_float32(positive: float) -> float:
+    return min(max(positive, 1e-30), 1e30)

@@ -1,0 +1,59 @@
+"""Which rows of a step need logits, and what can go wrong with them. Every shard of the last stage goes by this."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from nybble.core.messages import Fault
+from nybble.core.step import Chunk
+from nybble.layers.vocabulary import Head
+from nybble.runner.batching import with_rows
+
+NOT_FINITE = Fault(
+    "The model's logits are not finite for this request. If its keys or values outgrow a float16 cache, start with "
+    "--dtype bfloat16. Otherwise its weights are damaged."
+)
+NO_TOKEN_LEFT = Fault("allowed_token_ids, bad_words and min_tokens together leave no token. Loosen one.", callers=True)
+
+Item = TypeVar("Item")
+
+
+class Use(NamedTuple):
+    """A row of hidden states, whose logits score the prompt's token at `position`, or else draw that token."""
+
+    row: int
+    chunk: int
+    position: int
+    draws: bool
+
+
+def find_uses(chunks: Sequence[Chunk]) -> list[Use]:
+    uses = []
+    for number, (row, chunk) in enumerate(with_rows(chunks)):
+        uses += [Use(row + at - chunk.start, number, at + 1, False) for at in range(*chunk.scored)]
+        if chunk.samples:
+            uses.append(Use(row + len(chunk.token_ids) - 1, number, chunk.stop, True))
+    return uses
+
+
+def in_slices(items: list[Item], size: int) -> Iterator[list[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def rows_of(hidden: Tensor, uses: Sequence[Use], head: Head) -> Tensor:
+    return hidden.index_select(0, head.backend.memory.upload(torch.tensor([use.row for use in uses])))
+
+
+def lend_logits(hidden: Tensor, chunks: Sequence[Chunk], head: Head, at_once: int) -> None:
+    """On the other shards of the last stage: their parts of the logits."""
+    for uses in in_slices(find_uses(chunks), at_once):
+        head.forward(rows_of(hidden, uses, head))
+
+
+def find_faults(row_sums: list[float], chunks: Sequence[Chunk]) -> list[Fault | None]:
+    """Found in the step that wrote them, blocks that are not finite are never shared."""
+    sums = (sum(row_sums[row : row + len(chunk.token_ids)]) for row, chunk in with_rows(chunks))
+    return [None if math.isfinite(each) else NOT_FINITE for each in sums]

@@ -1,0 +1,1 @@
+"""Stand-ins for an NVIDIA card: one interprets the kernels, and one compiles them."""

@@ -1,0 +1,107 @@
+"""Brings Triton's interpreter closer to a card, and makes it check every address.
+
+As it comes, it has no bfloat16 arithmetic, rounds to small floats wrongly, lets NaN through `maximum`, gives a
+comparison the type of its operands, and takes no PTX.
+"""
+
+import re
+import warnings
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+from tests.support.cuda import shortcuts
+
+SMALL_FLOATS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+LOP3_AND_SPLIT = r"\{ \.reg \.b32 (\w+); lop3\.b32 \1, \$2, \$3, \$4, (0x\w+); mov\.b32 \{\$0, \$1\}, \1; \}"
+extents = []  # The first and last address of each tensor that the running kernel was given.
+
+
+def numbers(handle):
+    if handle.dtype.scalar.name not in SMALL_FLOATS:
+        return handle.data
+    return torch.from_numpy(np.array(handle.data)).view(SMALL_FLOATS[handle.dtype.scalar.name][0]).float().numpy()
+
+
+def stored(values, kind):
+    if kind.name not in SMALL_FLOATS:
+        return TensorHandle(values.astype(interpreter._get_np_dtype(kind), copy=False), kind)
+    small, bits = SMALL_FLOATS[kind.name]
+    return TensorHandle(torch.from_numpy(np.array(values, np.float32)).to(small).view(bits).numpy(), kind)
+
+
+def convert(builder, source, kind, rounding=None):
+    return stored(numbers(source), kind.scalar)
+
+
+def arithmetic(operation):
+    return lambda builder, a, b: stored(operation(numbers(a), numbers(b)), a.dtype.scalar)
+
+
+def comparison(compare):
+    return lambda builder, a, b: TensorHandle(compare(builder, a, b).data.astype(bool, copy=False), tl.int1)
+
+
+def dot(builder, a, b, sums, *precision):
+    a, b = (numbers(x).astype(np.float32, copy=False) for x in (a, b))
+    return stored(a @ b + sums.data, sums.dtype.scalar)
+
+
+def lop3_and_split(assembly, constraints, args, dtype, is_pure, pack):
+    """From the PTX manual: lop3's constant is a truth table, indexed by a, b and c; mov's first half is the low one."""
+    table = int(re.fullmatch(LOP3_AND_SPLIT, assembly)[2], 16)
+    a, b, c = (x.handle.data if isinstance(x, tl.tensor) else np.int32(int(x)) for x in args)
+    rows = [row for row in range(8) if table >> row & 1]
+    both = np.bitwise_or.reduce([(a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows])
+    halves = (TensorHandle((both >> shift).astype(np.int16), tl.int16) for shift in (0, 16))
+    return tuple(tl.tensor(half, tl.block_type(tl.int16, list(both.shape))) for half in halves)
+
+
+def check_addresses(pointers, mask):
+    used = pointers.data[np.broadcast_to(mask.data.astype(bool, copy=False), pointers.data.shape)]
+    if used.size:
+        low, high = int(used.min()), int(used.max())
+        assert any(first <= low and high <= last for first, last in extents), "an address is outside every argument"
+
+
+def extent(x):
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + last * x.element_size()
+
+
+def install():
+    builder, run = InterpreterBuilder, GridExecutor.__call__
+    load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
+
+    def launch(executor, *arguments, **keywords):
+        extents[:] = (extent(x) for x in arguments if isinstance(x, torch.Tensor))
+        assert all(0 < size <= (65535 if axis else 2**31 - 1) for axis, size in enumerate(executor.grid))
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            run(executor, *arguments, **keywords)
+
+    GridExecutor.__call__ = launch
+    GridExecutor._init_args_hst = lambda executor, arguments, keywords: (arguments, keywords)
+    GridExecutor._restore_args_dev = lambda *_: None
+    builder.cast_impl = builder.create_fp_to_fp = convert
+    builder.create_dot = dot
+    builder.get_bf16 = lambda self, value: stored(np.array([value]), tl.bfloat16)
+    builder.get_fp8e4nv = lambda self, value: stored(np.array([value]), tl.float8e4nv)
+    operations = {"fadd": np.add, "fsub": np.subtract, "fmul": np.multiply, "maxnumf": np.fmax, "minnumf": np.fmin}
+    for name, operation in operations.items():
+        setattr(builder, f"create_{name}", arithmetic(operation))
+    for name in (name for name in dir(builder) if name.startswith("create_fcmp")):
+        setattr(builder, name, comparison(getattr(builder, name)))
+    builder.create_masked_load = lambda self, at, mask, *rest, **more: (
+        check_addresses(at, mask) or load(self, at, mask, *rest, **more)
+    )
+    builder.create_masked_store = lambda self, at, value, mask, *rest: (
+        check_addresses(at, mask) or store(self, at, value, mask, *rest)
+    )
+    builder.create_atomic_rmw = lambda self, kind, at, value, mask, *rest: (
+        check_addresses(at, mask) or atomic(self, kind, at, value, mask, *rest)
+    )
+    shortcuts.install()
+    tl.inline_asm_elementwise = lop3_and_split
