@@ -4,7 +4,9 @@ import signal
 import pytest
 import torch
 
+from nybble.backends.catalog import create_backend
 from nybble.backends.cuda import driver
+from nybble.core.devices import Device
 
 # A shell makes its background jobs ignore Ctrl-C. The servers that tests start would inherit that, and never stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,6 +23,14 @@ def card(monkeypatch):
 
         plug_in(monkeypatch.setattr, 90)
     return driver.visible_cards()[0]
+
+
+@pytest.fixture
+def cuda_backend(card):
+    """Makes one, for a type of activations."""
+    return lambda dtype: create_backend(
+        Device(kind="cuda", kernels="triton", threads=1, card=card, free_bytes=0), dtype
+    )
 
 
 @pytest.fixture(autouse=True)

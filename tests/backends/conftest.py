@@ -1,5 +1,6 @@
 import ctypes
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,10 @@ import torch
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.host import instruction_sets
 from nybble.backends.reference.backend import ReferenceBackend
+from tests.backends.on_card import OnCard
+
+INSTRUCTION_SETS = ["avx512-vnni", "avx512", "avx2"]
+made_once = cache(CpuBackend)
 
 
 @pytest.fixture(scope="session")
@@ -29,13 +34,39 @@ def runnable(tmp_path_factory):
     return offered
 
 
-@pytest.fixture(scope="session", params=["avx512-vnni", "avx512", "avx2"])
+def cpu_backend(name, runnable):
+    if name not in runnable:
+        pytest.skip(f"this processor cannot run {name}")
+    return made_once(name, threads=3)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
 def instruction_set(request, runnable):
-    if request.param not in runnable:
-        pytest.skip(f"this processor cannot run {request.param}")
+    cpu_backend(request.param, runnable)
     return request.param
 
 
-@pytest.fixture(scope="session")
-def backend(instruction_set):
-    return CpuBackend(instruction_set, threads=3)
+@pytest.fixture
+def cpu(instruction_set, runnable):
+    """For what only the CPU kernels promise."""
+    return cpu_backend(instruction_set, runnable)
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, "cuda-float32", "cuda-float16", "cuda-bfloat16"])
+def backend(request):
+    """Every back end, for the conformance suite."""
+    kind, _, dtype = request.param.partition("-")
+    if kind != "cuda":
+        return cpu_backend(request.param, request.getfixturevalue("runnable"))
+    return OnCard(request.getfixturevalue("cuda_backend")(dtype))
+
+
+def pytest_collection_modifyitems(items):
+    """On a card, the cache has the type of the activations."""
+
+    def is_possible(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        backend, dtype = str(given.get("backend")), given.get("dtype")
+        return not backend.startswith("cuda") or not isinstance(dtype, str) or backend == f"cuda-{dtype}"
+
+    items[:] = filter(is_possible, items)

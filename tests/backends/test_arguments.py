@@ -20,34 +20,34 @@ def ints(*values):
 @pytest.mark.parametrize(
     "x", [torch.ones(2, 63), torch.ones(2, 64).double(), torch.ones(64, 2).T, torch.ones(2, 1, 64)]
 )
-def test_a_product_checks_its_input(backend, x):
+def test_a_product_checks_its_input(cpu, x):
     weight = FloatWeight(torch.ones(8, 64))
     for packed in (
-        backend.pack_table(weight),
-        backend.pack(weight, "w32a32"),
-        backend.pack(round_to_integers(weight, 4, 64), "w4a8"),
-        backend.pack(round_to_integers(weight, 4, 48), "w4a8"),
-        backend.pack(fp8_weight(64, 8, 32), "fp8a32"),
+        cpu.pack_table(weight),
+        cpu.pack(weight, "w32a32"),
+        cpu.pack(round_to_integers(weight, 4, 64), "w4a8"),
+        cpu.pack(round_to_integers(weight, 4, 48), "w4a8"),
+        cpu.pack(fp8_weight(64, 8, 32), "fp8a32"),
     ):
         with pytest.raises(ValueError, match=r"^x "):
-            backend.linear(x, packed)
+            cpu.linear(x, packed)
 
 
 @pytest.mark.parametrize(
     "damage", [{"group_size": 0}, {"scales": torch.ones(8, 3)}, {"bias": torch.ones(7)}, {"values": torch.ones(8, 64)}]
 )
-def test_packing_checks_an_fp8_weight(backend, damage):
+def test_packing_checks_an_fp8_weight(cpu, damage):
     with pytest.raises(ValueError, match=f"^{next(iter(damage))} "):
-        backend.pack(replace(fp8_weight(64, 8, 32), **damage), "fp8a32")
+        cpu.pack(replace(fp8_weight(64, 8, 32), **damage), "fp8a32")
 
 
 @pytest.mark.parametrize(("token_id", "row"), [(-2, -1), (8, 8)])
-def test_a_table_checks_its_indices(backend, token_id, row):
-    table = backend.pack_table(FloatWeight(torch.ones(8, 64)))
+def test_a_table_checks_its_indices(cpu, token_id, row):
+    table = cpu.pack_table(FloatWeight(torch.ones(8, 64)))
     with pytest.raises(IndexError, match="token id"):
-        backend.embed(ints(0, token_id), table)
+        cpu.embed(ints(0, token_id), table)
     with pytest.raises(IndexError, match="weight row"):
-        backend.linear_rows(torch.ones(1, 64), table, ints(row))
+        cpu.linear_rows(torch.ones(1, 64), table, ints(row))
 
 
 @pytest.mark.parametrize(
@@ -63,13 +63,13 @@ def test_a_table_checks_its_indices(backend, token_id, row):
         {"context_lengths": ints(9)},
     ],
 )
-def test_attention_checks_the_batch(backend, damage):
+def test_attention_checks_the_batch(cpu, damage):
     buffers = BatchBuffers(tokens=3, sequences=1, context_length=8, block_size=4)
     buffers.fill([Chunk(request_id=0, start=0, token_ids=[0, 0, 0], blocks=[1])])
-    cache, x = backend.allocate_cache(CacheSpec(1, 16), 2, 4, "float16"), torch.ones(3, 16)
+    cache, x = cpu.allocate_cache(CacheSpec(1, 16), 2, 4, "float16"), torch.ones(3, 16)
 
     def attend(batch):
-        return backend.paged_attention(backend.rotate_and_cache(x, x, x, x, cache, batch), cache, batch, 1.0, None)
+        return cpu.paged_attention(cpu.rotate_and_cache(x, x, x, x, cache, batch), cache, batch, 1.0, None)
 
     attend(buffers.batch)
     with pytest.raises(IndexError):
@@ -86,21 +86,21 @@ def test_attention_checks_the_batch(backend, damage):
         (ints(1, 2), ints(0, 0), ValueError),
     ],
 )
-def test_rotation_checks_positions_and_axes(backend, positions, axes, error):
+def test_rotation_checks_positions_and_axes(cpu, positions, axes, error):
     with pytest.raises(error, match=r"^(axis|axes|positions) "):
-        backend.rotation(positions, axes, torch.ones(2), 1.0)
+        cpu.rotation(positions, axes, torch.ones(2), 1.0)
 
 
-def test_small_operations_check_their_shapes(backend):
+def test_small_operations_check_their_shapes(cpu):
     x = torch.ones(2, 8)
     with pytest.raises(ValueError, match=r"^weight "):
-        backend.layer_norm(x, torch.ones(4), torch.ones(8), 1e-6)
+        cpu.layer_norm(x, torch.ones(4), torch.ones(8), 1e-6)
     with pytest.raises(ValueError, match=r"^bias "):
-        backend.layer_norm(x, torch.ones(8), torch.ones(7), 1e-6)
+        cpu.layer_norm(x, torch.ones(8), torch.ones(7), 1e-6)
     with pytest.raises(ValueError, match=r"^b "):
-        backend.add(x, x[:1])
+        cpu.add(x, x[:1])
     with pytest.raises(ValueError, match=r"^x "):
-        backend.activate(x.T, "gelu")
+        cpu.activate(x.T, "gelu")
 
 
 @pytest.mark.parametrize(
@@ -119,9 +119,9 @@ def test_small_operations_check_their_shapes(backend):
         ({"rotation": None, "head_size": 0}, ValueError),
     ],
 )
-def test_segment_attention_checks_its_arguments(backend, damage, error):
+def test_segment_attention_checks_its_arguments(cpu, damage, error):
     x = torch.ones(6, 12)
     sound = {"queries": x, "keys": x, "values": x, "rotation": x[:, :4], "lengths": ints(2, 4), "head_size": 4}
-    backend.segment_attention(**sound)
+    cpu.segment_attention(**sound)
     with pytest.raises(error):
-        backend.segment_attention(**sound | damage)
+        cpu.segment_attention(**sound | damage)

@@ -3,13 +3,13 @@ import math
 import psutil
 import pytest
 import torch
-from torch.testing import assert_close
 
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.core.plan import CacheSpec
 from nybble.core.step import Chunk
 from nybble.runner.batching import BatchBuffers
 from tests.backends.feeding import feed
+from tests.backends.on_card import affordable, assert_agree
 
 
 def make_sequences(lengths, query_heads, spec):
@@ -41,12 +41,12 @@ def attend(backend, sequences, spec, *, window=None, **options):
 )
 def test_attention_matches_the_reference(backend, reference, query_heads, heads, head_size, block_size, dtype, window):
     spec = CacheSpec(heads, head_size)
-    sequences = make_sequences([600, 1, 257, 33], query_heads, spec)
+    sequences = make_sequences([affordable(backend, n) for n in (600, 1, 257, 33)], query_heads, spec)
     options = {"block_size": block_size, "dtype": dtype, "window": window}
     # A key that differs in its last float32 bit can round to another 16-bit value.
-    tolerance = {"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2}[dtype]
+    allowed = {"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2}[dtype]
     found = attend(backend, sequences, spec, chunks=(1, 1, 7, 200), **options)
-    assert_close(found, attend(reference, sequences, spec, **options), rtol=0, atol=tolerance)
+    assert_agree(backend, found, attend(reference, sequences, spec, **options), rtol=0, atol=allowed, size=3)
 
 
 @pytest.mark.parametrize("window", [None, 100, 290])
@@ -70,13 +70,24 @@ def test_values_past_the_range_of_float16_are_not_misread(backend):
 
 @pytest.mark.parametrize(("column", "poison"), [(20, math.nan), (40, math.nan), (40, math.inf)])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_a_bad_key_or_value_reaches_only_the_queries_that_see_it(backend, column, poison, dtype):
+def test_a_bad_key_or_value_reaches_only_the_queries_that_see_it(cpu, column, poison, dtype):
     spec = CacheSpec(1, 16)
     [sequence] = make_sequences([300], 1, spec)
     sequence[280, column] = poison
-    [y] = attend(backend, [sequence], spec, dtype=dtype)
+    [y] = attend(cpu, [sequence], spec, dtype=dtype)
     assert y[:280].isfinite().all()
     assert y[280:].isnan().all()
+
+
+@pytest.mark.parametrize("column", [20, 40])
+@pytest.mark.parametrize("chunks", [(1,), (9,)])
+def test_a_bad_key_or_value_spoils_its_own_sequence_only(backend, column, chunks):
+    spec = CacheSpec(1, 16)
+    sequences = make_sequences([9, 9, 9], 1, spec)
+    sequences[1][4, column] = math.inf
+    before, spoiled, after = attend(backend, sequences, spec, dtype="float16", chunks=chunks)
+    assert torch.cat([before, after]).isfinite().all()
+    assert spoiled[4:].isnan().any(1).all()
 
 
 def test_many_threads_on_a_long_prompt_need_little_memory(instruction_set):

@@ -11,6 +11,7 @@ from nybble.backends.protocol import Expert, Routing
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight
 from nybble.runner.batching import BatchBuffers
+from tests.backends.on_card import tolerance
 from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
 
 # Each makes a weight of so many inputs and outputs, and names its kernel.
@@ -55,24 +56,24 @@ def make_step(tokens, count, chosen, hidden):
 def test_experts_match_the_reference(backend, reference, forms, count, chosen, hidden, width):
     layer, step = make_layer(forms, count, hidden, width), make_step(30, count, chosen, hidden)
     found, expected = (kernels.experts(*step, pack(kernels, layer)) for kernels in (backend, reference))
-    assert relative_error(found, expected) < (1e-5 if set(forms) <= set(EXACT) else 0.03)
+    assert relative_error(found, expected) < tolerance(backend, 1e-5 if set(forms) <= set(EXACT) else 0.03)
 
 
 @pytest.mark.parametrize("forms", [["int4"], ["act_order"], list(FORMS)], ids="+".join)
-def test_an_expert_has_the_bits_of_its_three_products(backend, forms):
-    experts = pack_each(backend, make_layer(forms, 7, 100, 72))
+def test_an_expert_has_the_bits_of_its_three_products(cpu, forms):
+    experts = pack_each(cpu, make_layer(forms, 7, 100, 72))
     x, chosen, _ = make_step(20, 7, 3, 100)
     weights = torch.tensor([1, 0.5, 0.25]).repeat(20, 1)  # These round nothing, so only the order of the sum shows.
-    wide = [backend.gated_silu(backend.linear(x, each.gate), backend.linear(x, each.up)) for each in experts]
-    results = torch.stack([backend.linear(rows, each.down) for rows, each in zip(wide, experts, strict=True)])
+    wide = [cpu.gated_silu(cpu.linear(x, each.gate), cpu.linear(x, each.up)) for each in experts]
+    results = torch.stack([cpu.linear(rows, each.down) for rows, each in zip(wide, experts, strict=True)])
     first, second, third = results[chosen.T, torch.arange(20)]
-    found = backend.experts(x, chosen, weights, backend.pack_experts(experts))
+    found = cpu.experts(x, chosen, weights, cpu.pack_experts(experts))
     assert torch.equal(found, first + second / 2 + third / 4)
 
 
-def test_bits_do_not_depend_on_neighbours_bands_passes_or_threads(backend, instruction_set):
+def test_bits_do_not_depend_on_neighbours_bands_passes_or_threads(cpu, instruction_set):
     layer, step = make_layer(FORMS, 5, 520, 40), make_step(1100, 5, 3, 520)
-    together, alone = backend.experts(*step, pack(backend, layer)), CpuBackend(instruction_set, threads=1)
+    together, alone = cpu.experts(*step, pack(cpu, layer)), CpuBackend(instruction_set, threads=1)
     packed = pack(alone, layer)
     for rows in slice(0, 1), slice(1099, 1100), slice(360, 373), slice(500, 1000):
         assert torch.equal(alone.experts(*(part[rows] for part in step), packed), together[rows])
@@ -88,7 +89,7 @@ def test_experts_that_are_elsewhere_add_nothing(backend, reference, tokens):
 
     for kernels in backend, reference:
         total = sum(term(kernels, held) for held in ([0, 1, 2], [3], [4], [5, 6]))
-        assert relative_error(total, term(reference, range(7))) < 1e-5
+        assert relative_error(total, term(reference, range(7))) < tolerance(kernels, 1e-5)
 
 
 def test_unchosen_experts_do_not_matter(backend):
@@ -109,30 +110,30 @@ def test_nan_spoils_its_own_token_only(backend, form):
     assert torch.equal(y[[0, 2, 3, 5]], clean[[0, 2, 3, 5]])
 
 
-def test_a_replay_routes_again(backend):
-    table = backend.pack_table(FloatWeight(torch.randn(50, 72)))
-    router = backend.pack(FloatWeight(torch.randn(6, 72)), "w32a32")
-    packed = pack(backend, make_layer(FORMS, 6, 72, 40))
+def test_a_replay_routes_again(cpu):
+    table = cpu.pack_table(FloatWeight(torch.randn(50, 72)))
+    router = cpu.pack(FloatWeight(torch.randn(6, 72)), "w32a32")
+    packed = pack(cpu, make_layer(FORMS, 6, 72, 40))
     buffers = BatchBuffers(tokens=20, sequences=1, context_length=20, block_size=20)
 
     def forward(batch):
-        x = backend.embed(batch.token_ids, table)
+        x = cpu.embed(batch.token_ids, table)
         for _ in range(2):
-            routed = backend.route(backend.linear(x, router), Routing(chosen=2), None)
-            x = backend.scale(backend.experts(x, *routed, packed), 0.01)
+            routed = cpu.route(cpu.linear(x, router), Routing(chosen=2), None)
+            x = cpu.scale(cpu.experts(x, *routed, packed), 0.01)
         return x
 
-    replay = backend.capture(forward, buffers.batch)
+    replay = cpu.capture(forward, buffers.batch)
     gc.collect()
     for token_ids in [5], list(range(20)), [40, 7, 31]:
         tokens = buffers.fill([Chunk(request_id=0, start=0, token_ids=token_ids, blocks=[0])])
         assert torch.equal(replay(tokens), forward(buffers.batch.first(tokens)))
 
 
-def test_a_long_step_needs_little_memory(backend):
-    packed, step = pack(backend, make_layer(["int4"], 4, 8, 256)), make_step(32768, 4, 4, 8)
+def test_a_long_step_needs_little_memory(cpu):
+    packed, step = pack(cpu, make_layer(["int4"], 4, 8, 256)), make_step(32768, 4, 4, 8)
     before = psutil.Process().memory_info().rss
-    backend.experts(*step, packed)
+    cpu.experts(*step, packed)
     assert psutil.Process().memory_info().rss - before < 32 << 20  # Every choice's activations at once take 128 MiB.
 
 
@@ -147,16 +148,16 @@ def test_a_long_step_needs_little_memory(backend):
         ({"weights": torch.ones(2, 2)}, ValueError),
     ],
 )
-def test_experts_check_their_arguments(backend, damage, error):
+def test_experts_check_their_arguments(cpu, damage, error):
     sound = dict(zip(("x", "chosen", "weights"), make_step(2, 3, 1, 32), strict=True))
-    packed = pack(backend, make_layer(["int4"], 3, 32, 32))
-    backend.experts(**sound, experts=packed)
+    packed = pack(cpu, make_layer(["int4"], 3, 32, 32))
+    cpu.experts(**sound, experts=packed)
     with pytest.raises(error):
-        backend.experts(**sound | damage, experts=packed)
+        cpu.experts(**sound | damage, experts=packed)
 
 
-def test_experts_must_be_of_one_shape(backend):
+def test_experts_must_be_of_one_shape(cpu):
     [[gate, up, down]] = make_layer(["float"], 1, 8, 16)
     for layer in [], [[gate, up, up]], [[gate, down, down]], [[gate, up, down], *make_layer(["float"], 1, 8, 17)]:
         with pytest.raises(ValueError, match=r"^experts "):
-            pack(backend, layer)
+            pack(cpu, layer)

@@ -13,6 +13,7 @@ from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight
 from nybble.runner.batching import BatchBuffers
 from tests.backends.feeding import feed
+from tests.backends.on_card import affordable, assert_agree
 
 ODD = LatentHeads(cache=LatentCacheSpec(40, 8), plain_size=24, value_size=20, neighbours_turn=True)
 TINY = LatentHeads(cache=LatentCacheSpec(9, 2), plain_size=1, value_size=3, neighbours_turn=False)
@@ -62,14 +63,15 @@ def attend(backend, weight, heads, sequences, **options):
     ],
 )
 def test_both_forms_match_the_reference(backend, reference, count, heads, block_size, dtype):
-    weight, sequences = make_weight(count, heads, getattr(torch, dtype)), make_sequences([580, 1, 97], count, heads)
+    lengths = [affordable(backend, affordable(backend, n)) for n in (580, 1, 97)]
+    weight, sequences = make_weight(count, heads, getattr(torch, dtype)), make_sequences(lengths, count, heads)
     options = {"block_size": block_size, "dtype": dtype}
     expected = attend(reference, weight, heads, sequences, **options)
     # A key that differs in its last float32 bit can round to another 16-bit value.
-    tolerance = {"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2}[dtype]
+    allowed = {"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2}[dtype]
     for chunks in ABSORBED, EXPANDED, MIXED:
         found = attend(backend, weight, heads, sequences, chunks=chunks, **options)
-        assert_close(found, expected, rtol=0, atol=tolerance)
+        assert_agree(backend, found, expected, rtol=0, atol=allowed, size=4)
 
 
 def test_neighbours_turn_as_complex_numbers(backend, reference):
@@ -80,7 +82,7 @@ def test_neighbours_turn_as_complex_numbers(backend, reference):
     expected = ((q @ k.conj().T).real + torch.full((5, 5), -math.inf).triu(1)).softmax(1) @ latents
     sequence = torch.cat([torch.zeros(5, 1), queries, latents, keys], 1)
     for kernels in backend, reference:
-        assert_close(attend(kernels, FloatWeight(torch.ones(2, 1)), heads, [sequence]), [expected])
+        assert_agree(kernels, attend(kernels, FloatWeight(torch.ones(2, 1)), heads, [sequence]), [expected], size=3)
 
 
 @pytest.mark.parametrize("threads", [1, 16])
@@ -98,24 +100,24 @@ def test_latents_past_the_range_of_float16_are_not_misread(backend):
 
 @pytest.mark.parametrize(("column", "poison"), [(-1, math.nan), (-20, math.nan), (-20, math.inf)])
 @pytest.mark.parametrize("chunks", [ABSORBED, EXPANDED])
-def test_a_bad_latent_or_key_reaches_only_the_queries_that_see_it(backend, column, poison, chunks):
+def test_a_bad_latent_or_key_reaches_only_the_queries_that_see_it(cpu, column, poison, chunks):
     [sequence] = make_sequences([300], 4, ODD)
     sequence[250, column] = poison
-    [y] = attend(backend, make_weight(4, ODD), ODD, [sequence], dtype="float16", chunks=chunks)
+    [y] = attend(cpu, make_weight(4, ODD), ODD, [sequence], dtype="float16", chunks=chunks)
     assert y[:250].isfinite().all()
     assert y[250:].isnan().all()
 
 
-def test_a_replay_follows_the_batch_and_shares_a_prefix(backend):
-    step, [rows] = layer(backend, make_weight(4, ODD), ODD), make_sequences([200], 4, ODD)
-    table, turning = backend.pack_table(FloatWeight(rows)), (torch.zeros(4, dtype=torch.int32), torch.rand(4), 1.0)
+def test_a_replay_follows_the_batch_and_shares_a_prefix(cpu):
+    step, [rows] = layer(cpu, make_weight(4, ODD), ODD), make_sequences([200], 4, ODD)
+    table, turning = cpu.pack_table(FloatWeight(rows)), (torch.zeros(4, dtype=torch.int32), torch.rand(4), 1.0)
     buffers = BatchBuffers(tokens=200, sequences=2, context_length=200, block_size=100)
-    cache = backend.allocate_cache(ODD.cache, 3, 100, "float32")
+    cache = cpu.allocate_cache(ODD.cache, 3, 100, "float32")
 
     def forward(batch):
-        return step(backend.embed(batch.token_ids, table), backend.rotation(batch.positions, *turning), cache, batch)
+        return step(cpu.embed(batch.token_ids, table), cpu.rotation(batch.positions, *turning), cache, batch)
 
-    replay = backend.capture(forward, buffers.batch)
+    replay = cpu.capture(forward, buffers.batch)
     whole = replay(buffers.fill([Chunk(request_id=0, start=0, token_ids=list(range(200)), blocks=[2, 0])])).clone()
     tokens = buffers.fill(
         [
@@ -127,33 +129,33 @@ def test_a_replay_follows_the_batch_and_shares_a_prefix(backend):
     assert torch.equal(replay(tokens), forward(buffers.batch.first(tokens)))
 
 
-def test_many_absorbed_queries_need_little_memory(backend):
+def test_many_absorbed_queries_need_little_memory(cpu):
     heads, tokens, context = replace(TINY, cache=LatentCacheSpec(128, 2)), 2048, 16
-    step, [x] = layer(backend, make_weight(64, heads), heads), make_sequences([tokens], 64, heads)
+    step, [x] = layer(cpu, make_weight(64, heads), heads), make_sequences([tokens], 64, heads)
     buffers = BatchBuffers(tokens=tokens, sequences=tokens, context_length=context, block_size=context)
     buffers.fill([Chunk(request_id=0, start=context - 1, token_ids=[0], blocks=[0])] * tokens)
-    cache, before = backend.allocate_cache(heads.cache, 1, context, "float16"), psutil.Process().memory_info().rss
+    cache, before = cpu.allocate_cache(heads.cache, 1, context, "float16"), psutil.Process().memory_info().rss
     step(x, torch.ones(tokens, 2), cache, buffers.batch)
     assert psutil.Process().memory_info().rss - before < 32 << 20  # All absorbed queries at once take 64 MiB.
 
 
-def test_latent_attention_checks_its_arguments(backend):
+def test_latent_attention_checks_its_arguments(cpu):
     buffers = BatchBuffers(tokens=3, sequences=1, context_length=8, block_size=4)
     buffers.fill([Chunk(request_id=0, start=0, token_ids=[0, 0, 0], blocks=[1])])
     batch, x = buffers.batch, torch.ones(3, 64)
     sound = {"queries": x, "latents": x[:, :40], "rotary_keys": x[:, :8], "rotation": x[:, :8]}
-    sound |= {"cache": backend.allocate_cache(ODD.cache, 2, 4, "float16"), "batch": batch, "scale": 1.0}
-    sound["expansion"] = backend.pack_expansion(make_weight(2, ODD), ODD)
-    backend.latent_attention(**sound)
+    sound |= {"cache": cpu.allocate_cache(ODD.cache, 2, 4, "float16"), "batch": batch, "scale": 1.0}
+    sound["expansion"] = cpu.pack_expansion(make_weight(2, ODD), ODD)
+    cpu.latent_attention(**sound)
     for name in "queries", "latents", "rotary_keys", "rotation":
         with pytest.raises(ValueError, match=f"^{name} "):
-            backend.latent_attention(**sound | {name: x[:, :6]})
+            cpu.latent_attention(**sound | {name: x[:, :6]})
     for spec in LatentCacheSpec(41, 8), LatentCacheSpec(40, 7), CacheSpec(1, 40):
         with pytest.raises(ValueError, match=r"^(the|keys) "):
-            backend.latent_attention(**sound | {"cache": backend.allocate_cache(spec, 2, 4, "float16")})
+            cpu.latent_attention(**sound | {"cache": cpu.allocate_cache(spec, 2, 4, "float16")})
     for name in "slots", "block_tables", "query_lengths", "context_lengths":
         with pytest.raises(IndexError):
-            backend.latent_attention(**sound | {"batch": replace(batch, **{name: getattr(batch, name) + 8})})
+            cpu.latent_attention(**sound | {"batch": replace(batch, **{name: getattr(batch, name) + 8})})
     for weight in FloatWeight(torch.ones(45, 40)), FloatWeight(torch.ones(44, 41)):
         with pytest.raises(ValueError, match=r"^weight "):
-            backend.pack_expansion(weight, ODD)
+            cpu.pack_expansion(weight, ODD)

@@ -6,8 +6,11 @@ from torch.testing import assert_close
 
 from nybble.backends.cpu import layout
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.cpu.packing import Panels
+from nybble.backends.cuda import layout as cuda_layout
 from nybble.core.plan import WeightSpec
 from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight
+from tests.backends.on_card import affordable, assert_agree, representable, tolerance
 from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
 
 FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -16,6 +19,13 @@ FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def assert_planned_size(packed, spec):
+    if isinstance(packed, Panels):
+        assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+    elif not spec.is_float:  # The plan gives floats the type that they will have.
+        assert packed.values.nbytes + packed.headers.nbytes == cuda_layout.packed_bytes(spec)
 
 
 # Inputs, outputs, group size, act-order: whole, tiny, ragged and single groups, and partial panels.
@@ -37,16 +47,15 @@ def test_integer_weights_match_the_reference(backend, reference, bits, inputs, o
     weight = integer_weight(bits, inputs, outputs, group_size, act_order)
     x = torch.randn(14, inputs + 3)[:, 3:]
     expected = reference.linear(x, reference.pack(weight))
-    assert relative_error(backend.linear(x, backend.pack(weight, f"w{bits}a32")), expected) < 1e-6
+    assert relative_error(backend.linear(x, backend.pack(weight, f"w{bits}a32")), expected) < tolerance(backend, 1e-6)
     packed = backend.pack(weight, f"w{bits}a8")
-    assert relative_error(backend.linear(x, packed), expected) < 0.01
-    spec = WeightSpec(inputs=inputs, outputs=outputs, element=f"int{bits}", group_size=group_size)
-    assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+    assert relative_error(backend.linear(x, packed), expected) < tolerance(backend, 0.01)
+    assert_planned_size(packed, WeightSpec(inputs=inputs, outputs=outputs, element=f"int{bits}", group_size=group_size))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_products_do_not_overflow(backend, bits, sign):
+def test_the_largest_products_do_not_overflow(cpu, bits, sign):
     top = 2**bits - 1
     for code, zero in (top, 0), (0, top):
         weight = IntegerWeight(
@@ -56,23 +65,23 @@ def test_the_largest_products_do_not_overflow(backend, bits, sign):
             zeros=torch.full((1, 32), zero, dtype=torch.uint8),
             group_size=128,
         )
-        y = backend.linear(torch.full((3, 128), sign * 127.0), backend.pack(weight, f"w{bits}a8"))
+        y = cpu.linear(torch.full((3, 128), sign * 127.0), cpu.pack(weight, f"w{bits}a8"))
         assert (y == sign * 127 * 128 * (code - zero)).all()
 
 
 @pytest.mark.parametrize("kernel", ["w4a8", "w8a8", "w4a32", "w8a32", "w16a32", "fp8a32", "table"])
-def test_a_row_has_the_same_bits_in_every_tile_size(backend, kernel):
+def test_a_row_has_the_same_bits_in_every_tile_size(cpu, kernel):
     if kernel in ("w16a32", "table"):
         weight = FloatWeight(torch.randn(37, 136).bfloat16())
     elif kernel == "fp8a32":
         weight = fp8_weight(136, 37, 50)
     else:
         weight = integer_weight(int(kernel[1]), 128, 37, 64)
-    packed = backend.pack_table(weight) if kernel == "table" else backend.pack(weight, kernel)
+    packed = cpu.pack_table(weight) if kernel == "table" else cpu.pack(weight, kernel)
     x = torch.randn(27, weight.inputs)
-    together = backend.linear(x, packed)
+    together = cpu.linear(x, packed)
     for rows in range(1, 15):
-        assert torch.equal(backend.linear(x[rows : 2 * rows], packed), together[rows : 2 * rows])
+        assert torch.equal(cpu.linear(x[rows : 2 * rows], packed), together[rows : 2 * rows])
 
 
 @pytest.mark.parametrize("kernel", ["w4a32", "w32a32", "table"])
@@ -80,15 +89,16 @@ def test_a_row_has_the_same_bits_in_every_tile_size(backend, kernel):
 def test_rows_in_several_bands_and_passes(backend, reference, kernel, rows, inputs):
     weight = integer_weight(4, inputs, 40, 128) if kernel == "w4a32" else FloatWeight(torch.randn(40, inputs))
     packed = backend.pack_table(weight) if kernel == "table" else backend.pack(weight, kernel)
-    x = torch.randn(rows, inputs)
-    assert relative_error(backend.linear(x, packed), reference.linear(x, reference.pack(weight))) < 1e-5
+    x = torch.randn(affordable(backend, rows), inputs)
+    expected = reference.linear(x, reference.pack(weight))
+    assert relative_error(backend.linear(x, packed), expected) < tolerance(backend, 1e-5)
 
 
 @pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (4, 128), (8, 32), (8, 128)])
-def test_instruction_sets_agree_on_integer_products_bit_for_bit(backend, bits, group_size):
+def test_instruction_sets_agree_on_integer_products_bit_for_bit(cpu, bits, group_size):
     weight, x = integer_weight(bits, 256, 45, group_size), torch.randn(13, 256)
     oldest = CpuBackend("avx2", threads=1)
-    results = [kernels.linear(x, kernels.pack(weight, f"w{bits}a8")) for kernels in (backend, oldest)]
+    results = [kernels.linear(x, kernels.pack(weight, f"w{bits}a8")) for kernels in (cpu, oldest)]
     assert torch.equal(*results)
 
 
@@ -110,17 +120,18 @@ def test_float_weights_match_the_reference(backend, reference, dtype, inputs, ou
     weight, x = FloatWeight(torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)), torch.randn(9, inputs)
     expected = reference.linear(x, reference.pack(weight))
     packed = backend.pack(weight, f"w{8 * dtype.itemsize}a32")
-    assert_close(backend.linear(x, packed), expected, rtol=1e-5, atol=1e-4)
-    assert_close(backend.linear(x, backend.pack_table(weight)), expected, rtol=1e-5, atol=1e-4)
-    spec = WeightSpec(inputs=inputs, outputs=outputs, element=str(dtype).removeprefix("torch."))
-    assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+    assert_agree(backend, backend.linear(x, packed), expected, rtol=1e-5, atol=1e-4, size=inputs**0.5)
+    assert_agree(
+        backend, backend.linear(x, backend.pack_table(weight)), expected, rtol=1e-5, atol=1e-4, size=inputs**0.5
+    )
+    assert_planned_size(packed, WeightSpec(inputs=inputs, outputs=outputs, element=str(dtype).removeprefix("torch.")))
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
-def test_instruction_sets_and_threads_agree_on_float_products_bit_for_bit(backend, dtype):
+def test_instruction_sets_and_threads_agree_on_float_products_bit_for_bit(cpu, dtype):
     weight, x = FloatWeight(torch.randn(45, 200).to(dtype)[:, 7:]), torch.randn(29, 193)
     oldest = CpuBackend("avx2", threads=1)
-    results = [kernels.linear(x, kernels.pack(weight, f"w{8 * dtype.itemsize}a32")) for kernels in (backend, oldest)]
+    results = [kernels.linear(x, kernels.pack(weight, f"w{8 * dtype.itemsize}a32")) for kernels in (cpu, oldest)]
     assert torch.equal(*results)
 
 
@@ -131,8 +142,10 @@ def test_fp8_weights_match_the_reference(backend, reference, inputs, outputs, gr
     weight, x = fp8_weight(inputs + 2, outputs, group_size).cut_inputs((0, inputs)), torch.randn(14, inputs)
     spec = WeightSpec(inputs=inputs, outputs=outputs, element="fp8", group_size=group_size)
     packed = backend.pack(weight, layout.kernel_name(spec, exact=False))
-    assert relative_error(backend.linear(x, packed), reference.linear(x, reference.pack(weight))) < 1e-6
-    assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+    assert relative_error(backend.linear(x, packed), reference.linear(x, reference.pack(weight))) < tolerance(
+        backend, 1e-6
+    )
+    assert_planned_size(packed, spec)
 
 
 def test_every_fp8_code_is_decoded_exactly(backend):
@@ -146,5 +159,6 @@ def test_a_table_embeds_and_rescores_with_the_bits_of_the_whole_head(backend, dt
     weight = FloatWeight(torch.randn(300, 72).to(dtype))
     table, x = backend.pack_table(weight), torch.randn(7, 72)
     rows = torch.randint(300, (41,), dtype=torch.int32)
-    assert torch.equal(backend.embed(rows, table), weight.values[rows].float())
-    assert torch.equal(backend.linear_rows(x[2:3], table, rows), backend.linear(x, table)[2:3, rows])
+    assert torch.equal(backend.embed(rows, table), representable(backend, weight.values[rows].float()))
+    found, expected = backend.linear_rows(x[2:3], table, rows), backend.linear(x, table)[2:3, rows]
+    assert_agree(backend, found, expected, rtol=0, atol=0)  # A card has no shortlist, so needs no equal bits.

@@ -65,12 +65,12 @@ def test_bad_logits_still_choose_different_experts(backend, reference, count, ro
 @pytest.mark.parametrize(
     "damage", [{"chosen": 17}, {"chosen": 0}, {"groups": 5}, {"groups": 0}, {"chosen_groups": 9}, {"group_leaders": 3}]
 )
-def test_routing_checks_its_numbers(backend, damage):
-    backend.route(torch.ones(2, 16), GROUPED, None)
+def test_routing_checks_its_numbers(cpu, damage):
+    cpu.route(torch.ones(2, 16), GROUPED, None)
     with pytest.raises(ValueError, match=f"^{next(iter(damage))} "):
-        backend.route(torch.ones(2, 16), replace(GROUPED, **damage), None)
+        cpu.route(torch.ones(2, 16), replace(GROUPED, **damage), None)
 
 
-def test_routing_checks_its_bias(backend):
+def test_routing_checks_its_bias(cpu):
     with pytest.raises(ValueError, match=r"^bias "):
-        backend.route(torch.ones(2, 16), GROUPED, torch.ones(15))
+        cpu.route(torch.ones(2, 16), GROUPED, torch.ones(15))

@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from nybble.backends.cpu.backend import CpuBackend
+from tests.backends.on_card import affordable, assert_agree, representable
 
 
 @pytest.fixture(autouse=True)
@@ -29,19 +29,22 @@ def random_rotation(rows, head_size):
         ([1, 193, 33, 96], 2, 72, True),
         ([5, 130], 4, 2, True),
         ([40], 1, 7, False),
+        ([1, 2] * 130, 1, 4, False),
     ],
 )
 def test_segments_match_the_reference(backend, reference, lengths, heads, head_size, rotated):
+    lengths = [affordable(backend, length) if length > 1000 else length for length in lengths]
     x = torch.randn(sum(lengths), 3 * heads * head_size)
     arguments = x, random_rotation(len(x), head_size) if rotated else None, lengths, head_size
-    assert_close(attend(backend, *arguments), attend(reference, *arguments), rtol=0, atol=1e-5)
+    assert_agree(backend, attend(backend, *arguments), attend(reference, *arguments), rtol=0, atol=1e-5, size=3)
 
 
 @pytest.mark.parametrize("direction", [1, -1])
 def test_scores_may_span_more_than_an_exponential_can(backend, reference, direction):
     x = torch.randn(400, 48)
     x[:, 0], x[:, 16] = direction * 4, torch.arange(400) - 1000
-    assert_close(attend(backend, x, None, [400], 16), attend(reference, x, None, [400], 16), rtol=0, atol=1e-3)
+    x = representable(backend, x)
+    assert_agree(backend, attend(backend, x, None, [400], 16), attend(reference, x, None, [400], 16), rtol=0, atol=1e-3)
 
 
 def test_bits_do_not_depend_on_neighbours_or_threads(instruction_set):

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from nybble.backends.protocol import Activation
 from nybble.core.batch import NO_TOKEN
 from nybble.core.weights import FloatWeight
+from tests.backends.on_card import assert_agree, representable
 
 
 @pytest.fixture(autouse=True)
@@ -17,56 +18,65 @@ def seeded():
 
 @pytest.mark.parametrize(("rows", "width", "size"), [(1, 64, 64), (300, 100, 100), (5, 216, 72), (2, 3, 3)])
 def test_norms_match_the_reference(backend, reference, rows, width, size):
-    x, residual = (5 * torch.randn(rows, 2 * width)).chunk(2, 1)
+    x, residual = representable(backend, 5 * torch.randn(rows, 2 * width)).chunk(2, 1)
     weight = torch.randn(size)
-    assert_close(backend.rms_norm(x, weight, 0.1), reference.rms_norm(x, weight, 0.1))
-    assert_close(backend.add_rms_norm(x, residual, weight, 1e-6), reference.add_rms_norm(x, residual, weight, 1e-6))
+    assert_agree(backend, backend.rms_norm(x, weight, 0.1), reference.rms_norm(x, weight, 0.1))
+    assert_agree(
+        backend, backend.add_rms_norm(x, residual, weight, 1e-6), reference.add_rms_norm(x, residual, weight, 1e-6)
+    )
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 8960), (40, 1001)])
 def test_gated_silu_matches_the_reference(backend, reference, rows, width):
     gate, up = (6 * torch.randn(rows, 2 * width)).chunk(2, 1)
     gate[0, :7] = torch.tensor([0, 1e4, -1e4, 88.5, -88.5, math.nan, math.inf])
-    assert_close(backend.gated_silu(gate, up), reference.gated_silu(gate, up), equal_nan=True)
+    gate, up = representable(backend, gate), representable(backend, up.clamp(-6, 6))
+    assert_agree(backend, backend.gated_silu(gate, up), reference.gated_silu(gate, up), equal_nan=True)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 768), (300, 100), (2, 3), (2, 1)])
 def test_layer_norm_add_and_scale_match_the_reference(backend, reference, rows, width):
-    x, other = (5 * torch.randn(rows, 2 * width) + 3).chunk(2, 1)
+    x, other = representable(backend, 5 * torch.randn(rows, 2 * width) + 3).chunk(2, 1)
     weight, bias = torch.randn(2, width)
-    assert_close(backend.layer_norm(x, weight, bias, 0.1), reference.layer_norm(x, weight, bias, 0.1))
-    assert torch.equal(backend.add(x, other), reference.add(x, other))
-    assert torch.equal(backend.scale(x, 0.22), reference.scale(x, 0.22))
+    assert_agree(backend, backend.layer_norm(x, weight, bias, 0.1), reference.layer_norm(x, weight, bias, 0.1))
+    assert torch.equal(backend.add(x, other), representable(backend, reference.add(x, other)))
+    assert torch.equal(backend.scale(x, 0.22), representable(backend, reference.scale(x, 0.22)))
 
 
-def test_layer_norm_is_accurate_around_a_large_mean(backend, reference):
+def test_layer_norm_is_accurate_around_a_large_mean(cpu, reference):
     arguments = torch.randn(4, 100) + 1000, torch.ones(100), torch.zeros(100), 1e-6
-    assert_close(backend.layer_norm(*arguments), reference.layer_norm(*arguments), rtol=0, atol=1e-3)
+    assert_close(cpu.layer_norm(*arguments), reference.layer_norm(*arguments), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("activation", get_args(Activation))
 def test_activations_match_the_reference(backend, reference, activation):
-    x = torch.linspace(-30, 30, 40 * 1004).view(40, 1004)[:, 3:]
+    x = representable(backend, torch.linspace(-30, 30, 40 * 1004)).view(40, 1004)[:, 3:]
     expected = reference.activate(x.double(), activation).float()
-    assert_close(backend.activate(x, activation), expected, rtol=5e-7, atol=5e-7)
+    assert_agree(backend, backend.activate(x, activation), expected, rtol=5e-7, atol=5e-7)
 
 
 @pytest.mark.parametrize("activation", get_args(Activation))
 def test_activations_keep_nan_and_make_none(backend, activation):
     huge = torch.tensor([[200, 1e4, 1e13, 1e20, 3e38, math.inf, math.nan]])
-    x = torch.cat([huge, -huge])
-    assert_close(backend.activate(x, activation), x.relu(), equal_nan=True)
+    x = representable(backend, torch.cat([huge, -huge]))
+    assert_agree(backend, backend.activate(x, activation), x.relu(), equal_nan=True)
 
 
 def test_a_part_of_a_table_embeds_only_its_own_tokens(backend, reference):
-    weight, token_ids = FloatWeight(torch.randn(3, 21)), torch.arange(NO_TOKEN, 9, dtype=torch.int32)
+    weight, token_ids = (
+        FloatWeight(representable(backend, torch.randn(3, 21))),
+        torch.arange(NO_TOKEN, 9, dtype=torch.int32),
+    )
     expected = torch.cat([torch.zeros(5, 21), weight.values, torch.zeros(2, 21)])
     for kernels in backend, reference:
         assert torch.equal(kernels.embed(token_ids, kernels.pack_table(weight), 4, 2), expected)
 
 
 def test_no_token_embeds_as_zeros(backend, reference):
-    weight, token_ids = FloatWeight(torch.randn(9, 21)), torch.tensor([8, NO_TOKEN, 0], dtype=torch.int32)
+    weight, token_ids = (
+        FloatWeight(representable(backend, torch.randn(9, 21))),
+        torch.tensor([8, NO_TOKEN, 0], dtype=torch.int32),
+    )
     found, expected = (kernels.embed(token_ids, kernels.pack_table(weight)) for kernels in (backend, reference))
     assert torch.equal(found, expected)
 

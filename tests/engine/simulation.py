@@ -4,10 +4,12 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from nybble.core.messages import Fault, Request, Sampling, TokenLogprobs
 from nybble.core.pictures import Picture
 from nybble.core.plan import Limits
-from nybble.core.step import ChunkResult
+from nybble.core.step import UNDRAWN, ChunkResult
 from nybble.engine.core import Engine
 
 VOCABULARY = 12
@@ -147,6 +149,9 @@ class SimulatedRunner:
     def _compute(self, chunk):
         request, tokens = self.requests[chunk.request_id], self._tokens[chunk.request_id]
         stop = chunk.start + len(chunk.token_ids)
+        if chunk.token_ids == [UNDRAWN]:
+            assert self.limits.runs_ahead and not request.sampling.needs_history and stop == len(tokens)
+            chunk = replace(chunk, token_ids=tokens[-1:])
         assert chunk.token_ids and chunk.token_ids == tokens[chunk.start : stop]
         assert chunk.samples == (stop == len(tokens) and request.sampling.max_tokens > 0)
         assert self.limits.chunked_prefill or stop == len(tokens) or request.pictures
@@ -160,6 +165,7 @@ class SimulatedRunner:
             context.append(None if is_faulty else digest(request, context, token))
             self._slots[slot] = context[-1]
         if is_faulty:
+            tokens += [0] * chunk.samples  # A step that was run ahead still gets some token.
             return ChunkResult(fault=Fault("simulated"))
 
         scores = [score(context[: position + 1], request.prompt[position + 1]) for position in range(*chunk.scored)]
@@ -175,7 +181,7 @@ class Simulation:
 
     def __init__(self, depth=1, **limits):
         self.limits = make_limits(stages=depth, **limits)
-        self.runner = SimulatedRunner(self.limits, depth)
+        self.runner = SimulatedRunner(self.limits, self.limits.steps_in_flight)
         self.engine = Engine(self.limits, self.runner)
         self.outputs = {}
         self.load = None

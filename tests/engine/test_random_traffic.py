@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from nybble.core.messages import Cancel
+from nybble.core.step import UNDRAWN
 from tests.engine.simulation import PICTURE, VOCABULARY, Simulation, answer_alone, make_request
 
 CONTEXT = 96
@@ -14,11 +15,12 @@ LARGEST_PICTURE = 9
 SEEDS = range(100)
 
 
-def random_simulation(rng, depth):
+def random_simulation(rng, depth, runs_ahead):
     block_size = rng.choice([1, 2, 3, 4, 8, 16])
     chunked_prefill = rng.random() < 0.8
     return Simulation(
         depth,
+        runs_ahead=runs_ahead,
         context_length=CONTEXT,
         block_size=block_size,
         cache_blocks=-(-rng.choice([1, 1, 1, 2, 8]) * CONTEXT // block_size),
@@ -53,6 +55,7 @@ def random_request(rng, request_id, histories):
         seed=rng.randrange(2),
         stop_token_ids=rng.choice([[], [], [], [0]]),
         end_token_ids=[1],
+        bad_words=[] if request_id % 4 else [[VOCABULARY] * 2],  # Such a request cannot run ahead.
         ignore_eos=rng.random() < 0.8,
         logprobs=rng.choice([None, 0]),
         prompt_logprobs=rng.choice([None, None, 0]),
@@ -64,10 +67,10 @@ def random_request(rng, request_id, histories):
     return request
 
 
-def run_traffic(seed, depth):
+def run_traffic(seed, depth, runs_ahead):
     """Returns a count of the events that make the run worth having."""
     rng = random.Random(f"{seed} {depth}")
-    simulation = random_simulation(rng, depth)
+    simulation = random_simulation(rng, depth, runs_ahead)
     histories = [random_tokens(rng, 24)]
     requests = [random_request(rng, request_id, histories) for request_id in range(16)]
     cancelled = {}
@@ -84,6 +87,7 @@ def run_traffic(seed, depth):
 
     events = Counter(preemptions=simulation.load.preemptions, hits=simulation.load.prefix_hit_tokens)
     events["evictions"] = sum(len(step.evicted) for step in simulation.runner.steps)
+    events["ahead"] = sum(chunk.token_ids == [UNDRAWN] for step in simulation.runner.steps for chunk in step.chunks)
     for request in requests:
         answer, alone = simulation.answer(request.id), answer_alone(request)
         events[answer.finish or "cancelled"] += 1
@@ -96,14 +100,15 @@ def run_traffic(seed, depth):
     return events
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3])
-def test_every_request_gets_the_answer_it_would_get_alone(depth):
+@pytest.mark.parametrize(("depth", "runs_ahead"), [(1, False), (2, False), (3, False), (1, True)])
+def test_every_request_gets_the_answer_it_would_get_alone(depth, runs_ahead):
     events = Counter()
     for seed in SEEDS:
         try:
-            events += run_traffic(seed, depth)
+            events += run_traffic(seed, depth, runs_ahead)
         except Exception as error:
-            error.add_note(f"Reproduce with run_traffic({seed}, {depth})")
+            error.add_note(f"Reproduce with run_traffic({seed}, {depth}, {runs_ahead})")
             raise
     for event in ("preemptions", "hits", "evictions", "stop", "length", "error", "cancelled"):
         assert events[event] >= 50, events
+    assert bool(events["ahead"]) == runs_ahead

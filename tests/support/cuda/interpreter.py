@@ -17,6 +17,7 @@ from tests.support.cuda import shortcuts
 
 SMALL_FLOATS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 LOP3_AND_SPLIT = r"\{ \.reg \.b32 (\w+); lop3\.b32 \1, \$2, \$3, \$4, (0x\w+); mov\.b32 \{\$0, \$1\}, \1; \}"
+runs_last_program_only = False
 extents = []  # The first and last address of each tensor that the running kernel was given.
 
 
@@ -79,6 +80,13 @@ def install():
     def launch(executor, *arguments, **keywords):
         extents[:] = (extent(x) for x in arguments if isinstance(x, torch.Tensor))
         assert all(0 < size <= (65535 if axis else 2**31 - 1) for axis, size in enumerate(executor.grid))
+        grid = (*executor.grid, 1, 1)[:3]
+        if runs_last_program_only:
+            executor.grid = (1,)
+        builder.set_grid_dim = lambda self, *_: setattr(self, "grid_dim", grid)
+        builder.set_grid_idx = lambda self, *index: setattr(
+            self, "grid_idx", tuple(size - 1 for size in grid) if runs_last_program_only else index
+        )
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             run(executor, *arguments, **keywords)
 

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
 
 _HOPPER_PRODUCTS = Tile(16, 128, 4, 4, 4), Tile(32, 128, 4, 4, 3), Tile(64, 128, 4, 4, 2), Tile(128, 128, 8, 4)
-_OTHER_PRODUCTS = Tile(16, 128, 4, 4, 3), Tile(32, 128, 4, 4, 2), Tile(64, 128, 4, 3, 2)
+_OTHER_PRODUCTS = Tile(16, 128, 4, 4, 3), Tile(32, 128, 4, 4, 2), Tile(64, 128, 8, 3, 1)
 _SMALL_PRODUCT = Tile(16, 64, 4, 4, 4)
 _FLOAT32_PRODUCT = Tile(16, 64, 8, 2, 2)
 
@@ -59,18 +59,17 @@ def attention(card: Card, value_size: int, *, float32: bool) -> Tile:
     if float32:
         return Tile(16, 16, 8, 1)
     if value_size > 256:
-        return Tile(32, 32, 8, 2) if _is_hopper(card) else Tile(16, 32, 4, 2)
+        return Tile(32, 32, 8, 2) if _is_hopper(card) else Tile(16, 32, 8, 2)
     if value_size > 128:
         return Tile(64, 32, 8, 2)
-    return Tile(128, 64, 8, 3) if _is_hopper(card) else Tile(64, 64, 4, 2)
+    return Tile(128, 64, 8, 3) if _is_hopper(card) else Tile(128, 64, 8, 2)
 
 
 def decode_attention(card: Card, value_size: int, *, float32: bool) -> Tile:
     if float32:
         return Tile(16, 16, 8, 1, 2)
-    if value_size > 128:
-        return Tile(16, 32, 4, 3 if _is_hopper(card) else 2, 2)
-    return Tile(16, 64, 4, 3, 4)
+    stages = 5 if _is_hopper(card) else 3  # Half of them go to the block table, so five hold two tiles of the cache.
+    return Tile(16, 32, 4, stages, 2) if value_size > 128 else Tile(16, 64, 4, stages, 3)
 
 
 def _is_hopper(card: Card) -> bool:

@@ -1,0 +1,171 @@
+"""Tiny checkpoints on a card, from requests to tokens."""
+
+import math
+
+import pytest
+import torch
+from msgspec.structs import replace
+from torch.testing import assert_close
+
+from nybble.backends.cuda import graphs
+from nybble.backends.cuda.backend import CudaBackend
+from nybble.core.errors import StartupError
+from nybble.core.messages import Cancel
+from nybble.runner.runner import Runner
+from tests.runner.test_faults import poison
+from tests.support.checkpoints import write_tiny
+from tests.support.engines import request, run, start
+
+pytestmark = pytest.mark.usefixtures("card")
+SMALL = {"device": "cuda", "max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 128}
+TRAFFIC = [
+    request(0, list(range(20, 70)), max_tokens=4, logprobs=1, prompt_logprobs=1),
+    request(1, [7], max_tokens=6, logprobs=1),
+    request(2, list(range(100, 109)), max_tokens=3, logprobs=1),
+]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Under the interpreter, the check is most of a start."""
+    monkeypatch.setattr(Runner, "check", lambda runner: None)
+
+
+def assert_right_tokens(engine, oracle, tolerance):
+    """Each token is the oracle's best, or so near it that rounding may decide."""
+    for each, answer in zip(TRAFFIC, run(engine, TRAFFIC)[0], strict=True):
+        assert len(answer.token_ids) == each.sampling.max_tokens
+        tokens, scores = each.prompt + answer.token_ids, answer.prompt_logprobs + answer.logprobs
+        rows = oracle(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
+        expected, drawn = rows[range(len(rows)), tokens[1:]], len(answer.token_ids)
+        assert_close(torch.tensor([x.logprob for x in scores]), expected[-len(scores) :], rtol=0, atol=tolerance)
+        assert_close(expected[-drawn:], rows[-drawn:].amax(1), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_format", "dtype", "tolerance"),
+    [
+        ("qwen2", "awq", "float16", 0.03),
+        ("deepseek_v3", "awq", "float32", 1e-3),
+        slow("deepseek_v3", "awq", "float16", 0.03),
+        slow("deepseek_v2", "fp8", "float32", 1e-3),
+        slow("qwen2", "gptq-head", "bfloat16", 0.25),
+        slow("qwen3", "ct-8bit", "float32", 1e-3),
+        slow("llama", "float", "bfloat16", 0.25),
+        slow("qwen2", "fp8", "float16", 0.6),  # From Hopper on, activations are rounded to FP8.
+        slow("qwen2_moe", "gptq-actorder", "float32", 1e-3),
+        slow("granitemoe", "float", "float16", 0.03),
+    ],
+)
+def test_cuda_generates_as_transformers_does(tmp_path, family, weight_format, dtype, tolerance):
+    oracle = write_tiny(tmp_path, family, weight_format)
+    assert_right_tokens(start(tmp_path, dtype=dtype, **SMALL), oracle, tolerance)
+
+
+def test_cuda_slides_its_window(tmp_path, unchecked):
+    oracle = write_tiny(tmp_path, "mistral", sliding_window=7)
+    assert_right_tokens(start(tmp_path, dtype="float16", block_size=5, **SMALL), oracle, 0.03)
+
+
+def test_cuda_before_hopper_widens_fp8(tmp_path, interpreted, unchecked):
+    interpreted(89)
+    oracle, engine = write_tiny(tmp_path, "qwen2", "fp8"), start(tmp_path, dtype="float16", **SMALL)
+    assert "fp8a16" in {share.kernel for share in engine.ready.plan.ranks[0].shares}
+    assert_right_tokens(engine, oracle, 0.03)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+def test_cuda_reference_operations_generate_as_transformers_does(tmp_path, family):
+    oracle = write_tiny(tmp_path, family, "awq")
+    assert_right_tokens(start(tmp_path, dtype="float32", kernels="reference", **SMALL), oracle, 1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen2", slow("deepseek_v3")])
+def test_cuda_graphs_replay_as_eager_mode_runs(tmp_path, monkeypatch, unchecked, family):
+    """Steps of 1, 2, 3, 5 and more tokens fill a bucket, leave rows of one spare, or outgrow the last."""
+    monkeypatch.setattr(graphs, "BUCKETS", (1, 4, 16))
+    write_tiny(tmp_path, family, "awq")
+    traffic = [replace(each, sampling=replace(each.sampling, logprobs=5)) for each in TRAFFIC]
+    waves = traffic, [request(0, [3, 4, 5, 6, 7], max_tokens=2, logprobs=5)]
+    engines = (start(tmp_path, dtype="float16", enforce_eager=eager, **SMALL) for eager in (False, True))
+    replayed, eager = (
+        [scores.top_logprobs for wave in waves for answer in run(engine, wave)[0] for scores in answer.logprobs]
+        for engine in engines
+    )
+    assert_close(replayed, eager, rtol=0, atol=0.02)
+
+
+def test_cuda_running_ahead_changes_no_answer(tmp_path, unchecked):
+    """With preemption, a stop that is seen a step late, and words that need the last token on the host."""
+    write_tiny(tmp_path, num_hidden_layers=1)
+    options = SMALL | {"dtype": "float32", "max_model_len": 24, "block_size": 2, "num_gpu_blocks_override": 21}
+    ahead, in_turn = (start(tmp_path, async_scheduling=each, **options) for each in (None, False))
+    assert (ahead.ready.plan.limits.runs_ahead, in_turn.ready.plan.limits.runs_ahead) == (True, False)
+    first = run(in_turn, [request(0, [5], max_tokens=4)])[0][0].token_ids
+    traffic = [
+        *(request(n, [n, n], max_tokens=22, temperature=1.0, seed=n, frequency_penalty=1.0) for n in (0, 1)),
+        request(2, [5], stop_token_ids=first[2:3]),
+        request(3, [5], max_tokens=4, bad_words=[first[1:3]]),
+    ]
+    answers, load = run(ahead, traffic)
+    assert answers == run(in_turn, traffic)[0]
+    assert answers[2].token_ids == first[:3] != answers[3].token_ids[:3]
+    assert load.preemptions
+
+
+def test_cuda_gives_a_cancelled_requests_id_and_seat_to_another(tmp_path, unchecked):
+    write_tiny(tmp_path, num_hidden_layers=1)
+    engine, heir = start(tmp_path, dtype="float32", **SMALL | {"max_num_seqs": 1}), request(0, [8, 9], max_tokens=3)
+    expected, _ = run(engine, [heir])
+    engine.send([request(0, [5], allowed_token_ids=[7])])
+    engine.step(), engine.step(), engine.send([Cancel(0)])
+    assert run(engine, [heir])[0] == expected
+
+
+@pytest.mark.parametrize("family", ["qwen2", slow("deepseek_v3")])
+def test_cuda_fails_a_request_alone_and_its_blocks_stay_harmless(tmp_path, unchecked, family):
+    write_tiny(tmp_path, family, "awq")
+    poison(tmp_path, "model.embed_tokens.weight", 99)
+    engine = start(tmp_path, dtype="float32", enable_prefix_caching=False, **SMALL)
+    healthy = request(0, [1, 2, 3], max_tokens=3)
+    [expected], _ = run(engine, [healthy])
+    others = [
+        request(1, [99] * 20),
+        request(2, [5, 99, 5], prompt_logprobs=0, max_tokens=0),
+        request(3, [5], allowed_token_ids=[7], bad_words=[[7]]),
+    ]
+    [*failed, beside], _ = run(engine, [*others, healthy])
+    assert [answer.fault.callers for answer in failed] == [False, False, True]
+    assert [beside] == run(engine, [healthy])[0] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("family", "operation", "words"),
+    [
+        ("qwen2", "linear", r"w4a16 kernel.*layers\.0\.self_attn\.q_proj \(128 inputs"),
+        ("qwen2", "draw", "sampling kernel.*384 tokens"),
+        slow("qwen2", "paged_attention", "heads of size 32"),
+        slow("qwen2_vl", "segment_attention", "vision attention"),
+        slow("deepseek_v3", "latent_attention", "latents of size 96"),
+        slow("mixtral", "experts", "2 of 4 experts"),
+    ],
+)
+def test_cuda_start_names_a_wrong_kernel(tmp_path, monkeypatch, family, operation, words):
+    write_tiny(tmp_path, family, "awq")
+    right = getattr(CudaBackend, operation)
+    monkeypatch.setattr(CudaBackend, operation, lambda *arguments: (y := right(*arguments)) + y / 8)
+    with pytest.raises(StartupError, match=f"{words}.*--kernels reference"):
+        start(tmp_path, enforce_eager=True, **SMALL)
+
+
+def test_cuda_start_names_a_wrong_graph(tmp_path, monkeypatch):
+    write_tiny(tmp_path, num_hidden_layers=1)
+    replay = graphs.Graphs.__call__
+    monkeypatch.setattr("nybble.runner.runner.check_layers", lambda *_: None)
+    monkeypatch.setattr(graphs.Graphs, "__call__", lambda *arguments: replay(*arguments) * math.e)
+    with pytest.raises(StartupError, match=r"captured step.*--enforce-eager"):
+        start(tmp_path, **SMALL)

@@ -1,0 +1,102 @@
+"""What the conformance suite's small shapes do not reach: every tile, split sums, slabs, shards and native FP8."""
+
+import math
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from nybble.backends.cuda import layout, tiles
+from nybble.backends.cuda.backend import CudaBackend
+from nybble.backends.protocol import Expert
+from nybble.core.plan import Part
+from nybble.core.weights import cut
+from tests.backends.on_card import ROUNDING, OnCard
+from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
+
+ROUNDED = ROUNDING[torch.float16]
+
+
+@pytest.fixture
+def backend(cuda_backend):
+    return OnCard(cuda_backend("float16"))
+
+
+def error(backend, reference, x, weight, kernel="w4a16"):
+    return relative_error(backend.linear(x, backend.pack(weight, kernel)), reference.linear(x, reference.pack(weight)))
+
+
+@pytest.mark.parametrize("rows", [1, 16, 17, 33, 65, 129])
+@pytest.mark.parametrize("capability", [80, 90])
+def test_cuda_tiles_split_their_sums_and_leave_the_counters_ready(
+    backend, card, reference, monkeypatch, capability, rows
+):
+    monkeypatch.setattr(tiles, "_LARGE_MATRIX", 0)
+    card = replace(card, capability=capability, multiprocessors=max(16, card.multiprocessors))
+    backend = OnCard(CudaBackend(card, backend.backend.memory, "float16"))
+    weight, x = integer_weight(4, 1700, 135, 128), torch.randn(rows, 1700)
+    packed, partials = backend.pack(weight, "w4a16"), backend.backend._multiplier._partials.fill_(math.nan)
+    first = backend.linear(x, packed)
+    assert relative_error(first, reference.linear(x, reference.pack(weight))) < ROUNDED
+    assert partials.isfinite().any()
+    assert torch.equal(backend.linear(x, packed), first)
+
+
+@pytest.mark.parametrize("form", ["w4a16", "w8a16", "fp8a16"])
+@pytest.mark.parametrize("outputs", [192, 331])
+def test_cuda_dequantizes_in_slabs_for_many_rows(backend, reference, monkeypatch, form, outputs):
+    monkeypatch.setattr(layout, "SLAB_BYTES", 2 * 128 * 320)
+    monkeypatch.delattr("nybble.backends.cuda.kernels.product._multiply")
+    weight = fp8_weight(300, outputs, 48) if form == "fp8a16" else integer_weight(int(form[1]), 300, outputs, 64, True)
+    assert error(backend, reference, torch.randn(tiles.MOST_FUSED_ROWS + 1, 300), weight, form) < ROUNDED
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.parametrize("group_size", [16, 64, 96, 128, 256, 640])
+def test_cuda_takes_any_shard_of_any_grouping(backend, reference, group_size, act_order):
+    whole = integer_weight(4, 640, 100, group_size, act_order)
+    for inputs in (0, 32), (32, 416), (448, 640):
+        shard = cut(whole, Part(outputs=(3, 70), inputs=inputs))
+        assert error(backend, reference, torch.randn(2, inputs[1] - inputs[0]), shard) < ROUNDED
+
+
+def in_fp8(x):
+    """DeepSeek's rounding: each 128 inputs of each row are scaled to fill the range of e4m3."""
+    runs = x.split(128, 1)
+    scales = [run.abs().amax(1, keepdim=True) / 448 for run in runs]
+    return torch.cat([(x / s).to(torch.float8_e4m3fn).float() * s for x, s in zip(runs, scales, strict=True)], 1)
+
+
+@pytest.fixture
+def hopper(backend, card):
+    if card.capability < layout.HOPPER:
+        pytest.skip("this card has no native FP8")
+    return backend
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1300, 65), (20, 128, 200), (600, 200, 7)])
+def test_cuda_multiplies_fp8_natively(hopper, reference, rows, inputs, outputs):
+    weight, x = fp8_weight(inputs, outputs, 128), torch.randn(rows, inputs).half().float()
+    found = hopper.linear(x, hopper.pack(weight, "fp8a8"))
+    assert relative_error(found, reference.linear(in_fp8(x), reference.pack(weight))) < 0.005
+    assert 0.01 < relative_error(found, reference.linear(x, reference.pack(weight))) < 0.04
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_cuda_fp8_keeps_zeros_and_passes_on_what_is_not_finite(hopper, value):
+    x = torch.zeros(3, 256)
+    x[1, 200] = value
+    zeros, spoiled, _ = hopper.linear(x, hopper.pack(fp8_weight(256, 8, 128), "fp8a8"))
+    assert not zeros.any() and spoiled.isnan().all()
+
+
+@pytest.mark.parametrize("tokens", [3, 90])
+def test_cuda_experts_multiply_fp8_natively(hopper, reference, tokens):
+    shapes = (256, 192), (256, 192), (192, 256)
+    layer = [[fp8_weight(*shape, 128) for shape in shapes] for _ in range(3)]
+    step = torch.randn(tokens, 256) / 10, torch.rand(tokens, 3).argsort().int()[:, :2], torch.rand(tokens, 2)
+    found, expected = (
+        each.experts(*step, each.pack_experts([Expert(*(each.pack(x, "fp8a8") for x in expert)) for expert in layer]))
+        for each in (hopper, reference)
+    )
+    assert 0.01 < relative_error(found, expected) < 0.06
