@@ -8,7 +8,7 @@ MODEL ?= $(DEFAULT_MODEL)
 # Four bits hurt so small a model. Any other model runs as it is stored.
 MODEL_FLAGS := $(if $(filter $(DEFAULT_MODEL),$(MODEL)),--quantization int8)
 
-.PHONY: install serve lint test test-slow soak clean
+.PHONY: install serve lint test test-slow soak bench-cuda clean
 
 install: .venv/installed
 
@@ -23,13 +23,16 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
 test-slow: install
 	$(BIN)/pytest -q -m slow -rP
 
 soak: install
 	$(BIN)/pytest -q -m soak -rP
+
+bench-cuda: install
+	$(BIN)/python -m benchmarks.cuda $(FLAGS)
 
 clean:
 	rm -rf .venv

@@ -17,7 +17,13 @@ from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
 
 pytestmark = pytest.mark.usefixtures("card")
-SMALL = {"device": "cuda", "max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 128}
+SMALL = {
+    "device": "cuda",
+    "num_gpu_blocks_override": 32,
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 4,
+    "max_model_len": 128,
+}
 TRAFFIC = [
     request(0, list(range(20, 70)), max_tokens=4, logprobs=1, prompt_logprobs=1),
     request(1, [7], max_tokens=6, logprobs=1),
@@ -51,19 +57,25 @@ def assert_right_tokens(engine, oracle, tolerance):
     [
         ("qwen2", "awq", "float16", 0.03),
         ("deepseek_v3", "awq", "float32", 1e-3),
-        slow("deepseek_v3", "awq", "float16", 0.03),
         slow("deepseek_v2", "fp8", "float32", 1e-3),
         slow("qwen2", "gptq-head", "bfloat16", 0.25),
         slow("qwen3", "ct-8bit", "float32", 1e-3),
         slow("llama", "float", "bfloat16", 0.25),
         slow("qwen2", "fp8", "float16", 0.6),  # From Hopper on, activations are rounded to FP8.
         slow("qwen2_moe", "gptq-actorder", "float32", 1e-3),
-        slow("granitemoe", "float", "float16", 0.03),
+        slow("granitemoe", "float", "float32", 1e-3),
     ],
 )
 def test_cuda_generates_as_transformers_does(tmp_path, family, weight_format, dtype, tolerance):
     oracle = write_tiny(tmp_path, family, weight_format)
     assert_right_tokens(start(tmp_path, dtype=dtype, **SMALL), oracle, tolerance)
+
+
+@pytest.mark.slow
+def test_cuda_runs_deepseek_in_16_bits(tmp_path):
+    """Every expert is chosen, since rounding may change which of two nearly equal ones wins."""
+    oracle = write_tiny(tmp_path, "deepseek_v3", "awq", n_routed_experts=3, n_group=1, topk_group=1)
+    assert_right_tokens(start(tmp_path, dtype="float16", **SMALL), oracle, 0.03)
 
 
 def test_cuda_slides_its_window(tmp_path, unchecked):
@@ -84,14 +96,14 @@ def test_cuda_reference_operations_generate_as_transformers_does(tmp_path, famil
     assert_right_tokens(start(tmp_path, dtype="float32", kernels="reference", **SMALL), oracle, 1e-3)
 
 
-@pytest.mark.parametrize("family", ["qwen2", slow("deepseek_v3")])
-def test_cuda_graphs_replay_as_eager_mode_runs(tmp_path, monkeypatch, unchecked, family):
+@pytest.mark.parametrize(("family", "dtype"), [("qwen2", "float16"), ("deepseek_v3", "float32")])
+def test_cuda_graphs_replay_as_eager_mode_runs(tmp_path, monkeypatch, unchecked, family, dtype):
     """Steps of 1, 2, 3, 5 and more tokens fill a bucket, leave rows of one spare, or outgrow the last."""
     monkeypatch.setattr(graphs, "BUCKETS", (1, 4, 16))
     write_tiny(tmp_path, family, "awq")
     traffic = [replace(each, sampling=replace(each.sampling, logprobs=5)) for each in TRAFFIC]
     waves = traffic, [request(0, [3, 4, 5, 6, 7], max_tokens=2, logprobs=5)]
-    engines = (start(tmp_path, dtype="float16", enforce_eager=eager, **SMALL) for eager in (False, True))
+    engines = (start(tmp_path, dtype=dtype, enforce_eager=eager, **SMALL) for eager in (False, True))
     replayed, eager = (
         [scores.top_logprobs for wave in waves for answer in run(engine, wave)[0] for scores in answer.logprobs]
         for engine in engines

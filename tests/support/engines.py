@@ -28,8 +28,9 @@ class Answer:
 def run(engine, requests):
     """Returns the requests' answers in order, and the engine's final load."""
     answers = {each.id: Answer() for each in requests}
+    unfinished = set(answers)
     engine.send(requests)
-    while engine.busy:
+    while unfinished or (isinstance(engine, LocalEngine) and engine.busy):
         report = engine.step()
         for output in report.outputs:
             answer = answers[output.request_id]
@@ -38,4 +39,5 @@ def run(engine, requests):
             answer.prompt_logprobs += output.prompt_logprobs
             answer.cached_tokens += output.cached_tokens
             answer.fault = output.fault
+            unfinished -= {output.request_id} if output.finish else set()
     return list(answers.values()), report.load

@@ -19,7 +19,7 @@ from nybble.runner.card_decoding import CardDecoding
 from nybble.runner.decoding import HostDecoding, Pending
 from nybble.runner.encoder import Encoder
 from nybble.runner.logits import NOT_FINITE, lend_logits
-from nybble.runner.self_check import check_layers, compare, trial_picture
+from nybble.runner.self_check import check_layers, compare, step_sizes, trial_picture
 
 _UNSEEN = Fault(
     "A picture could not be encoded. The server's log says why; if it does not, start with --dtype bfloat16."
@@ -82,7 +82,7 @@ class Runner:
     def check(self) -> None:
         """Compares kernels with the reference, then runs one prefill, with a picture if it can, and one decode."""
         limits = self._plan.limits
-        check_layers(self._model, self._own, self._backend, limits.block_size, self._plan.cache_dtype)
+        check_layers(self._model, self._own, self._backend, limits, self._plan.cache_dtype)
         if self.has_card and not self._own.device.is_reference:
             self._warm_up()
         prompt = [0] * min(4, limits.step_tokens, limits.context_length - 1)
@@ -109,8 +109,8 @@ class Runner:
 
     def _warm_up(self) -> None:
         """Empty steps of every size compile all that a request could need. The largest shows that memory suffices."""
-        most = self._plan.limits.step_tokens
-        for tokens in sorted({most, *(min(rows, most) for rows in self._backend.trial_rows)}, reverse=True):
+        limits = self._plan.limits
+        for tokens in sorted({limits.step_tokens, *step_sizes(self._backend, limits)}, reverse=True):
             hidden = self._forward(tokens)
             if self._is_last_stage:
                 self._model.lm_head.forward(hidden[: self._logit_rows])

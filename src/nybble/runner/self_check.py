@@ -21,7 +21,7 @@ from nybble.core.batch import Batch, PagedCache
 from nybble.core.errors import StartupError
 from nybble.core.messages import Request, Sampling
 from nybble.core.pictures import Picture
-from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType, RankPlan, Share, VisionSpec
+from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType, Limits, RankPlan, Share, VisionSpec
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight, Weight
 from nybble.layers.attention import Attention
@@ -36,7 +36,7 @@ from nybble.runner.card_sampler import CardSampler
 
 _TOLERANCE = 0.05  # Rounding activations to int8 costs a tenth of this, and to FP8 a half.
 _EXPERTS_TOLERANCE = 0.08  # They are rounded three times.
-_MOST_ROWS = 1024
+_MOST_ROWS = 1024  # Past this, a matrix's kernel no longer changes.
 _TOKENS = 5
 _CONTEXT = 150  # More than one tile, and more than one piece.
 _OUTPUTS = 48
@@ -59,10 +59,14 @@ def check_linear(backend: Backend, weight: Weight, packed: Packed, kernel: str, 
         compare(backend.linear(x[:rows], packed)[:, first:], expected[:rows], f"{kernel} kernel", where)
 
 
-def check_layers(model: LanguageModel, plan: RankPlan, backend: Backend, block_size: int, dtype: FloatType) -> None:
-    trials = {
-        (kernel, where): trial for kernel, where, trial in _trials(model, plan, backend, _Paging(block_size, dtype))
-    }
+def step_sizes(backend: Backend, limits: Limits) -> list[int]:
+    """Between them, they take every variant of a kernel that a step can."""
+    return sorted({min(rows, limits.step_tokens) for rows in backend.trial_rows})
+
+
+def check_layers(model: LanguageModel, plan: RankPlan, backend: Backend, limits: Limits, dtype: FloatType) -> None:
+    paging, sizes = _Paging(limits.block_size, dtype), step_sizes(backend, limits)
+    trials = {(kernel, where): trial for kernel, where, trial in _trials(model, plan, sizes, paging)}
     for (kernel, where), trial in trials.items():
         tolerance = _EXPERTS_TOLERANCE if kernel == "experts" else _TOLERANCE
         compare(trial(backend), trial(ReferenceBackend()), f"{kernel} kernel", where, tolerance)
@@ -116,7 +120,7 @@ class _Paging:
 
 
 def _trials(
-    model: LanguageModel, plan: RankPlan, backend: Backend, paging: _Paging
+    model: LanguageModel, plan: RankPlan, sizes: list[int], paging: _Paging
 ) -> Iterator[tuple[str, str, Trial]]:
     """Each with its kernel and its shape. Many are the same."""
     config = model.config
@@ -152,7 +156,7 @@ def _trials(
         elif isinstance(layer, Experts):
             names = {f"{path}.{number}.up_proj" for number in range(layer.shape.experts)} | {f"{path}.up_proj"}
             for share in (share for share in plan.shares if not names.isdisjoint(share.names)):
-                for rows in (rows for rows in backend.trial_rows if rows <= _MOST_ROWS):
+                for rows in sizes:
                     where = (
                         f"{layer.shape.routing.chosen} of {layer.shape.experts} experts ({share.kernel}, {rows} rows)"
                     )

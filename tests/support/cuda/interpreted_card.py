@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.interpreter import InterpretedFunction
 
 from nybble.backends.collectives import gloo_group
@@ -69,7 +69,9 @@ class Recording(TorchDispatchMode):
         call, name = partial(function, *arguments, **(keywords or {})), function.overloadpacket.__name__
         if function.is_view or "empty" in name:
             return call()
-        result = call()
+        if not function._schema.is_mutable:  # Its inputs hold rubbish until the replay, which would not do as indices.
+            arguments = tree_map_only(torch.Tensor, torch.zeros_like, arguments)
+        result = function(*arguments, **(keywords or {}))
         assert all(isinstance(x, torch.Tensor) for x in tree_leaves(result)), f"{function} would wait for the card"
         queue(lambda: result.copy_(call()))
         return rubbish(result) if not function._schema.is_mutable or "out" in (keywords or {}) else result

@@ -62,7 +62,7 @@ def attention(card: Card, value_size: int, *, float32: bool) -> Tile:
         return Tile(32, 32, 8, 2) if _is_hopper(card) else Tile(16, 32, 8, 2)
     if value_size > 128:
         return Tile(64, 32, 8, 2)
-    return Tile(128, 64, 8, 3) if _is_hopper(card) else Tile(128, 64, 8, 2)
+    return Tile(128, 64, 8, 3) if _is_hopper(card) else Tile(128, 32, 8, 3)
 
 
 def decode_attention(card: Card, value_size: int, *, float32: bool) -> Tile:

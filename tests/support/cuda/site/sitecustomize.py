@@ -1,7 +1,10 @@
-"""On the path of a child process, this gives it interpreted cards."""
+"""On the path of a child process, this gives it interpreted cards, and can hide modules from it."""
 
 import os
+import sys
 
-from tests.support.cuda import interpreted_card
+sys.modules |= dict.fromkeys(os.environ.get("NYBBLE_TEST_ABSENT", "").split())
+
+from tests.support.cuda import interpreted_card  # noqa: E402
 
 interpreted_card.plug_in(setattr, *map(int, os.environ[interpreted_card.VARIABLE].split(",")))

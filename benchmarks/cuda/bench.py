@@ -1,0 +1,109 @@
+"""Kernels at real shapes, as work that can be timed."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from nybble.backends.catalog import create_backend
+from nybble.backends.cuda import driver
+from nybble.backends.cuda.kernels import paged_attention
+from nybble.checkpoint.dummy import MadeUpWeights
+from nybble.cluster.survey import survey
+from nybble.core.plan import CacheSpec, FloatType, LatentCacheSpec, WeightSpec
+from nybble.core.settings import Settings
+from nybble.core.step import Chunk
+from nybble.planning.devices import divide_hosts
+from nybble.runner.batching import BatchBuffers
+
+Calls = Sequence[Callable[[], Tensor]]
+
+_COLD_BYTES = 512 * 2**20  # Ten times an H100's L2 cache. So much is read before anything is read again.
+_ROUNDS, _ROUND_SECONDS = 5, 0.02
+_BLOCK_SIZE = 16
+
+
+class Bench:
+    def __init__(self, dtype: FloatType, *, small: bool) -> None:
+        settings = Settings(model="", device="cuda")
+        [device] = divide_hosts(settings, [survey(settings)])
+        self.backend, self.card, self._dtype, self._small = create_backend(device, dtype), device.card, dtype, small
+        self._device = self.backend.memory.device
+
+    def seconds(self, calls: Calls) -> float:
+        """For one call: the median of some rounds. They are replayed as a graph, so Python's time is left out."""
+        replay, result = driver.Recorder().record(lambda: [call() for call in calls][-1])
+
+        def run(times: int) -> float:
+            start = time.perf_counter()
+            for _ in range(times):
+                replay()
+            self.backend.memory.download(result.flatten()[:1])()
+            return (time.perf_counter() - start) / times
+
+        run(1)
+        if not result.isfinite().all():
+            raise FloatingPointError("A kernel's result is not finite.")
+        times = math.ceil(_ROUND_SECONDS / run(1))
+        return statistics.median(run(times) for _ in range(1 if self._small else _ROUNDS)) / len(calls)
+
+    def bandwidth(self) -> float:
+        """Of a copy, counting what is read and what is written."""
+        x = self._noise(2**10 if self._small else _COLD_BYTES)
+        return 2 * x.nbytes / self.seconds([partial(torch.empty_like(x).copy_, x)])
+
+    def products(self, spec: WeightSpec, kernel: str) -> Callable[[int], Calls]:
+        """Takes a count of rows. A float spec goes straight to cuBLAS."""
+        if self._small:
+            spec = structs.replace(spec, inputs=128, outputs=64)
+        if spec.is_float:
+            first = self._noise(spec.outputs, spec.inputs) / spec.inputs**0.5
+            weights = [first.clone() for _ in range(self._copies(first.nbytes))]
+            multiply = torch.nn.functional.linear
+        else:
+            first = self.backend.pack(MadeUpWeights().weight("", spec, bias=False), kernel)
+            copies = range(self._copies(first.values.nbytes))
+            weights = [replace(first, values=first.values.clone(), headers=first.headers.clone()) for _ in copies]
+            multiply = self.backend.linear
+
+        def calls(rows: int) -> Calls:
+            x = self._noise(rows, spec.inputs)
+            return [partial(multiply, x, weight) for weight in weights]
+
+        return calls
+
+    def attention(
+        self, spec: CacheSpec | LatentCacheSpec, heads: int, sequences: int, context: int, new: int = 1
+    ) -> tuple[Calls, int]:
+        """Over blocks in a random order. Also returns the bytes of the cache that a call reads."""
+        if self._small:
+            sequences, context, new = min(sequences, 2), 32, min(new, 4)
+        blocks, memory = sequences * context // _BLOCK_SIZE, self.backend.memory
+        tables = torch.randperm(blocks).view(sequences, -1).tolist()
+        chunks = [Chunk(request_id=0, start=context - new, token_ids=[0] * new, blocks=table) for table in tables]
+        buffers = BatchBuffers(
+            tokens=sequences * new, sequences=sequences, context_length=context, block_size=_BLOCK_SIZE, memory=memory
+        )
+        batch = buffers.batch.first(buffers.fill(chunks))
+        buffers.send()
+        allocate = partial(self.backend.allocate_cache, spec, blocks, _BLOCK_SIZE, self._dtype)
+        caches = [allocate()]
+        size = caches[0].keys.nbytes + caches[0].values.nbytes
+        caches += [allocate() for _ in range(1, self._copies(size))]
+        for cache in caches:
+            cache.keys.normal_(), cache.values.normal_()
+        queries, absorbed = (self._noise(sequences * new, heads, x.shape[3]) for x in (cache.keys, cache.values))
+        attend = partial(paged_attention.attend, absorbed=None if isinstance(spec, CacheSpec) else absorbed)
+        return [partial(attend, self.card, queries, cache, batch, 0.08) for cache in caches], size
+
+    def _copies(self, size: int) -> int:
+        return 1 if self._small else max(2, math.ceil(_COLD_BYTES / size))
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.backend.dtype, device=self._device)

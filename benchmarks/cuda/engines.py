@@ -1,0 +1,78 @@
+"""The whole engine without HTTP, on made-up weights of a real model's shapes."""
+
+import json
+import random
+import sys
+import time
+from typing import NamedTuple
+
+from benchmarks.cuda.figures import Figure
+from benchmarks.cuda.lone_rank import CONFIGS, LoneRank
+from nybble.core.messages import Request, Sampling
+from nybble.engine.core import Engine
+
+PROMPT, REPLY, LONG_PROMPT = 128, 256, 2000
+
+
+class Model(NamedTuple):
+    label: str
+    config: str
+    targets: dict[int, float | None]  # Tokens a second, by the number of streams.
+    ranks: int = 1
+
+
+MODELS = {
+    "7b": Model("Qwen2.5-7B AWQ shape", "Qwen2.5-7B-Instruct-AWQ", {1: 300, 32: None, 256: 10_000}),
+    "72b": Model("Qwen2.5-VL-72B AWQ shape", "Qwen2.5-VL-72B-Instruct-AWQ", {1: 50, 32: None}),
+    "r1": Model("An eighth of DeepSeek-R1 AWQ, collectives left out", "DeepSeek-R1-AWQ", {1: 80}, ranks=8),
+}
+_SHALLOW = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+_SMALL = _SHALLOW | {"vocab_size": 512, "intermediate_size": 256, "hidden_size": 256, "n_routed_experts": 16}
+
+
+def serve(engine: Engine, streams: int, prompt: int, reply: int) -> tuple[float, float]:
+    """Returns the seconds until all have a token, and the tokens a second from then until the first one ends."""
+    start, started = time.perf_counter(), set()
+    for number in range(streams):
+        tokens = random.choices(range(500), k=prompt)
+        engine.accept(Request(id=number, prompt=tokens, sampling=Sampling(max_tokens=reply, ignore_eos=True)))
+    marks, drawn, has_any_ended = [], 0, False
+    while engine.busy:
+        outputs = engine.step().outputs
+        if faults := [output.fault.message for output in outputs if output.fault]:
+            raise RuntimeError(faults[0])
+        started |= {output.request_id for output in outputs}
+        drawn += len(outputs)
+        if len(started) == streams and not has_any_ended:
+            marks.append((time.perf_counter(), drawn))
+        has_any_ended |= any(output.finish for output in outputs)
+    (began, before), (ended, after) = marks[0], marks[-1]
+    return began - start, (after - before) / (ended - began)
+
+
+def main(model: Model, *, small: bool, compile_only: bool) -> None:
+    """Two layers need the same kernels as all, so they can be compiled while the card does something else."""
+    config, options = CONFIGS / model.config, {"max_num_seqs": max(model.targets), "max_model_len": 4096}
+    declared = json.loads((config / "config.json").read_text())
+    if small or compile_only:
+        changes = _SMALL | {"num_attention_heads": 2, "num_key_value_heads": 2} if small else _SHALLOW
+        options |= {"hf_overrides": {key: value for key, value in changes.items() if key in declared}}
+        options |= {"num_gpu_blocks_override": 256}
+    if small:
+        options |= {"max_num_batched_tokens": 8, "language_model_only": True}
+    start = time.perf_counter()
+    rank = LoneRank(config, tensor_parallel_size=model.ranks, **options)
+    if compile_only:
+        return
+    Figure(f"{model.label}: start", time.perf_counter() - start, "s").tell()
+    with rank.backend.stepping():
+        for streams, target in model.targets.items():
+            _, rate = serve(rank.engine, *((min(streams, 2), 2, 3) if small else (streams, PROMPT, REPLY)))
+            Figure(f"{model.label}: decode, {streams} at once", rate, "tokens/s", target).tell()
+        prompt = 9 if small else LONG_PROMPT
+        seconds, _ = serve(rank.engine, 1, prompt, 2)
+        Figure(f"{model.label}: prefill of {prompt:,} tokens", prompt / seconds, "tokens/s").tell()
+
+
+if __name__ == "__main__":
+    main(MODELS[sys.argv[1]], small="--small" in sys.argv, compile_only="--compile-only" in sys.argv)
