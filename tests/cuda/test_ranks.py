@@ -1,5 +1,7 @@
 """Ranks as real processes, each with a card. Where there are no real ones, Gloo stands in for NCCL."""
 
+import os
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -34,3 +36,22 @@ def test_cuda_splits_answer_as_transformers_does(tmp_path, monkeypatch, family, 
     with closing(RankGroup(settings, locate(str(tmp_path)))) as ranks:
         assert [each.device.card.index for each in ranks.ready.plan.ranks] == list(range(settings.layout.ranks))
         assert_right_tokens(ranks, oracle, 1e-3)
+
+
+@pytest.mark.slow
+def test_cuda_ranks_on_ray_fill_one_node_and_see_each_others_cards(interpreted, tmp_path):
+    from tests.cluster.test_on_ray import ON_RAY, ranks_by_node
+    from tests.support.cuda.interpreted_card import environment
+    from tests.support.ray_cluster import two_nodes
+    from tests.support.server import NYBBLE, serving
+
+    write_tiny(tmp_path)
+    with two_nodes(cards=2, **environment(75, 75)) as env:
+        command = [*NYBBLE, "serve", tmp_path, *ON_RAY, "--port", "0", "-tp", "5"]
+        refusal = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        assert "5 ranks need a card each, and the Ray cluster has 4 free" in refusal.stderr
+        with serving(tmp_path, *ON_RAY, "-tp", 2, env=env) as server:
+            [ranks] = ranks_by_node()
+            assert [rank.environ()["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["0,1"] * 2
+            assert server.post("/v1/completions", {"prompt": [1]}).status_code == 200
+            assert "card 1 (sm_75)" in server.log and "has not yet run on a real card" in server.log

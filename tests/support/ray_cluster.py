@@ -9,8 +9,8 @@ from pathlib import Path
 
 
 @contextmanager
-def two_nodes():
-    """Yields the variables that lead a process to the cluster."""
+def two_nodes(cards=0, **variables):
+    """Yields the variables that lead a process to the cluster. Each node claims so many cards."""
     with tempfile.TemporaryDirectory() as home:
         # Without this file, Ray asks the metadata services of cloud providers where it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
@@ -21,8 +21,9 @@ def two_nodes():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # Or it would report that it does not report.
         }
+        command = [sys.executable, "-P", __file__, str(cards)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | env, **pipes) as cluster:
+        with subprocess.Popen(command, env=os.environ | variables | env, **pipes) as cluster:
             address = next(line for line in cluster.stdout if line.startswith("127.0.0.1:"))
             yield env | {"RAY_ADDRESS": address.strip()}
 
@@ -33,7 +34,9 @@ if __name__ == "__main__":
     cluster = Cluster()
     try:
         for _ in range(2):
-            cluster.add_node(num_cpus=1, num_gpus=0, object_store_memory=80 * 2**20, include_dashboard=False)
+            cluster.add_node(
+                num_cpus=1, num_gpus=int(sys.argv[1]), object_store_memory=80 * 2**20, include_dashboard=False
+            )
         print(cluster.address, flush=True)
         sys.stdin.read()
     finally:
