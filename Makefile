@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The release that Nybble is tested with. Any from 2.10 should do.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# The Ascend tests read the operators' schemas from the vendor's wheel. It is unpacked aside, and not installed.
+VENDOR := .venv/torch-npu
 
 DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL ?= $(DEFAULT_MODEL)
@@ -22,10 +24,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint $(VENDOR)
 	$(BIN)/pytest -q -n 2
 
-test-slow: install
+test-slow: install $(VENDOR)
 	$(BIN)/pytest -q -m slow -rP
 
 soak: install
@@ -45,3 +47,7 @@ clean:
 	@echo "Compiling the kernels takes a minute or two."
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
+
+$(VENDOR): | install
+	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.11 \
+		--platform manylinux_2_28_x86_64 --target $@ torch-npu==2.13.0

@@ -1,25 +1,38 @@
-"""What a plan assumes of cards that are not there, and of the NPU's kernels, which are not built yet."""
+"""The kinds of card."""
 
-import math
+from typing import Any, Protocol
 
-from nybble.core.devices import DeviceKind
-from nybble.core.plan import WeightSpec
+from nybble.backends.ascend import driver as ascend
+from nybble.backends.cuda import driver as cuda
+from nybble.backends.memory import Memory
+from nybble.core.devices import Card, CardKind
 
-# The cards to assume where the user names no figure, and their memory bandwidth in bytes a second.
-USUAL_BANDWIDTH: dict[DeviceKind, tuple[str, int]] = {
+
+class Driver(Protocol):
+    def count_cards(self) -> int:
+        """Opens none."""
+
+    def visible_cards(self) -> list[Card]: ...
+
+    def why_none(self) -> str:
+        """With the remedy, to follow the flag in a sentence."""
+
+    def free_bytes(self, card: Card) -> int: ...
+
+    def open_memory(self, card: Card) -> Memory: ...
+
+    def join_group(self, store: Any, name: str, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
+        """Returns one of torch.distributed's back ends."""
+
+
+DRIVERS: dict[CardKind, Driver] = {"cuda": cuda, "ascend": ascend}
+
+# The cards that a plan assumes where the user names no figure, and their memory bandwidth in bytes a second.
+USUAL_BANDWIDTH: dict[CardKind, tuple[str, int]] = {
     "cuda": ("an A100 of 80 GiB", 2039 * 10**9),
     "ascend": ("an Ascend 910B", 1600 * 10**9),
 }
 
 
-def kernel_name(spec: WeightSpec, *, exact: bool) -> str:
-    """Such as w4a16: 4-bit weights times 16-bit activations."""
-    return f"{'fp8' if spec.element == 'fp8' else f'w{spec.bits}'}a{32 if exact else 16}"
-
-
-def packed_bytes(spec: WeightSpec) -> int:
-    """As the files store them: a group of integers has a 16-bit scale and a zero point."""
-    bits = spec.inputs * spec.bits
-    if spec.is_integer:
-        bits += math.ceil(spec.inputs / spec.group_size) * (16 + spec.bits)
-    return spec.outputs * bits // 8
+def kind_here() -> CardKind | None:
+    return next((kind for kind, driver in DRIVERS.items() if driver.count_cards()), None)

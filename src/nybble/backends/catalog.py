@@ -1,45 +1,50 @@
 """Which back end a device gets, and which of its kernels a weight gets."""
 
-from nybble.backends import cards
+from nybble.backends.ascend import driver as ascend_driver
+from nybble.backends.ascend import limits as ascend_limits
+from nybble.backends.ascend.backend import AscendBackend
+from nybble.backends.cards import DRIVERS
 from nybble.backends.cpu import layout as cpu_layout
 from nybble.backends.cpu.backend import CpuBackend
-from nybble.backends.cuda import driver
+from nybble.backends.cuda import driver as cuda_driver
 from nybble.backends.cuda import layout as cuda_layout
 from nybble.backends.cuda.graphs import BUCKETS
 from nybble.backends.protocol import Backend
 from nybble.backends.reference.backend import ReferenceBackend
 from nybble.core.devices import Device
-from nybble.core.plan import FloatType, WeightSpec
+from nybble.core.plan import AnyCacheSpec, FloatType, WeightSpec
 
 
 def create_backend(device: Device, dtype: FloatType = "float32") -> Backend:
     """`dtype` is that of the activations on a card. All other kernels keep them in float32."""
     if device.card is None:
         return ReferenceBackend(device.threads) if device.is_reference else CpuBackend(device.kernels, device.threads)
-    memory = driver.open_memory(device.card)
+    memory = DRIVERS[device.card.kind].open_memory(device.card)
     if device.is_reference:
         return ReferenceBackend(device.threads, memory)
     with memory.in_use():
-        driver.start_triton()
+        if device.kind == "ascend":
+            return AscendBackend(ascend_driver.torch_npu(), memory, dtype, device.threads)
+        cuda_driver.start_triton()
         from nybble.backends.cuda.backend import CudaBackend
 
         return CudaBackend(device.card, memory, dtype, device.threads)
 
 
 def choose_kernel(spec: WeightSpec, device: Device, *, exact: bool) -> str:
-    """A pure function of shape and device. Our own kernels take every shape, by padding it."""
+    """A pure function of shape and device. A shape that a kernel does not take is padded or converted."""
     if device.is_reference:
         return "reference"
     if device.kind == "cuda":
         capability = device.card.capability if device.card else cuda_layout.OLDEST_CAPABILITY
         return cuda_layout.kernel_name(spec, capability, exact=exact)
-    return (cpu_layout.kernel_name if device.kind == "cpu" else cards.kernel_name)(spec, exact=exact)
+    return (cpu_layout.kernel_name if device.kind == "cpu" else ascend_limits.kernel_name)(spec, exact=exact)
 
 
 def packed_bytes(spec: WeightSpec, device: Device) -> int:
     if device.is_reference:
         return 4 * spec.inputs * spec.outputs
-    sizes = {"cpu": cpu_layout.packed_bytes, "cuda": cuda_layout.packed_bytes, "ascend": cards.packed_bytes}
+    sizes = {"cpu": cpu_layout.packed_bytes, "cuda": cuda_layout.packed_bytes, "ascend": ascend_limits.packed_bytes}
     return sizes[device.kind](spec)
 
 
@@ -47,6 +52,11 @@ def scratch_bytes(spec: WeightSpec, kernel: str, device: Device) -> int:
     if device.is_reference or device.kind == "ascend":
         return 0
     return (cpu_layout.scratch_bytes if device.kind == "cpu" else cuda_layout.scratch_bytes)(spec, kernel)
+
+
+def stored_cache(spec: AnyCacheSpec, device: Device) -> AnyCacheSpec:
+    """With any padding."""
+    return ascend_limits.stored_cache(spec) if device.has_vendors_operators else spec
 
 
 def graph_tokens(device: Device) -> int:

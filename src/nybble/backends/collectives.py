@@ -1,4 +1,4 @@
-"""Moves tensors between ranks, over Gloo or NCCL. The groups are private, so torch.distributed's own is left be."""
+"""Moves tensors between ranks, over Gloo, NCCL or HCCL. The groups are private, so torch.distributed's is left be."""
 
 import os
 import re
@@ -14,9 +14,9 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
 from torch.nn.functional import pad
 
-from nybble.backends.cuda import driver
+from nybble.backends.cards import DRIVERS
 from nybble.backends.protocol import Backend
-from nybble.core.devices import Layout, Place, deal
+from nybble.core.devices import Card, Layout, Place, deal
 from nybble.core.errors import PeerError
 
 _ALL_TO_ALL_BYTES = 1 << 20
@@ -55,7 +55,7 @@ class _Collectives(ABC):
         self._meeting = meeting  # The groups do not keep its Python side alive.
 
         def group(name: str, rank: int, size: int) -> Any:
-            return self._join(PrefixStore(name, meeting), rank, size, address, timeout_seconds)
+            return self._join(PrefixStore(name, meeting), name, rank, size, address, timeout_seconds)
 
         with _blaming_peers():
             if layout.shards > 1:
@@ -82,14 +82,18 @@ class _Collectives(ABC):
             self._pipeline.recv([into], self._place.stage - 1, 0).wait()
 
     @abstractmethod
-    def _join(self, store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any: ...
+    def _join(self, store: Store, name: str, rank: int, size: int, address: str, timeout_seconds: int) -> Any: ...
 
     @abstractmethod
     def _sum(self, x: Tensor) -> None: ...
 
 
-class NcclCommunicator(_Collectives):
+class CardCommunicator(_Collectives):
     """Here `wait` only orders the card's streams, so the host goes on, and a graph can record it."""
+
+    def __init__(self, card: Card, *others: Any) -> None:
+        self._driver = DRIVERS[card.kind]
+        super().__init__(*others)
 
     def gather(self, part: Tensor, width: int) -> Tensor:
         """Parts are padded to one size, so that this needs no links but those of the sums."""
@@ -102,10 +106,8 @@ class NcclCommunicator(_Collectives):
             self._stage.allgather([list(parts)], [pad(part, (0, widths[0] - part.shape[1]))]).wait()
         return part if self._place.shard else torch.cat([x[:, :own] for x, own in zip(parts, widths, strict=True)], 1)
 
-    def _join(self, store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
-        if address == _LOOPBACK:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # Or it would listen on the network.
-        return driver.join_group(store, rank, size, timeout_seconds)
+    def _join(self, store: Store, name: str, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
+        return self._driver.join_group(store, name, rank, size, address, timeout_seconds)
 
     def _sum(self, x: Tensor) -> None:
         with _blaming_peers():
@@ -127,7 +129,7 @@ class GlooCommunicator(_Collectives):
                 arrival.wait()
         return torch.cat([part, *others], 1)
 
-    def _join(self, store: Store, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
+    def _join(self, store: Store, name: str, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(gloo_group, store, rank, size, address, timeout_seconds).result()
 

@@ -11,7 +11,7 @@ from nybble.backends import pages
 
 
 class Memory(Protocol):
-    """Neither way of moving a tensor waits for the device."""
+    """Where steps run ahead, neither way of moving a tensor waits for the device."""
 
     @property
     def device(self) -> torch.device: ...

@@ -60,7 +60,7 @@ class Backend(Protocol):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of activations. Vectors of weights, rotations and logits are float32."""
+        """Of activations. Vectors of weights and rotations are float32, and so may logits be."""
 
     @property
     def trial_rows(self) -> Sequence[int]:
@@ -124,7 +124,7 @@ class Backend(Protocol):
     def rotate_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        """Writes the rotated keys and the values to the batch's slots, and returns the rotated queries."""
+        """Writes the rotated keys and the values to the batch's slots, and returns the queries for attention."""
 
     def paged_attention(
         self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None
@@ -153,7 +153,8 @@ class Backend(Protocol):
     ) -> Tensor:
         """Each query attends to all of its own segment: one of the runs of `lengths` rows. Nothing is cached.
 
-        Queries and keys are first turned by `rotation`, if there is one. Scores are scaled by 1 / sqrt(head_size).
+        `lengths` is on the host. Queries and keys are first turned by `rotation`, if there is one.
+        Scores are scaled by 1 / sqrt(head_size).
         """
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -25,6 +25,7 @@ def describe_environment() -> Iterator[str]:
         "Cores": _cores,
         "Free memory": lambda: size_text(host.free_bytes()),
         "PyTorch": _pytorch,
+        "Ascend": _ascend,
         "Packages": _packages,
         "Variables": _variables,
     }
@@ -52,6 +53,15 @@ def _pytorch() -> str:
     cards = [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())]
     gloo = "with" if torch.distributed.is_gloo_available() else "without"
     return f"{torch.__version__}, {gloo} Gloo; CUDA {torch.version.cuda or 'none'}; cards: {', '.join(cards) or 'none'}"
+
+
+def _ascend() -> str:
+    from nybble.backends.ascend import driver
+
+    if not driver.count_cards():
+        return "none"
+    toolkit = driver.torch_npu().npu.utils.get_cann_version()
+    return f"CANN {toolkit}; cards: {', '.join(card.name for card in driver.visible_cards())}"
 
 
 def _packages() -> str:

@@ -7,12 +7,14 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from nybble import __version__
 from nybble.bench import command as bench
 from nybble.cli.dialects import LMDEPLOY_WORD, add_flags, read_invocation, spelled_out
+from nybble.core.devices import WITHOUT_PLUG_INS
 from nybble.core.errors import NybbleError, UsageError
+from nybble.core.settings import DeviceName, Settings
 
 _TAKE_A_MODEL = ("serve", "plan")
 
@@ -28,6 +30,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    os.environ.update(WITHOUT_PLUG_INS)
     try:
         arguments = parse(sys.argv[1:] if words is None else words)
         code = int(arguments.run(arguments))
@@ -53,11 +56,15 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         ("plan", _plan, "Say whether a model fits some devices, and how it would be split"),
         ("bench", bench.run, "Measure any OpenAI-compatible server"),
         ("check-env", _check_env, "Print what a bug report needs"),
+        ("check-kernels", _check_kernels, "Compare this device's operations with the reference, and print a report"),
     ):
         usage = f"%(prog)s [{LMDEPLOY_WORD}] MODEL [flags]" if name in _TAKE_A_MODEL else None
         command = commands.add_parser(name, help=summary, description=summary, usage=usage)
         command.set_defaults(run=run, parser=command)
     bench.add_arguments(commands.choices["bench"])
+    commands.choices["check-kernels"].add_argument(
+        "--device", choices=get_args(DeviceName), default="auto", help="the kind of device (default: a card, if any)"
+    )
     if not words or words[0] not in _TAKE_A_MODEL:
         return parser.parse_args([re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words])
 
@@ -94,6 +101,12 @@ def _check_env(_: argparse.Namespace) -> int:
 
     print(*describe_environment(), sep="\n")
     return 0
+
+
+def _check_kernels(arguments: argparse.Namespace) -> int:
+    from nybble.cli.check_kernels import print_report
+
+    return print_report(Settings(model="", device=arguments.device))
 
 
 def _log_to_stderr(level: str) -> logging.Logger:

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from nybble.backends import cards, host
 from nybble.backends.bandwidth import measure_bandwidth
-from nybble.backends.cuda import driver
 from nybble.checkpoint.files import locate
 from nybble.checkpoint.shards import find_shards
 from nybble.cli.dialects import Invocation
@@ -22,12 +21,12 @@ from nybble.cli.flags import flag_name
 from nybble.cluster.child import RANK_BYTES
 from nybble.cluster.summary import device_text, overview, share_text, title
 from nybble.cluster.survey import measured, survey
-from nybble.core.devices import Device
+from nybble.core.devices import Device, DeviceKind
 from nybble.core.errors import StartupError
 from nybble.core.plan import Plan, RankPlan, size_text
 from nybble.core.settings import Settings
 from nybble.planning.advice import Adviser, Changes
-from nybble.planning.devices import divide_hosts
+from nybble.planning.devices import card_kernels, divide_hosts
 from nybble.planning.inventory import take_inventory
 from nybble.planning.planner import make_plan
 
@@ -52,9 +51,11 @@ class _Machine:
         for flag, figure in ("--device-memory", self.memory), ("--device-bandwidth", self._bandwidth):
             if figure and figure < _LEAST_FIGURE:
                 raise StartupError(f"{flag} is only {figure} bytes. Give it a unit, as in {figure}GiB.")
-        self._kind = settings.device_kind or ("cuda" if driver.count_cards() else "cpu")
-        is_here = self._kind == "cpu" or (self._kind == "cuda" and driver.count_cards())
-        if not self.memory and (not is_here or settings.distributed_executor_backend == "ray"):
+        self._kind: DeviceKind = settings.device_kind or cards.kind_here() or "cpu"
+        if not self.memory and (
+            settings.distributed_executor_backend == "ray"
+            or (self._kind != "cpu" and not cards.DRIVERS[self._kind].count_cards())
+        ):
             raise StartupError(
                 "To plan for cards that are not here, or for other hosts, give each rank's memory, as in "
                 "--device-memory 80GiB."
@@ -66,7 +67,11 @@ class _Machine:
             ranks = settings.layout.ranks  # By the time that they plan, their own processes have taken their part.
             here = replace(self._here, free_bytes=max(0, self._here.free_bytes - ranks * RANK_BYTES))
             return [measured(device) for device in divide_hosts(settings, [here] * ranks)]
-        kernels = divide_hosts(settings, [self._here])[0].kernels if self._kind == "cpu" else settings.kernels
+        kernels = (
+            divide_hosts(settings, [self._here])[0].kernels
+            if self._kind == "cpu"
+            else card_kernels(settings, self._kind, [])
+        )
         return [Device(kind=self._kind, kernels=kernels, free_bytes=self.memory)] * settings.layout.ranks
 
     def bandwidth(self, settings: Settings) -> tuple[float, str]:
@@ -98,8 +103,6 @@ def _find(invocation: Invocation) -> _Findings:
     notes = [*invocation.notes, *plan.notes]
     if not has_weights:
         notes.append("This is from the config alone. With the weights at hand, each tensor's header is checked too.")
-    if settings.device_kind == "ascend":
-        notes.append(f"Serving on {settings.device_kind} is not built yet, so its kernels and sizes are estimates.")
     changes = []
     if plan.shortfall:
         adviser = Adviser(

@@ -12,6 +12,7 @@ import psutil
 
 from nybble.backends import host
 from nybble.cluster.door import SECRET_VARIABLE
+from nybble.core.devices import WITHOUT_PLUG_INS
 from nybble.core.errors import StartupError
 from nybble.core.plan import size_text
 from nybble.core.settings import Settings
@@ -35,11 +36,6 @@ class RankProcess(Protocol):
 
 def check_can_start(settings: Settings) -> None:
     """What can be refused before any process starts."""
-    if settings.device_kind == "ascend":
-        raise StartupError(
-            f"Serving on --device {settings.device} is not built yet, though `nybble plan` can plan for it. "
-            "Use --device cpu."
-        )
     ranks, free = settings.layout.ranks, host.free_bytes()
     if ranks > 1 and settings.distributed_executor_backend != "ray" and ranks * RANK_BYTES > free:
         raise StartupError(
@@ -59,7 +55,7 @@ class Child:
                 [sys.executable, "-P", "-m", "nybble.cluster.rank", str(link.fileno())],
                 stdin=lifeline,
                 pass_fds=[link.fileno()],
-                env=os.environ | {SECRET_VARIABLE: secret},
+                env=os.environ | WITHOUT_PLUG_INS | {SECRET_VARIABLE: secret},
                 start_new_session=True,
             )
             _kill_when_closed(theirs, self._process.pid)

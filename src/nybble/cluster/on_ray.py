@@ -7,14 +7,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from nybble.cluster.child import Activity, Child
 from nybble.cluster.door import Address, Door, knock
 from nybble.cluster.member import Member
-from nybble.core.devices import holder
+from nybble.core.devices import VISIBLE_CARDS, CardKind, holder
 from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
 
@@ -27,6 +27,7 @@ except ImportError:
     raise StartupError("--distributed-executor-backend ray needs Ray. Run `pip install ray` on every host.") from None
 
 _CONNECTION_SECONDS = 30
+_RESOURCES: dict[CardKind, str] = {"cuda": "GPU", "ascend": "NPU"}
 _PLACEMENT_SECONDS = 60
 _ANSWER_SECONDS = 3
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")  # The ranks download the weights.
@@ -39,8 +40,8 @@ class Keeper:
         os.environ.update(variables)
         self._child = Child(knock(server, secret, rank), secret)
 
-    def cards(self) -> list[str]:
-        return [str(card) for card in ray.get_gpu_ids()]
+    def cards(self, kind: CardKind) -> list[str]:
+        return list(ray.get_runtime_context().get_accelerator_ids()[_RESOURCES[kind]])
 
     def activity(self) -> Activity:
         return self._child.activity()
@@ -54,17 +55,18 @@ class _Node:
     id: str
     address: str
     cores: int
-    cards: int
+    cards: dict[CardKind, int] = field(compare=False)
 
 
 class _KeptRank:
-    def __init__(self, node: _Node, neighbours: int, *, on_cards: bool) -> None:
+    def __init__(self, node: _Node, neighbours: int, kind: CardKind | None) -> None:
         share = node.cores // neighbours or node.cores * 1000 // neighbours / 1000  # Ray splits only its first CPU.
         placement = NodeAffinitySchedulingStrategy(node.id, soft=False)
         self.node = node
-        self.keeper: Any = (
-            ray.remote(Keeper).options(num_cpus=share, num_gpus=int(on_cards), scheduling_strategy=placement).remote()
+        card: dict[str, Any] = (
+            {"num_gpus": 1} if kind == "cuda" else {"resources": {_RESOURCES[kind]: 1}} if kind else {}
         )
+        self.keeper: Any = ray.remote(Keeper).options(num_cpus=share, scheduling_strategy=placement, **card).remote()
 
     def activity(self) -> Activity:
         try:
@@ -92,13 +94,14 @@ def launch_on_ray(settings: Settings, secret: str) -> Iterator[list[Member]]:
             _connect()
             stack.callback(ray.shutdown)
         nodes, kept = _free_nodes(), []
-        on_cards = settings.device_kind == "cuda" or (not settings.device_kind and any(node.cards for node in nodes))
-        homes = (_fill_cards if on_cards else _spread)(nodes, settings.layout.ranks)
+        offered = next((kind for kind in _RESOURCES if any(node.cards[kind] for node in nodes)), None)
+        kind, ranks = None if settings.device_kind == "cpu" else settings.device_kind or offered, settings.layout.ranks
+        homes = _fill_cards(nodes, ranks, kind) if kind else _spread(nodes, ranks)
         for node in homes:
-            kept.append(_KeptRank(node, homes.count(node), on_cards=on_cards))
+            kept.append(_KeptRank(node, homes.count(node), kind))
             stack.callback(kept[-1].kill)
         with closing(Door(ray.util.get_node_ip_address(), secret)) as door:
-            _await_knocks(kept, door, secret, on_cards=on_cards)
+            _await_knocks(kept, door, secret, kind)
         yield [
             Member(each, door.links[n], host=each.node.address, cores=each.node.cores) for n, each in enumerate(kept)
         ]
@@ -131,7 +134,12 @@ def _connect() -> None:
 def _free_nodes() -> list[_Node]:
     free = available_resources_per_node()
     nodes = [
-        _Node(node["NodeID"], node["NodeManagerAddress"], cores, int(free[node["NodeID"]].get("GPU", 0)))
+        _Node(
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            cores=cores,
+            cards={kind: int(free[node["NodeID"]].get(name, 0)) for kind, name in _RESOURCES.items()},
+        )
         for node in ray.nodes()
         if node["Alive"] and (cores := int(free.get(node["NodeID"], {}).get("CPU", 0)))
     ]
@@ -145,9 +153,9 @@ def _spread(nodes: list[_Node], ranks: int) -> list[_Node]:
     return [nodes[holder(rank, ranks, min(ranks, len(nodes)))[0]] for rank in range(ranks)]
 
 
-def _fill_cards(nodes: list[_Node], ranks: int) -> list[_Node]:
+def _fill_cards(nodes: list[_Node], ranks: int, kind: CardKind) -> list[_Node]:
     """As few nodes as will do, since the links within one are the fastest."""
-    homes = [node for node in sorted(nodes, key=lambda node: -node.cards) for _ in range(node.cards)]
+    homes = [node for node in sorted(nodes, key=lambda node: -node.cards[kind]) for _ in range(node.cards[kind])]
     if len(homes) < ranks:
         raise StartupError(
             f"{ranks} ranks need a card each, and the Ray cluster has {len(homes)} free. Lower the parallel sizes, end "
@@ -156,10 +164,10 @@ def _fill_cards(nodes: list[_Node], ranks: int) -> list[_Node]:
     return homes[:ranks]
 
 
-def _visible_cards(kept: list[_KeptRank]) -> dict[_Node, dict[str, str]]:
-    """Ray shows an actor only its own card, and NCCL must see a rank's neighbours too, to reach them directly."""
+def _visible_cards(kept: list[_KeptRank], kind: CardKind) -> dict[_Node, dict[str, str]]:
+    """Ray shows an actor only its own card, and the collectives must see a rank's neighbours too."""
     try:
-        cards = ray.get([each.keeper.cards.remote() for each in kept], timeout=_PLACEMENT_SECONDS)
+        cards = ray.get([each.keeper.cards.remote(kind) for each in kept], timeout=_PLACEMENT_SECONDS)
     except RayError:
         raise StartupError(
             "Ray has not placed the ranks on its cards. Check `ray status`, and that Nybble is installed on every host."
@@ -167,14 +175,18 @@ def _visible_cards(kept: list[_KeptRank]) -> dict[_Node, dict[str, str]]:
     by_node: defaultdict[_Node, list[str]] = defaultdict(list)
     for each, own in zip(kept, cards, strict=True):
         by_node[each.node] += own
-    return {node: {"CUDA_VISIBLE_DEVICES": ",".join(sorted(own))} for node, own in by_node.items()}
+    return {
+        node: {VISIBLE_CARDS[kind]: ",".join(sorted(own, key=lambda card: (len(card), card)))}
+        for node, own in by_node.items()
+    }
 
 
-def _await_knocks(kept: list[_KeptRank], door: Door, secret: str, *, on_cards: bool) -> None:
+def _await_knocks(kept: list[_KeptRank], door: Door, secret: str, kind: CardKind | None) -> None:
     variables = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
-    cards = _visible_cards(kept) if on_cards else {each.node: {"CUDA_VISIBLE_DEVICES": ""} for each in kept}
+    variables |= dict.fromkeys(VISIBLE_CARDS.values(), "")
+    cards = _visible_cards(kept, kind) if kind else {}
     starts = [
-        each.keeper.start.remote(door.address, secret, rank, variables | cards[each.node])
+        each.keeper.start.remote(door.address, secret, rank, variables | cards.get(each.node, {}))
         for rank, each in enumerate(kept)
     ]
     deadline, are_in = time.monotonic() + _PLACEMENT_SECONDS, False

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from nybble.backends import host
 from nybble.backends.catalog import create_backend
-from nybble.backends.collectives import GlooCommunicator, Meeting, NcclCommunicator
+from nybble.backends.collectives import CardCommunicator, GlooCommunicator, Meeting
 from nybble.backends.protocol import Backend
 from nybble.checkpoint.files import fetch_weights, lacks_weights, on_this_host
 from nybble.cluster.crew import Crew
@@ -69,7 +70,7 @@ def _load(settings: Settings, plan: Plan, inventory: Inventory, crew: Crew) -> S
     crew.tell(Phase("connecting to other ranks", depends_on="other ranks"))
     meeting, timeout = Meeting(crew.post, crew.read), settings.distributed_timeout_seconds
     with backend.stepping():
-        connect = NcclCommunicator if own.device.card else GlooCommunicator
+        connect = partial(CardCommunicator, own.device.card) if own.device.card else GlooCommunicator
         communicator = connect(backend, plan.layout, own.place, meeting, crew.address, timeout)
 
         def on_layer(path: str) -> None:

@@ -1,10 +1,9 @@
 """What a rank finds where it runs."""
 
-import torch
 from msgspec.structs import replace
 
 from nybble.backends import host
-from nybble.backends.cuda import driver
+from nybble.backends.cards import DRIVERS, kind_here
 from nybble.core.devices import Card, Device, Host
 from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
@@ -12,21 +11,16 @@ from nybble.core.settings import Settings
 
 def survey(settings: Settings) -> Host:
     """This host, with the cards that the settings leave to choose from."""
-    cards = driver.visible_cards() if settings.device_kind in (None, "cuda") else []
-    if settings.device_kind == "cuda" and not cards:
-        raise StartupError(
-            "--device cuda finds no card. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
-            if torch.version.cuda
-            else f"--device cuda needs a CUDA build of PyTorch, and this is {torch.__version__}. Install one, or use "
-            "--device cpu."
-        )
+    kind, cards = settings.device_kind or kind_here() or "cpu", []
+    if kind != "cpu" and not (cards := DRIVERS[kind].visible_cards()):
+        raise StartupError(f"--device {kind} {DRIVERS[kind].why_none()}, or use --device cpu.")
     return replace(
         host.describe(), cards=_named(cards, settings.device_ids) if cards and settings.device_ids else cards
     )
 
 
 def measured(device: Device) -> Device:
-    return replace(device, free_bytes=driver.free_bytes(device.card)) if device.card else device
+    return replace(device, free_bytes=DRIVERS[device.card.kind].free_bytes(device.card)) if device.card else device
 
 
 def _named(cards: list[Card], device_ids: str) -> list[Card]:

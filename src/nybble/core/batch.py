@@ -1,11 +1,17 @@
 """One step's tokens, as the layers and the kernels see them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 NO_TOKEN = -1  # In place of a token id, where a picture supplies the embedding.
 NO_SLOT = -1
+
+
+class Lengths(NamedTuple):
+    new: int
+    context: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +27,7 @@ class Batch:
     query_lengths: Tensor  # [sequences]: new tokens
     context_lengths: Tensor  # [sequences]: cached and new tokens
     block_tables: Tensor  # [sequences, blocks]
+    lengths: list[Lengths]  # The same on the host, with none spare. A captured step cannot follow these.
     features: Tensor | None = None  # [tokens, depth, hidden size]: what pictures add to each token. Zeros for text.
     stream: Tensor | None = None  # [tokens, hidden size]: on a later stage of a pipeline, from the stage before.
 
@@ -32,6 +39,7 @@ class Batch:
             query_lengths=self.query_lengths,
             context_lengths=self.context_lengths,
             block_tables=self.block_tables,
+            lengths=self.lengths,
             features=None if self.features is None else self.features[:tokens],
             stream=None if self.stream is None else self.stream[:tokens],
         )

@@ -4,7 +4,12 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-DeviceKind = Literal["cpu", "cuda", "ascend"]
+CardKind = Literal["cuda", "ascend"]
+DeviceKind = Literal["cpu", CardKind]
+
+# For our own processes. Otherwise `import torch` loads torch_npu, and fails with it if the toolkit is missing.
+WITHOUT_PLUG_INS = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+VISIBLE_CARDS: dict[CardKind, str] = {"cuda": "CUDA_VISIBLE_DEVICES", "ascend": "ASCEND_RT_VISIBLE_DEVICES"}
 Span = tuple[int, int]  # [start, stop)
 
 
@@ -49,13 +54,14 @@ class Layout(Struct, frozen=True, kw_only=True):
 
 
 class Card(Struct, frozen=True, kw_only=True):
-    """An NVIDIA card, as one process sees it."""
+    """A card, as one process sees it."""
 
+    kind: CardKind = "cuda"
     index: int
     identity: str  # The same in every process, whichever cards it may see.
     name: str
-    capability: int  # 90 is 9.0.
-    multiprocessors: int
+    capability: int = 0  # NVIDIA's: 90 is 9.0.
+    multiprocessors: int = 0
 
 
 class Host(Struct, frozen=True, kw_only=True):
@@ -74,7 +80,7 @@ class Device(Struct, frozen=True, kw_only=True):
     """What one rank has to itself."""
 
     kind: DeviceKind = "cpu"
-    kernels: str = ""  # An instruction set, "triton" or "reference".
+    kernels: str = ""  # An instruction set, "triton", "torch_npu" or "reference".
     card: Card | None = None  # Not one that is only planned for.
     threads: int = 0
     processors: list[int] = []  # Those that it is pinned to, if any.
@@ -89,3 +95,8 @@ class Device(Struct, frozen=True, kw_only=True):
     def rounds_activations(self) -> bool:
         """Whether it keeps them, and float weights, in the cache's type."""
         return self.kind != "cpu" and not self.is_reference
+
+    @property
+    def has_vendors_operators(self) -> bool:
+        """Those have limits, which our own kernels do not."""
+        return self.kind == "ascend" and not self.is_reference

@@ -31,3 +31,8 @@ class EngineError(NybbleError, RuntimeError):
 
 class PeerError(EngineError):
     """Another rank did not do its part. That rank's own failure, if it has one, is the better explanation."""
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(". ")

@@ -17,6 +17,7 @@ RankCount = Annotated[int, Meta(ge=1, le=MOST_RANKS)]
 Seconds = Annotated[int, Meta(ge=1, le=10**6)]
 ByteCount = Annotated[int, Meta(ge=1, le=2**62)]
 Dtype = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
+DeviceName = Literal["auto", "cpu", "cuda", "ascend", "npu"]
 Kernels = Literal["auto", "avx512-vnni", "avx512", "avx2", "reference"]
 LogLevel = Literal["critical", "error", "warning", "info", "debug"]
 MediaCount = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -73,7 +74,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["fcfs", "priority"], _help("Serve by arrival, or by each request's priority, lowest first")
     ] = "fcfs"
     async_scheduling: Annotated[
-        bool | None, _help("Prepare the next step while a card runs this one (default: on, except in a pipeline)")
+        bool | None,
+        _help("Prepare a step while an NVIDIA card runs the last (default: on, except in a pipeline)"),
     ] = None
 
     block_size: Annotated[Count, _help("Tokens in a block of the cache")] = 16
@@ -89,8 +91,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_cache_dtype: Annotated[Literal["auto"], _help("The cache's type follows --dtype")] = "auto"
 
     device: Annotated[
-        Literal["auto", "cpu", "cuda", "ascend", "npu"],
-        _help("The kind of device (default: NVIDIA cards, if there are any). Ascend can only be planned for"),
+        DeviceName,
+        _help("The kind of device (default: NVIDIA or Ascend cards, if there are any). npu means ascend"),
     ] = "auto"
     device_ids: Annotated[
         Annotated[str, Meta(pattern=r"^\d{1,4}(,\d{1,4})*$")] | None,
@@ -171,7 +173,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 f"--kernels {self.kernels} is for a CPU, and not for --device {self.device}. Leave one out"
             )
         if self.device_ids and self.distributed_executor_backend == "ray":
-            raise ValueError("--device-ids cannot choose among Ray's cards. Set CUDA_VISIBLE_DEVICES for `ray start`")
+            raise ValueError("--device-ids cannot choose among Ray's cards. Hide the others from `ray start`")
         if self.layout.ranks > 1 and self.distributed_executor_backend == "uni":
             raise ValueError(f"--distributed-executor-backend uni is for one rank, not {self.layout.ranks}. Use mp")
 

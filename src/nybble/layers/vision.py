@@ -56,7 +56,7 @@ class TowerBlock(Layer):
 
     def forward(self, x: Tensor, rotation: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:
         first_norm, attention, second_norm, mlp = self.children()
-        lengths = torch.full([1], len(x), dtype=torch.int32, device=x.device) if lengths is None else lengths
+        lengths = torch.full([1], len(x), dtype=torch.int32) if lengths is None else lengths
         x = self.backend.add(x, attention(first_norm(x), rotation, lengths))
         return self.backend.add(x, mlp(second_norm(x)))
 

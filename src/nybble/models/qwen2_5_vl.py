@@ -46,7 +46,7 @@ class Qwen25Tower(QwenTower):
         windows = self._windows(grid)
         # With the tokens sorted by window, each window is one run of patches.
         order, lengths = windows.argsort(stable=True), windows.bincount().int() * self.patches_per_token
-        order, lengths = map(self.backend.memory.upload, (order, lengths))
+        order = self.backend.memory.upload(order)
         x, rotation = (rows.unflatten(0, (len(order), -1))[order].flatten(0, 1) for rows in (x, rotation))
         for index, block in enumerate(self.blocks):
             x = block(x, rotation, None if index in self.full_blocks else lengths)

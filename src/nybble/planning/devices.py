@@ -3,22 +3,29 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from nybble.backends.ascend.limits import has_operators
 from nybble.backends.cuda.layout import OLDEST_CAPABILITY
-from nybble.core.devices import Card, Device, Host, deal, holder
+from nybble.core.devices import VISIBLE_CARDS, Card, CardKind, Device, Host, deal, holder
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits
 from nybble.core.settings import Settings
 
 MOST_THREADS = 1024
+_UNTRIED = {
+    "cuda": "The CUDA back end has not yet run on a real card: it was tested with Triton's interpreter and compiler. "
+    "Each start checks its kernels against the reference. Please report what you find.",
+    "ascend": "The Ascend back end has been checked against the vendor's interface, and has not run on a card. Each "
+    "start checks its operators against the reference. Please send us what `nybble check-kernels` prints.",
+}
 
 
 def divide_hosts(settings: Settings, hosts: Sequence[Host]) -> list[Device]:
     """Takes what each rank found of its host, and returns each rank's device. A card's memory is yet to be measured."""
     if (settings.threads or 0) > MOST_THREADS:
         raise StartupError(f"--threads is {settings.threads}, and the most is {MOST_THREADS}. Leave it out.")
-    on_cards = settings.device_kind == "cuda" or all(host.cards for host in hosts)
+    on_cards = settings.device_kind not in (None, "cpu") or all(host.cards for host in hosts)
     cards = _deal_cards(hosts) if on_cards else []
-    kernels = _card_kernels(settings, cards) if on_cards else _common_kernels(settings, hosts)
+    kernels = card_kernels(settings, cards[0].kind, cards) if on_cards else _common_kernels(settings, hosts)
     neighbours = defaultdict(list)
     for rank, host in enumerate(hosts):
         neighbours[host.name, host.boot].append(rank)
@@ -31,7 +38,7 @@ def divide_hosts(settings: Settings, hosts: Sequence[Host]) -> list[Device]:
         threads = settings.threads or max(1, min(len(cores), allowed) if is_rationed else len(cores))
         is_pinned = hands > 1 and threads <= len(cores) and not on_cards
         device = Device(
-            kind="cuda" if on_cards else "cpu",
+            kind=cards[0].kind if on_cards else "cpu",
             kernels=kernels,
             card=cards[rank] if on_cards else None,
             threads=threads,
@@ -44,24 +51,34 @@ def divide_hosts(settings: Settings, hosts: Sequence[Host]) -> list[Device]:
 
 
 def device_notes(settings: Settings, devices: Sequence[Device], limits: Limits) -> Iterator[str]:
-    cards, has_fallen_back = (
-        [each.card for each in devices if each.card],
-        settings.kernels == "auto" and devices[0].is_reference,
-    )
-    if has_fallen_back and cards:
-        oldest = min(cards, key=lambda card: card.capability)
-        yield f"The {oldest.name} is older than Ampere, so the cards run the reference operations, which are slow."
-    elif has_fallen_back:
-        yield "A processor here has neither AVX2 nor AVX-512, so it runs the reference kernels, which are slow."
-    if devices[0].kind == "cuda":
-        yield (
-            "The CUDA back end has not yet run on a real card: it was tested with Triton's interpreter and compiler. "
-            "Each start checks its kernels against the reference. Please report what you find."
-        )
+    kind, old = devices[0].kind, next((each.card for each in devices if each.card and _is_old(each.card)), None)
+    if settings.kernels == "auto" and devices[0].is_reference:
+        if old:
+            newer = "Ampere" if kind == "cuda" else "Atlas A2"
+            yield f"The {old.name} is older than {newer}, so the cards run the reference operations, which are slow."
+        elif kind == "ascend":
+            yield "The vendor's operators have no float32, so the cards run the reference operations, which are slow."
+        else:
+            yield "A processor here has neither AVX2 nor AVX-512, so it runs the reference kernels, which are slow."
+    if kind in _UNTRIED:
+        yield _UNTRIED[kind]
     elif settings.device_ids:
-        yield "--device-ids has no effect: it chooses among NVIDIA cards."
+        yield "--device-ids has no effect: it chooses among cards."
     if settings.async_scheduling and not limits.runs_ahead:
-        yield "--async-scheduling has no effect on a CPU or in a pipeline."
+        yield "--async-scheduling has no effect in a pipeline, or on any device but an NVIDIA card."
+
+
+def card_kernels(settings: Settings, kind: CardKind, cards: Sequence[Card]) -> str:
+    """The ranks add up each other's activations, so all must have them in one type."""
+    if settings.kernels == "reference" or any(map(_is_old, cards)):
+        return "reference"
+    if kind == "cuda":
+        return "triton"
+    return "reference" if settings.dtype in ("float", "float32") else "torch_npu"
+
+
+def _is_old(card: Card) -> bool:
+    return card.capability < OLDEST_CAPABILITY if card.kind == "cuda" else not has_operators(card.name)
 
 
 def _deal_cards(hosts: Sequence[Host]) -> list[Card]:
@@ -74,17 +91,13 @@ def _deal_cards(hosts: Sequence[Host]) -> list[Card]:
             ranks = sum((each.name, each.boot) == (host.name, host.boot) for each in hosts)
             raise StartupError(
                 f"{ranks} ranks need a card each, and {host.name} has {len(host.cards)} for them. Lower the parallel "
-                "sizes, check CUDA_VISIBLE_DEVICES and --device-ids, or use --device cpu."
+                f"sizes, check {VISIBLE_CARDS[cards[0].kind]} and --device-ids, or use --device cpu."
             )
+        if cards and card.kind != cards[0].kind:
+            raise StartupError("The hosts have different kinds of card. Choose one with --device.")
         taken.add((host.name, host.boot, card.identity))
         cards.append(card)
     return cards
-
-
-def _card_kernels(settings: Settings, cards: Sequence[Card]) -> str:
-    """The ranks add up each other's activations, so all must have them in one type."""
-    is_old = any(card.capability < OLDEST_CAPABILITY for card in cards)
-    return "reference" if is_old or settings.kernels == "reference" else "triton"
 
 
 def _cores_for(host: Host, hand: int, hands: int) -> list[list[int]]:

@@ -8,7 +8,8 @@ from statistics import NormalDist
 
 from msgspec.structs import replace
 
-from nybble.backends.catalog import choose_kernel, graph_tokens, packed_bytes, scratch_bytes
+from nybble.backends.ascend.limits import most_cached_tokens
+from nybble.backends.catalog import choose_kernel, graph_tokens, packed_bytes, scratch_bytes, stored_cache
 from nybble.core.devices import Device, Place, Span, deal
 from nybble.core.errors import StartupError
 from nybble.core.plan import (
@@ -26,7 +27,7 @@ from nybble.core.settings import Settings
 from nybble.layers.attention import CachingLayer
 from nybble.planning import quantization
 from nybble.planning.inventory import Inventory, Kind
-from nybble.planning.memory import Budget
+from nybble.planning.memory import MOST_SLOTS, Budget
 from nybble.planning.shares import deal_blocks, deal_heads, deal_units, part_of
 from nybble.planning.vision import feature_bytes
 
@@ -193,7 +194,9 @@ class Dealer:
             per_step=logits + max((scratch_bytes(share.spec, share.kernel, device) for share in own), default=0),
             graph_tokens=graph_tokens(device),
             per_step_token=round(widths / len(caches)) * value_bytes + features,
-            per_cached_token=sum(each.width for each in caches) * float_bytes(self.dtype),
+            per_cached_token=sum(stored_cache(each, device).width for each in caches) * float_bytes(self.dtype),
+            most_slots=min(map(most_cached_tokens, caches)) if device.has_vendors_operators else MOST_SLOTS,
+            can_run_ahead=device.kind == "cuda",
         )
 
 

@@ -11,7 +11,7 @@ from nybble.core.settings import Settings
 DEFAULT_STEP_TOKENS = 512
 _CARD_STEP_TOKENS = 2048
 SHORTEST_CONTEXT = 2
-_MOST_SLOTS = 2**31 - 1  # Kernels index the cache with 32 bits.
+MOST_SLOTS = 2**31 - 1  # Kernels index the cache with 32 bits.
 # A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
 _POLITE_SHARE = 0.25
 
@@ -28,7 +28,9 @@ class Budget:
     per_step_token: int
     per_cached_token: int
     shrinks_at_4_bits: bool
+    can_run_ahead: bool = False
     graph_tokens: int = 0
+    most_slots: int = MOST_SLOTS
     encoder: int = 0
 
     @property
@@ -105,7 +107,7 @@ def _limits(settings: Settings, budget: Budget, context: int, cache_blocks: int)
         prefix_caching=settings.enable_prefix_caching,
         by_priority=settings.scheduling_policy == "priority",
         stages=settings.pipeline_parallel_size,
-        runs_ahead=not budget.is_shared
+        runs_ahead=budget.can_run_ahead
         and settings.pipeline_parallel_size == 1
         and settings.async_scheduling is not False,
     )
@@ -122,7 +124,7 @@ def _fixed_bytes(settings: Settings, context: int, budget: Budget) -> int:
 
 def _cache_blocks(settings: Settings, context: int, budget: Budget) -> int:
     """How many blocks the cache gets beside the weights and a step: 0 if the size that was asked for does not fit."""
-    most, block_bytes = _MOST_SLOTS // settings.block_size, settings.block_size * budget.per_cached_token
+    most, block_bytes = budget.most_slots // settings.block_size, settings.block_size * budget.per_cached_token
     asked = _asked_bytes(settings, budget)
     allowed = budget.free if asked else budget.free * settings.gpu_memory_utilization
     left = allowed - _fixed_bytes(settings, context, budget)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nybble.core.devices import Device
 from nybble.core.plan import Plan, RankPlan
 from nybble.core.settings import Settings
-from nybble.planning import quantization
+from nybble.planning import ascend, quantization
 from nybble.planning.devices import device_notes
 from nybble.planning.holdings import Dealer
 from nybble.planning.inventory import Inventory
@@ -29,6 +29,9 @@ def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -
     model, layout, dealer = inventory.model, settings.layout, Dealer(settings, inventory, devices[0])
     holdings = [dealer.hold(layout.place(rank), device) for rank, device in enumerate(devices)]
     budgets, context, encoder = [held.budget for held in holdings], model.config.context_length, None
+    adapted: list[str] = []
+    if devices[0].has_vendors_operators:
+        settings, context, adapted = ascend.adapt(settings, context)
     if model.visual:
         with_tower = [rank for rank in range(layout.ranks) if layout.place(rank).stage == 0]
         room = min(room_beside_weights(settings, budgets[rank]) for rank in with_tower)
@@ -59,6 +62,8 @@ def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -
         )
         for rank, (device, held, budget) in enumerate(zip(devices, holdings, budgets, strict=True))
     ]
+    if devices[0].has_vendors_operators:
+        adapted += ascend.adaptations(inventory, ranks, layout.shards)
     return Plan(
         family=type(model).__name__,
         weight_format=weight_format,
@@ -71,6 +76,7 @@ def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -
         ranks=ranks,
         notes=[
             *notes,
+            *adapted,
             *idle_flags(settings, model),
             *device_notes(settings, devices, limits),
             *_surprises(settings, inventory),

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nybble.backends.memory import HostMemory, Memory
-from nybble.core.batch import NO_SLOT, NO_TOKEN, Batch
+from nybble.core.batch import NO_SLOT, NO_TOKEN, Batch, Lengths
 from nybble.core.messages import Request
 from nybble.core.pictures import overlapping
 from nybble.core.step import Chunk
@@ -49,11 +50,13 @@ class BatchBuffers:
             query_lengths=torch.from_numpy(self._query_lengths),
             context_lengths=torch.from_numpy(self._context_lengths),
             block_tables=torch.from_numpy(self._block_tables),
+            lengths=[],
         )
         names = *_BY_TOKEN, *_BY_SEQUENCE, "block_tables"
+        copies: dict[str, Any] = {name: self._memory.upload(getattr(self._written, name)) for name in names}
         self.batch = replace(
             self._written,
-            **{name: self._memory.upload(getattr(self._written, name)) for name in names},
+            **copies,
             features=self._memory.reserve((tokens, *features), dtype).zero_() if features else None,
             stream=self._memory.reserve((tokens, stream_width), dtype).zero_() if stream_width else None,
         )
@@ -74,6 +77,7 @@ class BatchBuffers:
             slots += (chunk.blocks[position // size] * size + position % size for position in span)
             self._query_lengths[index], self._context_lengths[index] = len(span), span.stop
             self._block_tables[index, : len(chunk.blocks)] = chunk.blocks
+        self.batch.lengths[:] = (Lengths(len(chunk.token_ids), chunk.stop) for chunk in chunks)
         self._tokens = tokens = len(token_ids)
         self._sequences, self._widest = len(chunks), max((len(chunk.blocks) for chunk in chunks), default=0)
         self._token_ids[:tokens], self._positions[:tokens].T[:], self._slots[:tokens] = token_ids, positions, slots

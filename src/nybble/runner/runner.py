@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from nybble.backends.catalog import graph_tokens
 from nybble.backends.protocol import Backend, CardBackend, Communicator, Replay
 from nybble.core.batch import Batch
 from nybble.core.errors import StartupError
@@ -83,7 +84,7 @@ class Runner:
         """Compares kernels with the reference, then runs one prefill, with a picture if it can, and one decode."""
         limits = self._plan.limits
         check_layers(self._model, self._own, self._backend, limits, self._plan.cache_dtype)
-        if self.has_card and not self._own.device.is_reference:
+        if has_graphs := graph_tokens(self._own.device) > 0:
             self._warm_up()
         prompt = [0] * min(4, limits.step_tokens, limits.context_length - 1)
         blocks = list(range(math.ceil((len(prompt) + 1) / limits.block_size)))
@@ -97,7 +98,7 @@ class Runner:
                     "The model's logits are not finite on a trial prompt. Its keys or values may outgrow a float16 "
                     "cache: try --dtype bfloat16. Otherwise it is damaged: download or quantize it again."
                 )
-        if self.has_card and (eager := self._backend.memory.download(self._eager(1))()).isfinite().all():
+        if has_graphs and (eager := self._backend.memory.download(self._eager(1))()).isfinite().all():
             compare(self._forward(1), eager, "captured step", "one token")
         self.forget_requests()
 

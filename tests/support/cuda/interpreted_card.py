@@ -91,8 +91,8 @@ class Recorder:
 class Group:
     """Gloo, with a sum that a graph can record."""
 
-    def __init__(self, store, rank, size, timeout_seconds):
-        self.gloo = gloo_group(store, rank, size, "127.0.0.1", timeout_seconds)
+    def __init__(self, store, name, rank, size, address, timeout_seconds):
+        self.gloo = gloo_group(store, rank, size, address, timeout_seconds)
 
     def allreduce(self, tensors):
         queue(lambda: self.gloo.allreduce(tensors).wait())

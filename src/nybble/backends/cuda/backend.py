@@ -159,7 +159,7 @@ class CudaBackend:
                 _by_heads(queries, head_size), keys, None, rotation, PagedCache(turned, turned), None
             )
             queries, keys = queries.flatten(1), turned.flatten(1)
-        return segment_attention.attend(self._card, queries, keys, values, lengths, head_size)
+        return segment_attention.attend(self._card, queries, keys, values, self.memory.upload(lengths), head_size)
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """PyTorch's selection leaves equals in any order, so each value's bits and its index make one key."""

@@ -1,8 +1,10 @@
 """All that needs a real card. The tests replace just these names where there is none."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from nybble.backends import pages
 from nybble.backends.memory import Memory
 from nybble.core.devices import Card
-from nybble.core.errors import StartupError
+from nybble.core.errors import StartupError, first_line
 
 
 def count_cards() -> int:
@@ -34,6 +36,12 @@ def visible_cards() -> list[Card]:
         )
         for index, each in enumerate(found)
     ]
+
+
+def why_none() -> str:
+    if not torch.version.cuda:
+        return f"needs a CUDA build of PyTorch, and this is {torch.__version__}. Install one"
+    return "finds no card. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
 
 def free_bytes(card: Card) -> int:
@@ -119,11 +127,13 @@ class Recorder:
         return graph.replay, result
 
 
-def join_group(store: Any, rank: int, size: int, timeout_seconds: int) -> Any:
+def join_group(store: Any, name: str, rank: int, size: int, address: str, timeout_seconds: int) -> Any:
     if not torch.distributed.is_nccl_available():
         raise StartupError(
             "This PyTorch was built without NCCL, which joins cards. Install one with it, or use one card."
         )
+    if ip_address(address).is_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # Or it would listen on the network.
     nccl: Any = torch.distributed.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = timedelta(seconds=timeout_seconds)
@@ -135,7 +145,6 @@ def _pinned_like(x: Tensor) -> Tensor:
 
 
 def _cannot_start(error: RuntimeError) -> StartupError:
-    cause = str(error).strip().partition("\n")[0].rstrip(".")
     return StartupError(
-        f"CUDA cannot start ({cause}). Check the driver and the card with nvidia-smi, or use --device cpu."
+        f"CUDA cannot start ({first_line(error)}). Check the driver and the card with nvidia-smi, or use --device cpu."
     )

@@ -92,7 +92,7 @@ class ReferenceBackend:
         scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
         merits = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
         ranking = merits.topk(routing.group_leaders).values.sum(2).argsort(descending=True, stable=True)
-        passed_over = ranking.argsort() >= routing.chosen_groups
+        passed_over = torch.ones_like(ranking).scatter_(1, ranking[:, : routing.chosen_groups], 0) != 0
         merits = merits.masked_fill(passed_over[:, :, None], -math.inf).flatten(1)
         chosen = merits.argsort(descending=True, stable=True)[:, : routing.chosen]
         weights = scores.gather(1, chosen)
@@ -116,8 +116,8 @@ class ReferenceBackend:
     def rotate_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        _write(cache, _rotate(keys, rotation), values, batch)
-        return _rotate(queries, rotation)
+        _write(cache, rotate(keys, rotation), values, batch)
+        return rotate(queries, rotation)
 
     def paged_attention(
         self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None
@@ -142,7 +142,7 @@ class ReferenceBackend:
         def turned(x: Tensor) -> Tensor:
             """Queries and keys may have their dimensions in any order, if it is the same one."""
             halves = torch.cat([x[..., ::2], x[..., 1::2]], -1) if heads.neighbours_turn else x
-            return _rotate(halves.flatten(1), rotation).view(x.shape)
+            return rotate(halves.flatten(1), rotation).view(x.shape)
 
         _write(cache, turned(rotary_keys), latents, batch)
         plain, rotary = queries.unflatten(1, (-1, heads.plain_size + rotary_size)).tensor_split([heads.plain_size], 2)
@@ -157,7 +157,7 @@ class ReferenceBackend:
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor | None, lengths: Tensor, head_size: int
     ) -> Tensor:
         if rotation is not None:
-            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
         by_head = (x.unflatten(1, (-1, head_size)).transpose(0, 1)[None] for x in (queries, keys, values))
         segments = zip(*(x.split(lengths.tolist(), 2) for x in by_head), strict=True)
         attended = torch.cat([functional.scaled_dot_product_attention(*segment) for segment in segments], 2)
@@ -183,7 +183,7 @@ class ReferenceBackend:
         return stepping_on(self.memory, self._threads)
 
 
-def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     cos, sin = rotation[:, None].chunk(2, 2)
     first, second = x.unflatten(1, (-1, rotation.shape[1])).chunk(2, 2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).flatten(1)
@@ -192,16 +192,13 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
 def _write(cache: PagedCache, keys: Tensor, values: Tensor, batch: Batch) -> None:
     largest = torch.finfo(cache.keys.dtype).max
     for pages, new in (cache.keys, keys), (cache.values, values):
-        pages.view(-1, new.shape[1])[batch.slots] = new.where(new.abs() <= largest, math.nan).to(pages.dtype)
+        rows = new.where(new.abs() <= largest, math.nan).to(pages.dtype)
+        pages.flatten(0, 1)[batch.slots] = rows.unflatten(1, pages.shape[2:])
 
 
 def _sequences(queries: Tensor, cache: PagedCache, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each sequence's queries, and the keys and values of its whole context."""
-    for new, length, table in zip(
-        batch.query_lengths.tolist(), batch.context_lengths.tolist(), batch.block_tables, strict=True
-    ):
-        if not new or not len(queries):
-            return
+    for (new, length), table in zip(batch.lengths, batch.block_tables, strict=False):
         blocks = table[: math.ceil(length / cache.keys.shape[1])]
         keys, values = (pages[blocks].flatten(0, 1)[:length].float() for pages in (cache.keys, cache.values))
         yield queries[:new], keys, values

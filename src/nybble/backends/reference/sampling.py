@@ -23,13 +23,14 @@ def draw(logits: Tensor, marks: Tensor, biases: Tensor, options: Tensor) -> Tens
     rising = gaps.sort().values
     cut = reach.minimum(rising.gather(1, top_k.long() - 1))
 
-    def running_weight(gaps: Tensor, cut: Tensor) -> Tensor:
-        return torch.where(gaps <= cut, (-gaps * sharpness).exp(), 0).cumsum(1, dtype=torch.float64)
+    def reach_share(gaps: Tensor, cut: Tensor, share: Tensor) -> Tensor:
+        """The first place where the weights so far are that share of all. A card's running sums may fall a little."""
+        weights = torch.where(gaps <= cut, (-gaps * sharpness).exp(), 0)
+        running = torch.where(weights > 0, weights.cumsum(1), -1)
+        return (running >= share * running.amax(1, keepdim=True)).float().argmax(1, keepdim=True)
 
-    running = running_weight(rising, cut)
-    cut = cut.minimum(rising.gather(1, torch.searchsorted(running, top_p * running[:, -1:])))
-    running = running_weight(gaps, cut)
-    drawn = torch.searchsorted(running, chance.clamp(min=1e-30) * running[:, -1:])
+    cut = torch.where(top_p < 1, cut.minimum(rising.gather(1, reach_share(rising, cut, top_p))), cut)
+    drawn = reach_share(gaps, cut, chance)
     tokens = torch.where(top_k == 1, logits.argmax(1, keepdim=True), drawn)
     fault = torch.where(best == -math.inf, draws.NO_TOKEN_LEFT, draws.NOT_FINITE)
     return torch.where(best.isfinite(), tokens, fault).squeeze(1).int()

@@ -1,0 +1,1 @@
+"""Ascend NPUs, through the public operators of `torch_npu`."""

@@ -1,0 +1,96 @@
+"""The vendor's one attention operator. Sequences are described by lengths, and the only mask is one constant."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nybble.backends.ascend import limits
+from nybble.core.batch import Batch, Lengths, PagedCache
+
+_MASK_SIDE = 2048
+_CAUSAL, _BAND = 3, 4  # Both are aligned at the last query and the last key.
+
+
+class Attention:
+    """Queries, keys, values and results are [tokens, heads, size]."""
+
+    def __init__(self, npu: Any, device: torch.device) -> None:
+        self._npu = npu
+        self._hidden = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8).triu(1).to(device)
+
+    def call(self, queries: Tensor, keys: Tensor, values: Tensor, new: Sequence[int], **more: Any) -> list[Tensor]:
+        """`new` counts each sequence's queries. Returns the result, and if asked, the log of each total weight."""
+        results: list[Tensor] = self._npu.npu_fused_infer_attention_score(
+            *(queries, keys, values),
+            input_layout="TND",
+            num_heads=queries.shape[1],
+            actual_seq_lengths=list(accumulate(new)),
+            **more,
+        )
+        return results
+
+    def causal(self, window: int | None = None) -> dict[str, Any]:
+        band = {"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0} if window else {}
+        return {"atten_mask": self._hidden, "sparse_mode": _CAUSAL} | band
+
+    def paged(self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        results = []
+        for sequences, rows in runs(batch.lengths, len(cache.keys)):
+            new, contexts = zip(*batch.lengths[sequences], strict=True)
+            y, _ = self.call(
+                *(queries[rows], cache.keys.flatten(2), cache.values.flatten(2), new),
+                actual_seq_lengths_kv=list(contexts),
+                block_table=batch.block_tables[sequences],
+                block_size=cache.keys.shape[1],
+                num_key_value_heads=cache.keys.shape[2],
+                scale=scale,
+                **self.causal(window),
+            )
+            results.append(y)
+        return joined(results)
+
+    def unmasked(self, queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int], scale: float) -> Tensor:
+        results = []
+        for segments, rows in runs([Lengths(each, 0) for each in lengths]):
+            y, _ = self.call(
+                *(queries[rows], keys[rows], values[rows], lengths[segments]),
+                actual_seq_lengths_kv=list(accumulate(lengths[segments])),
+                num_key_value_heads=keys.shape[1],
+                scale=scale,
+            )
+            results.append(y)
+        return joined(results)
+
+
+def runs(lengths: Sequence[Lengths], cache_blocks: float = math.inf) -> Iterator[tuple[slice, slice]]:
+    """The sequences and the rows of each call. Nearly always there is one.
+
+    A call's sequences may not have more blocks between them than the cache has, as they can if they share a prefix.
+    """
+    first = first_row = row = blocks = 0
+    for index, (new, context) in enumerate(lengths):
+        own = math.ceil(context / limits.BLOCK_SIZE)
+        if index - first == limits.MOST_SEQUENCES or blocks + own > cache_blocks:
+            yield slice(first, index), slice(first_row, row)
+            first, first_row, blocks = index, row, 0
+        row, blocks = row + new, blocks + own
+    yield slice(first, len(lengths)), slice(first_row, row)
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def padded(x: Tensor, size: int) -> Tensor:
+    """Contiguous, with zeros at the end of each head. They change no score, and no other part of a result."""
+    return x.contiguous() if x.shape[-1] == size else functional.pad(x, (0, size - x.shape[-1]))
+
+
+def for_the_cache(x: Tensor, size: int) -> Tensor:
+    """A key of infinity could score minus infinity, and be ignored. NaN fails the request."""
+    return padded(x.nan_to_num(math.nan, math.nan, math.nan), size)

@@ -1,0 +1,179 @@
+"""The back end protocol on an Ascend card, eagerly. What has no operator of the vendor's is the reference's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nybble.backends.ascend import latent, limits, products
+from nybble.backends.ascend.attention import Attention, for_the_cache, padded
+from nybble.backends.ascend.experts import PackedExperts
+from nybble.backends.ascend.products import FloatMatrix, Matrix
+from nybble.backends.memory import Memory
+from nybble.backends.protocol import Activation, Expert, LatentHeads, Packed
+from nybble.backends.reference.backend import ReferenceBackend, rotate
+from nybble.core.batch import Batch, PagedCache
+from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
+from nybble.core.weights import FloatWeight, Weight
+
+
+class AscendBackend:
+    trial_rows = 1, 150  # Which variants the operators have is not published.
+
+    def __init__(self, npu: Any, memory: Memory, dtype: FloatType, threads: int = 1) -> None:
+        """`npu` is the module `torch_npu`."""
+        self.memory, self.dtype = memory, getattr(torch, dtype)
+        self._npu, self._attention = npu, Attention(npu, memory.device)
+        self._reference = plain = ReferenceBackend(threads, memory)
+        self.add, self.scale, self.rotation, self.draw = plain.add, plain.scale, plain.rotation, plain.draw
+        self.capture, self.between_kernels, self.stepping = plain.capture, plain.between_kernels, plain.stepping
+        self.route = plain.route  # The vendor's promises nothing for equal scores or NaN.
+        # The protocol's float32 vectors and rotations, as the operators take them, for as long as those live.
+        self._vectors, self._turns = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+
+    def pack(self, weight: Weight, kernel: str) -> Matrix:
+        return products.pack(weight, kernel, self.dtype, self.memory.device)
+
+    def pack_table(self, weight: FloatWeight) -> Matrix:
+        return self.pack(weight, "w16a16")
+
+    def pack_experts(self, experts: Sequence[Expert | None]) -> PackedExperts:
+        return PackedExperts(self._npu, experts, self.memory.device)
+
+    def pack_expansion(self, weight: FloatWeight, heads: LatentHeads) -> Packed:
+        count = weight.outputs // (heads.plain_size + heads.value_size)
+        if limits.latent_objection(count, heads.cache, max(heads.plain_size, heads.value_size)):
+            return self._reference.pack_expansion(weight, heads)
+        return latent.pack_expansion(weight, heads, self.dtype, self.memory.device)
+
+    def allocate_cache(self, spec: AnyCacheSpec, blocks: int, block_size: int, dtype: FloatType) -> PagedCache:
+        return self._reference.allocate_cache(limits.stored_cache(spec), blocks, block_size, dtype)
+
+    def embed(self, token_ids: Tensor, table: FloatMatrix, before: int = 0, after: int = 0) -> Tensor:
+        return self._reference.embed(token_ids, FloatWeight(table.values), before, after)
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        return weight.times(self._npu, x)
+
+    def linear_rows(self, x: Tensor, table: FloatMatrix, rows: Tensor) -> Tensor:
+        return self.linear(x, replace(table, values=table.values.index_select(0, rows)))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        y: Tensor = self._npu.npu_rms_norm(_in_runs(x, len(weight)), weight, epsilon)[0]
+        return y.view(x.shape)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        both = (_in_runs(each, len(weight)) for each in (x, residual))
+        y, _, total = self._npu.npu_add_rms_norm(*both, self._rounded(weight), epsilon)
+        return y.view(x.shape), total.view(x.shape)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return self._reference.layer_norm(x, self._rounded(weight), self._rounded(bias), epsilon)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._reference.activate(x, activation)
+
+    def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
+        y: Tensor = self._npu.npu_swiglu(_side_by_side(gate, up))
+        return y
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts) -> Tensor:
+        return experts.forward(x, chosen, weights)
+
+    def rotate_and_cache(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        """The queries are returned as [tokens, heads, size], since a padded cache does not tell their size."""
+        queries, keys = self._rotate(queries, keys, rotation)
+        new = (for_the_cache(x, cache.keys.shape[3]) for x in (keys, values.unflatten(1, keys.shape[1:])))
+        self._npu.npu_scatter_pa_kv_cache(*new, cache.keys, cache.values, batch.slots, cache_mode="Norm")
+        return queries
+
+    def paged_attention(
+        self, queries: Tensor, cache: PagedCache, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        (_, heads, size), stored = queries.shape, CacheSpec(*cache.keys.shape[2:])
+        queries = padded(queries, stored.head_size)
+        if limits.attention_objection(heads, stored):
+            y = self._reference.paged_attention(queries.flatten(1).float(), cache, batch, scale, window)
+            y = y.view(queries.shape).to(self.dtype)
+        else:
+            y = self._attention.paged(queries, cache, batch, scale, window)
+        return y[:, :, :size].flatten(1)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        rotation: Tensor,
+        expansion: Packed,
+        cache: PagedCache,
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        if not isinstance(expansion, latent.Expansion):
+            exact, spec = (queries.float(), latents.float(), rotary_keys.float()), expansion[1].cache
+            unpadded = PagedCache(cache.keys[..., : spec.rotary_size], cache.values[..., : spec.latent_size])
+            return self._reference.latent_attention(*exact, rotation, expansion, unpadded, batch, scale).to(self.dtype)
+        heads = expansion.heads
+        plain, turning = queries.unflatten(1, (len(expansion.keys), -1)).tensor_split([heads.plain_size], 2)
+        if heads.neighbours_turn:
+            turning, rotary_keys = (x.unflatten(-1, (-1, 2)).mT for x in (turning, rotary_keys))
+        turned, keys = self._rotate(turning.flatten(1), rotary_keys.flatten(1), rotation)
+        layer = latent.LatentAttention(self._npu, self._attention, expansion, cache, scale)
+        return layer.attend(plain, turned, latents[:, None], keys, batch).flatten(1)
+
+    def segment_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor | None, lengths: Tensor, head_size: int
+    ) -> Tensor:
+        heads = queries.shape[1] // head_size
+        if limits.attention_objection(heads, CacheSpec(heads, head_size)):
+            exact = queries.float(), keys.float(), values.float()
+            return self._reference.segment_attention(*exact, rotation, lengths, head_size).to(self.dtype)
+        if rotation is not None:
+            queries, keys = self._rotate(queries, keys, rotation)
+        q, k, v = (padded(x.reshape(len(x), heads, head_size), limits.HEAD_SIZE) for x in (queries, keys, values))
+        return self._attention.unmasked(q, k, v, lengths.tolist(), head_size**-0.5)[:, :, :head_size].flatten(1)
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        best = values.nan_to_num(math.inf, math.inf, -math.inf).sort(descending=True, stable=True)
+        return best.values[..., :k], best.indices[..., :k].int()
+
+    def _rotate(self, queries: Tensor, keys: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+        """In one call. Both are returned as [tokens, heads, size]."""
+        size = rotation.shape[1]
+        both = torch.cat([queries, keys], 1).view(1, len(keys), -1, size)
+        if limits.can_rotate(both.shape[2], size):
+            if rotation not in self._turns:
+                self._turns[rotation] = [
+                    x[None, :, None].repeat(1, 1, 1, 2) for x in rotation.to(self.dtype).chunk(2, 1)
+                ]
+            both = self._npu.npu_rotary_mul(both, *self._turns[rotation])
+        else:
+            both = rotate(both.view(len(keys), -1), rotation).to(self.dtype).view(both.shape)
+        heads = queries.shape[1] // size
+        return both[0, :, :heads], both[0, :, heads:]
+
+    def _rounded(self, vector: Tensor) -> Tensor:
+        if vector not in self._vectors:
+            self._vectors[vector] = vector.to(self.dtype)
+        rounded: Tensor = self._vectors[vector]
+        return rounded
+
+
+def _in_runs(x: Tensor, size: int) -> Tensor:
+    return x.contiguous().view(-1, size)
+
+
+def _side_by_side(a: Tensor, b: Tensor) -> Tensor:
+    """Usually they are the halves of one product already."""
+    rows, width = a.shape
+    are_halves = a.stride() == b.stride() == (2 * width, 1) and b.storage_offset() == a.storage_offset() + width
+    if are_halves and a.untyped_storage() is b.untyped_storage():
+        return a.as_strided((rows, 2 * width), a.stride())
+    return torch.cat([a, b], 1)

@@ -1,0 +1,99 @@
+"""A layer's experts. Rows are sorted by expert on the card, multiplied, and summed back into their tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.backends.ascend import limits
+from nybble.backends.ascend.products import FloatMatrix, IntegerMatrix, Matrix
+from nybble.backends.protocol import Expert
+
+
+class PackedExperts:
+    def __init__(self, npu: Any, experts: Sequence[Expert | None], device: torch.device) -> None:
+        held = [each for each in experts if each]
+        self._npu, self._count = npu, len(held)
+        self._products = _Grouped(npu, held) if _can_group(held) else _OneByOne(npu, held)
+        is_held = torch.tensor([each is not None for each in experts])
+        self._places = None if is_held.all() else (is_held.cumsum(0) * is_held - 1).int().to(device)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        if self._places is not None:
+            # The operators must have an expert for every row. So another rank's becomes our first, and weighs nothing.
+            chosen = self._places.index_select(0, chosen.flatten()).view(chosen.shape)
+            chosen, weights = chosen.clamp(min=0), weights * (chosen >= 0)
+        rows, whereabouts, counts, _ = self._npu.npu_moe_init_routing_v2(
+            x.contiguous(),
+            chosen.contiguous(),
+            active_num=chosen.numel(),
+            expert_num=self._count,
+            expert_tokens_num_type=1,
+            expert_tokens_num_flag=True,
+            quant_mode=-1,
+            active_expert_range=[0, self._count],
+            row_idx_type=0,
+        )
+        results = self._products.forward(rows, counts)
+        mixed: Tensor = self._npu.npu_moe_token_unpermute(results, whereabouts, probs=weights.to(x.dtype))
+        return mixed
+
+
+def _can_group(experts: list[Expert]) -> bool:
+    inward, outward = [x for each in experts for x in (each.gate, each.up)], [each.down for each in experts]
+    return all(
+        x.spec == alike[0].spec
+        and (x.bias if isinstance(x, FloatMatrix) else x.pieces[0].bias) is None
+        and not limits.grouping_objection(x.spec, len(experts))
+        for alike in (inward, outward)
+        for x in alike
+    )
+
+
+class _Grouped:
+    def __init__(self, npu: Any, experts: list[Expert]) -> None:
+        self._npu, self._width, self._outputs = npu, experts[0].gate.spec.outputs, experts[0].down.spec.outputs
+        self._inward = _stack([(each.gate, each.up) for each in experts])
+        self._outward = _stack([(each.down,) for each in experts])
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        wide = self._npu.npu_swiglu(self._multiply(rows, self._inward, counts))
+        return self._multiply(wide[:, : self._width].contiguous(), self._outward, counts)[
+            :, : self._outputs
+        ].contiguous()
+
+    def _multiply(self, x: Tensor, weights: dict[str, list[Tensor]], counts: Tensor) -> Tensor:
+        results: list[Tensor] = self._npu.npu_grouped_matmul(
+            [x], **weights, group_list=counts, split_item=2, group_type=0, group_list_type=1
+        )
+        return results[0]
+
+
+def _stack(experts: Sequence[Sequence[Matrix]]) -> dict[str, list[Tensor]]:
+    """Each expert's matrices side by side, as arguments of the grouped product."""
+    floats = [[x.values for x in each if isinstance(x, FloatMatrix)] for each in experts]
+    if floats[0]:
+        return {"weight": [torch.stack([torch.cat(each) for each in floats]).mT]}
+    pieces = [[x.pieces[0] for x in each if isinstance(x, IntegerMatrix)] for each in experts]
+    codes, scales, offsets = (
+        torch.stack([torch.cat([getattr(x, name) for x in each], 1) for each in pieces])
+        for name in ("codes", "scales", "offsets")
+    )
+    return {"weight": [codes], "antiquant_scale": [scales.squeeze(1)], "antiquant_offset": [offsets.squeeze(1)]}
+
+
+class _OneByOne:
+    """Waits for the card, to learn the counts."""
+
+    def __init__(self, npu: Any, experts: list[Expert]) -> None:
+        self._npu, self._experts = npu, experts
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        runs = rows.split(counts.tolist()) if len(self._experts) > 1 else [rows]
+        return torch.cat([self._run(each, x) for each, x in zip(self._experts, runs, strict=True) if len(x)])
+
+    def _run(self, expert: Expert, x: Tensor) -> Tensor:
+        both = torch.cat([matrix.times(self._npu, x).to(x.dtype) for matrix in (expert.gate, expert.up)], 1)
+        y: Tensor = expert.down.times(self._npu, self._npu.npu_swiglu(both))
+        return y.to(x.dtype)

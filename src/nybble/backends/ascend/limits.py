@@ -1,0 +1,119 @@
+"""What the vendor's operators take on an Atlas A2. The plan and the back end both ask here, and it needs no card.
+
+A shape is padded up to a limit where it can be. Otherwise an `objection` says why it gets a slower operation.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+from nybble.core.plan import AnyCacheSpec, CacheSpec, LatentCacheSpec, WeightSpec
+
+BLOCK_SIZE = 128
+HEAD_SIZE = 128
+LATENT = LatentCacheSpec(latent_size=512, rotary_size=64)
+LONGEST_CONTEXT = 262_144
+LONGEST_SIDE = 65_535  # Of a quantized weight.
+MOST_SEQUENCES = 4096  # In one call.
+_MOST_ELEMENTS = 2**31 - 1  # Of a layer's keys, or of its values.
+_GROUP_STEP = 32
+
+
+def has_operators(card_name: str) -> bool:
+    """Atlas A2 and A3. A plain 910B, with no digit after it, is of the generation before."""
+    return bool(re.match(r"Ascend910(B\d|_93)", card_name))
+
+
+def stays_quantized(spec: WeightSpec) -> bool:
+    """All else becomes 16-bit floats. These cards have no FP8."""
+    return spec.is_integer and integer_shape(spec).inputs <= LONGEST_SIDE
+
+
+class IntegerShape(NamedTuple):
+    inputs: int
+    outputs: int
+    groups: int
+    group_size: int  # 0 if there is one group, since the operator refuses a group as long as the inputs.
+
+
+def integer_shape(spec: WeightSpec) -> IntegerShape:
+    """With its padding: outputs to whole words of codes, and groups to a multiple of 32."""
+    outputs, groups = _round_up(spec.outputs, 8), math.ceil(spec.inputs / spec.group_size)
+    if groups == 1:
+        return IntegerShape(spec.inputs, outputs, 1, 0)
+    size = _round_up(spec.group_size, _GROUP_STEP)
+    return IntegerShape(spec.inputs if size == spec.group_size else groups * size, outputs, groups, size)
+
+
+def kernel_name(spec: WeightSpec, *, exact: bool) -> str:
+    """Such as w4a16: 4-bit weights times 16-bit activations. Only floats can have a float32 product."""
+    return f"w{spec.bits}a16" if stays_quantized(spec) else f"w16a{32 if exact else 16}"
+
+
+def packed_bytes(spec: WeightSpec) -> int:
+    if not stays_quantized(spec):
+        return 2 * spec.inputs * spec.outputs
+    shape = integer_shape(spec)
+    return shape.outputs * (shape.inputs * spec.bits // 8 + 4 * shape.groups)
+
+
+def grouping_objection(spec: WeightSpec, experts: int) -> str | None:
+    """To one product for so many experts. Without it, they run one at a time."""
+    if not 2 <= experts <= 1024:
+        return "takes 2 to 1,024 experts"
+    if max(spec.inputs, 2 * _round_up(spec.outputs, 8)) > LONGEST_SIDE:
+        return f"takes sides of up to {LONGEST_SIDE:,}"
+    if not stays_quantized(spec):
+        return None
+    if spec.scattered:
+        return "cannot give each expert its own order of inputs"
+    if spec.inputs > spec.group_size and spec.bits == 8:
+        return "takes 8-bit weights only with one scale for each output"
+    if spec.inputs > spec.group_size and (spec.group_size % _GROUP_STEP or spec.inputs % spec.group_size):
+        return f"takes only whole groups, of a multiple of {_GROUP_STEP}"
+    return None
+
+
+def stored_cache(spec: AnyCacheSpec) -> AnyCacheSpec:
+    """With its padding."""
+    if isinstance(spec, CacheSpec):
+        return CacheSpec(spec.heads, max(spec.head_size, HEAD_SIZE))
+    return LATENT if spec.width and _fits_latent(spec) else spec
+
+
+def most_cached_tokens(spec: AnyCacheSpec) -> int:
+    stored = stored_cache(spec)
+    width = stored.heads * stored.head_size if isinstance(stored, CacheSpec) else stored.latent_size
+    return _MOST_ELEMENTS // max(1, width)
+
+
+def attention_objection(query_heads: int, spec: CacheSpec) -> str | None:
+    if spec.head_size > HEAD_SIZE:
+        return f"takes heads of up to {HEAD_SIZE} values"
+    if query_heads > min(256, 64 * spec.heads):
+        return "takes up to 256 query heads, and 64 for each cached head"
+    return None
+
+
+def latent_objection(query_heads: int, spec: LatentCacheSpec, head_size: int) -> str | None:
+    """`head_size` is the larger of a key's plain part and a value."""
+    if not _fits_latent(spec) or head_size > HEAD_SIZE:
+        return f"takes latents of up to {LATENT.latent_size} and {LATENT.rotary_size} values, and heads of {HEAD_SIZE}"
+    return "takes up to 128 heads" if query_heads > 128 else None
+
+
+def absorbed_heads(query_heads: int) -> int:
+    """With their padding. The vendor's pages agree on 32, 64 and 128."""
+    return max(32, 1 << (query_heads - 1).bit_length())
+
+
+def can_rotate(heads: int, head_size: int) -> bool:
+    return heads < 1000 and head_size < 896
+
+
+def _fits_latent(spec: LatentCacheSpec) -> bool:
+    return spec.latent_size <= LATENT.latent_size and spec.rotary_size <= LATENT.rotary_size
+
+
+def _round_up(size: int, step: int) -> int:
+    return math.ceil(size / step) * step

@@ -1,0 +1,96 @@
+"""`nybble check-kernels`: every operation of this host's device beside the reference, as a report to send us."""
+
+import math
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import get_args
+
+from nybble.backends.ascend.limits import BLOCK_SIZE
+from nybble.backends.catalog import choose_kernel, create_backend
+from nybble.backends.protocol import Activation, LatentHeads, Routing
+from nybble.backends.reference.backend import ReferenceBackend
+from nybble.cli.environment import describe_environment
+from nybble.cluster.survey import measured, survey
+from nybble.core.devices import Device
+from nybble.core.plan import CacheSpec, FloatType, LatentCacheSpec, WeightSpec
+from nybble.core.settings import Settings
+from nybble.layers.experts import MixtureShape
+from nybble.planning.devices import divide_hosts
+from nybble.runner import trials
+from nybble.runner.trials import Paging, Trial
+
+_TYPES: tuple[FloatType, ...] = "float16", "bfloat16"
+_PRODUCTS = {
+    "int4 in groups of 128": WeightSpec(inputs=896, outputs=512, element="int4", group_size=128),
+    "int4 in groups of 32": WeightSpec(inputs=96, outputs=100, element="int4", group_size=32),
+    "int4 with a short last group": WeightSpec(inputs=320, outputs=256, element="int4", group_size=128),
+    "int4 in one group": WeightSpec(inputs=128, outputs=256, element="int4", group_size=128),
+    "int4 with 70,000 outputs": WeightSpec(inputs=64, outputs=70_000, element="int4", group_size=32),
+    "int8 in groups of 64": WeightSpec(inputs=512, outputs=256, element="int8", group_size=64),
+    "int8 in one group": WeightSpec(inputs=512, outputs=256, element="int8", group_size=512),
+    "FP8": WeightSpec(inputs=512, outputs=256, element="fp8", group_size=128),
+    "floats": WeightSpec(inputs=512, outputs=256, element="bfloat16"),
+}
+_EXPERTS = "int4 in groups of 128", "int8 in groups of 64", "int8 in one group", "floats"
+_GROUPED = Routing(chosen=4, scoring="sigmoid", scale=2.5, groups=4, chosen_groups=2, group_leaders=2)
+_LATENT = LatentHeads(cache=LatentCacheSpec(512, 64), plain_size=128, value_size=128, neighbours_turn=True)
+
+
+def print_report(settings: Settings) -> int:
+    """Each line is begun before its trial, so that even a crash is named."""
+    os.environ.setdefault("ASCEND_LAUNCH_BLOCKING", "1")  # Or a later operator would get the blame.
+    device = measured(divide_hosts(settings, [survey(settings)])[0])
+    print(
+        *describe_environment(),
+        f"Checking: {device.kernels} on {device.card.name if device.card else 'the CPU'}",
+        sep="\n",
+    )
+    failures = 0
+    for dtype in _TYPES:
+        print(f"\n{dtype}, by relative error:")
+        backend = create_backend(device, dtype)
+        for name, trial in _trials(device, dtype):
+            print(f"  {name:<56}", end="", flush=True)
+            try:
+                with backend.stepping():
+                    error, details = trials.relative_error(trial(backend), trial(ReferenceBackend())), ""
+            except Exception as fault:
+                error, details = math.nan, f" {type(fault).__name__}: {' '.join(str(fault).split())[:600]}"
+            agrees = error <= (trials.EXPERTS_TOLERANCE if name.startswith("Experts") else trials.TOLERANCE)
+            failures += not agrees
+            print(f"{error:.4f} {'ok' if agrees else 'FAILED'}{details}", flush=True)
+    print(
+        f"\n{failures} failed." if failures else "\nAll agree with the reference.", "Please send us all of this report."
+    )
+    return int(failures > 0)
+
+
+def _trials(device: Device, dtype: FloatType) -> Iterator[tuple[str, Trial]]:
+    kernels = {name: choose_kernel(spec, device, exact=False) for name, spec in _PRODUCTS.items()}
+    for name, spec in _PRODUCTS.items():
+        for rows in 1, 150:
+            yield f"Product: {name}, {rows} x {spec.inputs}", partial(trials.multiply, spec, kernels[name], rows)
+    shape = MixtureShape(experts=16, width=256, routing=_GROUPED, biased=True)
+    for name in _EXPERTS:
+        for rows in 1, 50:
+            yield f"Experts: {name}, {rows} x 4 of 16", partial(trials.mix, shape, _PRODUCTS[name], kernels[name], rows)
+    paging, spoiled = (Paging(BLOCK_SIZE, dtype, is_spoiled=each) for each in (False, True))
+    for heads, cache in (7, CacheSpec(1, 128)), (16, CacheSpec(2, 128)), (4, CacheSpec(4, 64)), (2, CacheSpec(1, 256)):
+        yield (
+            f"Attention: {heads} and {cache.heads} heads of {cache.head_size}",
+            partial(trials.attend, heads, cache, paging, slides=False),
+        )
+    yield "Attention: a sliding window", partial(trials.attend, 4, CacheSpec(2, 128), paging, slides=True)
+    yield "Attention: NaN in the unused slots", partial(trials.attend, 4, CacheSpec(2, 128), spoiled, slides=False)
+    for count in 3, 16:
+        yield f"Latent attention: {count} heads", partial(trials.attend_latent, _LATENT, paging, count=count)
+    for size in 72, 80:
+        yield f"Vision attention: heads of {size}", partial(trials.attend_segments, size)
+    yield "RMS norm, alone and after a sum", partial(trials.rms_norm, 3584, 1e-6)
+    yield "Layer norm", partial(trials.layer_norm, 1280, 1e-6)
+    yield "Gated SiLU", trials.gated_silu
+    yield from ((f"Activation: {name}", partial(trials.activate, name)) for name in get_args(Activation))
+    yield "Embedding and head", partial(trials.embed_and_score, 3584)
+    if device.card:
+        yield "Sampling", partial(trials.draw, 152_064)

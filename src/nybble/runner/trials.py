@@ -1,0 +1,171 @@
+"""Small pieces of work on made-up inputs. Any back end should give each about the result that the reference does."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from nybble.backends.protocol import Activation, Backend, CardBackend, Expert, LatentHeads
+from nybble.checkpoint.dummy import MadeUpWeights
+from nybble.core.batch import Batch, PagedCache
+from nybble.core.messages import Request, Sampling
+from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType, WeightSpec
+from nybble.core.step import Chunk
+from nybble.core.weights import FloatWeight, IntegerWeight, Weight
+from nybble.layers.experts import MixtureShape
+from nybble.runner.batching import BatchBuffers
+from nybble.runner.card_sampler import CardSampler
+
+TOLERANCE = 0.05  # Rounding activations to int8 costs a tenth of this, and to FP8 a half.
+EXPERTS_TOLERANCE = 0.08  # They are rounded three times.
+_TOKENS = 5
+_CONTEXT = 150  # More than one tile, one piece and one block.
+_WINDOW = 8  # So short that one position too many shows.
+_HEADS = 2
+_FEW_EXPERTS = 3
+
+Trial = Callable[[Backend], Tensor]
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    found, expected = found.cpu().float(), expected.cpu().float()
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+@dataclass(frozen=True)
+class Paging:
+    block_size: int
+    dtype: FloatType
+    is_spoiled: bool = False  # The cache's blocks were a failed request's, and hold NaN.
+
+    def attend(
+        self,
+        backend: Backend,
+        spec: AnyCacheSpec,
+        widths: list[int],
+        rotary_size: int,
+        layer: Callable[[Tensor, Tensor, Tensor, Tensor, PagedCache, Batch], Tensor],
+    ) -> Tensor:
+        """A prompt in two chunks, a token beside a short prompt, and one alone. Each result weighs about the same."""
+        size, memory, cached = self.block_size, backend.memory, _CONTEXT - _TOKENS
+        blocks = list(range(math.ceil((_CONTEXT + 2) / size) + math.ceil(_TOKENS / size)))
+        buffers = BatchBuffers(
+            tokens=_CONTEXT, sequences=2, context_length=len(blocks) * size, block_size=size, memory=memory
+        )
+        cache = backend.allocate_cache(spec, len(blocks), size, self.dtype)
+        for pages in (cache.keys, cache.values) if self.is_spoiled else ():
+            pages.fill_(math.nan)
+        frequencies = memory.upload(torch.linspace(1, 0, rotary_size // 2, dtype=torch.float32))
+        axes = memory.upload(torch.zeros(rotary_size // 2, dtype=torch.int32))
+
+        def step(start: int, tokens: int, *others: Chunk) -> Tensor:
+            chunk = Chunk(request_id=0, start=start, token_ids=[0] * tokens, blocks=blocks)
+            batch = buffers.batch.first(buffers.fill([chunk, *others]))
+            buffers.send()
+            queries, keys, values = activations(backend, noise(sum(widths), len(batch.slots), start)).split(widths, 1)
+            return layer(queries, keys, values, backend.rotation(batch.positions, axes, frequencies, 1.0), cache, batch)
+
+        first, second = step(0, cached)[-_TOKENS:], step(cached, _TOKENS)
+        mixed = step(_CONTEXT, 1, Chunk(request_id=1, start=0, token_ids=[0] * _TOKENS, blocks=blocks[::-1]))
+        return torch.cat([first, second, 2 * mixed[:1], mixed[1:] / 4, 2 * step(_CONTEXT + 1, 1)])
+
+
+def attend(heads: int, spec: CacheSpec, paging: Paging, backend: Backend, *, slides: bool) -> Tensor:
+    def layer(queries: Tensor, keys: Tensor, values: Tensor, turns: Tensor, cache: PagedCache, batch: Batch) -> Tensor:
+        rotated = backend.rotate_and_cache(queries, keys, values, turns, cache, batch)
+        return backend.paged_attention(rotated, cache, batch, spec.head_size**-0.5, _WINDOW if slides else None)
+
+    widths = [count * spec.head_size for count in (heads, spec.heads, spec.heads)]
+    return paging.attend(backend, spec, widths, spec.head_size, layer)
+
+
+def attend_latent(heads: LatentHeads, paging: Paging, backend: Backend, *, count: int = _HEADS) -> Tensor:
+    latent, rotary = heads.cache.latent_size, heads.cache.rotary_size
+    weight = FloatWeight(noise(latent, count * (heads.plain_size + heads.value_size)) / latent**0.5)
+    expansion, scale = backend.pack_expansion(weight, heads), (heads.plain_size + rotary) ** -0.5
+
+    def layer(queries: Tensor, latents: Tensor, keys: Tensor, turns: Tensor, cache: PagedCache, batch: Batch) -> Tensor:
+        return backend.latent_attention(queries, latents, keys, turns, expansion, cache, batch, scale)
+
+    return paging.attend(backend, heads.cache, [count * (heads.plain_size + rotary), latent, rotary], rotary, layer)
+
+
+def attend_segments(head_size: int, backend: Backend) -> Tensor:
+    queries, keys, values = activations(backend, noise(3 * _HEADS * head_size, _CONTEXT)).chunk(3, 1)
+    rotation = None if head_size % 2 else backend.memory.upload(noise(head_size, _CONTEXT).cos())
+    lengths = torch.tensor([_TOKENS, _CONTEXT - _TOKENS], dtype=torch.int32)
+    return backend.segment_attention(queries, keys, values, rotation, lengths, head_size)
+
+
+def multiply(spec: WeightSpec, kernel: str, rows: int, backend: Backend) -> Tensor:
+    weight = backend.pack(_made_up("", spec, bias=True), kernel)
+    return backend.linear(activations(backend, noise(spec.inputs, rows)), weight)
+
+
+def embed_and_score(width: int, backend: Backend) -> Tensor:
+    table = backend.pack_table(FloatWeight(noise(width, 48) / width**0.5))
+    return backend.linear(backend.embed(backend.memory.upload(torch.arange(_TOKENS, dtype=torch.int32)), table), table)
+
+
+def mix(shape: MixtureShape, spec: WeightSpec, kernel: str, rows: int, backend: Backend) -> Tensor:
+    """The shape's routing, over a few small experts in the form of `spec`."""
+    width = 256
+    spec = replace(spec, inputs=width, outputs=width, group_size=min(spec.group_size, width))
+    few = [backend.pack(_made_up(str(number), spec, bias=False), kernel) for number in range(_FEW_EXPERTS)]
+    experts = [Expert(*(few[(number + place) % _FEW_EXPERTS] for place in range(3))) for number in range(shape.experts)]
+    bias = backend.memory.upload(noise(shape.experts)[0] / 10) if shape.biased else None
+    chosen, weights = backend.route(backend.memory.upload(noise(shape.experts, rows)), shape.routing, bias)
+    return backend.experts(activations(backend, noise(width, rows)), chosen, weights, backend.pack_experts(experts))
+
+
+def rms_norm(size: int, epsilon: float, backend: Backend) -> Tensor:
+    x, residual = activations(backend, noise(2 * size)).chunk(2, 1)
+    weight = backend.memory.upload(noise(size)[0])
+    return torch.cat([backend.rms_norm(x, weight, epsilon), *backend.add_rms_norm(x, residual, weight, epsilon)])
+
+
+def layer_norm(size: int, epsilon: float, backend: Backend) -> Tensor:
+    weight, bias = map(backend.memory.upload, noise(size, 2))
+    return backend.layer_norm(backend.add(*activations(backend, noise(2 * size)).chunk(2, 1)), weight, bias, epsilon)
+
+
+def activate(activation: Activation, backend: Backend) -> Tensor:
+    return backend.activate(activations(backend, noise(256)), activation)
+
+
+def gated_silu(backend: Backend) -> Tensor:
+    return backend.gated_silu(*activations(backend, noise(256)).chunk(2, 1))
+
+
+def draw(size: int, backend: Backend) -> Tensor:
+    """Returns a row for each token, so that any wrong one is a large error. The logits leave no draw to rounding."""
+    cuts = Sampling(max_tokens=1, temperature=0.9, top_k=20, top_p=0.8, repetition_penalty=1.5)
+    samplings = [Sampling(max_tokens=1), *(replace(cuts, seed=seed) for seed in range(3))]
+    sampler, ids = CardSampler(cast(CardBackend, backend), len(samplings), size), range(len(samplings))
+    for number, sampling in zip(ids, samplings, strict=True):
+        sampler.admit(Request(id=number, prompt=list(range(0, size, 3)), sampling=sampling))
+    tokens = sampler.draw(backend.memory.upload(3 * noise(size, len(ids))), ids, [1] * len(ids))
+    return tokens[:, None] == torch.arange(size, device=tokens.device)
+
+
+def noise(width: int, rows: int = _TOKENS, seed: int = 0) -> Tensor:
+    return torch.randn(rows, width, dtype=torch.float32, generator=torch.Generator().manual_seed(seed))
+
+
+def activations(backend: Backend, x: Tensor) -> Tensor:
+    return x.to(backend.memory.device, backend.dtype)
+
+
+def _made_up(name: str, spec: WeightSpec, *, bias: bool) -> Weight:
+    """With scales and zero points that vary, so that a kernel which misplaces one is found out."""
+    weight = MadeUpWeights().weight(name, spec, bias)
+    if not isinstance(weight, IntegerWeight):
+        return weight
+    shifts = noise(spec.outputs, len(weight.scales)).clamp(-2, 2)
+    zeros = (weight.zeros + shifts * 2 ** (spec.bits - 3)).round().to(torch.uint8)
+    return dataclasses.replace(weight, zeros=zeros, scales=(weight.scales * (1 + shifts.flip(1) / 4)).half().float())
