@@ -20,7 +20,7 @@ serve: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror csrc/* tests/support/*.c
+	$(BIN)/clang-format --dry-run --Werror csrc/* tests/support/*.c tests/support/*/*.c
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -41,7 +41,7 @@ clean:
 
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Nybble needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
-	@command -v $(firstword $(CXX)) > /dev/null || { echo "Nybble needs a C++ compiler. Install g++."; exit 1; }
+	@[ "$$(uname -m)" != x86_64 ] || command -v $(firstword $(CXX)) > /dev/null || { echo "Nybble needs a C++ compiler. Install g++."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	@echo "Compiling the kernels takes a minute or two."

@@ -1,11 +1,10 @@
-// Says which of the kernel modules this processor can run. Built for any processor.
+// Says which of the kernel modules this processor can run. Built for any x86-64.
 
 #include <nanobind/nanobind.h>
 
 NB_MODULE(_processor, module) {
   module.def("instruction_sets", [] {
     nanobind::list best_first;
-#if defined(__x86_64__)
     // Every processor with AVX2 and FMA has F16C too.
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -13,7 +12,6 @@ NB_MODULE(_processor, module) {
     if (avx512 && __builtin_cpu_supports("avx512vnni")) best_first.append("avx512-vnni");
     if (avx512) best_first.append("avx512");
     if (avx2) best_first.append("avx2");
-#endif
     return best_first;
   });
 }

@@ -1,11 +1,14 @@
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
 
+from nybble.backends.ascend.backend import AscendBackend
 from nybble.backends.catalog import create_backend
 from nybble.backends.cuda import driver
+from nybble.backends.memory import HostMemory
 from nybble.core.devices import Device
 
 # A shell makes its background jobs ignore Ctrl-C. The servers that tests start would inherit that, and never stop.
@@ -31,6 +34,20 @@ def cuda_backend(card):
     return lambda dtype: create_backend(
         Device(kind="cuda", kernels="triton", threads=1, card=card, free_bytes=0), dtype
     )
+
+
+@pytest.fixture
+def npus(monkeypatch):
+    """Plugs in Ascend cards that are the stand-in, and returns their `torch_npu`."""
+    from tests.support.ascend.host import plug_in
+
+    return partial(plug_in, monkeypatch.setattr)
+
+
+@pytest.fixture
+def ascend_backend(npus):
+    """Makes one, for a type of activations."""
+    return lambda dtype: AscendBackend(npus(), HostMemory(), dtype)
 
 
 @pytest.fixture(autouse=True)

@@ -35,14 +35,14 @@ class NoCollectives:
 
 
 class LoneRank:
-    def __init__(self, config: Path, **options: object) -> None:
-        settings = Settings(model=str(config), load_format="dummy", device="cuda", **options)
-        device = measured(divide_hosts(settings, [survey(settings)])[0])
+    def __init__(self, config: Path, device: str = "cuda", **options: object) -> None:
+        settings = Settings(model=str(config), load_format="dummy", device=device, **options)
+        own = measured(divide_hosts(settings, [survey(settings)])[0])
         inventory = take_inventory(settings, config, from_config=True)
-        self.plan = plan = make_plan(settings, inventory, [device] * settings.layout.ranks)
+        self.plan = plan = make_plan(settings, inventory, [own] * settings.layout.ranks)
         if plan.shortfall:
             raise StartupError(plan.shortfall.message)
-        self.backend = backend = create_backend(device, plan.cache_dtype)
+        self.backend = backend = create_backend(own, plan.cache_dtype)
         with backend.stepping():
             bind(inventory.model, inventory.checkpoint, plan, 0, backend, NoCollectives())
             backend.memory.return_freed()

@@ -9,9 +9,10 @@ import torch
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.host import instruction_sets
 from nybble.backends.reference.backend import ReferenceBackend
-from tests.backends.on_card import OnCard
+from tests.backends.on_card import OnCard, OnNpu
 
 INSTRUCTION_SETS = ["avx512-vnni", "avx512", "avx2"]
+CARDS = ["cuda-float32", "cuda-float16", "cuda-bfloat16", "ascend-float16", "ascend-bfloat16"]
 made_once = cache(CpuBackend)
 
 
@@ -52,21 +53,23 @@ def cpu(instruction_set, runnable):
     return cpu_backend(instruction_set, runnable)
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "cuda-float32", "cuda-float16", "cuda-bfloat16"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, *CARDS])
 def backend(request):
     """Every back end, for the conformance suite."""
-    kind, _, dtype = request.param.partition("-")
-    if kind != "cuda":
+    if request.param not in CARDS:
         return cpu_backend(request.param, request.getfixturevalue("runnable"))
-    return OnCard(request.getfixturevalue("cuda_backend")(dtype))
+    kind, dtype = request.param.split("-")
+    return (OnCard if kind == "cuda" else OnNpu)(request.getfixturevalue(f"{kind}_backend")(dtype))
 
 
 def pytest_collection_modifyitems(items):
-    """On a card, the cache has the type of the activations."""
+    """On a card, the cache has the type of the activations. An NPU has no float32, and takes those cases in its own."""
 
     def is_possible(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        backend, dtype = str(given.get("backend")), given.get("dtype")
-        return not backend.startswith("cuda") or not isinstance(dtype, str) or backend == f"cuda-{dtype}"
+        if given.get("backend") not in CARDS or not isinstance(dtype := given.get("dtype"), str):
+            return True
+        kind, own = given["backend"].split("-")
+        return dtype == own or (kind, dtype) == ("ascend", "float32")
 
     items[:] = filter(is_possible, items)

@@ -5,13 +5,15 @@ import random
 
 import torch
 
+from nybble.backends.ascend.limits import BLOCK_SIZE
 from nybble.core.step import Chunk
 from nybble.runner.batching import BatchBuffers
+from tests.backends.on_card import OnNpu
 
 
 def feed(backend, attend, sequences, spec, rotary_size, *, block_size=16, dtype="float32", chunks=(10**6,)):
     """Feeds the sequences side by side, in chunks of random sizes, through a shuffled cache that is full of NaN."""
-    chance = random.Random(0)
+    chance, block_size = random.Random(0), BLOCK_SIZE if isinstance(backend, OnNpu) else block_size
     needs = [math.ceil(len(sequence) / block_size) for sequence in sequences]
     free = chance.sample(range(sum(needs)), sum(needs))
     tables = [[free.pop() for _ in range(need)] for need in needs]

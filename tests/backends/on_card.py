@@ -37,10 +37,15 @@ class OnCard:
     def send(self, x, name=""):
         if isinstance(x, Batch):
             return replace(x, **{each.name: self.send(getattr(x, each.name)) for each in fields(x)})
-        if not isinstance(x, torch.Tensor):
+        if not isinstance(x, torch.Tensor) or name == "lengths":
             return x
         dtype = self.backend.dtype if name in ACTIVATIONS else x.dtype
         return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=self.device).copy_(x)
+
+
+class OnNpu(OnCard):
+    def allocate_cache(self, spec, blocks, block_size, dtype):
+        return self.backend.allocate_cache(spec, blocks, block_size, str(self.backend.dtype).removeprefix("torch."))
 
 
 def fetch(x):
@@ -69,4 +74,4 @@ def representable(backend, x):
 
 def affordable(backend, count):
     """The interpreter takes milliseconds for a tile."""
-    return -(-count // 4) if isinstance(backend, OnCard) and backend.device.type == "cpu" else count
+    return -(-count // 4) if type(backend) is OnCard and backend.device.type == "cpu" else count

@@ -62,9 +62,10 @@ def test_bits_do_not_depend_on_chunks_neighbours_blocks_or_threads(instruction_s
         assert torch.equal(found[0], alone)
 
 
-def test_values_past_the_range_of_float16_are_not_misread(backend):
+@pytest.mark.parametrize("dtype", ["float16"])
+def test_values_past_the_range_of_float16_are_not_misread(backend, dtype):
     spec = CacheSpec(1, 16)
-    [y] = attend(backend, [torch.full((1, 48), 1e6)], spec, dtype="float16")
+    [y] = attend(backend, [torch.full((1, 48), 1e6)], spec, dtype=dtype)
     assert y.isnan().all()
 
 

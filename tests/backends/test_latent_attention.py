@@ -92,9 +92,10 @@ def test_a_long_prompt_in_one_chunk(instruction_set, reference, threads):
     assert_close(found, attend(reference, weight, ODD, sequences), rtol=0, atol=2e-5)
 
 
-def test_latents_past_the_range_of_float16_are_not_misread(backend):
+@pytest.mark.parametrize("dtype", ["float16"])
+def test_latents_past_the_range_of_float16_are_not_misread(backend, dtype):
     [sequence] = make_sequences([1], 1, TINY)
-    [y] = attend(backend, FloatWeight(torch.eye(4, 9)), TINY, [sequence.fill_(1e6)], dtype="float16")
+    [y] = attend(backend, FloatWeight(torch.eye(4, 9)), TINY, [sequence.fill_(1e6)], dtype=dtype)
     assert y.isnan().all()
 
 

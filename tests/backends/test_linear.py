@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from nybble.backends.ascend import limits as ascend_limits
+from nybble.backends.ascend import products as ascend
 from nybble.backends.cpu import layout
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.cpu.packing import Panels
@@ -24,6 +26,10 @@ def seeded():
 def assert_planned_size(packed, spec):
     if isinstance(packed, Panels):
         assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+    elif isinstance(packed, ascend.IntegerMatrix):
+        assert sum(x.nbytes for piece in packed.pieces for x in piece[:3]) == ascend_limits.packed_bytes(spec)
+    elif isinstance(packed, ascend.FloatMatrix):
+        assert packed.values.nbytes == ascend_limits.packed_bytes(spec)
     elif not spec.is_float:  # The plan gives floats the type that they will have.
         assert packed.values.nbytes + packed.headers.nbytes == cuda_layout.packed_bytes(spec)
 

@@ -38,7 +38,7 @@ def test_a_processor_without_vector_units_falls_back_and_says_so(model, monkeypa
         ({"quantization": "gptq"}, "for gptq weights, but this checkpoint's are awq"),
         ({"quantization": "int8"}, "for float or fp8 weights"),
         ({"quantization": "bitsandbytes"}, "choose from: int4"),
-        ({"device": "ascend"}, "--device ascend is not built yet"),
+        ({"device": "ascend"}, "Ascend cards need torch_npu.*CANN"),
         ({"device": "cuda"}, "--device cuda (needs a CUDA build of PyTorch|finds no card)"),
         ({"threads": 10**6}, "--threads"),
         ({"hf_overrides": {"num_hidden_layers": 3}}, r"model\.layers\.2\."),

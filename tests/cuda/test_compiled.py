@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.rehearsal import shallow
+
 ROOT = Path(__file__).parents[2]
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 get sm_80's tiles, and have less than its 163 KiB.
 MOST_SPILLED_BYTES = 128
@@ -32,14 +34,6 @@ def compile_for(capability, config, options):
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
-
-
-def shallow(name, folder):
-    """A layer of each kind has all the shapes."""
-    config = json.loads((ROOT / "benchmarks/configs" / name / "config.json").read_text())
-    config |= {"num_hidden_layers": 2} | ({"first_k_dense_replace": 1} if "first_k_dense_replace" in config else {})
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def assert_fit_for_the_card(report, capability):

@@ -65,9 +65,7 @@ def test_cuda_interpreter_notices_an_offset_that_overflows(interpreted, backend)
 
 def test_cuda_reads_rows_that_are_far_apart(backend):
     x, upload = noise(backend, 3, 128), backend.memory.upload
-    vector, turns, lengths = (
-        upload(each) for each in (torch.randn(128), torch.rand(3, 32), torch.tensor([1, 2]).int())
-    )
+    vector, turns, lengths = upload(torch.randn(128)), upload(torch.rand(3, 32)), torch.tensor([1, 2]).int()
     weights = [
         backend.pack(integer_weight(4, 128, 8, 32), "w4a16"),
         backend.pack(integer_weight(8, 128, 8, 32, act_order=True), "w8a16"),

@@ -8,6 +8,7 @@ import pytest
 
 from tests.cli.test_plan import planned
 from tests.real.test_fixtures import FIXTURES, assert_known_answers
+from tests.support.ascend.host import environment
 from tests.support.server import running
 
 CONFIGS = FIXTURES.parent / "checkpoints"
@@ -31,6 +32,15 @@ def plan_case(capsys, case, model, more):
     return planned(capsys, CONFIGS / model, f"{flags} {more}")
 
 
+def assert_serves(command, twin, tolerance, env=None):
+    line = re.sub(r"port \d+", "port 0", command).replace("0.0.0.0", "127.0.0.1")
+    program, *words = [str(FIXTURES / twin) if word == "MODEL" else word for word in line.split()]
+    with running([Path(sys.executable).with_name(program), *words], env) as server:
+        assert_known_answers(server, twin, tolerance)
+        assert "Traceback" not in server.log
+        return server.log
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "twin", "tolerance"),
@@ -42,11 +52,22 @@ def plan_case(capsys, case, model, more):
     ],
 )
 def test_the_command_serves_its_twin(case, twin, tolerance):
-    line = re.sub(r"port \d+", "port 0", COMMANDS[case]).replace("0.0.0.0", "127.0.0.1").replace("ascend", "cpu")
-    program, *words = [str(FIXTURES / twin) if word == "MODEL" else word for word in line.split()]
-    with running([Path(sys.executable).with_name(program), *words]) as server:
-        assert_known_answers(server, twin, tolerance)
-        assert "Traceback" not in server.log
+    assert_serves(COMMANDS[case].replace("ascend", "cpu"), twin, tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "twin", "tolerance"),
+    [
+        pytest.param(COMMANDS["A"], "qwen2_5_vl-awq", 0.4, id="A"),
+        pytest.param(COMMANDS["B"], "qwen2_vl-bf16", 0.4, id="B"),
+        pytest.param("nybble serve MODEL --port 0", "deepseek_v3-awq", 1.5, id="deepseek_v3-awq"),
+        pytest.param("nybble serve MODEL --port 0 -tp 3 -ep", "deepseek_v3-awq", 1.5, id="deepseek_v3-awq split"),
+    ],
+)
+def test_the_command_serves_its_twin_on_ascend(command, twin, tolerance):
+    log = assert_serves(command, twin, tolerance, environment(4))
+    assert "Kernels: torch_npu on" in log and "has not run on a card" in log
 
 
 @pytest.mark.parametrize(

@@ -46,11 +46,11 @@ class Qwen25Tower(QwenTower):
         windows = self._windows(grid)
         # With the tokens sorted by window, each window is one run of patches.
         order, lengths = windows.argsort(stable=True), windows.bincount().int() * self.patches_per_token
-        order = self.backend.memory.upload(order)
+        order, back = map(self.backend.memory.upload, (order, order.argsort()))
         x, rotation = (rows.unflatten(0, (len(order), -1))[order].flatten(0, 1) for rows in (x, rotation))
         for index, block in enumerate(self.blocks):
             x = block(x, rotation, None if index in self.full_blocks else lengths)
-        return self.merger.forward(x)[order.argsort(), None]
+        return self.merger.forward(x)[back, None]
 
     def _windows(self, grid: Grid) -> Tensor:
         """The number of each token's window."""

@@ -6,7 +6,6 @@ program, this takes a capability, a config and options in JSON. It prints what w
 
 import io
 import json
-import random
 import re
 import sys
 from contextlib import redirect_stdout
@@ -14,57 +13,14 @@ from pathlib import Path
 
 import torch
 import triton
-from msgspec.structs import replace
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.cuda.lone_rank import LoneRank
 from nybble.backends.cuda import driver
-from nybble.backends.memory import HostMemory
 from nybble.core.devices import Card
-from nybble.core.messages import Request, Sampling
 from nybble.runner import encoder, runner, self_check
-
-SAMPLINGS = [
-    {},
-    {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05, "logprobs": 3},
-    {"prompt_logprobs": 1, "logit_bias": {5: 1.0}, "allowed_token_ids": [0, 5], "min_tokens": 2, "end_token_ids": [5]},
-    {"bad_words": [[0, 1], [2]]},
-]
-
-
-class MetaMemory(HostMemory):
-    device = torch.device("meta")
-    waits = 0
-
-    def upload(self, x):
-        assert x.is_cpu
-        with _disable_current_modes():
-            return torch.empty(x.shape, dtype=x.dtype, device=self.device)
-
-    def download(self, x):
-        assert x.is_meta
-
-        def wait():
-            self.waits += 1
-            return torch.zeros(x.shape, dtype=x.dtype)
-
-        return wait
-
-    def reserve(self, shape, dtype):
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
-
-class NoCrossing(TorchDispatchMode):
-    """A plain copy between host and card makes the host wait."""
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        result = function(*arguments, **(keywords or {}))
-        tensors = [x for x in tree_leaves([arguments, keywords, result]) if isinstance(x, torch.Tensor) and x.dim()]
-        assert len({x.device for x in tensors}) <= 1, f"{function} crosses between host and card"
-        return result
+from tests.support.rehearsal import MetaMemory, NoCrossing, serve_a_little_of_everything
 
 
 class Recorder:
@@ -112,23 +68,6 @@ class Compiler:
             "tensor_cores": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"]))),
             "cubin": kernel.metadata_group[f"{kernel.name}.cubin"],
         }
-
-
-def serve_a_little_of_everything(rank):
-    chance, limits, engine = random.Random(0), rank.plan.limits, rank.engine
-    lengths = [1, 2, 3, 17, 40, 100, 200, 300, 515, 1001, limits.step_tokens + 1]
-    waves = [[length] for length in lengths] + [[chance.randrange(1, 9) for _ in range(n)] for n in (2, 7, 33, 70, 128)]
-    for wave in waves:
-        for number, length in enumerate(wave):
-            prompt = [chance.randrange(100) for _ in range(min(length, limits.context_length - 4))]
-            pictures = []
-            if rank.plan.vision and len(wave) == 1:
-                tokens = min(len(prompt), limits.picture_tokens)
-                pictures = [replace(self_check.trial_picture(rank.plan.vision, tokens), key=chance.randbytes(8))]
-            sampling = Sampling(max_tokens=3, **chance.choice(SAMPLINGS))
-            engine.accept(Request(id=number, prompt=prompt, sampling=sampling, pictures=pictures))
-        while engine.busy:
-            assert not any(output.fault for output in engine.step().outputs)
 
 
 def main(capability, config, options):

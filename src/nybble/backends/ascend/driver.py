@@ -2,8 +2,9 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, redirect_stdout
 from datetime import timedelta
 from importlib import import_module
 from importlib.util import find_spec
@@ -28,7 +29,8 @@ _INSTALL = (
 
 def torch_npu() -> Any:
     try:
-        vendor = import_module("torch_npu")
+        with redirect_stdout(sys.stderr):  # Its warnings would spoil `plan --json`.
+            vendor = import_module("torch_npu")
     except Exception as error:
         raise StartupError(
             f"Ascend cards need torch_npu, which cannot be loaded ({first_line(error)}). {_INSTALL}"

@@ -59,9 +59,8 @@ class _Grouped:
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         wide = self._npu.npu_swiglu(self._multiply(rows, self._inward, counts))
-        return self._multiply(wide[:, : self._width].contiguous(), self._outward, counts)[
-            :, : self._outputs
-        ].contiguous()
+        y = self._multiply(wide[:, : self._width].contiguous(), self._outward, counts)
+        return y[:, : self._outputs].contiguous()
 
     def _multiply(self, x: Tensor, weights: dict[str, list[Tensor]], counts: Tensor) -> Tensor:
         results: list[Tensor] = self._npu.npu_grouped_matmul(

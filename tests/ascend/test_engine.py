@@ -1,0 +1,121 @@
+"""Tiny checkpoints on the stand-in, from requests to tokens."""
+
+import pytest
+
+from nybble.core.errors import StartupError
+from tests.cuda.test_engine import assert_right_tokens, slow
+from tests.models.test_vision import error
+from tests.runner.test_faults import poison
+from tests.support.ascend.host import environment
+from tests.support.ascend.stand_in import strict_aten
+from tests.support.checkpoints import write_tiny
+from tests.support.engines import request, run, start
+from tests.support.vision import VisionOracle, noise, user
+
+SMALL = {"num_gpu_blocks_override": 16, "max_num_batched_tokens": 32, "max_num_seqs": 4}
+TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
+EVERY_EXPERT = {"n_routed_experts": 3, "n_group": 1, "topk_group": 1}  # Or rounding may change which ones win.
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_format", "dtype", "config", "operator"),
+    [
+        ("qwen2", "awq", "float16", {}, "npu_weight_quant_batchmatmul"),
+        ("qwen2", "gptq-head", "bfloat16", {}, "npu_weight_quant_batchmatmul"),
+        ("llama", "gptq-ragged", "float16", {}, "npu_weight_quant_batchmatmul"),
+        ("qwen3", "ct-8bit", "float16", {}, "npu_weight_quant_batchmatmul"),
+        ("qwen3", "ct-channel", "float16", {}, "npu_weight_quant_batchmatmul"),
+        ("qwen2", "fp8", "float16", {}, "npu_add_rms_norm"),
+        ("mistral", "float", "float16", {"sliding_window": 7}, "npu_fused_infer_attention_score"),
+        ("deepseek_v3", "awq", "bfloat16", EVERY_EXPERT, "npu_grouped_matmul"),
+        ("deepseek_v3", "fp8", "bfloat16", EVERY_EXPERT, "npu_scatter_nd_update_"),
+        ("mixtral", "gptq-actorder", "float16", {"num_experts_per_tok": 4}, "npu_moe_token_unpermute"),
+        ("deepseek_v3", "awq", "float32", {}, None),
+    ],
+)
+def test_ascend_generates_as_transformers_does(npus, tmp_path, family, weight_format, dtype, config, operator):
+    oracle, vendor = write_tiny(tmp_path, family, weight_format, **config), npus()
+    with strict_aten():
+        engine = start(tmp_path, dtype=dtype, max_model_len=128, **SMALL)
+        vendor.calls.clear()
+        assert_right_tokens(engine, oracle, TOLERANCES[dtype])
+    assert vendor.calls[operator] if operator else not vendor.calls
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_format", "dtype", "split"),
+    [
+        pytest.param("qwen2_5_vl", "awq", "float16", {"tensor_parallel_size": 4}, id="case A"),
+        pytest.param("qwen2_vl", "float", "bfloat16", {"tensor_parallel_size": 4}, id="case B"),
+        slow("qwen3_vl", "awq", "float16", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        slow("idefics3", "float", "float16", {}),
+    ],
+)
+def test_ascend_ranks_see_as_transformers_does(npus, tmp_path, monkeypatch, family, weight_format, dtype, split):
+    npus()
+    for name, value in environment(4).items():
+        monkeypatch.setenv(name, value)
+    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family, weight_format))
+    images = [noise(150, 60), noise(260, 260, 1)]
+    messages, options = [user("What is", *images)], {"device": "npu", "dtype": dtype, **SMALL, **split}
+    assert error(oracle, oracle.inputs(messages, images), messages, **options) < 1.6 * TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+def test_ascend_serves_requests_that_share_more_blocks_than_the_cache_has(npus, tmp_path, family):
+    npus()
+    write_tiny(tmp_path, family, "awq", **EVERY_EXPERT)
+    options = {"dtype": "float16", "max_model_len": 512, "num_gpu_blocks_override": 7}
+    traffic = [request(n, [*range(20, 280), n, n], max_tokens=2, logprobs=1, allowed_token_ids=[5]) for n in range(4)]
+    engine = start(tmp_path, **options)
+    run(engine, traffic[:1])
+    found, expected = run(engine, traffic)[0], run(start(tmp_path, device="cpu", **options), traffic)[0]
+    assert [answer.cached_tokens for answer in found] == [256] * 4
+    found, expected = ([x.logprob for answer in each for x in answer.logprobs] for each in (found, expected))
+    assert found == pytest.approx(expected, abs=0.25)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+def test_ascend_fails_a_request_alone(npus, tmp_path, family):
+    npus()
+    write_tiny(tmp_path, family, "awq")
+    poison(tmp_path, "model.embed_tokens.weight", 99)
+    engine, healthy = start(tmp_path, max_model_len=128, **SMALL), request(0, [1, 2, 3], max_tokens=3)
+    [expected], _ = run(engine, [healthy])
+    [failed, beside], _ = run(engine, [request(1, [99] * 20), healthy])
+    assert failed.fault
+    assert [beside] == run(engine, [healthy])[0] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("family", "operator", "misreading", "words"),
+    [
+        ("qwen2", "npu_weight_quant_batchmatmul", lambda x, w, s, o, **more: ((x, w, s, -o), more), "w4a16 kernel"),
+        (
+            "mixtral",
+            "npu_grouped_matmul",
+            lambda x, antiquant_offset, **more: ([x], more | {"antiquant_offset": [0 * antiquant_offset[0]]}),
+            "experts kernel",
+        ),
+        (
+            "mistral",
+            "npu_fused_infer_attention_score",
+            lambda *inputs, pre_tokens, **more: (inputs, more | {"pre_tokens": pre_tokens - 1}),
+            "in a window",
+        ),
+    ],
+)
+def test_ascend_start_notices_an_operator_that_differs_from_its_documentation(
+    npus, tmp_path, family, operator, misreading, words
+):
+    vendor = npus()
+    write_tiny(tmp_path, family, "awq", **{"sliding_window": 64} if family == "mistral" else {})
+    documented = getattr(vendor, operator)
+
+    def real(*arguments, **keywords):
+        arguments, keywords = misreading(*arguments, **keywords)
+        return documented(*arguments, **keywords)
+
+    setattr(vendor, operator, real)
+    with pytest.raises(StartupError, match=f"{words}.*--kernels reference"):
+        start(tmp_path, max_model_len=128, **SMALL)

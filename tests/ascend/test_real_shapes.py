@@ -1,0 +1,37 @@
+"""Real models start and serve on the meta device, where the stand-in still holds each call to its contract."""
+
+import pytest
+
+from benchmarks.cuda.lone_rank import LoneRank
+from nybble.backends.ascend import driver
+from nybble.runner import encoder, self_check
+from tests.support.ascend.stand_in import strict_aten
+from tests.support.rehearsal import MetaMemory, NoCrossing, serve_a_little_of_everything, shallow
+
+ANY_MODEL = {"npu_fused_infer_attention_score", "npu_rotary_mul", "npu_rms_norm", "npu_add_rms_norm", "npu_swiglu"}
+CASE_A = {"tensor_parallel_size": 4, "max_num_seqs": 32, "block_size": 64, "enforce_eager": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "operators"),
+    [
+        pytest.param("Qwen2.5-VL-7B-Instruct-AWQ", CASE_A, {"npu_weight_quant_batchmatmul"}, id="case A"),
+        pytest.param("Qwen2-VL-72B-Instruct", {"tensor_parallel_size": 4}, {"npu_scatter_pa_kv_cache"}, id="case B"),
+        pytest.param(
+            "DeepSeek-R1-AWQ",
+            {"tensor_parallel_size": 8, "max_model_len": 8192},
+            {"npu_grouped_matmul", "npu_scatter_nd_update_"},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_ascend_calls_meet_their_contracts_at_real_shapes(npus, tmp_path, monkeypatch, name, options, operators):
+    vendor = npus(free_bytes=61 * 2**30)
+    monkeypatch.setattr(driver, "open_memory", lambda card: MetaMemory())
+    monkeypatch.setattr(self_check, "compare", lambda *_: None)
+    monkeypatch.setattr(encoder.logger, "exception", pytest.fail)
+    rank = LoneRank(shallow(name, tmp_path), "ascend", **options)
+    vendor.calls.clear()
+    with strict_aten(), NoCrossing():
+        serve_a_little_of_everything(rank)
+    assert set(vendor.calls) >= ANY_MODEL | operators

@@ -1,0 +1,32 @@
+"""The server on the vendor's real `torch_npu`, with HCCL's groups and tensors on `npu`. No kernel computes anything."""
+
+import platform
+import re
+import sys
+
+import pytest
+import torch
+
+from tests.support.ascend.hollow_toolkit import build
+from tests.support.checkpoints import write_tiny
+from tests.support.server import serving
+from tests.support.vision import noise, user
+
+FITS = (platform.machine(), sys.version_info[:2], torch.__version__) == ("x86_64", (3, 11), "2.13.0+cpu")
+HARMLESS = "32 padding size|internal format"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not FITS, reason="the vendor's wheel is for Python 3.11 and the CPU build of PyTorch 2.13.0")
+@pytest.mark.parametrize(
+    ("family", "flags", "images"), [("qwen2_5_vl", "-tp 2 -pp 2", [noise(90, 90)]), ("deepseek_v3", "-tp 2 -ep", [])]
+)
+def test_ascend_calls_pass_the_vendors_wrappers_and_none_leaves_the_card(tmp_path, family, flags, images):
+    write_tiny(tmp_path / "model", family, "awq")
+    body = {"messages": [user("Count " * 40, *images)], "max_tokens": 2, "ignore_eos": True, "logit_bias": {"5": 1}}
+    body |= {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1, "top_p": 0.9, "min_tokens": 1}
+    with serving(tmp_path / "model", *flags.split(), "--max-num-batched-tokens", 32, env=build(tmp_path)) as server:
+        assert server.post("/v1/chat/completions", body).json()["usage"]["completion_tokens"] == 2
+        assert "card 1 (Ascend910B2)" in server.log and "Traceback" not in server.log
+        # It warns of an operation that falls back to the host or to the card's small processor, or is compiled.
+        assert [each for each in re.findall("Warning.*", server.log) if not re.search(HARMLESS, each)] == []

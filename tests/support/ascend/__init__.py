@@ -1,0 +1,1 @@
+"""An Ascend host, as far as one can be had without a card."""
