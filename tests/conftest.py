@@ -51,7 +51,9 @@ def ascend_backend(npus):
 
 
 @pytest.fixture(autouse=True)
-def only_cuda_tests_see_cards(request, monkeypatch):
-    if torch.cuda.device_count() and "cuda" not in request.node.nodeid:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr(driver, "count_cards", lambda: 0)
+def only_cuda_tests_see_cards(request):
+    with pytest.MonkeyPatch.context() as patch:  # Asking for the fixture would undo every test's patches last.
+        if torch.cuda.device_count() and "cuda" not in request.node.nodeid:
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(driver, "count_cards", lambda: 0)
+        yield

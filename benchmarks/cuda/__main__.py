@@ -25,6 +25,7 @@ from nybble.core.settings import Settings  # noqa: E402
 
 STAGES = "tests", "kernels", *MODELS
 _VAST = "tests/cuda/test_offsets.py"  # These take much of a card, so they run one at a time.
+_CARDLESS = "tests/cuda/test_compiled.py", "tests/cuda/test_command.py"  # A card would show nothing more.
 _TESTS_SHARE = 0.45  # Of the time.
 
 
@@ -39,10 +40,9 @@ def rounds(stages: list[str], *, small: bool) -> Iterator[list[Job]]:
     if "tests" in stages:
         pytest = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
         workers = f"-n{max(2, min(12, host.describe().cores - 4))}"
+        chosen = ["-k", "cuda", "-m", "not soak", "tests/backends", "tests/cuda"]
         yield [
-            Job(
-                "conformance", [*pytest, workers, "-k", "cuda", "tests/backends", "tests/cuda", "--ignore", _VAST], True
-            ),
+            Job("conformance", [*pytest, workers, *chosen, *(f"--ignore={x}" for x in (_VAST, *_CARDLESS))], True),
             Job("offsets", [*pytest, _VAST], True),
             *(
                 Job(f"{name}-compile", ["benchmarks.cuda.engines", name, "--compile-only"])

@@ -73,9 +73,7 @@ class LLM:
         assets = read_assets(settings, files)
         is_local = settings.layout.ranks == 1 and settings.distributed_executor_backend in (None, "uni")
         with ExitStack() as ranks:
-            engine = (
-                LocalEngine(settings, files) if is_local else ranks.enter_context(closing(RankGroup(settings, files)))
-            )
+            engine = ranks.enter_context(closing((LocalEngine if is_local else RankGroup)(settings, files)))
             for line in describe(engine.ready):
                 log.info("%s", line)
             self._frontend = Frontend(assets, settings, engine.ready.plan)

@@ -73,8 +73,6 @@ def test_ascend_without_torch_npu_or_its_toolkit_gets_one_message(tmp_path, flag
     env = {name: value for name, value in (os.environ | env).items() if name != "TORCH_DEVICE_BACKEND_AUTOLOAD"}
     command = [*NYBBLE, "serve", tmp_path, "--port", "0", *flags]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-        [*NYBBLE, "serve", tmp_path, "--port", "0", *flags], env=env, capture_output=True, text=True
-    )
     assert result.returncode == 1
     assert re.fullmatch(r"error: Ascend cards need torch_npu, .*Install CANN .*\n", result.stderr), result.stderr
 

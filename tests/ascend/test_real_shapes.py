@@ -6,7 +6,7 @@ from benchmarks.cuda.lone_rank import LoneRank
 from nybble.backends.ascend import driver
 from nybble.runner import encoder, self_check
 from tests.support.ascend.stand_in import strict_aten
-from tests.support.rehearsal import MetaMemory, NoCrossing, serve_a_little_of_everything, shallow
+from tests.support.rehearsal import MetaMemory, serve_within_the_plan, shallow
 
 ANY_MODEL = {"npu_fused_infer_attention_score", "npu_rotary_mul", "npu_rms_norm", "npu_add_rms_norm", "npu_swiglu"}
 CASE_A = {"tensor_parallel_size": 4, "max_num_seqs": 32, "block_size": 64, "enforce_eager": True}
@@ -32,6 +32,6 @@ def test_ascend_calls_meet_their_contracts_at_real_shapes(npus, tmp_path, monkey
     monkeypatch.setattr(encoder.logger, "exception", pytest.fail)
     rank = LoneRank(shallow(name, tmp_path), "ascend", **options)
     vendor.calls.clear()
-    with strict_aten(), NoCrossing():
-        serve_a_little_of_everything(rank)
+    with strict_aten():
+        print(f"Steps took {serve_within_the_plan(rank):.0%} of their planned memory.")
     assert set(vendor.calls) >= ANY_MODEL | operators

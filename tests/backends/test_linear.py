@@ -56,7 +56,8 @@ def test_integer_weights_match_the_reference(backend, reference, bits, inputs, o
     assert relative_error(backend.linear(x, backend.pack(weight, f"w{bits}a32")), expected) < tolerance(backend, 1e-6)
     packed = backend.pack(weight, f"w{bits}a8")
     assert relative_error(backend.linear(x, packed), expected) < tolerance(backend, 0.01)
-    assert_planned_size(packed, WeightSpec(inputs=inputs, outputs=outputs, element=f"int{bits}", group_size=group_size))
+    spec = WeightSpec(inputs=inputs, outputs=outputs, element=f"int{bits}", group_size=group_size, scattered=act_order)
+    assert_planned_size(packed, spec)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -65,8 +65,9 @@ def test_lmdeploys_share_is_of_what_the_weights_leave(llama, capsys):
     flags = "--device cuda --device-memory 30GiB --max-model-len 1k --max-num-batched-tokens 1"
     [theirs] = planned(capsys, llama, f"api_server {flags} --cache-max-entry-count 0.6")["ranks"]
     [vllms] = planned(capsys, llama, f"{flags} --gpu-memory-utilization 0.6")["ranks"]
-    assert theirs["cache_bytes"] == pytest.approx(0.6 * (30 * GIB - theirs["weight_bytes"]), rel=0.01)
-    assert vllms["cache_bytes"] == pytest.approx(0.6 * 30 * GIB - vllms["weight_bytes"], rel=0.02)
+    taken = vllms["weight_bytes"] + vllms["step_bytes"]
+    assert theirs["cache_bytes"] == pytest.approx(0.6 * (30 * GIB - taken), rel=0.01)
+    assert vllms["cache_bytes"] == pytest.approx(0.6 * 30 * GIB - taken, rel=0.01)
 
 
 @pytest.mark.parametrize("flags", ["--gpu-memory-utilization 1", "api_server --cache-max-entry-count 0.99"])
@@ -80,15 +81,15 @@ def test_a_cards_flags_do_not_take_a_hosts_memory(llama, capsys, flags):
     [
         ("--device-memory 12GiB", ["--quantization int8", "--quantization int4", "--tensor-parallel-size 2"]),
         (
-            "--device-memory 24GiB --max-model-len 128K",
-            ["--max-model-len 53", "--quantization int4", "--tensor-parallel-size 2"],
+            "--device-memory 26GiB --max-model-len 128K",
+            ["--max-model-len 6", "--quantization int4", "--tensor-parallel-size 2"],
         ),
         (
             "--device-memory 16GiB --max-num-batched-tokens 32K",
             ["--quantization int8", "--quantization int4", "--tensor-parallel-size 2"],
         ),
         (
-            "--device-memory 7GiB --max-model-len 128K",
+            "--device-memory 7.5GiB --max-model-len 128K",
             ["--gpu-memory-utilization 0.97 --quantization int4 --max-model-len", "--tensor-parallel-size 8"],
         ),
         ("--device-memory 2GiB", ["--tensor-parallel-size"]),

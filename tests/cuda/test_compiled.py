@@ -26,6 +26,10 @@ DEPLOYMENTS = {
     },
     "DeepSeek-R1": {"tensor_parallel_size": 16, "max_model_len": 8192},
 }
+ACT_ORDER = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}}
+WINDOW = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 0}
+SOFTMAX_ROUTER = {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForCausalLM"]}
+SOFTMAX_ROUTER |= {"scoring_func": "softmax", "topk_method": "group_limited_greedy"}
 
 
 def compile_for(capability, config, options):
@@ -53,6 +57,7 @@ def test_cuda_kernels_compile_at_real_shapes_and_never_for_a_request(tmp_path, c
     assert products and all(each["tensor_cores"] for each in products)
     if capability == 90:
         assert all("wgmma.mma_async" in each["tensor_cores"] for each in products if each["name"] == "_multiply")
+    print(f"Steps took {report['memory_used']:.0%} of their planned memory.")
     print(f"{len(report['at_the_start'])} kernels. The most of each:")
     for figure in "shared_bytes", "registers", "spilled_bytes":
         print(figure, *max((each[figure], each["name"]) for each in report["at_the_start"]))
@@ -64,6 +69,8 @@ def test_cuda_kernels_compile_at_real_shapes_and_never_for_a_request(tmp_path, c
     [
         ("DeepSeek-R1-AWQ", {"dtype": "float32", "tensor_parallel_size": 8}, {}),
         ("Qwen2.5-7B-Instruct-AWQ", {}, {"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": 32}}),
+        ("Qwen2.5-7B-Instruct-AWQ", {}, ACT_ORDER | WINDOW),
+        ("DeepSeek-R1-AWQ", {"tensor_parallel_size": 8}, SOFTMAX_ROUTER),
     ],
 )
 def test_cuda_kernels_compile_in_their_other_forms(tmp_path, name, options, config):

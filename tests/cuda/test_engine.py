@@ -1,12 +1,14 @@
 """Tiny checkpoints on a card, from requests to tokens."""
 
 import math
+import weakref
 
 import pytest
 import torch
 from msgspec.structs import replace
 from torch.testing import assert_close
 
+from nybble.backends import pages
 from nybble.backends.cuda import graphs
 from nybble.backends.cuda.backend import CudaBackend
 from nybble.core.errors import StartupError
@@ -172,6 +174,34 @@ def test_cuda_start_names_a_wrong_kernel(tmp_path, monkeypatch, family, operatio
     monkeypatch.setattr(CudaBackend, operation, lambda *arguments: (y := right(*arguments)) + y / 8)
     with pytest.raises(StartupError, match=f"{words}.*--kernels reference"):
         start(tmp_path, enforce_eager=True, **SMALL)
+
+
+def test_cuda_start_checks_the_head_in_every_tile(tmp_path, monkeypatch):
+    write_tiny(tmp_path, num_hidden_layers=1)
+    right = CudaBackend.linear
+
+    def wrong_for_many_logits(backend, x, weight):
+        return right(backend, x, weight) * (2 if weight.result_type == torch.float32 and len(x) > 64 else 1)
+
+    monkeypatch.setattr(CudaBackend, "linear", wrong_for_many_logits)
+    with pytest.raises(StartupError, match=r"disagrees.*384 outputs"):
+        start(tmp_path, enforce_eager=True, **SMALL)
+
+
+def test_cuda_memory_is_returned_once_an_engine_is_closed(tmp_path, monkeypatch, unchecked):
+    write_tiny(tmp_path, num_hidden_layers=1)
+    caches, allocate, were_freed = [], CudaBackend.allocate_cache, []
+
+    def allocate_and_watch(*arguments):
+        caches.append(weakref.ref((cache := allocate(*arguments)).keys))
+        return cache
+
+    monkeypatch.setattr(CudaBackend, "allocate_cache", allocate_and_watch)
+    engine = start(tmp_path, **SMALL)
+    run(engine, TRAFFIC[1:2])
+    monkeypatch.setattr(pages, "return_freed_memory", lambda: were_freed.extend(each() is None for each in caches))
+    engine.close()
+    assert were_freed and all(were_freed)
 
 
 def test_cuda_start_names_a_wrong_graph(tmp_path, monkeypatch):

@@ -98,5 +98,5 @@ def test_231_groups(capsys, cards, groups):
 def test_r1_is_refused_on_four_cards(capsys):
     plan = plan_case(capsys, "C", "DeepSeek-R1-AWQ", "--device cuda --device-memory 80GiB -tp 4")
     assert not plan["fits"]
-    assert sum(rank["weight_bytes"] for rank in plan["ranks"]) == pytest.approx(671e9 * (4 + 20 / 64) / 8, rel=0.04)
+    assert sum(rank["weight_bytes"] for rank in plan["ranks"]) == pytest.approx(671e9 * (4 + 32 / 64) / 8, rel=0.04)
     assert re.fullmatch("--tensor-parallel-size [678]", *plan["suggestions"])

@@ -2,6 +2,7 @@
 
 import json
 import random
+import weakref
 
 import torch
 from msgspec.structs import replace
@@ -53,6 +54,27 @@ class NoCrossing(TorchDispatchMode):
         return result
 
 
+class Peak(TorchDispatchMode):
+    """The most bytes that the tensors which were made on the card held at once."""
+
+    held = most = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        for storage in storages(result) - storages([arguments, keywords]):
+            self.count(storage.nbytes())
+            weakref.finalize(storage, self.count, -storage.nbytes())
+        return result
+
+    def count(self, size):
+        self.held += size
+        self.most = max(self.most, self.held)
+
+
+def storages(tree):
+    return {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.is_meta}
+
+
 def shallow(name, folder):
     """A layer of each kind has all the shapes."""
     config = json.loads((CONFIGS / name / "config.json").read_text())
@@ -61,10 +83,19 @@ def shallow(name, folder):
     return folder
 
 
+def serve_within_the_plan(rank):
+    with NoCrossing(), Peak() as peak:
+        serve_a_little_of_everything(rank)
+    own = rank.plan.ranks[0]
+    planned = own.step_bytes + own.encoder_bytes
+    assert 0 < peak.most <= planned, f"steps took {peak.most:,} bytes, and the plan has {planned:,}"
+    return peak.most / planned
+
+
 def serve_a_little_of_everything(rank):
     chance, limits, engine = random.Random(0), rank.plan.limits, rank.engine
     lengths = [1, 2, 3, 17, 40, 100, 200, 300, 515, 1001, limits.step_tokens + 1]
-    waves = [[length] for length in lengths] + [[chance.randrange(1, 9) for _ in range(n)] for n in (2, 7, 33, 70, 128)]
+    waves = [[length] for length in lengths] + [[chance.randrange(1, 9) for _ in range(n)] for n in (2, 7, 33, 70, 256)]
     for wave in waves:
         for number, length in enumerate(wave):
             prompt = [chance.randrange(100) for _ in range(min(length, limits.context_length - 4))]

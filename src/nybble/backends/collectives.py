@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
 from torch.nn.functional import pad
 
@@ -168,5 +168,8 @@ def gloo_group(store: Store, rank: int, size: int, address: str, timeout_seconds
 def _blaming_peers() -> Iterator[None]:
     try:
         yield
+    except OutOfMemoryError:
+        raise
     except RuntimeError as error:
-        raise PeerError(re.sub(r"^\[.*?\] |\. .*|\n.*", "", str(error))) from error  # Its first sentence, bare.
+        text = str(error).rpartition("Last error:\n")[2] or str(error)  # NCCL puts the cause last.
+        raise PeerError(re.sub(r"^\[.*?\] |\. .*|\n.*", "", text)) from error  # Its first sentence, bare.

@@ -36,3 +36,10 @@ class LocalEngine:
         self._rank.runner.forget_requests()
         limits = self._rank.plan.limits
         self._engine = Engine(limits, Leader(self._rank.runner, [[]], limits.steps_in_flight))
+
+    def close(self) -> None:
+        """Until it is told, PyTorch keeps a card's freed memory from other processes."""
+        memory = self._rank.backend.memory
+        del self._engine, self._rank
+        with memory.in_use():
+            memory.return_freed()

@@ -21,7 +21,9 @@ def float_bytes(dtype: FloatType) -> int:
 
 def logit_rows(device: Device) -> int:
     """The positions whose logits exist at once, so that memory does not grow with prompt times vocabulary."""
-    return 32 if device.kind == "cpu" else 256
+    if device.kind == "cpu":
+        return 32
+    return 256 if device.kernels == "triton" else 64  # Sampling by sorting needs many copies of its rows.
 
 
 def size_text(size: float) -> str:

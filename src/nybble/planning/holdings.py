@@ -32,6 +32,7 @@ from nybble.planning.shares import deal_blocks, deal_heads, deal_units, part_of
 from nybble.planning.vision import feature_bytes
 
 _SMALLEST_SHORTLISTED_VOCABULARY = 2048
+_CARD_LOGIT_ROWS = 1024  # With every copy of them that exists at once.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,10 +180,8 @@ class Dealer:
         # Codes take a byte each until they are packed, and a pair that is joined exists twice.
         unpacked = [4 * share.spec.inputs * share.spec.outputs for share in in_blocks.values()]
         unpacked += [share.spec.inputs * share.spec.outputs for share in own if share.spec.is_integer]
-        # Logits and their logprobs. A card also ranks those by 64-bit keys, and keeps two rows for each request.
-        rows = (
-            2 * logit_rows(device) if device.kind == "cpu" else 6 * logit_rows(device) + 2 * self._settings.max_num_seqs
-        )
+        # Logits and their logprobs. A card also ranks and samples them, and keeps two rows for each request.
+        rows = 2 * logit_rows(device) if device.kind == "cpu" else _CARD_LOGIT_ROWS + 2 * self._settings.max_num_seqs
         logits = rows * config.vocab_size * float_bytes("float32") if inventory.head in roles else 0
         can_round = quantization.can_round(inventory.checkpoint.format.name)
         return Budget(

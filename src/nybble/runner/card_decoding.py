@@ -17,6 +17,8 @@ from nybble.runner.logits import NO_TOKEN_LEFT, NOT_FINITE, Use, find_faults, fi
 
 Report = Callable[[list[Outcome]], None]  # Waits for some answers, and enters them.
 
+_RANKED_ROWS = 32  # At once. Ranking takes eight times their memory.
+
 
 class CardDecoding:
     def __init__(self, backend: CardBackend, head: Head, logit_rows: int, seats: int) -> None:
@@ -69,7 +71,8 @@ class CardDecoding:
             if drawing:
                 scored.index_copy_(0, self._memory.upload(torch.tensor(drawing)), tokens.clamp(min=0).long())
             asked = [(uses[row], count) for row, count in counts.items()]
-            reports.append(self._report_scores(logprobs, self._some(scored, list(counts)), asked))
+            parts = (x.split(_RANKED_ROWS) for x in (logprobs, self._some(scored, list(counts))))
+            reports += map(self._report_scores, *parts, in_slices(asked, _RANKED_ROWS))
         return reports
 
     def _report_tokens(self, tokens: Tensor, uses: list[Use]) -> Report:

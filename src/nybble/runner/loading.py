@@ -63,11 +63,11 @@ class _RankLoader:
         share, source = self._shares[matrix.name], self._source(matrix)
         if source not in self._tables:
             weight = self._read(matrix, share)
-            self._tables[source] = (
-                self._backend.pack_table(weight)
-                if isinstance(weight, FloatWeight)
-                else self._pack(weight, matrix, share)
-            )
+            if isinstance(weight, FloatWeight):
+                self._tables[source] = self._backend.pack_table(weight)
+                self._check(weight, self._tables[source], matrix, share)
+            else:
+                self._tables[source] = self._pack(weight, matrix, share)
         return self._tables[source]
 
     def shortlist(self, matrix: Matrix) -> Packed | None:
@@ -100,8 +100,11 @@ class _RankLoader:
 
     def _pack(self, weight: Weight, matrix: Matrix, share: Share) -> Packed:
         packed = self._backend.pack(weight, share.kernel)
+        self._check(weight, packed, matrix, share)
+        return packed
+
+    def _check(self, weight: Weight, packed: Packed, matrix: Matrix, share: Share) -> None:
         case = share.kernel, share.spec, weight.outputs, weight.bias is None
         if case not in self._checked:
             self._checked.add(case)
             check_linear(self._backend, weight, packed, share.kernel, self._source(matrix))
-        return packed

@@ -83,9 +83,10 @@ def _trials(model: LanguageModel, plan: RankPlan, sizes: list[int], paging: Pagi
             heads, slides = layer.qkv.runs[0].widths[0] // cache.head_size, bool(layer.shape.window)
             where = f"{heads} query and {cache.heads} cached heads of size {cache.head_size}" + ", in a window" * slides
             yield "attention", where, partial(trials.attend, heads, cache, paging, slides=slides)
-        elif isinstance(layer, LatentAttention):
-            where = f"latents of size {layer.cache.width}"
-            yield "latent attention", where, partial(trials.attend_latent, layer.heads, paging)
+        elif isinstance(layer, LatentAttention) and layer.o_proj.is_held:
+            heads = layer.queries.runs[0].widths[0] // (layer.heads.plain_size + layer.heads.cache.rotary_size)
+            where = f"{heads} heads and latents of size {layer.cache.width}"
+            yield "latent attention", where, partial(trials.attend_latent, layer.heads, paging, count=heads)
         elif isinstance(layer, SegmentAttention):
             where = f"heads of size {layer.head_size}"
             yield "vision attention", where, partial(trials.attend_segments, layer.head_size)

@@ -20,7 +20,7 @@ from benchmarks.cuda.lone_rank import LoneRank
 from nybble.backends.cuda import driver
 from nybble.core.devices import Card
 from nybble.runner import encoder, runner, self_check
-from tests.support.rehearsal import MetaMemory, NoCrossing, serve_a_little_of_everything
+from tests.support.rehearsal import MetaMemory, NoCrossing, serve_within_the_plan
 
 
 class Recorder:
@@ -89,10 +89,10 @@ def main(capability, config, options):
         raise AssertionError(message)
 
     runner.Runner.launch, encoder.logger.exception = launch_without_waiting, refuse
-    with NoCrossing():
-        serve_a_little_of_everything(rank)
+    memory_used = serve_within_the_plan(rank)
     kernels = list(compiler.kernels.values())
-    print(json.dumps({"at_the_start": kernels[:at_the_start], "for_requests": kernels[at_the_start:]}))
+    report = {"at_the_start": kernels[:at_the_start], "for_requests": kernels[at_the_start:]}
+    print(json.dumps(report | {"memory_used": memory_used}))
 
 
 if __name__ == "__main__":

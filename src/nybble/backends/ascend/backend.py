@@ -20,6 +20,8 @@ from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
 from nybble.core.weights import FloatWeight, Weight
 
+_DEAD = -100  # Every activation is 0 here. At minus infinity, its formula gives NaN.
+
 
 class AscendBackend:
     trial_rows = 1, 150  # Which variants the operators have is not published.
@@ -29,11 +31,12 @@ class AscendBackend:
         self.memory, self.dtype = memory, getattr(torch, dtype)
         self._npu, self._attention = npu, Attention(npu, memory.device)
         self._reference = plain = ReferenceBackend(threads, memory)
-        self.add, self.scale, self.rotation, self.draw = plain.add, plain.scale, plain.rotation, plain.draw
+        self.add, self.scale, self.draw = plain.add, plain.scale, plain.draw
         self.capture, self.between_kernels, self.stepping = plain.capture, plain.between_kernels, plain.stepping
         self.route = plain.route  # The vendor's promises nothing for equal scores or NaN.
         # The protocol's float32 vectors and rotations, as the operators take them, for as long as those live.
         self._vectors, self._turns = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._gain = 1  # The rotary operator takes factors of up to 1, and YaRN's are larger. This divides them.
 
     def pack(self, weight: Weight, kernel: str) -> Matrix:
         return products.pack(weight, kernel, self.dtype, self.memory.device)
@@ -75,7 +78,7 @@ class AscendBackend:
         return self._reference.layer_norm(x, self._rounded(weight), self._rounded(bias), epsilon)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return self._reference.activate(x, activation)
+        return self._reference.activate(x.clamp(min=_DEAD), activation)
 
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
         y: Tensor = self._npu.npu_swiglu(_side_by_side(gate, up))
@@ -83,6 +86,10 @@ class AscendBackend:
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts) -> Tensor:
         return experts.forward(x, chosen, weights)
+
+    def rotation(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        self._gain = max(self._gain, 2 ** math.ceil(math.log2(scale)))
+        return self._reference.rotation(positions, axes, frequencies, scale)
 
     def rotate_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Tensor, cache: PagedCache, batch: Batch
@@ -150,10 +157,10 @@ class AscendBackend:
         both = torch.cat([queries, keys], 1).view(1, len(keys), -1, size)
         if limits.can_rotate(both.shape[2], size):
             if rotation not in self._turns:
-                self._turns[rotation] = [
-                    x[None, :, None].repeat(1, 1, 1, 2) for x in rotation.to(self.dtype).chunk(2, 1)
-                ]
-            both = self._npu.npu_rotary_mul(both, *self._turns[rotation])
+                halves = (rotation / self._gain).to(self.dtype).chunk(2, 1)
+                self._turns[rotation] = self._gain, *(x[None, :, None].repeat(1, 1, 1, 2) for x in halves)
+            gain, cos, sin = self._turns[rotation]
+            both = self._npu.npu_rotary_mul(both if gain == 1 else both * gain, cos, sin)
         else:
             both = rotate(both.view(len(keys), -1), rotation).to(self.dtype).view(both.shape)
         heads = queries.shape[1] // size

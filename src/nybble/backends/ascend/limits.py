@@ -42,7 +42,8 @@ def integer_shape(spec: WeightSpec) -> IntegerShape:
     if groups == 1:
         return IntegerShape(spec.inputs, outputs, 1, 0)
     size = _round_up(spec.group_size, _GROUP_STEP)
-    return IntegerShape(spec.inputs if size == spec.group_size else groups * size, outputs, groups, size)
+    may_be_ragged = size == spec.group_size and not spec.scattered
+    return IntegerShape(spec.inputs if may_be_ragged else groups * size, outputs, groups, size)
 
 
 def kernel_name(spec: WeightSpec, *, exact: bool) -> str:
@@ -54,7 +55,7 @@ def packed_bytes(spec: WeightSpec) -> int:
     if not stays_quantized(spec):
         return 2 * spec.inputs * spec.outputs
     shape = integer_shape(spec)
-    return shape.outputs * (shape.inputs * spec.bits // 8 + 4 * shape.groups)
+    return shape.outputs // 8 * (shape.inputs * spec.bits + 32 * shape.groups)
 
 
 def grouping_objection(spec: WeightSpec, experts: int) -> str | None:

@@ -1,5 +1,6 @@
 """All that needs a real card. The tests replace just these names where there is none."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -122,7 +123,7 @@ class Recorder:
             work()  # Triton, cuBLAS and NCCL set themselves up on first use, which cannot be recorded.
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog makes calls from a thread of its own, which must not spoil the recording.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with _without_collection(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
             result = work()
         return graph.replay, result
 
@@ -138,6 +139,18 @@ def join_group(store: Any, name: str, rank: int, size: int, address: str, timeou
     options = nccl.Options()
     options._timeout = timedelta(seconds=timeout_seconds)
     return nccl(store, rank, size, options)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting an older engine's graphs would spoil a recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _pinned_like(x: Tensor) -> Tensor:

@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nybble.backends.collectives import GlooCommunicator
+from nybble.core.devices import Layout
+from nybble.core.errors import PeerError
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "words"),
+    [
+        (
+            RuntimeError("[pair.cc:534] Connection closed by peer. This is typical"),
+            PeerError,
+            "Connection closed by peer",
+        ),
+        (RuntimeError("NCCL error in: a.cpp\nLast error:\nNo room in /dev/shm"), PeerError, "No room in /dev/shm"),
+        (RuntimeError("NCCL error\nLast error:\n"), PeerError, "NCCL error"),
+        (torch.OutOfMemoryError("CUDA out of memory"), torch.OutOfMemoryError, "CUDA out of memory"),
+    ],
+)
+def test_a_failed_collective_names_its_cause(error, kind, words):
+    def fail(*_):
+        raise error
+
+    class Broken(GlooCommunicator):
+        def _join(self, *_):
+            return SimpleNamespace(broadcast=fail)
+
+    layout = Layout(shards=2)
+    communicator = Broken(None, layout, layout.place(0), torch.distributed.HashStore(), "127.0.0.1", 1)
+    with pytest.raises(kind, match=f"^{words}$"):
+        communicator.broadcast(torch.ones(1))
