@@ -27,7 +27,7 @@ EVERY_EXPERT = {"n_routed_experts": 3, "n_group": 1, "topk_group": 1}  # Or roun
         ("qwen3", "ct-channel", "float16", {}, "npu_weight_quant_batchmatmul"),
         ("qwen2", "fp8", "float16", {}, "npu_add_rms_norm"),
         ("mistral", "float", "float16", {"sliding_window": 7}, "npu_fused_infer_attention_score"),
-        ("deepseek_v3", "awq", "bfloat16", EVERY_EXPERT, "npu_grouped_matmul"),
+        ("deepseek_v3", "awq", "bfloat16", EVERY_EXPERT | {"moe_intermediate_size": 128}, "npu_grouped_matmul"),
         ("deepseek_v3", "fp8", "bfloat16", EVERY_EXPERT, "npu_scatter_nd_update_"),
         ("mixtral", "gptq-actorder", "float16", {"num_experts_per_tok": 4}, "npu_moe_token_unpermute"),
         ("deepseek_v3", "awq", "float32", {}, None),
@@ -65,7 +65,7 @@ def test_ascend_ranks_see_as_transformers_does(npus, tmp_path, monkeypatch, fami
 def test_ascend_serves_requests_that_share_more_blocks_than_the_cache_has(npus, tmp_path, family):
     npus()
     write_tiny(tmp_path, family, "awq", **EVERY_EXPERT)
-    options = {"dtype": "float16", "max_model_len": 512, "num_gpu_blocks_override": 7}
+    options = {"dtype": "float16", "max_model_len": 512, "block_size": 128, "num_gpu_blocks_override": 7}
     traffic = [request(n, [*range(20, 280), n, n], max_tokens=2, logprobs=1, allowed_token_ids=[5]) for n in range(4)]
     engine = start(tmp_path, **options)
     run(engine, traffic[:1])

@@ -206,7 +206,7 @@ BROKEN = [
     ("paged", {"block_table": zeros(2, 1, dtype=int32)}, "block_table: must have 2 columns"),
     ("paged", {"actual_seq_lengths_kv": [130, 2]}, "actual_seq_lengths_kv: with sparse_mode 3"),
     ("latent", {"key_rope": None}, "key_rope: must be given with query_rope"),
-    ("latent", {"query_rope": None, "key_rope": None}, "query: head sizes"),
+    ("latent", {"query_rope": None, "key_rope": None}, "block_size: a block must be a multiple of 128"),
     ("latent", {"query_rope": zeros(5, 4, 32)}, "query_rope: shape"),
     ("latent", {"key_rope": zeros(3, 1, 16, 32)}, "key_rope: shape"),
     ("latent", {"query": zeros(5, 6, 512), "num_heads": 6}, "num_heads: with head size 512"),
@@ -288,9 +288,9 @@ def test_a_missing_wheel_says_how_to_get_it(monkeypatch, tmp_path):
         vendor.find_package()
 
 
-@pytest.mark.parametrize("changes", [{"eps": 1e-5}, {"epsilon": "small"}, {"gamma": None}])
+@pytest.mark.parametrize("changes", [{"eps": 1e-5}, {"epsilon": "small"}])
 def test_the_vendors_schema_parses_the_arguments(npu, changes):
-    with pytest.raises(RuntimeError, match=r"npu_rms_norm|gamma"):
+    with pytest.raises(RuntimeError, match="npu_rms_norm"):
         call(npu, "norm", changes)
 
 

@@ -22,7 +22,8 @@ HARMLESS = "32 padding size|internal format"
     ("family", "flags", "images"), [("qwen2_5_vl", "-tp 2 -pp 2", [noise(90, 90)]), ("deepseek_v3", "-tp 2 -ep", [])]
 )
 def test_ascend_calls_pass_the_vendors_wrappers_and_none_leaves_the_card(tmp_path, family, flags, images):
-    write_tiny(tmp_path / "model", family, "awq")
+    whole_groups = {} if images else {"moe_intermediate_size": 128}  # Or the host would need the experts' counts.
+    write_tiny(tmp_path / "model", family, "awq", **whole_groups)
     body = {"messages": [user("Count " * 40, *images)], "max_tokens": 2, "ignore_eos": True, "logit_bias": {"5": 1}}
     body |= {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1, "top_p": 0.9, "min_tokens": 1}
     with serving(tmp_path / "model", *flags.split(), "--max-num-batched-tokens", 32, env=build(tmp_path)) as server:

@@ -13,7 +13,7 @@ from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight
 from nybble.runner.batching import BatchBuffers
 from tests.backends.feeding import feed
-from tests.backends.on_card import affordable, assert_agree
+from tests.backends.on_card import ROUNDING, OnNpu, affordable, assert_agree
 
 ODD = LatentHeads(cache=LatentCacheSpec(40, 8), plain_size=24, value_size=20, neighbours_turn=True)
 TINY = LatentHeads(cache=LatentCacheSpec(9, 2), plain_size=1, value_size=3, neighbours_turn=False)
@@ -69,9 +69,17 @@ def test_both_forms_match_the_reference(backend, reference, count, heads, block_
     expected = attend(reference, weight, heads, sequences, **options)
     # A key that differs in its last float32 bit can round to another 16-bit value.
     allowed = {"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2}[dtype]
+    if isinstance(backend, OnNpu):  # It reads prompts in bfloat16, whatever its own type.
+        allowed = 4 * ROUNDING[torch.bfloat16]
     for chunks in ABSORBED, EXPANDED, MIXED:
         found = attend(backend, weight, heads, sequences, chunks=chunks, **options)
         assert_agree(backend, found, expected, rtol=0, atol=allowed, size=4)
+
+
+def test_ascend_decodes_as_precisely_as_its_own_type(ascend_backend, reference):
+    backend, weight, sequences = OnNpu(ascend_backend("float16")), make_weight(3, ODD), make_sequences([130, 9], 3, ODD)
+    found = attend(backend, weight, ODD, sequences, chunks=(1,))
+    assert_agree(backend, found, attend(reference, weight, ODD, sequences), size=4)
 
 
 def test_neighbours_turn_as_complex_numbers(backend, reference):

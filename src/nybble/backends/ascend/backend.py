@@ -20,7 +20,7 @@ from nybble.core.batch import Batch, PagedCache
 from nybble.core.plan import AnyCacheSpec, CacheSpec, FloatType
 from nybble.core.weights import FloatWeight, Weight
 
-_DEAD = -100  # Every activation is 0 here. At minus infinity, its formula gives NaN.
+_FAR = 100  # Past this, every activation is a ReLU. At infinity, their formulas give NaN.
 
 
 class AscendBackend:
@@ -78,7 +78,7 @@ class AscendBackend:
         return self._reference.layer_norm(x, self._rounded(weight), self._rounded(bias), epsilon)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return self._reference.activate(x.clamp(min=_DEAD), activation)
+        return x.where(x > _FAR, self._reference.activate(x.clamp(min=-_FAR), activation))
 
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
         y: Tensor = self._npu.npu_swiglu(_side_by_side(gate, up))
