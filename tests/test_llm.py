@@ -126,7 +126,7 @@ def test_every_public_name_can_be_imported():
 
 
 @pytest.mark.parametrize(
-    "place", ["cluster.steps.Leader.submit", "runner.runner.Runner.run", "engine.blocks.BlockPool.take"]
+    "place", ["cluster.steps.Leader.submit", "runner.runner.Runner.launch", "engine.blocks.BlockPool.take"]
 )
 def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(llm, model, monkeypatch, place):
     def interrupt(*_):

@@ -65,7 +65,7 @@ def test_lmdeploys_share_is_of_what_the_weights_leave(llama, capsys):
     flags = "--device cuda --device-memory 30GiB --max-model-len 1k --max-num-batched-tokens 1"
     [theirs] = planned(capsys, llama, f"api_server {flags} --cache-max-entry-count 0.6")["ranks"]
     [vllms] = planned(capsys, llama, f"{flags} --gpu-memory-utilization 0.6")["ranks"]
-    taken = vllms["weight_bytes"] + vllms["step_bytes"]
+    taken = vllms["weight_bytes"] + vllms["activation_bytes"]
     assert theirs["cache_bytes"] == pytest.approx(0.6 * (30 * GIB - taken), rel=0.01)
     assert vllms["cache_bytes"] == pytest.approx(0.6 * 30 * GIB - taken, rel=0.01)
 
@@ -85,7 +85,7 @@ def test_a_cards_flags_do_not_take_a_hosts_memory(llama, capsys, flags):
             ["--max-model-len 6", "--quantization int4", "--tensor-parallel-size 2"],
         ),
         (
-            "--device-memory 16GiB --max-num-batched-tokens 32K",
+            "--device-memory 17GiB --max-num-batched-tokens 32K",
             ["--quantization int8", "--quantization int4", "--tensor-parallel-size 2"],
         ),
         (

@@ -14,7 +14,7 @@ from nybble.backends.cuda.backend import CudaBackend
 from nybble.core.errors import StartupError
 from nybble.core.messages import Cancel
 from nybble.runner.runner import Runner
-from tests.runner.test_faults import poison
+from tests.runner.test_faults import poison, spoil
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
 
@@ -170,8 +170,7 @@ def test_cuda_fails_a_request_alone_and_its_blocks_stay_harmless(tmp_path, unche
 )
 def test_cuda_start_names_a_wrong_kernel(tmp_path, monkeypatch, family, operation, words):
     write_tiny(tmp_path, family, "awq")
-    right = getattr(CudaBackend, operation)
-    monkeypatch.setattr(CudaBackend, operation, lambda *arguments: (y := right(*arguments)) + y / 8)
+    spoil(monkeypatch, CudaBackend, operation)
     with pytest.raises(StartupError, match=f"{words}.*--kernels reference"):
         start(tmp_path, enforce_eager=True, **SMALL)
 

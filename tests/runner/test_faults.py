@@ -57,6 +57,17 @@ def test_damaged_weights_are_found_at_the_start(tmp_path, name, index):
         start(tmp_path, quantization="int4")
 
 
+def spoil(monkeypatch, backend, operation):
+    """But not a product with the vocabulary's table, which is checked before all others."""
+    right = getattr(backend, operation)
+
+    def wrong(*arguments):
+        y = right(*arguments)
+        return y if operation == "linear" and y.shape[1] == 384 else y * 1.125
+
+    monkeypatch.setattr(backend, operation, wrong)
+
+
 @pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
 @pytest.mark.parametrize(
     ("family", "operation", "words"),
@@ -69,8 +80,7 @@ def test_damaged_weights_are_found_at_the_start(tmp_path, name, index):
 )
 def test_a_wrong_kernel_is_named_with_its_shape(tmp_path, monkeypatch, family, operation, words):
     write_tiny(tmp_path, family, "awq")
-    right = getattr(CpuBackend, operation)
-    monkeypatch.setattr(CpuBackend, operation, lambda *arguments: right(*arguments) * 1.1)
+    spoil(monkeypatch, CpuBackend, operation)
     with pytest.raises(StartupError, match=words):
         start(tmp_path, enforce_eager=True)
 
