@@ -80,7 +80,7 @@ def test_ascend_without_torch_npu_or_its_toolkit_gets_one_message(tmp_path, flag
 @pytest.mark.parametrize(
     ("config", "flags", "words"),
     [
-        ({}, "--block-size 64", "Blocks hold 128 tokens, not 64"),
+        ({}, "--block-size 64", "Blocks hold 128 tokens.*whatever --block-size"),
         ({}, "", "has not run on a card"),
         ({}, "--dtype float32", "no float32"),
         ({"max_position_embeddings": 10**6, "num_hidden_layers": 2}, "", "cut to 262,144 tokens"),

@@ -87,6 +87,14 @@ def test_ascend_fails_a_request_alone(npus, tmp_path, family):
     assert [beside] == run(engine, [healthy])[0] == [expected]
 
 
+def offsets_only_in_groups(x, antiquant_offset, **more):
+    return [x], more | {"antiquant_offset": [antiquant_offset[0] * (antiquant_offset[0].dim() == 3)]}
+
+
+def refusal(*_, **__):
+    raise RuntimeError("the call failed,\ndetail: EZ1001")
+
+
 @pytest.mark.parametrize(
     ("family", "operator", "misreading", "words"),
     [
@@ -97,6 +105,9 @@ def test_ascend_fails_a_request_alone(npus, tmp_path, family):
             lambda x, antiquant_offset, **more: ([x], more | {"antiquant_offset": [0 * antiquant_offset[0]]}),
             "experts kernel",
         ),
+        ("mixtral", "npu_grouped_matmul", offsets_only_in_groups, "experts kernel.*in one group"),
+        ("qwen2", "npu_weight_quant_batchmatmul", refusal, "w4a16 kernel fails on .*failed, detail: EZ1001"),
+        ("qwen2", "npu_fused_infer_attention_score", refusal, "attention kernel fails on .*EZ1001.*check-kernels"),
         (
             "mistral",
             "npu_fused_infer_attention_score",

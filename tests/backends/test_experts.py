@@ -100,6 +100,14 @@ def test_unchosen_experts_do_not_matter(backend):
     assert torch.equal(backend.experts(x, 2 * chosen + 1, weights, spaced), expected)
 
 
+def test_an_expert_that_is_elsewhere_is_not_stood_in_for(backend):
+    poisoned = [(FloatWeight(torch.full((64, 64), math.nan)), "w32a32")] * 3
+    held = pack_each(backend, [poisoned, [(FloatWeight(torch.randn(64, 64)), "w32a32")] * 3])
+    x, chosen = torch.randn(4, 64), torch.tensor([[2, 1], [1, 3], [3, 2], [2, 0]], dtype=torch.int32)
+    y = backend.experts(x, chosen, torch.ones(4, 2), backend.pack_experts([*held, None, None]))
+    assert y[:2].isfinite().all() and y[:2].any() and not y[2].any() and y[3].isnan().all()
+
+
 @pytest.mark.parametrize("form", ["int4", "fp8"])
 def test_nan_spoils_its_own_token_only(backend, form):
     packed, (x, chosen, weights) = pack(backend, make_layer([form], 4, 64, 96)), make_step(6, 4, 2, 64)

@@ -32,7 +32,7 @@ _PRODUCTS = {
     "FP8": WeightSpec(inputs=512, outputs=256, element="fp8", group_size=128),
     "floats": WeightSpec(inputs=512, outputs=256, element="bfloat16"),
 }
-_EXPERTS = "int4 in groups of 128", "int8 in groups of 64", "int8 in one group", "floats"
+_EXPERTS = "int4 in groups of 128", "int4 in one group", "int8 in groups of 64", "int8 in one group", "floats"
 _GROUPED = Routing(chosen=4, scoring="sigmoid", scale=2.5, groups=4, chosen_groups=2, group_leaders=2)
 _LATENT = LatentHeads(cache=LatentCacheSpec(512, 64), plain_size=128, value_size=128, neighbours_turn=True)
 
@@ -56,7 +56,7 @@ def print_report(settings: Settings) -> int:
                 with backend.stepping():
                     error, details = trials.relative_error(trial(backend), trial(ReferenceBackend())), ""
             except Exception as fault:
-                error, details = math.nan, f" {type(fault).__name__}: {' '.join(str(fault).split())[:600]}"
+                error, details = math.nan, f" {trials.describe(fault)}"
             agrees = error <= (trials.EXPERTS_TOLERANCE if name.startswith("Experts") else trials.TOLERANCE)
             failures += not agrees
             print(f"{error:.4f} {'ok' if agrees else 'FAILED'}{details}", flush=True)
@@ -74,7 +74,10 @@ def _trials(device: Device, dtype: FloatType) -> Iterator[tuple[str, Trial]]:
     shape = MixtureShape(experts=16, width=256, routing=_GROUPED, biased=True)
     for name in _EXPERTS:
         for rows in 1, 50:
-            yield f"Experts: {name}, {rows} x 4 of 16", partial(trials.mix, shape, _PRODUCTS[name], kernels[name], rows)
+            trial = partial(trials.mix, shape, range(16), _PRODUCTS[name], kernels[name], rows)
+            yield f"Experts: {name}, {rows} x 4 of 16", trial
+    name = _EXPERTS[0]
+    yield "Experts: 5 of 16 on this rank", partial(trials.mix, shape, range(5), _PRODUCTS[name], kernels[name], 50)
     paging, spoiled = (Paging(BLOCK_SIZE, dtype, is_spoiled=each) for each in (False, True))
     for heads, cache in (7, CacheSpec(1, 128)), (16, CacheSpec(2, 128)), (4, CacheSpec(4, 64)), (2, CacheSpec(1, 256)):
         yield (

@@ -25,7 +25,7 @@ def adapt(settings: Settings, context: int) -> tuple[Settings, int, list[str]]:
     if context > longest and not settings.max_model_len:
         notes.append(f"The context is cut to {longest:,} tokens, which is the most that Ascend's attention takes.")
     if settings.block_size != limits.BLOCK_SIZE:
-        notes.append(f"Blocks hold {limits.BLOCK_SIZE} tokens, not {settings.block_size}, as Ascend's attention needs.")
+        notes.append(f"Blocks hold {limits.BLOCK_SIZE} tokens, as Ascend's attention needs, whatever --block-size is.")
     return replace(settings, block_size=limits.BLOCK_SIZE), min(context, longest), notes
 
 

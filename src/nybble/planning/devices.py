@@ -54,8 +54,8 @@ def device_notes(settings: Settings, devices: Sequence[Device], limits: Limits) 
     kind, old = devices[0].kind, next((each.card for each in devices if each.card and _is_old(each.card)), None)
     if settings.kernels == "auto" and devices[0].is_reference:
         if old:
-            newer = "Ampere" if kind == "cuda" else "Atlas A2"
-            yield f"The {old.name} is older than {newer}, so the cards run the reference operations, which are slow."
+            verdict = "older than Ampere" if kind == "cuda" else "no Atlas A2 or A3"
+            yield f"The {old.name} is {verdict}, so the cards run the reference operations, which are slow."
         elif kind == "ascend":
             yield "The vendor's operators have no float32, so the cards run the reference operations, which are slow."
         else:

@@ -6,9 +6,10 @@ The reference runs on the host. A back end with several variants of a kernel, by
 import math
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import product
 
+import torch
 from torch import Tensor
 
 from nybble.backends.protocol import Backend, Packed
@@ -41,7 +42,8 @@ def check_linear(backend: Backend, weight: Weight, packed: Packed, kernel: str, 
     x = trials.activations(backend, x)
     for rows in counts:
         where = f"{name} ({weight.inputs} inputs, {weight.outputs} outputs, {rows} rows)"
-        compare(backend.linear(x[:rows], packed)[:, first:], expected[:rows], f"{kernel} kernel", where)
+        with _naming_failures(f"{kernel} kernel", where):
+            compare(backend.linear(x[:rows], packed)[:, first:], expected[:rows], f"{kernel} kernel", where)
 
 
 def step_sizes(backend: Backend, limits: Limits) -> list[int]:
@@ -54,7 +56,9 @@ def check_layers(model: LanguageModel, plan: RankPlan, backend: Backend, limits:
     distinct = {(kernel, where): trial for kernel, where, trial in _trials(model, plan, sizes, paging)}
     for (kernel, where), trial in distinct.items():
         tolerance = trials.EXPERTS_TOLERANCE if kernel == "experts" else TOLERANCE
-        compare(trial(backend), trial(ReferenceBackend()), f"{kernel} kernel", where, tolerance)
+        expected = trial(ReferenceBackend())
+        with _naming_failures(f"{kernel} kernel", where):
+            compare(trial(backend), expected, f"{kernel} kernel", where, tolerance)
 
 
 def compare(found: Tensor, expected: Tensor, suspect: str, where: str, tolerance: float = TOLERANCE) -> None:
@@ -66,6 +70,19 @@ def compare(found: Tensor, expected: Tensor, suspect: str, where: str, tolerance
             f"The {suspect} disagrees with the reference on {where}. This is a fault in Nybble: "
             f"please report it, and meanwhile {remedy}."
         )
+
+
+@contextmanager
+def _naming_failures(suspect: str, where: str) -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as fault:
+        raise StartupError(
+            f"The {suspect} fails on {where}, with {trials.describe(fault).rstrip('.')}. Please send us the report of "
+            "`nybble check-kernels`, and meanwhile choose other kernels, such as --kernels reference."
+        ) from fault
 
 
 def _trials(model: LanguageModel, plan: RankPlan, sizes: list[int], paging: Paging) -> Iterator[tuple[str, str, Trial]]:
@@ -96,11 +113,23 @@ def _trials(model: LanguageModel, plan: RankPlan, sizes: list[int], paging: Pagi
         elif isinstance(layer, Mlp):
             yield "activation", layer.activation, partial(trials.activate, layer.activation)
         elif isinstance(layer, Experts):
-            shape = layer.shape
-            names = {f"{path}.{number}.up_proj" for number in range(shape.experts)} | {f"{path}.up_proj"}
-            for share, rows in product((share for share in plan.shares if not names.isdisjoint(share.names)), sizes):
-                where = f"{shape.routing.chosen} of {shape.experts} experts ({share.kernel}, {rows} rows)"
-                yield "experts", where, partial(trials.mix, shape, share.spec, share.kernel, rows)
+            yield from _expert_trials(path, layer, plan, sizes)
+
+
+def _expert_trials(path: str, layer: Experts, plan: RankPlan, sizes: list[int]) -> Iterator[tuple[str, str, Trial]]:
+    """A cut along the width leaves the last projection fewer groups, so it may have another form than the first."""
+    shape = layer.shape
+    prefixes = [f"{path}.{number}" for number in range(shape.experts)] if layer.numbered else [path]
+    for share in plan.shares:
+        names = set(share.names)
+        for projection in "up_proj", "down_proj":
+            if held := {number for number, prefix in enumerate(prefixes) if f"{prefix}.{projection}" in names}:
+                one_group = ", in one group" * (share.spec.is_integer and share.spec.inputs <= share.spec.group_size)
+                for rows in sizes:
+                    where = (
+                        f"{shape.routing.chosen} of {shape.experts} experts ({share.kernel}{one_group}, {rows} rows)"
+                    )
+                    yield "experts", where, partial(trials.mix, shape, held, share.spec, share.kernel, rows)
 
 
 def trial_picture(vision: VisionSpec, tokens: int) -> Picture:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import cast
 
@@ -28,6 +28,7 @@ _CONTEXT = 150  # More than one tile, one piece and one block.
 _WINDOW = 8  # So short that one position too many shows.
 _HEADS = 2
 _FEW_EXPERTS = 3
+_EXPERT_WIDTH = 256
 
 Trial = Callable[[Backend], Tensor]
 
@@ -35,6 +36,11 @@ Trial = Callable[[Backend], Tensor]
 def relative_error(found: Tensor, expected: Tensor) -> float:
     found, expected = found.cpu().float(), expected.cpu().float()
     return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def describe(fault: Exception) -> str:
+    """On one line. A vendor's reason is seldom on its first."""
+    return f"{type(fault).__name__}: {' '.join(str(fault).split())[:600]}"
 
 
 @dataclass(frozen=True)
@@ -112,15 +118,28 @@ def embed_and_score(width: int, backend: Backend) -> Tensor:
     return backend.linear(backend.embed(backend.memory.upload(torch.arange(_TOKENS, dtype=torch.int32)), table), table)
 
 
-def mix(shape: MixtureShape, spec: WeightSpec, kernel: str, rows: int, backend: Backend) -> Tensor:
-    """The shape's routing, over a few small experts in the form of `spec`."""
-    width = 256
-    spec = replace(spec, inputs=width, outputs=width, group_size=min(spec.group_size, width))
-    few = [backend.pack(_made_up(str(number), spec, bias=False), kernel) for number in range(_FEW_EXPERTS)]
-    experts = [Expert(*(few[(number + place) % _FEW_EXPERTS] for place in range(3))) for number in range(shape.experts)]
+def small_expert(spec: WeightSpec) -> WeightSpec:
+    """In the form of `spec`. One group stays one and several stay several, since their kernels may differ."""
+    is_grouped = spec.group_size < spec.inputs
+    group_size = min(spec.group_size, _EXPERT_WIDTH // 2) if is_grouped or not spec.is_integer else _EXPERT_WIDTH
+    return replace(spec, inputs=_EXPERT_WIDTH, outputs=_EXPERT_WIDTH, group_size=group_size)
+
+
+def mix(
+    shape: MixtureShape, held: Container[int], spec: WeightSpec, kernel: str, rows: int, backend: Backend
+) -> Tensor:
+    """The shape's routing, over a few small experts. Those that are not `held` are another rank's."""
+    few = [
+        backend.pack(_made_up(str(number), small_expert(spec), bias=False), kernel) for number in range(_FEW_EXPERTS)
+    ]
+    experts = [
+        Expert(*(few[(number + place) % _FEW_EXPERTS] for place in range(3))) if number in held else None
+        for number in range(shape.experts)
+    ]
     bias = backend.memory.upload(noise(shape.experts)[0] / 10) if shape.biased else None
     chosen, weights = backend.route(backend.memory.upload(noise(shape.experts, rows)), shape.routing, bias)
-    return backend.experts(activations(backend, noise(width, rows)), chosen, weights, backend.pack_experts(experts))
+    x = activations(backend, noise(_EXPERT_WIDTH, rows))
+    return backend.experts(x, chosen, weights, backend.pack_experts(experts))
 
 
 def rms_norm(size: int, epsilon: float, backend: Backend) -> Tensor:

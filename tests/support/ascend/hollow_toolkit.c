@@ -65,6 +65,9 @@ int HcclCommInitRootInfoConfig(uint32_t size, void* info, uint32_t rank, void* c
   return new_handle(communicator);
 }
 
+// A job's scheduler may leave a table of its own ranks in RANK_TABLE_FILE. Those are not ours.
+int HcclCommInitClusterInfoConfig(void) { abort(); }
+
 int HcclGetCommAsyncError(void* communicator, int* error) { return *error = 0; }
 
 // The older way to run an operator, which may compile it for each new shape.

@@ -66,7 +66,7 @@ class AscendBackend:
         return self.linear(x, replace(table, values=table.values.index_select(0, rows)))
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        y: Tensor = self._npu.npu_rms_norm(_in_runs(x, len(weight)), weight, epsilon)[0]
+        y: Tensor = self._npu.npu_rms_norm(_in_runs(x, len(weight)), self._rounded(weight), epsilon)[0]
         return y.view(x.shape)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:

@@ -110,6 +110,7 @@ def join_group(store: Any, name: str, rank: int, size: int, address: str, timeou
     hccl = torch_npu()._C._distributed_c10d.ProcessGroupHCCL
     options = hccl.Options()
     options._timeout, options.group_id = timedelta(seconds=timeout_seconds), name.replace(" ", "_")
+    options.global_ranks_in_group = list(range(size))  # Without them, a RANK_TABLE_FILE would be taken for this group.
     return hccl(store, rank, size, options)
 
 

@@ -20,10 +20,10 @@ class PackedExperts:
         self._places = None if is_held.all() else (is_held.cumsum(0) * is_held - 1).int().to(device)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if self._places is not None:
-            # The operators must have an expert for every row. So another rank's becomes our first, and weighs nothing.
-            chosen = self._places.index_select(0, chosen.flatten()).view(chosen.shape)
-            chosen, weights = chosen.clamp(min=0), weights * (chosen >= 0)
+        # The operators must have an expert for every row. So our first stands in for another rank's.
+        places = None if self._places is None else self._places.index_select(0, chosen.flatten())
+        if places is not None:
+            chosen = places.clamp(min=0).view(chosen.shape)
         rows, whereabouts, counts, _ = self._npu.npu_moe_init_routing_v2(
             x.contiguous(),
             chosen.contiguous(),
@@ -36,6 +36,8 @@ class PackedExperts:
             row_idx_type=0,
         )
         results = self._products.forward(rows, counts)
+        if places is not None:  # A weight of 0 would not do, since what it computed may have overflowed.
+            results.masked_fill_(places.scatter(0, whereabouts.long(), places)[:, None] < 0, 0)
         mixed: Tensor = self._npu.npu_moe_token_unpermute(results, whereabouts, probs=weights.to(x.dtype))
         return mixed
 
