@@ -28,7 +28,7 @@ test: lint $(VENDOR)
 	$(BIN)/pytest -q -n 2
 
 test-slow: install $(VENDOR)
-	$(BIN)/pytest -q -m slow -rP
+	$(BIN)/pytest -q -n 2 -m slow -rP
 
 soak: install
 	$(BIN)/pytest -q -m soak -rP

@@ -112,6 +112,7 @@ def test_ascend_plans_keep_a_cache_within_what_the_operators_index(tmp_path, cap
     assert "up to 262,144 tokens" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ascend_report_tries_every_operator_and_goes_on_past_failures(npus, capsys, monkeypatch):
     monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
     vendor = npus()

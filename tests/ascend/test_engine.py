@@ -3,13 +3,14 @@
 import pytest
 
 from nybble.core.errors import StartupError
-from tests.cuda.test_engine import assert_right_tokens, slow
+from tests.cuda.test_engine import assert_right_tokens
 from tests.models.test_vision import error
 from tests.runner.test_faults import poison
 from tests.support.ascend.host import environment
 from tests.support.ascend.stand_in import strict_aten
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
+from tests.support.marks import slow
 from tests.support.vision import VisionOracle, noise, user
 
 SMALL = {"num_gpu_blocks_override": 16, "max_num_batched_tokens": 32, "max_num_seqs": 4}
@@ -87,6 +88,10 @@ def test_ascend_fails_a_request_alone(npus, tmp_path, family):
     assert [beside] == run(engine, [healthy])[0] == [expected]
 
 
+# Only the last projection of these experts is one group wide.
+CONFIGS = {"mistral": {"sliding_window": 64}, "mixtral": {"intermediate_size": 64}}
+
+
 def offsets_only_in_groups(x, antiquant_offset, **more):
     return [x], more | {"antiquant_offset": [antiquant_offset[0] * (antiquant_offset[0].dim() == 3)]}
 
@@ -120,7 +125,7 @@ def test_ascend_start_notices_an_operator_that_differs_from_its_documentation(
     npus, tmp_path, family, operator, misreading, words
 ):
     vendor = npus()
-    write_tiny(tmp_path, family, "awq", **{"sliding_window": 64} if family == "mistral" else {})
+    write_tiny(tmp_path, family, "awq", **CONFIGS.get(family, {}))
     documented = getattr(vendor, operator)
 
     def real(*arguments, **keywords):

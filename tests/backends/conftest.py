@@ -62,6 +62,7 @@ def backend(request):
     return (OnCard if kind == "cuda" else OnNpu)(request.getfixturevalue(f"{kind}_backend")(dtype))
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m chooses.
 def pytest_collection_modifyitems(items):
     """On a card, the cache has the type of the activations. An NPU has no float32, and takes those cases in its own."""
 
@@ -73,3 +74,6 @@ def pytest_collection_modifyitems(items):
         return dtype == own or (kind, dtype) == ("ascend", "float32")
 
     items[:] = filter(is_possible, items)
+    for item in items:
+        if item.get_closest_marker("slow_on_cards") and item.callspec.params["backend"] in CARDS:
+            item.add_marker(pytest.mark.slow)

@@ -10,6 +10,7 @@ from nybble.core.step import Chunk
 from nybble.runner.batching import BatchBuffers
 from tests.backends.feeding import feed
 from tests.backends.on_card import affordable, assert_agree
+from tests.support.marks import slow_on_cards
 
 
 def make_sequences(lengths, query_heads, spec):
@@ -36,7 +37,7 @@ def attend(backend, sequences, spec, *, window=None, **options):
         (3, 1, 72, 5, "float32", 37),
         (2, 1, 2, 1, "float32", 1),
         (8, 2, 32, 48, "float16", 300),
-        (100, 1, 16, 1000, "float32", 256),
+        slow_on_cards(100, 1, 16, 1000, "float32", 256),
     ],
 )
 def test_attention_matches_the_reference(backend, reference, query_heads, heads, head_size, block_size, dtype, window):

@@ -13,6 +13,7 @@ from nybble.core.weights import FloatWeight
 from nybble.runner.batching import BatchBuffers
 from tests.backends.on_card import tolerance
 from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
+from tests.support.marks import slow_on_cards
 
 # Each makes a weight of so many inputs and outputs, and names its kernel.
 FORMS = {
@@ -52,7 +53,9 @@ def make_step(tokens, count, chosen, hidden):
 
 
 @pytest.mark.parametrize("forms", [*([form] for form in FORMS), EXACT, list(FORMS)], ids="+".join)
-@pytest.mark.parametrize(("count", "chosen", "hidden", "width"), [(7, 3, 128, 64), (5, 5, 75, 101), (1, 1, 40, 7)])
+@pytest.mark.parametrize(
+    ("count", "chosen", "hidden", "width"), [(7, 3, 128, 64), slow_on_cards(5, 5, 75, 101), (1, 1, 40, 7)]
+)
 def test_experts_match_the_reference(backend, reference, forms, count, chosen, hidden, width):
     layer, step = make_layer(forms, count, hidden, width), make_step(30, count, chosen, hidden)
     found, expected = (kernels.experts(*step, pack(kernels, layer)) for kernels in (backend, reference))

@@ -14,6 +14,7 @@ from nybble.core.weights import FloatWeight
 from nybble.runner.batching import BatchBuffers
 from tests.backends.feeding import feed
 from tests.backends.on_card import ROUNDING, OnNpu, affordable, assert_agree
+from tests.support.marks import slow_on_cards
 
 ODD = LatentHeads(cache=LatentCacheSpec(40, 8), plain_size=24, value_size=20, neighbours_turn=True)
 TINY = LatentHeads(cache=LatentCacheSpec(9, 2), plain_size=1, value_size=3, neighbours_turn=False)
@@ -55,10 +56,10 @@ def attend(backend, weight, heads, sequences, **options):
     ("count", "heads", "block_size", "dtype"),
     [
         (3, ODD, 5, "float32"),
-        (16, replace(ODD, neighbours_turn=False), 16, "float16"),
-        (40, ODD, 1000, "bfloat16"),
+        slow_on_cards(16, replace(ODD, neighbours_turn=False), 16, "float16"),
+        slow_on_cards(40, ODD, 1000, "bfloat16"),
         (1, TINY, 1, "float32"),
-        (130, TINY, 7, "float32"),
+        slow_on_cards(130, TINY, 7, "float32"),
         (3, DEEPSEEK, 32, "float16"),
     ],
 )

@@ -9,6 +9,7 @@ from nybble import LLM, EngineError, SamplingParams
 from tests.runner.test_faults import poison
 from tests.support.checkpoints import write_tiny
 from tests.support.families import FAMILIES, MIXTURES
+from tests.support.marks import slow
 from tests.support.vision import VisionOracle, noise, user
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
@@ -40,10 +41,6 @@ def assert_answers_as(llm, model, folder):
         oracle, chats = VisionOracle(folder, model), [[user("Hello", *IMAGES)], [user(IMAGES[1], "What is")]]
         for result, chat, images in zip(llm.chat(chats, GREEDY), chats, [IMAGES, IMAGES[1:]], strict=True):
             assert_scores(result, oracle.logprobs(oracle.inputs(chat, images), result.outputs[0].token_ids))
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

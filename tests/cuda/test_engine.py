@@ -17,6 +17,7 @@ from nybble.runner.runner import Runner
 from tests.runner.test_faults import poison, spoil
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.usefixtures("card")
 SMALL = {
@@ -31,10 +32,6 @@ TRAFFIC = [
     request(1, [7], max_tokens=6, logprobs=1),
     request(2, list(range(100, 109)), max_tokens=3, logprobs=1),
 ]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -98,7 +95,7 @@ def test_cuda_reference_operations_generate_as_transformers_does(tmp_path, famil
     assert_right_tokens(start(tmp_path, dtype="float32", kernels="reference", **SMALL), oracle, 1e-3)
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("qwen2", "float16"), ("deepseek_v3", "float32")])
+@pytest.mark.parametrize(("family", "dtype"), [("qwen2", "float16"), slow("deepseek_v3", "float32")])
 def test_cuda_graphs_replay_as_eager_mode_runs(tmp_path, monkeypatch, unchecked, family, dtype):
     """Steps of 1, 2, 3, 5 and more tokens fill a bucket, leave rows of one spare, or outgrow the last."""
     monkeypatch.setattr(graphs, "BUCKETS", (1, 4, 16))

@@ -14,6 +14,7 @@ from nybble.core.errors import StartupError
 from tests.support.checkpoints import RECIPES, write_tiny
 from tests.support.engines import request, run, start
 from tests.support.families import MIXTURES
+from tests.support.marks import slow
 from tests.support.ranks import Rank, plan_for
 
 TOKENS = random.Random(0).choices(range(20, 384), k=150)
@@ -71,7 +72,7 @@ def test_as_transformers_saves_it(tmp_path, family, original_format):
     assert_close(found, oracle(torch.tensor([TOKENS])).logits[0], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("experts", ["apart", "stacked"])
+@pytest.mark.parametrize("experts", ["apart", slow("stacked")])
 @pytest.mark.parametrize("weight_format", ["awq", "gptq", "gptq-actorder", "gptq-mixed", "ct-asymmetric", "fp8"])
 def test_every_format_runs_on_the_latent_cache(tmp_path, weight_format, experts):
     check(tmp_path, write_tiny(tmp_path, "deepseek_v3", weight_format, experts=experts))

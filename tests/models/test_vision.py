@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from nybble import LLM, SamplingParams
 from tests.support.checkpoints import write_tiny
 from tests.support.families import QWEN_VISION, VISION
+from tests.support.marks import slow
 from tests.support.media import video_file
 from tests.support.vision import VisionOracle, data_url, noise, user
 
@@ -27,7 +28,7 @@ def error(oracle, inputs, messages, **options):
     return (found - oracle.logprobs(inputs, output.token_ids[:-1])[-len(found) :]).abs().max()
 
 
-@pytest.mark.parametrize("weight_format", ["float", "awq"])
+@pytest.mark.parametrize("weight_format", [slow("float"), "awq"])
 @pytest.mark.parametrize("family", VISION)
 def test_images_over_several_turns(tmp_path, family, weight_format):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family, weight_format))

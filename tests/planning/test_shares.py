@@ -11,6 +11,7 @@ from nybble.layers.base import Layer, Units, find_layers
 from nybble.planning.shares import deal_blocks, deal_heads, deal_units
 from tests.support.checkpoints import WEIGHT_FORMATS, write_tiny
 from tests.support.families import FAMILIES, MIXTURES
+from tests.support.marks import slow
 from tests.support.ranks import Rank, mean_kl, plan_for, split_logits
 
 TOKENS = list(range(20, 60))
@@ -98,7 +99,7 @@ def assert_covers_each_weight_exactly(plan, model):
     assert not held
 
 
-@pytest.mark.parametrize("seed", range(3 * len(FAMILIES)))
+@pytest.mark.parametrize("seed", [*range(len(FAMILIES)), *map(slow, range(len(FAMILIES), 3 * len(FAMILIES)))])
 def test_any_split_of_any_model_covers_it_and_equals_it(tmp_path, seed):
     rng, family = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)]
     weight_format, shape = WEIGHT_FORMATS[seed % len(WEIGHT_FORMATS)], random_shape(rng, family)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.marks import slow
 from tests.support.server import serving
 
 FIXTURES = Path(__file__).parents[3] / "shared" / "fixtures"
@@ -25,9 +26,9 @@ def assert_known_answers(server, name, tolerance):
     ("name", "flags", "tolerance"),
     [
         *((name, "--dtype float32", "0.002") for name in TEXT + VISION + MIXTURES),
-        *((name, "--dtype float32 --max-num-batched-tokens 7", "0.002") for name in VISION),
-        *((name, "--dtype auto", "0.4") for name in TEXT + VISION),
-        *((name, "--dtype auto", "1.5") for name in MIXTURES),
+        *(slow(name, "--dtype float32 --max-num-batched-tokens 7", "0.002") for name in VISION),
+        *(slow(name, "--dtype auto", "0.4") for name in TEXT + VISION),
+        *(slow(name, "--dtype auto", "1.5") for name in MIXTURES),
     ],
 )
 def test_known_answers(name, flags, tolerance):

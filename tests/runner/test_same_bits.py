@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from nybble.backends.host import instruction_sets
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
+from tests.support.marks import slow
 
 MODELS = {
     "4-bit": ("qwen2", "awq", {}, {}),
@@ -17,6 +18,8 @@ MODELS = {
     "experts in FP8": ("granitemoe", "fp8", {}, {}),
     "exact": ("llama", "gptq-actorder", {}, {"dtype": "float32"}),
 }
+CASES = [(name, kernels) for name in MODELS for kernels in instruction_sets()[:1]]
+CASES += [slow((name, kernels)) for name in MODELS for kernels in instruction_sets()[1:]]
 
 
 def traffic():
@@ -33,7 +36,7 @@ def traffic():
     return [request(n, prompt, seed=n, **style) for n, (prompt, style) in enumerate(cases)]
 
 
-@pytest.fixture(scope="module", params=[(name, kernels) for name in MODELS for kernels in instruction_sets()], ids=str)
+@pytest.fixture(scope="module", params=CASES, ids=str)
 def case(request, tmp_path_factory):
     (family, weight_format, config, options), kernels = MODELS[request.param[0]], request.param[1]
     folder = tmp_path_factory.mktemp("model")
