@@ -118,7 +118,7 @@ def embed_and_score(width: int, backend: Backend) -> Tensor:
     return backend.linear(backend.embed(backend.memory.upload(torch.arange(_TOKENS, dtype=torch.int32)), table), table)
 
 
-def small_expert(spec: WeightSpec) -> WeightSpec:
+def _small_expert(spec: WeightSpec) -> WeightSpec:
     """In the form of `spec`. One group stays one and several stay several, since their kernels may differ."""
     is_grouped = spec.group_size < spec.inputs
     group_size = min(spec.group_size, _EXPERT_WIDTH // 2) if is_grouped or not spec.is_integer else _EXPERT_WIDTH
@@ -130,7 +130,7 @@ def mix(
 ) -> Tensor:
     """The shape's routing, over a few small experts. Those that are not `held` are another rank's."""
     few = [
-        backend.pack(_made_up(str(number), small_expert(spec), bias=False), kernel) for number in range(_FEW_EXPERTS)
+        backend.pack(_made_up(str(number), _small_expert(spec), bias=False), kernel) for number in range(_FEW_EXPERTS)
     ]
     experts = [
         Expert(*(few[(number + place) % _FEW_EXPERTS] for place in range(3))) if number in held else None
