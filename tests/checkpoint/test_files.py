@@ -29,12 +29,15 @@ class HubHandler(BaseHTTPRequestHandler):
         if not hub.is_up:
             return
         if "/resolve/" in path:
-            self.answer(hub.file_error, hub.files[path.partition(f"/resolve/{COMMIT}/")[2]])
+            name = path.partition("/resolve/")[2].partition("/")[2]
+            self.answer(hub.file_error if name in hub.files else "EntryNotFound", hub.files.get(name, b""))
         elif path.endswith(f"/tree/{COMMIT}"):
             tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in hub.files.items()]
             self.answer(None, json.dumps(tree).encode())
+        elif "/tree/" in path:
+            self.answer("RevisionNotFound", b"")
         else:
-            self.answer(hub.model_error, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+            self.answer(hub.model_error, json.dumps({"id": NAME, "sha": hub.newest}).encode())
 
     def do_HEAD(self):
         self.do_GET()
@@ -57,6 +60,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.is_up, self.model_error, self.file_error = True, None, None
+        self.newest = COMMIT
         self.offer("model.safetensors")
 
     def offer(self, *weights):
@@ -105,6 +109,20 @@ def test_small_files_come_first_then_only_the_needed_weights_and_then_no_network
     hub.is_up = False
     assert locate(NAME, download_dir=cache) == files
     fetch_weights(files, cache)
+
+
+def test_a_mirror_that_names_a_newer_commit_than_it_holds_gives_the_one_it_has(hub):
+    hub.newest = "b" * 40
+    files = locate(NAME)
+    fetch_weights(files, None)
+    assert listing(files) == {*SMALL, "model.safetensors"}
+    hub.is_up = False
+    assert locate(NAME) == files
+
+
+def test_a_tokenizers_repository_needs_no_config(hub):
+    del hub.files["config.json"]
+    assert listing(locate(NAME)) == {*SMALL} - {"config.json"}
 
 
 def test_an_interrupted_download_goes_on(hub):

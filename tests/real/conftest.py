@@ -2,13 +2,14 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.hub import downloaded
 
 
 @pytest.fixture(scope="session")
 def smollm():
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.hub import downloaded
 from tests.support.server import serving
 
 pytestmark = pytest.mark.slow
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def granite():
-    return snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.safetensors"])
+    return downloaded("ibm-granite/granite-3.1-1b-a400m-instruct")
 
 
 def reply(server, messages, **options):

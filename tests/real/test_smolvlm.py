@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw, ImageFont
 from transformers import AutoModelForImageTextToText
 
+from tests.support.hub import downloaded
 from tests.support.media import image_file
 from tests.support.server import serving
 from tests.support.vision import VisionOracle, user
@@ -16,8 +16,7 @@ FOUR_TILES = {"size": {"longest_edge": 1024}}
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    files = ["*.json", "model.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=files))
+    return Path(downloaded("HuggingFaceTB/SmolVLM-256M-Instruct"))
 
 
 def sign(word, size=(800, 600), background="white"):

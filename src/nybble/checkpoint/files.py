@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
+    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -84,7 +85,6 @@ def _fetch_small_files(name: str, revision: str | None, download_dir: str | None
     snapshot = partial(
         snapshot_download,
         name,
-        revision=revision,
         cache_dir=download_dir,
         allow_patterns=SMALL_FILES,
         ignore_patterns=OTHER_EXPORTS,
@@ -94,9 +94,12 @@ def _fetch_small_files(name: str, revision: str | None, download_dir: str | None
         HfApi().model_info(name, revision=revision, timeout=HUB_ANSWER_SECONDS)
     except Exception:
         with suppress(FileNotFoundError):
-            return str(snapshot(local_files_only=True))
+            return str(snapshot(revision=revision, local_files_only=True))
         raise
-    return str(snapshot(tqdm_class=_NoProgressBar))
+    # A mirror may name a newer commit than it holds. Like transformers, take the one that a file comes from.
+    with suppress(RemoteEntryNotFoundError):  # A tokenizer needs no config.
+        revision = Path(hf_hub_download(name, "config.json", revision=revision, cache_dir=download_dir)).parent.name
+    return str(snapshot(revision=revision, tqdm_class=_NoProgressBar))
 
 
 @contextmanager
