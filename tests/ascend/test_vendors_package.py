@@ -27,7 +27,7 @@ def test_ascend_calls_pass_the_vendors_wrappers_and_none_leaves_the_card(tmp_pat
     body = {"messages": [user("Count " * 40, *images)], "max_tokens": 2, "ignore_eos": True, "logit_bias": {"5": 1}}
     body |= {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1, "top_p": 0.9, "min_tokens": 1}
     (tmp_path / "ranks.json").write_text("{}")
-    env = build(tmp_path) | {"RANK_TABLE_FILE": str(tmp_path / "ranks.json")}
+    env = build(tmp_path) | {"RANK_TABLE_FILE": str(tmp_path / "ranks.json"), "HCCL_CONNECT_TIMEOUT": "300"}
     with serving(tmp_path / "model", *flags.split(), "--max-num-batched-tokens", 32, env=env) as server:
         assert server.post("/v1/chat/completions", body).json()["usage"]["completion_tokens"] == 2
         assert "card 1 (Ascend910B2)" in server.log and "Traceback" not in server.log

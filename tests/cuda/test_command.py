@@ -25,8 +25,8 @@ def run(*arguments, cards=(90,), **variables):
 @pytest.mark.slow
 def test_cuda_command_tests_measures_and_writes_a_table(tmp_path):
     """All its tests are collected, and few are run."""
-    few = "--deselect=tests/backends --deselect=tests/cuda/test_engine --deselect=tests/cuda/test_products"
-    few += "".join(f" --deselect=tests/cuda/test_{name}" for name in ("devices", "pictures", "ranks", "sampling"))
+    long = "engine", "pictures", "products", "ranks", "sampling"
+    few = "--deselect=tests/backends" + "".join(f" --deselect=tests/cuda/test_{name}" for name in long)
     result = run("benchmarks.cuda", "--small", "--output", tmp_path, "--seconds", 3000, PYTEST_ADDOPTS=few)
     assert result.returncode == 0, result.stdout + result.stderr
     table = (tmp_path / "table.md").read_text()
