@@ -4,6 +4,8 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # The Ascend tests read the operators' schemas from the vendor's wheel. It is unpacked aside, and not installed.
 VENDOR := .venv/torch-npu
+# Idle PyTorch threads spin by default, and would take the cores from the other worker.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2
 
 DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL ?= $(DEFAULT_MODEL)
@@ -25,10 +27,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint $(VENDOR)
-	$(BIN)/pytest -q -n 2
+	$(PYTEST)
 
 test-slow: install $(VENDOR)
-	$(BIN)/pytest -q -n 2 -m slow -rP
+	$(PYTEST) -m slow -rP
 
 soak: install
 	$(BIN)/pytest -q -m soak -rP
