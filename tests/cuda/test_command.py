@@ -27,6 +27,8 @@ def test_cuda_command_tests_measures_and_writes_a_table(tmp_path):
     """All its tests are collected, and few are run."""
     long = "engine", "pictures", "products", "ranks", "sampling"
     few = "--deselect=tests/backends" + "".join(f" --deselect=tests/cuda/test_{name}" for name in long)
+    # This one tests the driver, which the stand-in has replaced throughout that process.
+    few += " --deselect=tests/cuda/test_devices.py::test_cuda_driver_faults_become_messages"
     result = run("benchmarks.cuda", "--small", "--output", tmp_path, "--seconds", 3000, PYTEST_ADDOPTS=few)
     assert result.returncode == 0, result.stdout + result.stderr
     table = (tmp_path / "table.md").read_text()
