@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.host import instruction_sets
 from nybble.backends.protocol import Expert, Routing
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight
@@ -141,7 +142,9 @@ def test_a_replay_routes_again(cpu):
         assert torch.equal(replay(tokens), forward(buffers.batch.first(tokens)))
 
 
-def test_a_long_step_needs_little_memory(cpu):
+@pytest.mark.parametrize("native", instruction_sets())  # Emulating VNNI for so long a step takes minutes.
+def test_a_long_step_needs_little_memory(native):
+    cpu = CpuBackend(native, threads=3)
     packed, step = pack(cpu, make_layer(["int4"], 4, 8, 256)), make_step(32768, 4, 4, 8)
     before = psutil.Process().memory_info().rss
     cpu.experts(*step, packed)
