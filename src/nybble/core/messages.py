@@ -1,5 +1,6 @@
 """What the frontend and the engine say to each other."""
 
+from hashlib import sha256
 from typing import Literal
 
 from msgspec import Struct
@@ -84,6 +85,15 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     def plain(self) -> "Request":
         """Greedy, and with no other option: it cannot fail to be admitted."""
         return replace(self, sampling=Sampling(max_tokens=self.sampling.max_tokens))
+
+    def isolated(self, tenant: int | None) -> "Request":
+        """The request that shares cached blocks and encoded pictures only with its own tenant and `cache_salt`."""
+        salt = self.cache_salt if tenant is None else f"{tenant}:{self.cache_salt}"
+        if not salt:
+            return self
+        digest = sha256(salt.encode(errors="surrogatepass")).digest()
+        pictures = [replace(picture, key=sha256(digest + picture.key).digest()) for picture in self.pictures]
+        return replace(self, cache_salt=salt, pictures=pictures)
 
     def with_grammar(self, grammar: Grammar | None) -> "Request":
         return replace(self, sampling=replace(self.sampling, grammar=grammar))

@@ -13,7 +13,7 @@ Rgb = tuple[float, float, float]
 class Picture(Struct, frozen=True, kw_only=True):
     """What a vision tower encodes alone: an image, one tile of an image, or neighbouring frames of a video."""
 
-    key: bytes  # A hash of all that its features depend on: the four fields below.
+    key: bytes  # A hash of all that its features depend on: the four fields below. `Request.isolated` salts it.
     shape: tuple[int, int, int]  # Frames, height and width.
     pixels: bytes  # RGB, a byte a channel.
     mean: Rgb  # The tower sees (pixels - mean) / deviation.

@@ -162,8 +162,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = True
 
     seed: Annotated[
-        int, Meta(ge=-(2**63), le=2**63 - 1), about("Seeds the requests that bring no seed of their own")
-    ] = 0
+        Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None,
+        about("Seeds the requests that bring no seed of their own (default: the system's randomness)"),
+    ] = None
     max_logprobs: Annotated[
         int, Meta(ge=-1, le=2**31 - 1), about("The most logprobs per token that a request may ask; -1: all")
     ] = 20

@@ -23,8 +23,9 @@ class LiveChoices:
     def __len__(self) -> int:
         return len(self._live)
 
-    def start(self, choices: Sequence[Choice], listener: Listener) -> None:
-        self._send([choice.hand_over() for choice in choices])
+    def start(self, choices: Sequence[Choice], listener: Listener, tenant: int | None = None) -> None:
+        """`tenant` numbers the API key that the choices came with."""
+        self._send([choice.hand_over().isolated(tenant) for choice in choices])
         for choice in choices:
             self._live[choice.request.id] = choice, listener
             self._unread[choice.request.id] = len(choice.request.prompt)

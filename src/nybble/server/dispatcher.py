@@ -69,7 +69,9 @@ class Dispatcher:
         raise BusyError(f"The queue is full: it takes {limit}. Try again shortly.")
 
     @contextmanager
-    def generating(self, choices: Sequence[Choice], arrival: float) -> Iterator[AsyncIterator[Delta]]:
+    def generating(
+        self, choices: Sequence[Choice], arrival: float, tenant: int | None
+    ) -> Iterator[AsyncIterator[Delta]]:
         """Yields the choices' deltas as they come. Leaving the block, for any reason, cancels what is unfinished."""
         self.check_room(len(choices))
         mailbox = Mailbox(len(choices), partial(self._engine.set_paused, [choice.request.id for choice in choices]))
@@ -78,7 +80,7 @@ class Dispatcher:
             meters[delta.index].record(delta)
             mailbox.put(delta)
 
-        self._live.start(choices, listener)
+        self._live.start(choices, listener, tenant)
         meters = [ChoiceMeter(self.metrics, choice, arrival) for choice in choices]
         self.open_requests += 1
         try:

@@ -14,6 +14,7 @@ from starlette.types import Receive, Send
 
 from nybble.frontend.admission import Reserve
 from nybble.frontend.checks import checked
+from nybble.server.http.keys import tenant_of
 from nybble.server.http.wire import Json, JsonResponse
 from nybble.server.limits.intake import Body, Intake
 from nybble.server.limits.parsing import parse_body
@@ -42,7 +43,7 @@ class Handler:
             service.dispatcher.check_room()  # Before the work of admitting it.
             with self._room.visit() as reserve:
                 exchange = await self._work_on(body, partial(admit, service, reserve))
-                with service.dispatcher.generating(exchange.choices, arrival) as deltas:
+                with service.dispatcher.generating(exchange.choices, arrival, tenant_of(request.scope)) as deltas:
                     await send_reply(exchange, deltas, request, send)
 
         with self._intake.visit() as body:

@@ -21,25 +21,39 @@ def api_keys(server: ServerSettings) -> list[str]:
     return server.api_key or ([from_environment] if from_environment else [])
 
 
+def tenant_of(scope: Scope) -> int | None:
+    """The number of the key that a request came with. None on a server without keys."""
+    tenant: int | None = scope.get("tenant")
+    return tenant
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, keys: list[str], open_paths: Set[str]) -> None:
         self._app, self._open_paths = app, open_paths
         self._digests = [_digest(os.fsencode(key)) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if route_path(scope) in self._open_paths or self._has_key(scope):
+        if route_path(scope) in self._open_paths:
+            await self._app(scope, receive, send)
+        elif offered := self._offered_keys(scope):
+            scope["tenant"] = offered[0]
             await self._app(scope, receive, send)
         else:
             message = "Unauthorized. Send one of this server's keys as `Authorization: Bearer <key>` or `x-api-key`."
             refusal = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
             await error_response(refusal, scope)(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        """Either header will do, since Anthropic's clients may send both, and a stale key in one."""
+    def _offered_keys(self, scope: Scope) -> list[int]:
+        """The numbers of the valid keys in a request. Anthropic's clients may send both headers, with one stale."""
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offers = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
-        return sum(hmac.compare_digest(_digest(offer), known) for offer in offers for known in self._digests) > 0
+        return [
+            number
+            for offer in map(_digest, offers)
+            for number, known in enumerate(self._digests)
+            if hmac.compare_digest(offer, known)
+        ]
 
 
 def _digest(key: bytes) -> bytes:
