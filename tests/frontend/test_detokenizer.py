@@ -10,8 +10,8 @@ characters = st.one_of(st.integers(*span) for span in CODES).map(chr).filter(lam
 texts = st.lists(st.sampled_from("ab \né你😀�") | characters).map("".join)
 
 
-def pieces(tokenizer, token_ids, skip=False):
-    detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip)
+def pieces(tokenizer, token_ids, skip=False, begins=False):
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip, begins_text=begins)
     return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 
@@ -31,6 +31,15 @@ def test_any_tokens_join_to_what_transformers_decodes(byte_level, token_ids, ski
 def test_text_comes_back_with_no_broken_character(byte_level, sentencepiece, text):
     assert "".join(pieces(byte_level, encode(byte_level, text))) == text
     assert "".join(pieces(sentencepiece, encode(sentencepiece, "a" + text))) == " a" + text
+
+
+@seeded
+@given(text=texts)
+def test_a_text_of_its_own_begins_as_transformers_decodes_it(byte_level, sentencepiece, text):
+    for tokenizer in byte_level, sentencepiece:
+        token_ids = [1, *encode(tokenizer, text)]
+        expected = tokenizer.require("").decode(token_ids, skip_special_tokens=True)
+        assert "".join(pieces(tokenizer, token_ids, skip=True, begins=True)) == expected
 
 
 def test_a_character_is_held_only_until_it_is_whole(byte_level):

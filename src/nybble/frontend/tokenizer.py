@@ -105,6 +105,12 @@ class Tokenizer:
             self._bytes[token_id] = b"" if self._pretrained is None else self._find_bytes(token_id)
         return self._bytes[token_id]
 
+    def first_bytes(self, token_id: int) -> bytes:
+        """What the token adds at the start of a text, where SentencePiece drops the space that marks a word."""
+        spelled = self.token_bytes(token_id)
+        loses_space = spelled.startswith(b" ") and len(self.decode([token_id]).encode()) < len(spelled)
+        return spelled[1:] if loses_space else spelled
+
     def token_text(self, token_id: int) -> str:
         """A name for the token in logprobs. Bytes that are no whole character are escaped, so names stay distinct."""
         return self.token_bytes(token_id).decode(errors="backslashreplace") or f"token_id:{token_id}"
