@@ -101,6 +101,7 @@ def test_cuda_penalizes_as_the_host_does_in_a_seat_that_was_anothers(backend, se
             repetition_penalty=chance.choice([1.0, 0.7, 2.0]),
             frequency_penalty=chance.uniform(-0.2, 1),
             presence_penalty=chance.uniform(-0.2, 1),
+            penalty_window=[0, 1, 3, 6][seed] * number,
             min_tokens=chance.choice([0, 6]),
             stop_token_ids=[0],
             end_token_ids=[1],

@@ -30,6 +30,8 @@ STYLES = [
     {"temperature": 1, "stop_token_ids": [72], "min_tokens": 25, **FEW},
     {"temperature": 1, "stop": ["defd", "ddd"], "min_tokens": 15, **FEW},
     {"temperature": 1, "structured_outputs": ANSWER, "thinking_token_budget": 9, "logprobs": 1},
+    {"temperature": 1, "repeat_penalty": 1.2, "repeat_last_n": 2, "logprob_token_ids": [71, 9], **FEW},
+    {"temperature": 1, "repetition_detection": {"max_pattern_size": 4, "min_count": 3}, "min_tokens": 25, **FEW},
 ]
 PROMPT = "abc abd abc abd def dde fed, and over the lazy dog <think>"
 

@@ -95,6 +95,20 @@ def test_penalties_apply_in_order():
     assert applied()[3:8] == [0.5 - 0.625, 1, 1, 1, 1]
 
 
+@pytest.mark.parametrize("window", [1, 5, 64])
+def test_a_window_penalizes_the_last_tokens_of_prompt_and_output_and_no_others(window):
+    tokens = random.Random(window).choices(range(12), k=40)
+    options = {"repetition_penalty": 2.0, "frequency_penalty": 0.25, "presence_penalty": 0.5, "penalty_window": window}
+    running = Penalties(request(tokens[:8], **options))
+    for end in range(8, len(tokens)):
+        counts = Counter(tokens[:end][-window:])
+        expected = [0.5 - 0.25 * counts[token] - 0.5 if token in counts else 1 for token in range(12)]
+        for penalties in running, Penalties(request(tokens[:8], tokens[8:end], **options)):  # The second has resumed.
+            penalties.apply(logits := torch.ones(12))
+            assert logits.tolist() == expected
+        running.record(tokens[end])
+
+
 def test_logprobs_are_those_before_any_processing(backend):
     logits = noise(300)
     expected, order = logits.log_softmax(0), logits.argsort(descending=True).tolist()
@@ -115,6 +129,7 @@ def test_a_rough_estimate_leads_to_the_same_tokens(backend, seed):
         top_p=chance.choice([1.0, 0.9]),
         repetition_penalty=1.2,
         presence_penalty=1.0,
+        penalty_window=[0, 3, 500][seed % 3],
         logit_bias=dict.fromkeys(chance.sample(range(5000), 50), 4.0),
         allowed_token_ids=chance.choice([None, [3, 4, 5], chance.sample(range(5000), 2000)]),
     )

@@ -44,6 +44,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    penalty_window: int = 0  # If not 0, the three penalties count just the last so many tokens, the prompt's included.
     logit_bias: dict[int, float] = {}
     allowed_token_ids: list[int] | None = None
     bad_words: list[list[int]] = []
@@ -53,6 +54,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     end_token_ids: list[int] = []
     ignore_eos: bool = False  # End tokens do not stop the choice, though `min_tokens` still masks them.
     logprobs: int | None = None  # How many of the likeliest tokens to report beside the chosen one.
+    logprob_token_ids: list[int] = []  # These are reported in place of the likeliest.
     prompt_logprobs: int | None = None
     distributions_from: int | None = None  # The prompt's scores from this position on cover the whole vocabulary.
 
@@ -121,9 +123,10 @@ class TokenLogprobs(Struct, frozen=True, omit_defaults=True):
 
     logprob: float
     rank: int  # 1 is the likeliest.
-    top_ids: list[int]  # Best first.
+    top_ids: list[int]  # Best first, or else the request's `logprob_token_ids`.
     top_logprobs: list[float]
     distribution: bytes = b""  # If asked for: every token's logprob, in float32.
+    top_ranks: list[int] = []  # Only for `logprob_token_ids`.
 
 
 class Fault(Struct, frozen=True):

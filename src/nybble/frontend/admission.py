@@ -15,6 +15,7 @@ from nybble.core.settings import Settings
 from nybble.frontend.assets import Assets
 from nybble.frontend.choice import Choice
 from nybble.frontend.defaults import SAMPLING_FIELDS
+from nybble.frontend.framing import Frame
 from nybble.frontend.media.attachment import Interleaved
 from nybble.frontend.options import COMPLETION_TOKENS, Options
 from nybble.frontend.prompts import Prompt, Prompts
@@ -25,6 +26,8 @@ GREEDY_BELOW = 1e-5
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Far apart, or the choices of seeds 1 and 2 would be nearly the same set.
 LARGEST_BIAS = 100.0
 LARGEST_REPETITION_PENALTY = 1e10  # Logits scaled by more, or by less than its inverse, could overflow float32.
+REPEAT_LAST_N = 64  # llama.cpp's default.
+_NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 _WHAT_IT_DOES = {
     "embed": "It makes embeddings: use /v1/embeddings, /score or /rerank, or in Python, `embed` or `score`.",
     "classify": "It scores texts: use /classify, /score or /rerank, or in Python, `classify` or `score`.",
@@ -149,11 +152,19 @@ class Frontend:
                     "`truncate_prompt_tokens` cannot cut a prompt with images or video. Shorten it yourself.",
                     "truncate_prompt_tokens",
                 )
-            tokenized = Tokenized(tokenized.token_ids[-keep:], None)
+            tokenized = Tokenized(self._truncated(prompt, tokenized.token_ids, keep, options), None)
         if len(tokenized.token_ids) > room:
             raise self._too_long(f"{len(tokenized.token_ids)} tokens, which leaves none for the output", field, remedy)
         self.in_vocabulary(tokenized.token_ids, field)
         return tokenized
+
+    def _truncated(self, prompt: Prompt, token_ids: list[int], keep: int, options: Options) -> list[int]:
+        """The special tokens that the tokenizer put around a text, such as BOS, stay if there is room for them."""
+        is_framed = prompt.add_special_tokens and not isinstance(prompt.content, list)
+        frame = self.tokenizer.single_frame if is_framed and self.tokenizer.single_frame.size <= keep else Frame()
+        start = len(self.tokenizer.opening) if frame.size else 0
+        text, room = token_ids[start : start + len(token_ids) - frame.size], keep - frame.size
+        return frame.around([text[:room] if options.truncation_side == "right" else text[len(text) - room :]])[0]
 
     def _tokens_to_keep(self, options: Options) -> int | None:
         keep = options.truncate_prompt_tokens
@@ -179,7 +190,7 @@ class Frontend:
             if not options.detokenize:
                 raise RequestError("`stop` matches text, so `detokenize` must be true.", "stop")
         self.in_vocabulary(options.logit_bias, "logit_bias")
-        allowed = options.allowed_token_ids
+        allowed, named = options.allowed_token_ids, list(dict.fromkeys(options.logprob_token_ids))
         return Sampling(
             **self._distribution(options),
             logit_bias={token: _clamp(bias, -LARGEST_BIAS, LARGEST_BIAS) for token, bias in options.logit_bias.items()},
@@ -190,22 +201,41 @@ class Frontend:
             stop_token_ids=self.in_vocabulary(set(options.stop_token_ids), "stop_token_ids"),
             end_token_ids=self._end_token_ids,
             ignore_eos=options.ignore_eos,
-            logprobs=self.logprob_count(options.logprobs, "logprobs"),
+            logprobs=0 if named else self.logprob_count(options.logprobs, "logprobs"),
+            logprob_token_ids=self.in_vocabulary(named, "logprob_token_ids"),
             prompt_logprobs=self.logprob_count(options.prompt_logprobs, "prompt_logprobs"),
         )
 
     def _distribution(self, options: Options) -> dict[str, Any]:
         """The request overrides the model's generation config, which overrides the engine's defaults."""
         asked = {name: value for name in SAMPLING_FIELDS if (value := getattr(options, name)) is not None}
-        values = {"temperature": 1.0, "top_k": 0, "repetition_penalty": 1.0} | self._defaults.sampling | asked
+        values = {"temperature": 1.0, "top_k": 0, "top_p": 1.0} | _NO_PENALTIES | self._defaults.sampling | asked
         if values["temperature"] < GREEDY_BELOW:
             if options.n > 1:
                 raise RequestError("`n` must be 1 at temperature 0, where all choices would be the same.", "n")
             values["temperature"] = 0.0
         if not 0 < values["top_k"] < self._vocabulary_size:
             values["top_k"] = 0
+        if values["top_p"] == 0:  # The nucleus always holds the likeliest token.
+            values["top_k"] = 1
+        return values | self._penalties({name: values[name] for name in _NO_PENALTIES}, options)
+
+    def _penalties(self, penalties: dict[str, float], options: Options) -> dict[str, float]:
+        """A request that has llama.cpp's fields gets llama.cpp's penalties, which count only the last tokens."""
+        own, theirs, window = options.repetition_penalty, options.repeat_penalty, options.repeat_last_n
+        if theirs is not None and own in (None, 1):
+            penalties["repetition_penalty"] = theirs
+            if window is None and theirs != 1:
+                window = REPEAT_LAST_N
+        elif theirs not in (None, 1, own):
+            raise RequestError("Give `repetition_penalty` or `repeat_penalty`, not both.", "repeat_penalty")
+        if window == 0 or penalties == _NO_PENALTIES:
+            return _NO_PENALTIES
         largest = LARGEST_REPETITION_PENALTY
-        return values | {"repetition_penalty": _clamp(values["repetition_penalty"], 1 / largest, largest)}
+        return penalties | {
+            "repetition_penalty": _clamp(penalties["repetition_penalty"], 1 / largest, largest),
+            "penalty_window": self.context_length if window == -1 else window or 0,
+        }
 
     def _max_tokens(self, options: Options) -> int:
         limit = options.max_tokens

@@ -12,10 +12,10 @@ from nybble.frontend.detokenizer import Detokenizer
 from nybble.frontend.options import Options
 from nybble.frontend.pieces import Piece, merge
 from nybble.frontend.replies import PLAIN, ExpectedReply, ReplyReader
-from nybble.frontend.stops import StopScanner
+from nybble.frontend.stops import RepetitionDetector, StopScanner
 from nybble.frontend.tokenizer import Tokenizer
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
 VECTOR_BYTES_PER_WEIGHT = 64
 
 
@@ -80,6 +80,8 @@ class Choice:
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens, kept=reply.marks)
         self._reader = ReplyReader(reply)
         self._stops = StopScanner(options.stop_strings, keep_stop=options.include_stop_str_in_output)
+        asked = options.repetition_detection
+        self._loops = RepetitionDetector(asked, request.sampling.max_tokens) if asked and asked.max_pattern_size else None
         self._generated = self._unshown_thinking_tokens = 0
 
     @property
@@ -93,7 +95,7 @@ class Choice:
         return request
 
     def advance(self, output: Output) -> Delta:
-        """The delta may finish though the output did not, at a stop string or after the only call allowed."""
+        """The delta may finish though the output did not, at a stop string, in a loop, or after the only call allowed."""
         if fault := output.fault:
             error = RequestError(fault.message) if fault.callers else EngineError(fault.message)
             return Delta(index=self.index, finish_reason="error", error=error)
@@ -118,6 +120,10 @@ class Choice:
                 self._add(delta, self._stops.add(self._detokenizer.add(token), may_stop=may_stop))
             if self._stops.found or self._reader.is_done:
                 delta.finish_reason, delta.stop_reason = "stop", self._stops.found
+                break
+            is_looping = self._loops and self._loops.add(token) and self._generated >= self.request.sampling.min_tokens
+            if is_looping and not (output.finish and count == len(output.token_ids)):
+                delta.finish_reason, delta.stop_reason = "repetition", "repetition_detected"
                 break
         delta.logprobs = output.logprobs[: len(delta.token_ids)]
         if delta.finish_reason and not self._reader.is_done:

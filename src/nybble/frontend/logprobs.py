@@ -21,9 +21,10 @@ def clamp(logprob: float) -> float:
 
 
 def by_token(token_id: int, scores: TokenLogprobs, tokenizer: Tokenizer) -> dict[int, Logprob]:
-    """The token that stands at a position, then the likeliest ones there."""
+    """The token that stands at a position, then the likeliest ones there, or those that the request named."""
     entries = {token_id: Logprob(clamp(scores.logprob), scores.rank, tokenizer.token_text(token_id))}
-    for rank, (other, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), start=1):
+    ranks = scores.top_ranks or range(1, 1 + len(scores.top_ids))
+    for other, logprob, rank in zip(scores.top_ids, scores.top_logprobs, ranks, strict=True):
         entries.setdefault(other, Logprob(clamp(logprob), rank, tokenizer.token_text(other)))
     return entries
 

@@ -1,4 +1,8 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds what ends a choice early: stop strings in text that arrives in pieces, and tokens that repeat in a loop."""
+
+import numpy as np
+
+from nybble.frontend.options import RepetitionDetectionParams
 
 
 class StopScanner:
@@ -34,3 +38,22 @@ class StopScanner:
 
     def _may_become_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stops)
+
+
+class RepetitionDetector:
+    """A pattern of p tokens has come n times in a row once p * (n - 1) tokens in a row equal the one p before them."""
+
+    def __init__(self, asked: RepetitionDetectionParams, max_tokens: int) -> None:
+        self._repeats = asked.min_count - 1
+        self._smallest = max(1, asked.min_pattern_size)
+        self._largest = min(asked.max_pattern_size, max_tokens // asked.min_count)
+        self._recent = np.zeros(0, np.int32)  # The newest first.
+        self._runs = np.zeros(0, np.int32)  # For each size of pattern, from 1 on.
+
+    def add(self, token_id: int) -> bool:
+        """Whether the tokens now end in a loop."""
+        runs = np.where(self._recent == token_id, self._runs + 1, 0)
+        self._recent = np.concatenate(([token_id], self._recent), dtype=np.int32)[: self._largest]
+        self._runs = np.concatenate((runs, [0]), dtype=np.int32)[: self._largest]
+        sizes = np.arange(self._smallest, len(runs) + 1)
+        return bool((runs[self._smallest - 1 :] >= sizes * self._repeats).any())

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from nybble.backends import draws
@@ -115,6 +116,9 @@ class CardDecoding:
             ]
             parts = (x.split(_RANKED_ROWS) for x in (logprobs, self._rows(scored, list(counts))))
             collectors += map(self._fetch_scores, *parts, in_slices(asked, _RANKED_ROWS))
+            for row, (use, _, _) in enumerate(asked):
+                if use.draws and (named := requests[use.chunk].sampling.logprob_token_ids):
+                    collectors.append(self._fetch_named(logprobs[row], named, use))
         return collectors
 
     def _mask(self, logits: Tensor, uses: list[Use], requests: list[Request]) -> Collector:
@@ -168,6 +172,19 @@ class CardDecoding:
                     outcome.logprobs.append(scores)
                 else:
                     outcome.prompt_logprobs.append(scores)
+
+        return enter
+
+    def _fetch_named(self, logprobs: Tensor, named: list[int], use: Use) -> Collector:
+        """Adds the `named` tokens to the scores that `_fetch_scores` has just entered."""
+        values = logprobs.index_select(0, self._memory.upload(torch.tensor(named)))
+        above = torch.cat([(logprobs > some[:, None]).sum(1) for some in values.split(_RANKED_ROWS)])
+        fetches = self._memory.download(values), self._memory.download(above + 1)
+
+        def enter(outcomes: list[Outcome]) -> None:
+            if not (outcome := outcomes[use.chunk]).fault:
+                scores, ranks = (fetch().tolist() for fetch in fetches)
+                outcome.logprobs[-1] = replace(outcome.logprobs[-1], top_ids=named, top_logprobs=scores, top_ranks=ranks)
 
         return enter
 

@@ -13,7 +13,7 @@ from nybble.backends import draws
 from nybble.backends.draws import Draw, Seats
 from nybble.backends.protocol import CardBackend
 from nybble.core.messages import Request, Sampling
-from nybble.runner.penalties import BadWords
+from nybble.runner.penalties import BadWords, Window
 from nybble.runner.sampler import uniform
 
 _LEAST_WEIGHT = 1e-37  # Beside the best token's 1. Any less is 0 in float32.
@@ -25,6 +25,7 @@ class _Occupant:
     seat: int
     options: Draw
     bad_words: BadWords
+    window: Window | None
 
 
 class CardSampler:
@@ -42,13 +43,14 @@ class CardSampler:
 
     def admit(self, request: Request) -> None:
         sampling, seat = request.sampling, self._free[-1]  # Taken last, so that a request that fails here takes none.
-        self._write(self._seats.marks[seat], 0, _marks(request))
+        window = Window(request) if sampling.penalty_window else None
+        self._write(self._seats.marks[seat], 0, _marks(request, window))
         if sampling.allowed_token_ids is None:
             self._write(self._seats.biases[seat], 0, sampling.logit_bias)
         else:
             allowed = {token: sampling.logit_bias.get(token, 0) for token in sampling.allowed_token_ids}
             self._write(self._seats.biases[seat], -math.inf, allowed)
-        self._occupants[request.id] = _Occupant(request, seat, _options(sampling, self._size), BadWords(request))
+        self._occupants[request.id] = _Occupant(request, seat, _options(sampling, self._size), BadWords(request), window)
         self._free.pop()
 
     def release(self, request_id: int) -> None:
@@ -61,6 +63,8 @@ class CardSampler:
         """Once the host has heard of a token."""
         if occupant := self._occupants.get(request_id):
             occupant.bad_words.output.append(token_id)
+            if occupant.window:
+                occupant.window.tokens.append(token_id)
 
     def draw(self, logits: Tensor, request_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
         """Overwrites `logits`, which are contiguous."""
@@ -68,6 +72,7 @@ class CardSampler:
         options = np.array([occupant.options for occupant in occupants], np.float32)
         masks_stops, chance = (options[:, Draw._fields.index(name)] for name in ("masks_stops", "chance"))
         forbidden: list[int] = []
+        expired: list[int] = []
         for row, (occupant, position) in enumerate(zip(occupants, positions, strict=True)):
             sampling = occupant.request.sampling
             masks_stops[row] = position < len(occupant.request.prompt) + sampling.min_tokens
@@ -75,6 +80,11 @@ class CardSampler:
                 chance[row] = uniform(sampling.seed, position)
             if sampling.bad_words:
                 forbidden += (row * self._size + token for token in occupant.bad_words.forbidden())
+            if occupant.window:  # A request runs ahead by one token, which is never the one that leaves its window.
+                expired += (occupant.seat * self._size + token for token in occupant.window.slide_to(position))
+        if expired:
+            less = self._upload(torch.full((len(expired),), -draws.ONCE, dtype=torch.int32))
+            self._seats.marks.view(-1).index_add_(0, self._upload(torch.tensor(expired)), less)
         if forbidden:
             logits.view(-1).index_fill_(0, self._upload(torch.tensor(forbidden)), -math.inf)
         seat_numbers = self._seat_numbers(request_ids)
@@ -90,11 +100,12 @@ class CardSampler:
             row.index_copy_(0, self._upload(tokens), self._upload(values))
 
 
-def _marks(request: Request) -> Counter[int]:
+def _marks(request: Request, window: Window | None) -> Counter[int]:
     """What a seat knows of each token at first. The flags and the count have bits of their own, so they add up."""
     sampling = request.sampling
-    marks = Counter({token: count * draws.ONCE for token, count in Counter(request.output).items()})
-    if sampling.repetition_penalty != 1:
+    counts = Counter(window.tokens if window else request.output)
+    marks = Counter({token: count * draws.ONCE for token, count in counts.items()})
+    if sampling.repetition_penalty != 1 and not window:
         marks.update(dict.fromkeys(request.prompt, draws.SEEN))
     if sampling.min_tokens:
         marks.update(dict.fromkeys([*sampling.stop_token_ids, *sampling.end_token_ids], draws.STOP))

@@ -1,7 +1,7 @@
 """The masks, biases and penalties that one request puts on its logits."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 import numpy as np
@@ -28,6 +28,25 @@ class BadWords:
         return [end for beginning in beginnings for end in self._ends.get(beginning, ())]
 
 
+class Window:
+    """The last tokens of a request, for penalties that count only those, as llama.cpp's do."""
+
+    def __init__(self, request: Request) -> None:
+        self._size = request.sampling.penalty_window
+        self.tokens = deque((request.prompt + request.output)[-self._size :])
+        self._start = len(request.prompt) + len(request.output) - len(self.tokens)
+
+    @property
+    def end(self) -> int:
+        return self._start + len(self.tokens)
+
+    def slide_to(self, position: int) -> list[int]:
+        """Drops and returns the tokens that do not count for the draw at that position."""
+        count = max(0, position - self._size - self._start)
+        self._start += count
+        return [self.tokens.popleft() for _ in range(count)]
+
+
 class Penalties:
     def __init__(self, request: Request) -> None:
         self._sampling = sampling = request.sampling
@@ -35,14 +54,24 @@ class Penalties:
         self._biased = _indices(sampling.logit_bias)
         self._biases = torch.tensor(list(sampling.logit_bias.values()), dtype=torch.float32)
         self._stops = _indices([*sampling.stop_token_ids, *sampling.end_token_ids])
-        self._seen = {*request.prompt, *request.output} if sampling.repetition_penalty != 1 else set()
         self._bad_words = BadWords(request)
-        self._counts = Counter(request.output)
+        self._window = Window(request) if sampling.penalty_window else None
+        self._counts = Counter(self._window.tokens if self._window else request.output)
+        self._seen = set(self._counts)
+        if sampling.repetition_penalty != 1 and not self._window:
+            self._seen.update(request.prompt)
 
     def record(self, token_id: int) -> None:
         self._bad_words.output.append(token_id)
         self._seen.add(token_id)
         self._counts[token_id] += 1
+        if self._window:
+            self._window.tokens.append(token_id)
+            for old in self._window.slide_to(self._window.end):
+                self._counts[old] -= 1
+                if not self._counts[old]:
+                    del self._counts[old]
+                    self._seen.remove(old)
 
     def apply(self, logits: Tensor) -> None:
         """Changes `logits` in place. The order is vLLM's."""

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -43,7 +43,9 @@ class Sampler:
         raw = logits if count is None else logits.clone()
         self._penalties.apply(logits)
         token_id = self._advance(self._choose(logits.numpy()))
-        return token_id, None if count is None else score(raw, token_id, count, self._backend)
+        if count is None:
+            return token_id, None
+        return token_id, score(raw, token_id, count, self._backend, named=self._sampling.logprob_token_ids)
 
     def sample_from_estimate(
         self, estimate: Tensor, rescore: Callable[[Tensor], Tensor], allowed: Tensor | None = None
@@ -112,17 +114,25 @@ class Sampler:
         return int(running.searchsorted(target, "right"))
 
 
-def score(logits: Tensor, token_id: int, count: int, backend: Backend, *, whole: bool = False) -> TokenLogprobs:
-    """A token's log-probability and rank, and the `count` likeliest tokens."""
+def score(
+    logits: Tensor, token_id: int, count: int, backend: Backend, *, whole: bool = False, named: Sequence[int] = ()
+) -> TokenLogprobs:
+    """A token's log-probability and rank, and the `count` likeliest tokens, or else those that are `named`."""
     logprobs = logits.log_softmax(0)
     values, indices = backend.top_k(logprobs, max(1, min(count, len(logprobs))))
     _finite(float(values[0]))
+    ranks = []
+    if named:
+        count, indices = len(named), torch.tensor(named)
+        values = logprobs[indices]
+        ranks = (1 + len(logprobs) - np.sort(logprobs.numpy()).searchsorted(values.numpy(), "right")).tolist()
     return TokenLogprobs(
         logprob=float(logprobs[token_id]),
         rank=1 + int((logprobs > logprobs[token_id]).sum()),
         top_ids=indices[:count].tolist(),
         top_logprobs=values[:count].tolist(),
         distribution=logprobs.numpy().tobytes() if whole else b"",
+        top_ranks=ranks,
     )
 
 

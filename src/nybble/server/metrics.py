@@ -169,7 +169,7 @@ class ChoiceMeter:
         metrics.record_generated(len(delta.token_ids))
         if delta.finish_reason:
             metrics.finished[delta.finish_reason].inc()
-        if delta.finish_reason in ("stop", "length"):
+        if delta.finish_reason in ("stop", "length", "repetition"):
             self._record_completed(now)
 
     def _enter(self, stage: Stage) -> None:

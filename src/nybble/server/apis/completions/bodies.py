@@ -38,6 +38,7 @@ class GenerationBody(FormatFields, kw_only=True):
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     echo: bool = False
     return_token_ids: bool = False
+    return_prompt_text: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: Annotated[str, Meta(max_length=256)] = ""
     best_of: int | None = None
@@ -47,6 +48,10 @@ class GenerationBody(FormatFields, kw_only=True):
         """Each API has its own way to say these three."""
         if self.best_of not in (None, self.n):
             raise RequestError("This server does not support a `best_of` other than `n`. Leave it out.", "best_of")
+        if self.logprob_token_ids and logprobs is None:
+            raise RequestError("`logprob_token_ids` needs `logprobs` to be set.", "logprob_token_ids")
+        if self.logprob_token_ids and max_tokens == 0:
+            raise RequestError("`logprob_token_ids` is for the output, so `max_tokens` cannot be 0.", "logprob_token_ids")
         if max_tokens == 0 and not self.echo and prompt_logprobs is None:
             raise RequestError(
                 "`max_tokens` must be at least 1, unless `echo` or `prompt_logprobs` is set.", "max_tokens"

@@ -83,8 +83,9 @@ class ChatCompletion(OpenAIExchange):
         return self._about_the_prompt(delta) if delta.index == 0 else {}
 
     def _position(self, token: int, scores: TokenLogprobs) -> Json:
-        likeliest = list(map(self._entry, scores.top_ids, scores.top_logprobs))
-        return self._entry(token, scores.logprob) | {"top_logprobs": likeliest}
+        top = {token: scores.logprob} if self._body.logprob_token_ids else {}  # As in vLLM, it comes before those.
+        top.update(zip(scores.top_ids, scores.top_logprobs, strict=True))
+        return self._entry(token, scores.logprob) | {"top_logprobs": list(map(self._entry, top, top.values()))}
 
     def _entry(self, token: int, logprob: float) -> Json:
         spelled = list(self._tokenizer.token_bytes(token))

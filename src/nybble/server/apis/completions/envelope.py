@@ -92,6 +92,8 @@ class OpenAIExchange(ABC):
         prompt = self.choices[delta.index].request.prompt
         if delta.is_first and self._body.return_token_ids:
             about["prompt_token_ids"] = prompt
+        if delta.is_first and self._body.return_prompt_text:
+            about["prompt_text"] = self.choices[delta.index].prompt_text or self._tokenizer.decode(prompt)
         if delta.is_first and self._body.prompt_logprobs is not None:
             about["prompt_logprobs"] = by_prompt_position(prompt, delta.prompt_logprobs, self._tokenizer)
         return about

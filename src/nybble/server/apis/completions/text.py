@@ -86,8 +86,9 @@ class Completion(OpenAIExchange):
         }
 
     def _top(self, token: int, score: TokenLogprobs) -> dict[str, float]:
-        """The likeliest tokens and, as OpenAI has it, the chosen one."""
-        likeliest = list(zip(score.top_ids, score.top_logprobs, strict=True))[: self._top_count]
+        """The likeliest tokens, or all that `logprob_token_ids` names; and, as OpenAI has it, the chosen one."""
+        count = None if score.top_ranks else self._top_count
+        likeliest = list(zip(score.top_ids, score.top_logprobs, strict=True))[:count]
         return {self._token_name(id): clamp(logprob) for id, logprob in [*likeliest, (token, score.logprob)]}
 
     def _echo_offsets(self, text: str, token_ids: list[int]) -> list[int]:

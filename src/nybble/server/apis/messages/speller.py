@@ -1,5 +1,6 @@
 """A message and its events."""
 
+import base64
 import hashlib
 import uuid
 
@@ -7,8 +8,21 @@ from nybble.core.errors import NybbleError
 from nybble.frontend.choice import Delta
 from nybble.frontend.pieces import Piece
 from nybble.server.apis.blocks import BlockSpeller, Events, read_arguments
+from nybble.server.apis.fields import fault
 from nybble.server.http.errors import anthropic_error_body
 from nybble.server.http.wire import Json
+
+_CARRIES_THOUGHT = "thought:"
+
+
+def thought_in(signature: str) -> str:
+    """The thought of a block that was sent empty, as `display: "omitted"` asks. Other signatures hold none."""
+    if not signature.startswith(_CARRIES_THOUGHT):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(_CARRIES_THOUGHT)).decode()
+    except ValueError:
+        raise fault("messages", "has a thinking block whose signature is damaged. Send it back as it came.") from None
 
 
 class MessageSpeller(BlockSpeller):
@@ -45,8 +59,7 @@ class MessageSpeller(BlockSpeller):
         elif whole.kind == "text":
             block["text"] = whole.text
         else:
-            # Nothing checks a signature, but some clients drop a block that has none from their history.
-            signature = hashlib.sha256(whole.text.encode()).hexdigest()
+            signature = self._signature(whole.text.encode())
             block |= {"thinking": whole.text if self._shows_thinking else "", "signature": signature}
             yield self._delta("signature", signature=signature)
         yield {"type": "content_block_stop", "index": len(self._content)}
@@ -61,6 +74,11 @@ class MessageSpeller(BlockSpeller):
     def _fail(self, error: NybbleError) -> Events:
         yield anthropic_error_body(error)
 
+    def _signature(self, thought: bytes) -> str:
+        if self._shows_thinking:  # Nothing checks it, but some clients drop a block that has none from their history.
+            return hashlib.sha256(thought).hexdigest()
+        return _CARRIES_THOUGHT + base64.b64encode(thought).decode()
+
     def _input(self, arguments: str) -> Json:
         """Of arguments that break off, it is what Anthropic's clients make of the stream: the values that are whole."""
         if (parsed := read_arguments(arguments)) is None:
@@ -71,6 +89,8 @@ class MessageSpeller(BlockSpeller):
     def _stop_reason(self, last: Delta) -> str:
         if last.finish_reason == "length":
             return self._length_reason
+        if last.finish_reason == "repetition":
+            return "max_tokens"  # Anthropic's only word for a reply that was cut short.
         if isinstance(last.stop_reason, str):
             return "stop_sequence"
         if self._has_broken_call:
