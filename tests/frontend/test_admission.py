@@ -2,10 +2,12 @@ import json
 
 import msgspec
 import pytest
+from transformers import AutoTokenizer
 
 from nybble.core.errors import RequestError, StartupError
 from nybble.frontend.options import Options, SamplingParams
 from nybble.frontend.prompts import Prompt
+from tests.frontend.conftest import write_sentencepiece
 from tests.support.tiny_tokenizer import TURN_END
 
 
@@ -20,6 +22,35 @@ def test_the_request_overrides_the_generation_config_which_overrides_the_engine(
     assert (sampling.top_k, sampling.temperature, sampling.max_tokens, sampling.top_p) == (3, 0.5, 9, 1.0)
     assert request(frontend, max_tokens=20, top_k=-1).sampling.max_tokens == 20
     assert request(frontend, top_k=-1).sampling.top_k == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "penalty", "window"),
+    [
+        ({}, 1.5, 0),
+        ({"repeat_penalty": 1.1}, 1.1, 64),
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1, "repeat_last_n": 3}, 1.1, 3),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 0}, 1, 0),
+        ({"repeat_penalty": 1, "repeat_last_n": 64}, 1, 0),
+        ({"repeat_penalty": 1, "repetition_penalty": 1.2}, 1.2, 0),
+        ({"repeat_penalty": 1.2, "repetition_penalty": 1.2}, 1.2, 0),
+    ],
+)
+def test_llama_cpps_penalty_counts_only_the_last_tokens(make_frontend, options, penalty, window):
+    sampling = request(make_frontend({"repetition_penalty": 1.5}), **options).sampling
+    assert (sampling.repetition_penalty, sampling.penalty_window) == (penalty, window)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_text_is_truncated_as_transformers_does_it_and_keeps_its_start_token(make_frontend, folder, side):
+    write_sentencepiece(folder)
+    frontend, text = make_frontend(), "ab a é b ab b a"
+    theirs = AutoTokenizer.from_pretrained(folder, truncation_side=side)
+    for keep in 2, 5, 60:
+        found = request(frontend, text, truncate_prompt_tokens=keep, truncation_side=side).prompt
+        assert found == theirs.encode(text, truncation=True, max_length=keep)
+    kept = request(frontend, range(9), truncate_prompt_tokens=2, truncation_side=side).prompt
+    assert kept == {"left": [7, 8], "right": [0, 1]}[side]
 
 
 def test_flags_replace_the_generation_config_but_not_its_end_tokens(make_frontend, caplog):

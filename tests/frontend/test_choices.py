@@ -1,5 +1,8 @@
 """Choices, fed by hand with what an engine might report."""
 
+import random
+import re
+
 import pytest
 
 from nybble.core.errors import EngineError, RequestError
@@ -7,7 +10,7 @@ from nybble.core.messages import Cancel, Fault, Output, TokenLogprobs
 from nybble.frontend.choice import join
 from nybble.frontend.live import LiveChoices
 from nybble.frontend.logprobs import by_token
-from nybble.frontend.options import Options
+from nybble.frontend.options import Options, RepetitionDetectionParams
 from nybble.frontend.prompts import Prompt
 from tests.support.tiny_tokenizer import TURN_END
 
@@ -40,6 +43,29 @@ def test_a_stop_string_cancels_the_request_and_drops_what_follows(make_frontend)
     assert (result.text, result.finish_reason, result.stop_reason) == ("a", "stop", "bc")
     assert len(result.token_ids) == len(result.logprobs) == 3
     assert rig.cancelled == [rig.choices[0].request.id]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_choice_ends_at_the_first_token_that_completes_a_loop(make_frontend, seed):
+    chance = random.Random(seed)
+    smallest, count, least = chance.randint(0, 3), chance.randint(2, 3), chance.choice([0, 12])
+    asked = RepetitionDetectionParams(largest := smallest + chance.randint(1, 3), smallest, count)
+    letters = "".join(chance.choices("ab", k=40))
+    loop = re.compile(rf"(.{{{max(1, smallest)},{largest}}})\1{{{count - 1}}}$")
+    end = next((end for end in range(least, 41) if loop.search(letters[:end])), None)
+    rig = Rig(make_frontend(), repetition_detection=asked, min_tokens=least)
+    rig.report(letters[:5])
+    result = rig.report(letters[5:])
+    assert result.text == letters[:end]
+    assert (result.finish_reason, result.stop_reason) == (
+        ("repetition", "repetition_detected") if end else (None, None)
+    )
+    assert bool(rig.cancelled) == bool(end)
+
+
+def test_the_engines_own_finish_comes_before_a_loop(make_frontend):
+    rig = Rig(make_frontend(), repetition_detection=RepetitionDetectionParams(1, 1, 2))
+    assert rig.report("baa", finish="length").finish_reason == "length"
 
 
 def test_held_text_is_given_up_at_the_end(make_frontend):

@@ -138,7 +138,15 @@ def check_on_card(agent, device, config, styles):
     options |= {"dtype": "float32", "num_gpu_blocks_override": 16}
     plain = token_ids(answers(LLM(agent[0], speculative_config=OFF, **options), styles, 14))
     llm = LLM(agent[0], speculative_config=config, **options)
-    assert token_ids(answers(llm, styles, 14)) == plain
+    found = answers(llm, styles, 14)
+    assert token_ids(found) == plain
+    [named] = found[-1][0]
+    prompt = llm.get_tokenizer().encode(PROMPT)
+    rows = agent[1](torch.tensor([prompt + named.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+    for token, entries, row in zip(named.token_ids, named.logprobs, rows, strict=True):
+        assert entries.keys() == {token, 71, 9}
+        assert entries[9].logprob == pytest.approx(row[9].item(), abs=0.01)
+        assert entries[9].rank == pytest.approx(1 + (row > row[9]).sum().item(), abs=2)
     assert load(llm).drafted_tokens > load(llm).accepted_tokens > 0
 
 
@@ -147,12 +155,14 @@ def test_on_ascend(agent, npus, method):
     npus()
     config = NGRAM if method == "ngram" else {"model": str(agent[0])}
     with strict_aten():
-        check_on_card(agent, "ascend", config, [STYLES[0], *STYLES[2:4], STYLES[-1] | {"thinking_token_budget": 0}])
+        check_on_card(
+            agent, "ascend", config, [STYLES[0], *STYLES[2:4], STYLES[6] | {"thinking_token_budget": 0}, STYLES[7]]
+        )
 
 
 @pytest.mark.slow
 def test_on_a_cuda_card(agent, card):
-    check_on_card(agent, "cuda", {"model": str(agent[0]), "num_speculative_tokens": 2}, STYLES[:2])
+    check_on_card(agent, "cuda", {"model": str(agent[0]), "num_speculative_tokens": 2}, [*STYLES[:2], STYLES[7]])
 
 
 def test_by_default_only_where_they_cannot_change_a_bit(agent, tmp_path, capsys):

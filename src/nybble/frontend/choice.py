@@ -81,7 +81,9 @@ class Choice:
         self._reader = ReplyReader(reply)
         self._stops = StopScanner(options.stop_strings, keep_stop=options.include_stop_str_in_output)
         asked = options.repetition_detection
-        self._loops = RepetitionDetector(asked, request.sampling.max_tokens) if asked and asked.max_pattern_size else None
+        self._loops = (
+            RepetitionDetector(asked, request.sampling.max_tokens) if asked and asked.max_pattern_size else None
+        )
         self._generated = self._unshown_thinking_tokens = 0
 
     @property
@@ -95,7 +97,7 @@ class Choice:
         return request
 
     def advance(self, output: Output) -> Delta:
-        """The delta may finish though the output did not, at a stop string, in a loop, or after the only call allowed."""
+        """The delta may finish though the output did not: at a stop string, a loop, or the only call allowed."""
         if fault := output.fault:
             error = RequestError(fault.message) if fault.callers else EngineError(fault.message)
             return Delta(index=self.index, finish_reason="error", error=error)

@@ -184,7 +184,9 @@ class CardDecoding:
         def enter(outcomes: list[Outcome]) -> None:
             if not (outcome := outcomes[use.chunk]).fault:
                 scores, ranks = (fetch().tolist() for fetch in fetches)
-                outcome.logprobs[-1] = replace(outcome.logprobs[-1], top_ids=named, top_logprobs=scores, top_ranks=ranks)
+                outcome.logprobs[-1] = replace(
+                    outcome.logprobs[-1], top_ids=named, top_logprobs=scores, top_ranks=ranks
+                )
 
         return enter
 

@@ -50,7 +50,9 @@ class CardSampler:
         else:
             allowed = {token: sampling.logit_bias.get(token, 0) for token in sampling.allowed_token_ids}
             self._write(self._seats.biases[seat], -math.inf, allowed)
-        self._occupants[request.id] = _Occupant(request, seat, _options(sampling, self._size), BadWords(request), window)
+        self._occupants[request.id] = _Occupant(
+            request, seat, _options(sampling, self._size), BadWords(request), window
+        )
         self._free.pop()
 
     def release(self, request_id: int) -> None:

@@ -51,7 +51,9 @@ class GenerationBody(FormatFields, kw_only=True):
         if self.logprob_token_ids and logprobs is None:
             raise RequestError("`logprob_token_ids` needs `logprobs` to be set.", "logprob_token_ids")
         if self.logprob_token_ids and max_tokens == 0:
-            raise RequestError("`logprob_token_ids` is for the output, so `max_tokens` cannot be 0.", "logprob_token_ids")
+            raise RequestError(
+                "`logprob_token_ids` is for the output, so `max_tokens` cannot be 0.", "logprob_token_ids"
+            )
         if max_tokens == 0 and not self.echo and prompt_logprobs is None:
             raise RequestError(
                 "`max_tokens` must be at least 1, unless `echo` or `prompt_logprobs` is set.", "max_tokens"
