@@ -17,6 +17,7 @@ from tests.support.cuda import shortcuts
 
 SMALL_FLOATS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 LOP3_AND_SPLIT = r"\{ \.reg \.b32 (\w+); lop3\.b32 \1, \$2, \$3, \$4, (0x\w+); mov\.b32 \{\$0, \$1\}, \1; \}"
+COPY = "mov.b32 $0, $1;"
 runs_last_program_only = False
 extents = []  # The first and last address of each tensor that the running kernel was given.
 
@@ -51,7 +52,11 @@ def dot(builder, a, b, sums, *precision):
     return stored(a @ b + sums.data, sums.dtype.scalar)
 
 
-def lop3_and_split(assembly, constraints, args, dtype, is_pure, pack):
+def inline_assembly(assembly, constraints, args, dtype, is_pure, pack):
+    return args[0] if assembly == COPY else lop3_and_split(assembly, args)
+
+
+def lop3_and_split(assembly, args):
     """From the PTX manual: lop3's constant is a truth table, indexed by a, b and c; mov's first half is the low one."""
     table = int(re.fullmatch(LOP3_AND_SPLIT, assembly)[2], 16)
     a, b, c = (x.handle.data if isinstance(x, tl.tensor) else np.int32(int(x)) for x in args)
@@ -112,4 +117,4 @@ def install():
         check_addresses(at, mask) or atomic(self, kind, at, value, mask, *rest)
     )
     shortcuts.install()
-    tl.inline_asm_elementwise = lop3_and_split
+    tl.inline_asm_elementwise = inline_assembly

@@ -30,3 +30,14 @@ def locate(counts: Block, item: Scalar) -> tuple[Scalar, Scalar]:
 @triton.jit
 def sum_before(counts: Block, owner: Scalar) -> Scalar:
     return tl.sum(tl.where(tl.arange(0, counts.shape[0]) < owner, counts, 0), 0)
+
+
+@triton.jit
+def wait_for(sums: Block) -> Block:
+    """The result of a `tl.dot`, once the tensor cores have finished it. For a dot whose first operand is in registers.
+
+    On Hopper, Triton lets a dot run on into the loop's next iteration if nothing else reads its result. The assemblers
+    of Triton 3.6 to 3.8 then overwrite the registers that it is still reading. This copy is a reader that Triton cannot
+    see through, and the assembler makes no instruction of it.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], tl.float32, is_pure=True, pack=1)

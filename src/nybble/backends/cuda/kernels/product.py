@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.backends.cuda import layout, tiles
-from nybble.backends.cuda.kernels.common import Block, Pointer, Scalar, block_size, locate
+from nybble.backends.cuda.kernels.common import Block, Pointer, Scalar, block_size, locate, wait_for
 from nybble.backends.cuda.kernels.inputs import round_to_fp8
 from nybble.backends.cuda.kernels.unpack import PANEL, STEP, step_pointers, unpack
 from nybble.backends.cuda.packing import Matrices
@@ -121,13 +121,13 @@ def _multiply(
             scales = tl.load(headers + step * PANEL).to(tl.float32, bitcast=True)
             scales *= tl.load(x_scales + x_row.to(tl.int64) * steps + step, is_row, 0.0)[None, :]
             sums += tl.dot(tl.load(values + step * PANEL * WIDTH), activations) * scales
-        else:
-            if FORM == "float":
-                weights = tl.load(values + step * INPUTS, is_input[None, :], 0.0).to(activations.dtype)
-            else:
-                words = tl.load(values + step * PANEL * WIDTH)
-                weights = unpack(words, tl.load(headers + step * PANEL * GROUPS), FORM, activations.dtype)
+        elif FORM == "float":
+            weights = tl.load(values + step * INPUTS, is_input[None, :], 0.0).to(activations.dtype)
             sums = tl.dot(weights, activations, sums, input_precision="ieee")
+        else:
+            words = tl.load(values + step * PANEL * WIDTH)
+            weights = unpack(words, tl.load(headers + step * PANEL * GROUPS), FORM, activations.dtype)
+            sums = wait_for(tl.dot(weights, activations, sums, input_precision="ieee"))
 
     if splits > 1:
         sums, is_last = _meet(sums, is_row, partials, arrivals, projection * tl.num_programs(0) + tile)
