@@ -29,6 +29,7 @@ def test_ascend_calls_meet_their_contracts_at_real_shapes(npus, tmp_path, monkey
     vendor = npus(free_bytes=61 * 2**30)
     monkeypatch.setattr(driver, "open_memory", lambda card: MetaMemory())
     monkeypatch.setattr(self_check, "compare", lambda *_: None)
+    monkeypatch.setattr(self_check, "repeat", lambda *_: None)
     monkeypatch.setattr(encoder.logger, "exception", pytest.fail)
     rank = LoneRank(shallow(name, tmp_path), "ascend", **options)
     vendor.calls.clear()

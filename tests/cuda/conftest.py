@@ -2,11 +2,19 @@ import pytest
 import torch
 
 from nybble.backends.reference.backend import ReferenceBackend
+from nybble.runner import trials
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def one_run_under_the_interpreter(monkeypatch):
+    """It runs one program at a time, so the start's repeats would only cost time."""
+    if not torch.cuda.device_count():
+        monkeypatch.setattr(trials, "is_repeatable", lambda run: True)
 
 
 @pytest.fixture

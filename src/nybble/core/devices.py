@@ -65,6 +65,8 @@ class Card(Struct, frozen=True, kw_only=True):
     name: str
     capability: int = 0  # NVIDIA's: 90 is 9.0.
     multiprocessors: int = 0
+    pytorch: str = ""  # The process's version of it.
+    has_code: bool = True  # Whether that PyTorch was built for this card.
 
 
 class Host(Struct, frozen=True, kw_only=True):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from nybble.backends.ascend.limits import has_operators
-from nybble.backends.cuda.layout import OLDEST_CAPABILITY
-from nybble.core.devices import VISIBLE_CARDS, Card, CardKind, Device, Host, deal, holder
+from nybble.backends.cuda.layout import OLDEST_CAPABILITY, TURING
+from nybble.core.devices import VISIBLE_CARDS, Card, CardKind, Device, Host, Layout, deal, holder
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits
 from nybble.core.settings import Settings
@@ -82,6 +82,43 @@ def card_kernels(settings: Settings, kind: CardKind, cards: Sequence[Card]) -> s
     return "reference" if settings.dtype in ("float", "float32") else "torch_npu"
 
 
+def objection_to(card: Card) -> str | None:
+    """Why a GPU cannot be used at all, and what to do about it."""
+    named = f"The {card.name} (compute capability {card.capability / 10})"
+    if card.kind == "cuda" and card.capability < TURING:
+        return (
+            f"{named} is too old: Nybble needs Turing (7.5) or later. Select a newer GPU with "
+            f"{VISIBLE_CARDS['cuda']}, or use --device cpu."
+        )
+    if not card.has_code:
+        return (
+            f"{named} cannot run PyTorch {card.pytorch}, which has no code for it. Install a build of PyTorch for "
+            f"this GPU, select another GPU with {VISIBLE_CARDS['cuda']}, or use --device cpu."
+        )
+    return None
+
+
+def refuse_unlike_shards(layout: Layout, devices: Sequence[Device]) -> None:
+    """For a model with experts. Each shard routes tokens by itself, so all must break a near tie the same way."""
+    for rank, device in enumerate(devices):
+        first = devices[rank - layout.place(rank).shard]
+        if device.card and first.card and _arithmetic(device.card) != _arithmetic(first.card):
+            one, other = (
+                f"the {card.name} on {host} (PyTorch {card.pytorch})"
+                for card, host in ((first.card, first.host), (device.card, device.host))
+            )
+            raise StartupError(
+                f"--tensor-parallel-size joins {one} with {other}. They round differently, so they could send one "
+                "token to different experts. Choose like devices with --device-ids (on Ray, by the nodes of the "
+                "cluster) and give them one PyTorch, or split the model with --pipeline-parallel-size instead."
+            )
+
+
+def _arithmetic(card: Card) -> object:
+    """What decides a result's last bits. A GPU's tiles and split sums follow these, and not its name or memory."""
+    return card.pytorch, (card.capability, card.multiprocessors) if card.kind == "cuda" else card.name
+
+
 def _is_old(card: Card) -> bool:
     return card.capability < OLDEST_CAPABILITY if card.kind == "cuda" else not has_operators(card.name)
 
@@ -100,6 +137,8 @@ def _deal_cards(hosts: Sequence[Host]) -> list[Card]:
             )
         if cards and card.kind != cards[0].kind:
             raise StartupError("The hosts have different kinds of card. Choose one with --device.")
+        if objection := objection_to(card):
+            raise StartupError(objection if len({each.name for each in hosts}) == 1 else f"On {host.name}: {objection}")
         taken.add((host.name, host.boot, card.identity))
         cards.append(card)
     return cards

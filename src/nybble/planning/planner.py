@@ -10,7 +10,7 @@ from nybble.core.plan import Plan
 from nybble.core.settings import Settings
 from nybble.planning import ascend, pooling, quantization
 from nybble.planning.budget import room_beside_weights
-from nybble.planning.devices import device_notes
+from nybble.planning.devices import device_notes, refuse_unlike_shards
 from nybble.planning.drafts import DraftModelPlanner, drafting_notes, plan_drafting
 from nybble.planning.holdings import Dealer
 from nybble.planning.inventory import Inventory
@@ -32,6 +32,8 @@ _OTHER_CONFIG_KEYS = (
 def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -> Plan:
     """Takes a device for each rank. A model that does not fit still gets a plan, with a `shortfall`."""
     model, layout, dealer = inventory.model, settings.layout, Dealer(settings, inventory, devices[0])
+    if any(kind.matrix.expert for kind in inventory.kinds):
+        refuse_unlike_shards(layout, devices)
     holdings = [dealer.hold(layout.place(rank), device) for rank, device in enumerate(devices)]
     budgets, encoder = [held.budget for held in holdings], None
     context = model.config.context_length if settings.max_model_len else model.config.usual_context

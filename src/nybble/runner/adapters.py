@@ -25,6 +25,7 @@ class AdapterSlots:
         """Gives the model's layers their room. They will find each token's slot in `token_slots`."""
         self._backend, self._dtype = backend, getattr(torch, plan.dtype)
         self._shape = plan.limits.adapter_slots, plan.limits.adapter_rank
+        self._has_card = plan.ranks[rank].device.card is not None
         layers = list(held_parts(model, plan.ranks[rank].shares))
         self._parts = {name: part for _, parts in layers for name, part in parts.items()}
         self._ranks = backend.memory.reserve((len(self._parts), plan.limits.adapter_slots), torch.int32).zero_()
@@ -47,6 +48,8 @@ class AdapterSlots:
             expected = trial(ReferenceBackend())
             with self_check.naming_failures("LoRA kernel", where):
                 self_check.compare(trial(self._backend), expected, "LoRA kernel", where)
+                if self._has_card:
+                    self_check.repeat(partial(trial, self._backend), "LoRA kernel", where)
 
     def _fill(self, slot: int, adapter: Adapter) -> None:
         upload, ranks = self._backend.memory.upload, []

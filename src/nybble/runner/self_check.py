@@ -1,9 +1,10 @@
 """Before the port opens, the kernels meet the reference on this model's own shapes.
 
 The reference runs on the host. A back end with several variants of a kernel, by row count, has each of them checked.
+On a GPU or NPU, each product is also repeated, and must give the same bits every time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -28,9 +29,12 @@ from nybble.runner.trials import TOLERANCE, Paging, Trial
 
 _MOST_ROWS = 1024  # Past this, a matrix's kernel no longer changes.
 _OUTPUTS = 48
+_PRODUCTS = "table", "experts"  # Among the trials of layers.
 
 
-def check_linear(backend: Backend, weight: Weight, packed: Packed, kernel: str, name: str) -> None:
+def check_linear(
+    backend: Backend, weight: Weight, packed: Packed, kernel: str, name: str, *, on_card: bool = False
+) -> None:
     reference, counts = ReferenceBackend(), [rows for rows in backend.trial_rows if rows <= _MOST_ROWS]
     x = trials.noise(weight.inputs, max(counts))
     first = max(0, weight.outputs - _OUTPUTS)
@@ -42,6 +46,8 @@ def check_linear(backend: Backend, weight: Weight, packed: Packed, kernel: str, 
         where = f"{name} ({weight.inputs} inputs, {weight.outputs} outputs, {rows} rows)"
         with naming_failures(f"{kernel} kernel", where):
             compare(backend.linear(x[:rows], packed)[:, first:], expected[:rows], f"{kernel} kernel", where)
+            if on_card:
+                repeat(partial(backend.linear, x[:rows], packed), f"{kernel} kernel", where)
 
 
 def step_sizes(backend: Backend, limits: Limits) -> list[int]:
@@ -57,6 +63,8 @@ def check_layers(model: Model, plan: RankPlan, backend: Backend, limits: Limits,
         expected = trial(ReferenceBackend())
         with naming_failures(f"{kernel} kernel", where):
             compare(trial(backend), expected, f"{kernel} kernel", where, tolerance)
+            if plan.device.card and kernel in _PRODUCTS:
+                repeat(partial(trial, backend), f"{kernel} kernel", where)
 
 
 def compare(found: Tensor, expected: Tensor, suspect: str, where: str, tolerance: float = TOLERANCE) -> None:
@@ -67,6 +75,15 @@ def compare(found: Tensor, expected: Tensor, suspect: str, where: str, tolerance
         raise StartupError(
             f"The {suspect} disagrees with the reference on {where}. This is a fault in Nybble: "
             f"please report it, and meanwhile {remedy}."
+        )
+
+
+def repeat(product: Callable[[], Tensor], suspect: str, where: str) -> None:
+    if not trials.is_repeatable(product):
+        raise StartupError(
+            f"The {suspect} gives different bits for the same input on {where}. The kernel has a race, or the device "
+            "is faulty. Please send us the report of `nybble check-kernels`, and meanwhile use another device, or "
+            "--kernels reference."
         )
 
 

@@ -23,6 +23,7 @@ from nybble.runner.card_sampler import CardSampler
 
 TOLERANCE = 0.05  # Rounding activations to int8 costs a tenth of this, and to FP8 a half.
 EXPERTS_TOLERANCE = 0.08  # They are rounded three times.
+RUNS = 4  # Of a product on a GPU or NPU, which must all give the same bits.
 _TOKENS = 5
 _CONTEXT = 150  # More than one tile, one piece and one block.
 _WINDOW = 8  # So short that one position too many shows.
@@ -36,6 +37,21 @@ Trial = Callable[[Backend], Tensor]
 def relative_error(found: Tensor, expected: Tensor) -> float:
     found, expected = found.cpu().float(), expected.cpu().float()
     return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def is_repeatable(run: Callable[[], Tensor]) -> bool:
+    """Whether several runs give the same bits over the whole result. A race among threads would change some.
+
+    Ascend's quantized product may add in any order unless PyTorch's deterministic mode is on, so it is on meanwhile.
+    """
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        results = (run().contiguous().flatten().view(torch.uint8) for _ in range(RUNS))
+        first = next(results)
+        return all(map(first.equal, results))
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def describe(fault: Exception) -> str:

@@ -75,7 +75,7 @@ def main(capability, config, options):
     card = Card(index=0, identity="", name="", capability=capability, multiprocessors=132 if capability == 90 else 108)
     driver.visible_cards, driver.free_bytes = lambda: [card], lambda card: 79 * 2**30
     driver.open_memory, driver.Recorder, driver.start_triton = lambda card: memory, Recorder, lambda: None
-    self_check.compare = runner.compare = lambda *_: None
+    self_check.compare = self_check.repeat = runner.compare = lambda *_: None
     rank = LoneRank(config, **options)
     at_the_start, launch = len(compiler.kernels), runner.Runner.launch
 

@@ -49,7 +49,13 @@ def visible_cards() -> list[Card]:
     numbers, npu = _numbers(), torch_npu().npu
     try:
         return [
-            Card(kind="ascend", index=index, identity=str(number), name=npu.get_device_name(index))
+            Card(
+                kind="ascend",
+                index=index,
+                identity=str(number),
+                name=npu.get_device_name(index),
+                pytorch=str(torch.__version__),
+            )
             for index, number in enumerate(numbers)
         ]
     except RuntimeError as error:

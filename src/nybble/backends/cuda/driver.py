@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -23,6 +24,11 @@ def count_cards() -> int:
 
 
 def visible_cards() -> list[Card]:
+    if torch.version.hip and count_cards():  # PyTorch's ROCm builds answer to the name of CUDA.
+        raise StartupError(
+            f"This PyTorch ({torch.__version__}) is for AMD's ROCm, and Nybble has no kernels for AMD GPUs. Use "
+            "--device cpu, or an NVIDIA GPU with a CUDA build of PyTorch."
+        )
     try:
         found = [torch.cuda.get_device_properties(index) for index in range(count_cards())]
     except RuntimeError as error:
@@ -34,6 +40,8 @@ def visible_cards() -> list[Card]:
             name=each.name,
             capability=10 * each.major + each.minor,
             multiprocessors=each.multi_processor_count,
+            pytorch=str(torch.__version__),
+            has_code=_has_code(10 * each.major + each.minor),
         )
         for index, each in enumerate(found)
     ]
@@ -151,6 +159,20 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _has_code(capability: int) -> bool:
+    """Machine code (sm_80) runs on the later GPUs of its generation, and PTX (compute_80) on all later ones.
+
+    The suffix `a` ties either to its own GPU, and `f` to its generation. A build that lists nothing is trusted.
+    """
+    targets = re.findall(r"(sm|compute)_(\d+)([af]?)", " ".join(torch.cuda.get_arch_list()))
+    for form, number, suffix in targets:
+        first = int(number)
+        last = first if suffix == "a" else first // 10 * 10 + 9 if form == "sm" or suffix else capability
+        if first <= capability <= last:
+            return True
+    return not targets
 
 
 def _pinned_like(x: Tensor) -> Tensor:

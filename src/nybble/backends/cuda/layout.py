@@ -12,7 +12,8 @@ PANEL = 64
 STEP = 128
 SMALLEST_GROUP = 32
 SLAB_BYTES = 256 * 2**20  # The most of a weight that is dequantized at once.
-OLDEST_CAPABILITY = 80  # Ampere.
+TURING = 75  # Older GPUs are refused.
+OLDEST_CAPABILITY = 80  # Ampere, the first that gets these kernels.
 HOPPER = 90
 
 

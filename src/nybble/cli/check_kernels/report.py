@@ -1,7 +1,8 @@
-"""Runs each case on the device and on the reference."""
+"""Runs each case on the device and on the reference. A GPU or NPU repeats it, and must give the same bits."""
 
 import math
 import os
+from functools import partial
 
 from nybble.backends.catalog import create_backend
 from nybble.backends.reference.backend import ReferenceBackend
@@ -34,9 +35,12 @@ def print_report(settings: Settings) -> int:
             try:
                 with backend.stepping():
                     error, details = trials.relative_error(trial(backend), trial(ReferenceBackend())), ""
+                    if device.card and not trials.is_repeatable(partial(trial, backend)):
+                        details = " Its bits differ from run to run."
             except Exception as fault:
                 error, details = math.nan, f" {trials.describe(fault)}"
-            agrees = error <= (trials.EXPERTS_TOLERANCE if name.startswith("Experts") else trials.TOLERANCE)
+            tolerance = trials.EXPERTS_TOLERANCE if name.startswith("Experts") else trials.TOLERANCE
+            agrees = error <= tolerance and not details
             failures += not agrees
             print(f"{error:.4f} {'ok' if agrees else 'FAILED'}{details}", flush=True)
     print(
