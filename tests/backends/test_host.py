@@ -1,8 +1,12 @@
 import os
 
 import pytest
+from msgspec.structs import replace
 
 from nybble.backends import host
+from nybble.cluster.survey import survey
+from nybble.core.settings import Settings
+from nybble.planning.devices import divide_hosts
 
 MIB = 2**20
 
@@ -59,3 +63,27 @@ def test_cores_are_listed_by_numa_node(tmp_path, monkeypatch):
             tmp_path, {f"{folder}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}", f"{folder}/node{n % 2}": ""}
         )
     assert host.describe(tmp_path).nodes == [[[0, 4], [2, 6]], [[1, 5], [3, 7]]]
+
+
+def test_strict_overcommit_limits_what_may_be_mapped(tmp_path):
+    files = {"proc/sys/vm/overcommit_memory": 2, "proc/meminfo": "CommitLimit:  5120 kB\nCommitted_AS:  1024 kB"}
+    assert ("vm.overcommit_memory=2", 4 * MIB) in host.mapping_limits(write(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "threads"),
+    [
+        ("3", {}, [3]),
+        (" 3,1", {}, [3]),
+        ("3", {"tensor_parallel_size": 2}, [3, 3]),
+        ("3", {"threads": 5}, [5]),
+        ("64", {"data_parallel_size": 2}, [4, 4]),
+        *((value, {}, [8]) for value in ("", "0", "-1", "many")),
+    ],
+)
+def test_omp_num_threads_is_a_ceiling_for_each_rank(monkeypatch, value, options, threads):
+    here = replace(host.describe(), nodes=[[[core] for core in range(8)]], cores=8)
+    monkeypatch.setattr(host, "describe", lambda: here)
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    settings = Settings(model="", **options)
+    assert [each.threads for each in divide_hosts(settings, [survey(settings)] * len(threads))] == threads

@@ -27,7 +27,6 @@ LMDEPLOY = {
     "gpu_memory_utilization": 1,
     "cache_max_entry_count": 0.8,
     "allow_long_max_model_len": True,
-    "allowed_origins": ["*"],
 }
 
 
@@ -137,7 +136,7 @@ def test_vllms_spellings(line, expected):
         ("-q int4 --model-format hf", {"quantization": "int4"}),
         ("--ep 4", {"tensor_parallel_size": 4, "enable_expert_parallel": True}),
         ("--ep 4 --dp 2", {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}),
-        ("--api-keys a b --log-level ERROR", {"api_key": ["a", "b"], "log_level": "error"}),
+        ("--api-keys a b --log-level ERROR", {"api_key": ["a", "b"], "log_level": "error", "allowed_origins": ["*"]}),
         ("--ssl", {"ssl_keyfile": "key", "ssl_certfile": "certificate"}),
     ],
 )

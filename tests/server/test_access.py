@@ -1,16 +1,21 @@
-"""TLS, other origins, a proxy's path, and what may be left out."""
+"""TLS, other origins and hosts, a proxy's path, and what may be left out."""
 
 import ssl
+from unittest.mock import Mock
 
 import httpx
 import pytest
 import trustme
 
+from nybble.cli.main import parse
 from nybble.core.command_settings import ServerSettings
 from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
+from nybble.server.app import build_app
+from nybble.server.http.hosts import allowed_hosts
 from nybble.server.serve import serve
 from tests.server.test_process import DUMMY, refusal
+from tests.server.test_route_table import ask
 from tests.support.server import eventually, serving
 
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
@@ -52,6 +57,56 @@ def test_only_the_listed_origin_may_call_it(secure):
 
 def test_by_default_no_origin_may(server):
     assert "Access-Control-Allow-Origin" not in server.get("/v1/models", headers={"Origin": "https://a"}).headers
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "origins"),
+    [("", "", []), ("--api-keys k", "", ["*"]), ("", "k", ["*"]), ("--allow-origins https://a", "", ["https://a"])],
+)
+def test_lmdeploys_command_opens_itself_to_other_origins_only_with_a_key(monkeypatch, flags, variable, origins):
+    monkeypatch.setenv("VLLM_API_KEY", variable)
+    assert parse(["serve", "api_server", "model", *flags.split()]).invocation.server.allowed_origins == origins
+
+
+def test_a_keyless_server_on_loopback_answers_only_to_local_names(server):
+    local = ["localhost", "LocalHost.:80", "app.localhost:1", "127.0.0.1", "127.9.9.9:8000", "[::1]:8000", "0.0.0.0"]
+    foreign = ["a.example", "a.example:8000", "localhost.a.example", "127.0.0.1.a.example", "notlocalhost", "*", ""]
+    foreign += ["localhost@a.example", "a.example/.localhost", "localhost:1.a.example", "[2001:db8::1]"]
+    with httpx.Client(base_url=server.url) as client:
+        for path in "/v1/models", "/health", "/metrics", "/":
+            statuses = {host: client.get(path, headers={"Host": host}).status_code for host in local + foreign}
+            assert statuses == dict.fromkeys(local, 200) | dict.fromkeys(foreign, 403)
+        headers = {"Host": "a.example", "X-Forwarded-Host": "localhost"}
+        refusal = client.post("/v1/messages", json={}, headers=headers).json()
+    assert refusal["type"] == "error" and "--allowed-hosts" in refusal["error"]["message"]
+
+
+def test_with_a_key_any_name_will_do(secure):
+    assert secure[1].get("/health", headers={"Host": "a.example"}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("listed", "is_private", "answered"),
+    [
+        ([], False, "localhost a.example b.a.example [2001:db8::1]"),
+        (["*"], True, "localhost a.example b.a.example [2001:db8::1]"),
+        (["A.example:443"], True, "localhost a.example"),
+        (["*.a.example", "2001:db8::1"], False, "localhost b.a.example [2001:db8::1]"),
+    ],
+)
+def test_allowed_hosts_adds_a_proxys_names(listed, is_private, answered):
+    settings = ServerSettings(allowed_hosts=listed)
+    app = build_app(Mock(), settings, [], allowed_hosts(settings, is_private=is_private))
+    hosts = "localhost", "a.example", "b.a.example", "[2001:db8::1]"
+    assert [
+        host for host in hosts if ask(app, "GET", "/version", headers={"Host": host}).is_success
+    ] == answered.split()
+
+
+@pytest.mark.parametrize("mistake", ["https://a.example", "a.example,b.example", "a.example/llm"])
+def test_an_allowed_host_that_could_never_match_is_refused(mistake):
+    with pytest.raises(StartupError, match="names with no scheme or path"):
+        allowed_hosts(ServerSettings(allowed_hosts=[mistake]), is_private=True)
 
 
 @pytest.mark.parametrize("prefix", ["", "/llm"])

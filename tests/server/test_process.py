@@ -9,8 +9,9 @@ import httpx
 import openai
 import psutil
 import pytest
+import torch
 
-from tests.support.server import NYBBLE, eventually, serving
+from tests.support.server import NYBBLE, eventually, running, serving
 
 DUMMY = ("--load-format", "dummy")
 
@@ -103,3 +104,25 @@ def test_sigterm_lets_an_open_stream_finish(config_only):
         server.process.terminate()
         assert len(list(stream)) == 300
         assert server.process.wait() == 0
+
+
+def under_ulimit(limit, model, *flags):
+    """The config asks for a context whose cache is far past the limit."""
+    longer = '{"max_position_embeddings": 100000000}'
+    command = [*NYBBLE, "serve", str(model), *DUMMY, "--port", "0", "--hf-overrides", longer, *flags]
+    return ["bash", "-c", f'ulimit {limit} && exec "$@"', "bash", *command]
+
+
+@pytest.mark.skipif(bool(torch.version.cuda), reason="PyTorch's CUDA libraries alone map more")
+@pytest.mark.parametrize("limit", ["-v 4000000", pytest.param("-d 2000000", marks=pytest.mark.slow)])
+def test_the_cache_is_sized_within_a_limit_on_what_the_process_maps(config_only, limit):
+    with running(under_ulimit(limit, config_only)) as server:
+        assert server.post("/v1/completions", {"prompt": [1, 2], "max_tokens": 2}).status_code == 200
+        assert "The context is cut" in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", ["-v 600000", "-v 1100000"])
+def test_a_limit_that_leaves_too_little_is_named(config_only, limit):
+    result = subprocess.run(under_ulimit(limit, config_only), capture_output=True, text=True, timeout=600)
+    assert result.returncode == 1 and "`ulimit -v`" in result.stderr and "Traceback" not in result.stderr

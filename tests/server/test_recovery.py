@@ -164,14 +164,16 @@ def test_a_step_that_hangs_is_noticed_though_its_clients_have_left(monkeypatch, 
 @pytest.mark.slow
 def test_the_other_replica_takes_the_work_until_this_one_can_start_again(tmp_path):
     with rigged(tmp_path, "-dp", 2) as rig:
-        config = (tmp_path / "config.json").read_text()
-        (tmp_path / "config.json").write_text(json.dumps(json.loads(config) | {"max_position_embeddings": 100}))
+        weights = tmp_path / "model.safetensors"
+        first = weights.read_bytes()
+        write_tiny(tmp_path / "other", "llama", "awq", seed=1)
+        (tmp_path / "other" / weights.name).rename(weights)
         with rig.streams_that_must_not_change():
             lost, kept = rig.server.ranks
             lost.kill()
         eventually(lambda: "files have changed" in rig.server.log)
         assert (rig.restarts, rig.server.metric("serving_replicas"), rig.health) == (1, 1, 200)
-        (tmp_path / "config.json").write_text(config)
+        weights.write_bytes(first)
         eventually(lambda: rig.server.metric("serving_replicas") == 2)
         assert not is_gone(kept)
         with rig.streams_that_must_not_change():

@@ -69,7 +69,8 @@ def test_the_schema_lists_every_route(app):
     paths = ask(app, "GET", "/openapi.json").json()["paths"]
     listed = {(method.upper(), path) for path in paths for method in paths[path]}
     no_api = DOCS | PAGE | {"/status"}
-    assert listed == {(method.replace("HEAD", "GET"), path) for method, path in table(app) if path not in no_api}
+    routes = {(method, path.replace(":path}", "}")) for method, path in table(app)}
+    assert listed == {(method.replace("HEAD", "GET"), path) for method, path in routes if path not in no_api}
 
 
 @pytest.mark.parametrize(

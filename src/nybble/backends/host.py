@@ -1,13 +1,15 @@
-"""How much of this machine the process may really use: its affinity and its control groups count."""
+"""How much of this machine the process may really use: its affinity, control groups and resource limits count."""
 
 import math
 import os
+import resource
 import socket
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -56,6 +58,35 @@ def free_bytes(root: Path = Path("/")) -> int:
     return max(0, free)
 
 
+class MappingLimit(NamedTuple):
+    """A limit on the memory that a process may map, whether or not it touches the pages."""
+
+    name: str
+    left: int
+
+
+def mapping_limits(root: Path = Path("/")) -> Iterator[MappingLimit]:
+    status = _sizes(root / "proc/self/status")
+    for name, kind, used in ("ulimit -v", resource.RLIMIT_AS, "VmSize"), ("ulimit -d", resource.RLIMIT_DATA, "VmData"):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield MappingLimit(name, limit - status.get(used, 0))
+    if _words(root / "proc/sys/vm/overcommit_memory") == ["2"]:
+        memory = _sizes(root / "proc/meminfo")
+        yield MappingLimit("vm.overcommit_memory=2", memory["CommitLimit"] - memory["Committed_AS"])
+
+
+def limit_advice() -> str:
+    """A sentence to follow a message about memory, if a limit leaves the process less than the host has free."""
+    names = [limit.name for limit in mapping_limits() if limit.left < free_bytes()]
+    return f" This process's memory is limited by `{names[0]}`: lift that limit if you can." if names else ""
+
+
+def openmp_threads() -> int | None:
+    """$OMP_NUM_THREADS, of whose list the first number counts. As in OpenMP, any other value is no limit."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (int(first) or None) if first.isdecimal() else None
+
+
 def _numa_nodes(root: Path) -> list[list[list[int]]]:
     """A core's hardware threads stay together, and count as one, since they share its vector units."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(psutil.cpu_count(False) or 1)
@@ -81,6 +112,12 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             mount, group = root / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
             yield from (mount / path for path in (group, *group.parents))
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    """In bytes, from lines such as `VmSize: 1024 kB`."""
+    rows = (line.split() for line in _lines(path) if line.endswith(" kB"))
+    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows}
 
 
 def _lines(path: Path) -> list[str]:

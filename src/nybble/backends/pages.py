@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_SLAB = 256 << 20
+SLAB_BYTES = 256 << 20
 _CACHE_LINE = 64
 
 
@@ -28,12 +28,15 @@ def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 class HugePages:
     """Hands out neighbouring pieces of large slabs, so that even small weights are streamed from huge pages."""
 
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, slab_bytes: int = SLAB_BYTES) -> None:
+        self._slab_bytes, self._rest = slab_bytes, torch.empty(0, dtype=torch.uint8)
 
     def allocate(self, size: int) -> Tensor:
-        if size > len(self._rest):
-            slab = _map(max(size, _SLAB) + _HUGE_PAGE, "MADV_HUGEPAGE")
-            self._rest = slab[-slab.data_ptr() % _HUGE_PAGE :]
-        piece, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        room = self._rest
+        if size > len(room):
+            slab = _map(max(size, self._slab_bytes) + _HUGE_PAGE, "MADV_HUGEPAGE")
+            room = slab[-slab.data_ptr() % _HUGE_PAGE :]
+        piece, rest = room[:size], room[size + -size % _CACHE_LINE :]
+        if room is self._rest or len(rest) > len(self._rest):  # What is given up still counts against `ulimit -v`.
+            self._rest = rest
         return piece

@@ -61,8 +61,8 @@ class DummyCheckpoint:
     def refuse_surplus(self, left_out: Iterable[str] = ()) -> None:
         """Nothing is stored, so nothing is left over."""
 
-    def drop_pages(self) -> None:
-        """No file is mapped."""
+    def refuse_changes(self) -> None:
+        """No file is read."""
 
 
 class MadeUpWeights:

@@ -67,7 +67,7 @@ def fetch_small_files(name: str, revision: str | None, download_dir: str | None)
 
 def fetch_shards(name: str, commit: str, folder: Path, download_dir: str | None) -> None:
     shards = choose_shards(folder, HfApi().list_repo_files(name, revision=commit), name)
-    snapshot_download(name, revision=commit, cache_dir=download_dir, allow_patterns=shards)
+    snapshot_download(name, revision=commit, cache_dir=download_dir, allow_patterns=[*shards, "nybble.folds"])
 
 
 def explain(error: Exception, name: str, revision: str | None) -> str:

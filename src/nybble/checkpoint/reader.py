@@ -64,8 +64,8 @@ class Checkpoint(Protocol):
     def refuse_surplus(self, left_out: Iterable[str] = ()) -> None:
         """Refuses tensors that nothing has described, unless their names begin with one of `left_out`."""
 
-    def drop_pages(self) -> None:
-        """After a start, which has read whole tables of which most steps need a few rows."""
+    def refuse_changes(self) -> None:
+        """Refuses files that were written since their headers were read. It comes after the last read."""
 
 
 def open_checkpoint(
@@ -140,8 +140,8 @@ class StoredCheckpoint:
             others = f", nor for {len(surplus) - 1} more" if len(surplus) > 1 else ""
             raise StartupError(f"The model has no place for tensor {surplus[0]}{others}. {MISMATCH_REMEDY}")
 
-    def drop_pages(self) -> None:
-        self.tensors.drop_pages()
+    def refuse_changes(self) -> None:
+        self.tensors.refuse_changes()
 
     def _holds(self, module: str) -> bool:
         return any(f"{module}.{part}" in self.tensors for part in ("weight", *QUANTIZED_KINDS))

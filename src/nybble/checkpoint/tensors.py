@@ -1,11 +1,11 @@
 """The tensors of a checkpoint's safetensors files: checked by their headers, and mapped one at a time."""
 
+import errno
 import json
 import mmap
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from weakref import WeakSet
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -30,10 +30,10 @@ class Tensors:
         """The tensors of a sentence-transformers module have its folder in their names: 2_Dense/linear.weight."""
         self._folder = folder
         modules = {folder / module.path: f"{module.path}/" for module in read_modules(folder) if module.path}
-        stored = (each for path in find_shards(folder) for each in _read_headers(path, modules.get(path.parent, "")))
+        self._stamps = {path: _stamp(path) for path in find_shards(folder)}
+        stored = (each for path in self._stamps for each in _read_headers(path, modules.get(path.parent, "")))
         self._headers = _each_once(unstacked(_each_once((header.name, header) for header in stored)))
         self._expected: set[str] = set()
-        self._mappings: WeakSet[mmap.mmap] = WeakSet()
 
     def __contains__(self, name: str) -> bool:
         return name in self._headers
@@ -64,26 +64,40 @@ class Tensors:
         return [header for name, header in self._headers.items() if name not in self._expected]
 
     def read(self, name: str) -> Tensor:
-        """A view of a mapping of its own, so the pages that it touches leave this process when the tensor does."""
+        """A view of a mapping of its own, so the pages that it touches leave this process when the tensor does.
+
+        The view changes if the file is overwritten, so whatever outlasts the loading must be a copy.
+        """
         header = self.header(name)
+        self._refuse_change(header.path)
         start, stop = header.span
         before = start % mmap.ALLOCATIONGRANULARITY
         with _explaining_errors(header.path), header.path.open("rb", buffering=0) as file:
             mapping = mmap.mmap(file.fileno(), before + stop - start, access=mmap.ACCESS_COPY, offset=start - before)
-        self._mappings.add(mapping)
         content = torch.frombuffer(mapping, dtype=torch.uint8, offset=before)
         dtype = _TORCH_TYPES[header.dtype]
         values = (content.clone() if start % dtype.itemsize else content).view(dtype)
         return values.view(header.shape[::-1]).T if header.transposed else values.view(header.shape)
 
-    def drop_pages(self) -> None:
-        """The tensors that are still held stay valid, and their pages return from the file as they are read again."""
-        for mapping in self._mappings:
-            mapping.madvise(mmap.MADV_DONTNEED)
-
     def read_floats(self, name: str) -> Tensor:
         """A float32 copy, so that the file need not stay mapped."""
         return self.read(name).to(torch.float32, copy=True)
+
+    def refuse_changes(self) -> None:
+        for path in self._stamps:
+            self._refuse_change(path)
+
+    def _refuse_change(self, path: Path) -> None:
+        if _stamp(path) != self._stamps[path]:
+            raise StartupError(f"{path} changed while it was being read. Start again when it has been written.")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """The size and the time of the last write. None for a file that is gone."""
+    with _explaining_errors(path), suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
 
 
 def _each_once(named: Iterable[tuple[str, Header]]) -> dict[str, Header]:
@@ -117,6 +131,8 @@ def _explaining_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.ENOMEM:  # The file is not to blame.
+            raise
         raise StartupError(f"Cannot read {path}: {error.strerror or error}. Check the file's permissions.") from error
     except SafetensorError as error:
         raise StartupError(f"{path} is truncated or damaged ({error}). Delete it and download it again.") from error

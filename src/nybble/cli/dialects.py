@@ -27,7 +27,6 @@ _LMDEPLOY_DEFAULTS: Options = {
     "gpu_memory_utilization": 1.0,
     "cache_max_entry_count": 0.8,
     "allow_long_max_model_len": True,
-    "allowed_origins": ["*"],
 }
 
 
@@ -92,7 +91,10 @@ def _options(given: Iterable[Given]) -> dict[str, Any]:
 def _lmdeploys_defaults(options: Options) -> dict[str, Any]:
     """Its default budget is only a ceiling, like our own."""
     is_paced = options.get("enable_chunked_prefill", True) and not options.get("max_num_batched_tokens")
-    return {**_LMDEPLOY_DEFAULTS, **({"stream_gap_seconds": USUAL_GAP_SECONDS} if is_paced else {})}
+    defaults = {**_LMDEPLOY_DEFAULTS, **({"stream_gap_seconds": USUAL_GAP_SECONDS} if is_paced else {})}
+    if ServerSettings(api_key=options.get("api_key") or []).keys:  # Without one, any web page could use the model.
+        defaults["allowed_origins"] = ["*"]
+    return defaults
 
 
 def _expert_layout(options: Options, ranks: int) -> Options:

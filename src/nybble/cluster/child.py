@@ -50,7 +50,7 @@ class Child:
                 env=os.environ | WITHOUT_PLUG_INS | {SECRET_VARIABLE: secret},
                 start_new_session=True,
             )
-            _kill_when_closed(theirs, self._process.pid)
+            kill_when_closed(theirs, self._process.pid)
         self._processor_seconds, self._disk_bytes = 0.0, 0
 
     def activity(self) -> Activity:
@@ -99,8 +99,8 @@ class Child:
         self._lifeline.close()
 
 
-def _kill_when_closed(pipe: int, process: int) -> None:
-    """The system ends the rank when this process ends, however it ends, and even if the rank is stopped or stuck."""
+def kill_when_closed(pipe: int, process: int) -> None:
+    """The system ends a child when this process ends, however it ends, and even if the child is stopped or stuck."""
     if sys.platform == "linux":
         fcntl.fcntl(pipe, fcntl.F_SETOWN, process)
         fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)

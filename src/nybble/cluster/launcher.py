@@ -17,6 +17,8 @@ from nybble.core.plan import Plan
 from nybble.core.settings import Settings
 from nybble.core.sizes import size_text
 
+_IMPORT_BYTES = 640 * 2**20  # Of address space, for a CPU build. Below that, its libraries end the process unexplained.
+
 
 class Placement(Protocol):
     """Where ranks run."""
@@ -28,6 +30,8 @@ class Placement(Protocol):
 
 class OnThisHost:
     def __init__(self, ranks: int) -> None:
+        if any(limit.left < _IMPORT_BYTES for limit in host.mapping_limits()):
+            raise StartupError(f"Loading PyTorch takes at least {size_text(_IMPORT_BYTES)}.{host.limit_advice()}")
         if ranks > 1 and ranks * RANK_BYTES > (free := host.free_bytes()):
             raise StartupError(
                 f"{ranks} ranks need {size_text(ranks * RANK_BYTES)} for their processes alone, and {size_text(free)} "

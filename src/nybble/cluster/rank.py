@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
+from nybble.backends import host
 from nybble.cluster.crew import Crew
 from nybble.cluster.door import LOOPBACK, SECRET_VARIABLE
 from nybble.cluster.link import Inbox, frame
@@ -98,9 +99,14 @@ def _compile(to_compile: Lane, commands: Lane) -> None:
 
 
 def _work(launch: Launch, crew: Crew, commands: Lane) -> None:
-    with crew.phase(Phase("imports")), lasting_objects():
-        from nybble.cluster.start import start_rank
-        from nybble.cluster.steps import follow, gather_followers
+    try:
+        with crew.phase(Phase("imports")), lasting_objects():
+            from nybble.cluster.start import start_rank
+            from nybble.cluster.steps import follow, gather_followers
+    except (ImportError, MemoryError, OSError) as error:
+        if advice := host.limit_advice():
+            raise StartupError(f"PyTorch could not be loaded ({type(error).__name__}).{advice}") from None
+        raise
 
     settings, layout, secret = launch.settings, launch.settings.layout, os.environ.pop(SECRET_VARIABLE)
     rank = start_rank(settings, launch.files, crew, launch.plan)

@@ -1,6 +1,9 @@
 """One rank's start, from a config to a model that has been checked. Every rank makes the whole plan for itself."""
 
+import errno
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,6 +37,7 @@ from nybble.runner.loading import bind
 from nybble.runner.runner import Runner
 
 _DOWNLOAD = Phase("download", depends_on="the hub")
+_FILES_CHANGED = "The model's files have changed since the first start. Put them back, or start the server again."
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,30 @@ def start_rank(settings: Settings, files: ModelFiles, crew: Crew, first_plan: Pl
 
     After a crash, the devices are those of the first plan. Memory that is free by then says little of them.
     """
+    heap.spare_address_space()
+    with _explaining_lack_of_memory():
+        return _start(settings, files, crew, first_plan)
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "The card ran out of memory while starting: the model needs more than was planned, or another program took "
+            "some. Lower --gpu-memory-utilization or --max-num-batched-tokens."
+        ) from None
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise StartupError(
+            "The system gave no more memory while starting. Lower --gpu-memory-utilization, or use a smaller model."
+            + host.limit_advice()
+        ) from None
+
+
+def _start(settings: Settings, files: ModelFiles, crew: Crew, first_plan: Plan | None) -> Started:
     devices = [each.device for each in first_plan.ranks] if first_plan else _find_devices(settings, crew)
     crew.tell(_DOWNLOAD)
     files = on_this_host(files, settings.download_dir)
@@ -65,16 +93,9 @@ def start_rank(settings: Settings, files: ModelFiles, crew: Crew, first_plan: Pl
     plan, inventory = _plan(settings, files, draft_files, devices, crew, from_config=dummy)
     if first_plan is None:
         _agree(plan, crew)
-    elif plan != first_plan:
-        raise StartupError("The model's files have changed since the first start. Put them back, or start again.")
-
-    try:
-        return _load(settings, plan, inventory, crew)
-    except torch.OutOfMemoryError:
-        raise StartupError(
-            "The card ran out of memory while starting: the model needs more than was planned, or another program took "
-            "some. Lower --gpu-memory-utilization or --max-num-batched-tokens."
-        ) from None
+    elif (plan := replace(plan, digests=first_plan.digests)) != first_plan:
+        raise StartupError(_FILES_CHANGED)
+    return _load(settings, plan, inventory, crew)
 
 
 def _find_devices(settings: Settings, crew: Crew) -> list[Device]:
@@ -97,7 +118,7 @@ def _load(settings: Settings, plan: Plan, inventory: Inventory, crew: Crew) -> S
             crew.tell(Phase("weights", path))
 
         with crew.phase(Phase("weights")):
-            bind(inventory.model, inventory.checkpoint, plan, crew.rank, backend, communicator, on_layer)
+            digest = bind(inventory.model, inventory.checkpoint, plan, crew.rank, backend, communicator, on_layer)
         draft_runner = None
         if plan.draft and inventory.draft and crew.rank == plan.layout.leader(own.place.replica):
             replica, model = own.place.replica, inventory.draft.model
@@ -107,12 +128,10 @@ def _load(settings: Settings, plan: Plan, inventory: Inventory, crew: Crew) -> S
                 draft_runner = Runner(model, plan.draft, replica, backend, alone, eager=settings.enforce_eager)
                 draft_runner.check()
         backend.memory.return_freed()
-        crew.exchange("loaded", True)
+        plan = _with_digests(plan, digest, crew)
         with crew.phase(Phase("capture and check", depends_on="other ranks")):
             runner = Runner(inventory.model, plan, crew.rank, backend, communicator, eager=settings.enforce_eager)
             runner.check()
-        for each in filter(None, (inventory, inventory.draft)):
-            each.checkpoint.drop_pages()
         heap.return_freed_memory()
     return Started(plan, backend, runner, draft_runner)
 
@@ -132,7 +151,7 @@ def _plan(
             add_draft_model(settings, inventory, Path(draft_files.folder), from_config=from_config)
         plan = make_plan(settings, inventory, devices)
     if plan.shortfall:
-        raise StartupError(plan.shortfall.message)
+        raise StartupError(plan.shortfall.message + host.limit_advice())
     return plan, inventory
 
 
@@ -143,3 +162,18 @@ def _agree(plan: Plan, crew: Crew) -> None:
             f"Its plan is not rank 0's, which is on {plan.ranks[0].device.host}. Give every host the same version of "
             "Nybble and the same model files."
         )
+
+
+def _with_digests(plan: Plan, digest: bytes, crew: Crew) -> Plan:
+    """Any replica may answer a request or carry it on, so all of them, at every start, must load the same weights."""
+    if plan.digests and digest != plan.digests[crew.rank]:
+        raise StartupError(_FILES_CHANGED)
+    digests = crew.exchange("loaded", digest)
+    if plan.digests:
+        return plan
+    if digest != digests[twin := crew.rank % len(plan.layout.ranks_of(0))]:
+        raise StartupError(
+            f"Rank {crew.rank} has other weights than rank {twin}, which is on {plan.ranks[twin].device.host}. Give "
+            "every host the same model files."
+        )
+    return replace(plan, digests=digests)

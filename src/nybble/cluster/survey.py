@@ -4,9 +4,14 @@ from msgspec.structs import replace
 
 from nybble.backends import host
 from nybble.backends.cards import DRIVERS, kind_here
+from nybble.backends.pages import SLAB_BYTES
 from nybble.core.devices import Card, Device, Host
 from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
+
+# What a rank maps and mostly leaves untouched: the ends of slabs, the block tables, heaps and the threads' stacks.
+_UNPLANNED_BYTES = SLAB_BYTES + 192 * 2**20
+_STACK_BYTES = 2 * 8 * 2**20  # Rounding at load has a pool of its own.
 
 
 def survey(settings: Settings) -> Host:
@@ -14,14 +19,19 @@ def survey(settings: Settings) -> Host:
     kind, cards = settings.device_kind or kind_here() or "cpu", []
     if kind != "cpu" and not (cards := DRIVERS[kind].visible_cards()):
         raise StartupError(f"--device {kind} {DRIVERS[kind].why_none()}, or use --device cpu.")
-    return replace(
-        host.describe(), cards=_named(cards, settings.device_ids) if cards and settings.device_ids else cards
-    )
+    here = host.describe()
+    if threads := host.openmp_threads():  # A ceiling for each rank, so that a large value crowds no core.
+        here = replace(here, cores=min(here.cores, threads * settings.layout.ranks))
+    return replace(here, cards=_named(cards, settings.device_ids) if cards and settings.device_ids else cards)
 
 
 def measured(device: Device) -> Device:
-    """With the memory that is free on its card, which only its own rank can ask."""
-    return replace(device, free_bytes=DRIVERS[device.card.kind].free_bytes(device.card)) if device.card else device
+    """With the free memory that only its own rank can know: its card's, or what its process may still map."""
+    if device.card:
+        return replace(device, free_bytes=DRIVERS[device.card.kind].free_bytes(device.card))
+    unplanned = _UNPLANNED_BYTES + device.threads * _STACK_BYTES
+    left = (max(0, limit.left - unplanned) for limit in host.mapping_limits())
+    return replace(device, free_bytes=min([device.free_bytes, *left]))
 
 
 def _named(cards: list[Card], device_ids: str) -> list[Card]:

@@ -1,5 +1,6 @@
 """The options of `nybble serve` and `nybble plan` that the engine never sees. Their flags and help come from here."""
 
+import os
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -18,6 +19,13 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     api_key: Annotated[list[str], about("Bearer tokens that requests must carry (default: $VLLM_API_KEY)")] = []
     ssl_certfile: Annotated[str | None, about("Serve HTTPS with this certificate, in PEM")] = None
     ssl_keyfile: Annotated[str | None, about("The certificate's key, if it is not in the same file")] = None
+    allowed_hosts: Annotated[
+        list[str],
+        about(
+            "Names that a request's Host may have beside localhost, as behind a proxy: llm.example, *.example or * "
+            "(default: none on loopback without a key, and otherwise any)"
+        ),
+    ] = []
     allowed_origins: Annotated[
         list[str], about("Origins whose pages may call the server; * is any (default: none)")
     ] = []
@@ -47,6 +55,11 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     disable_log_stats: Annotated[
         bool, about("Leave out the periodic line about load and throughput. /metrics stays")
     ] = False
+
+    @property
+    def keys(self) -> list[str]:
+        """--api-key, with its default resolved."""
+        return self.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
 
 
 class PlanSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -2,8 +2,12 @@
 
 import ctypes
 import gc
+import os
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+_M_ARENA_MAX, _ARENAS = -8, 2
 
 
 @contextmanager
@@ -23,3 +27,11 @@ def return_freed_memory() -> None:
     """glibc would keep what a start has freed, though serving never needs it."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def spare_address_space() -> None:
+    """Under `ulimit -v`, makes threads share their heaps, here and in child processes. glibc maps 64 MiB for each."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        arenas = os.environ.setdefault("MALLOC_ARENA_MAX", str(_ARENAS))
+        with suppress(AttributeError, ValueError):
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(arenas))

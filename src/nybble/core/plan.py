@@ -132,6 +132,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     notes: list[str]  # What differs from what the user asked for or might expect.
     shortfall: Shortfall | None
     draft: "Plan | None" = None  # Of the draft model. It has one rank for each replica, which is that one's leader.
+    digests: list[bytes] = []  # Of the config and the weights that each rank has loaded. Empty until then.
 
     @property
     def task(self) -> Literal["generate", "embed", "classify"]:

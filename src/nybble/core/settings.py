@@ -154,7 +154,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "auto"
     threads: Annotated[
         Count | None,
-        about("Threads for each rank's kernels (default: one per core of its share)"),
+        about("Threads for each rank's kernels (default: one per core of its share, at most $OMP_NUM_THREADS)"),
     ] = None
     enforce_eager: Annotated[bool, about("Call the kernels from Python, instead of replaying a captured step")] = False
     enable_head_shortlist: Annotated[

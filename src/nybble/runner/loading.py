@@ -1,10 +1,12 @@
 """Binds a model to one rank. Weights are read, cut, joined and packed a layer at a time."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 
 import torch
+from msgspec import msgpack
 from torch import Tensor
+from xxhash import xxh3_128
 
 from nybble.backends.catalog import create_rounder
 from nybble.backends.protocol import Backend, Communicator, LatentHeads, Packed
@@ -27,7 +29,8 @@ def bind(
     backend: Backend,
     communicator: Communicator,
     on_layer: Callable[[str], None] = lambda path: None,
-) -> None:
+) -> bytes:
+    """Returns a digest of the model's config and of every value that this rank has read."""
     loader = _RankLoader(checkpoint, plan.ranks[rank], plan.ties, backend)
     model.limit_context(plan.limits.context_length)
     for path, layer in find_layers(model, Layer):
@@ -35,6 +38,8 @@ def bind(
         if model.block_of(path) in range(*plan.ranks[rank].blocks):
             on_layer(path)
             layer.load(path, loader)
+    checkpoint.refuse_changes()
+    return xxh3_128(msgpack.encode((model.config, loader.digests), order="deterministic")).digest()
 
 
 class _RankLoader:
@@ -44,6 +49,7 @@ class _RankLoader:
         self._round = create_rounder(plan.device)
         self._tables: dict[str, Packed] = {}
         self._checked: set[tuple[str, WeightSpec, int, bool]] = set()
+        self.digests: dict[str, bytes] = {}  # By name in the checkpoint.
 
     def outputs(self, matrix: Matrix) -> Span | None:
         share = self._shares.get(matrix.name)
@@ -87,14 +93,19 @@ class _RankLoader:
         return self._backend.pack_expansion(weight, heads)
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._backend.memory.upload(self._checkpoint.read_vector(name, size))
+        values = self._checkpoint.read_vector(name, size)
+        self.digests[name] = _digest(values)
+        return self._backend.memory.upload(values)
 
     def _source(self, matrix: Matrix) -> str:
         return self._ties.get(matrix.name, matrix.name)
 
     def _read(self, matrix: Matrix, share: Share) -> Weight:
         shape = matrix.stored_inputs, matrix.outputs, matrix.bias
-        weight = self._checkpoint.read_linear(self._source(matrix), *shape, share.part, fused=matrix.fused)
+        source = self._source(matrix)
+        weight = self._checkpoint.read_linear(source, *shape, share.part, fused=matrix.fused)
+        if source not in self.digests:  # A head is read again for its shortlist.
+            self.digests[source] = _digest(weight)
         if not share.has_bias:
             weight = replace(weight, bias=None)
         if share.spec.is_integer and not isinstance(weight, IntegerWeight):
@@ -111,3 +122,10 @@ class _RankLoader:
         if case not in self._checked:
             self._checked.add(case)
             check_linear(self._backend, weight, packed, share.kernel, self._source(matrix))
+
+
+def _digest(value: object) -> bytes:
+    """XXH3 of a tensor or of a weight's fields. It runs at the memory's speed, which a cryptographic hash would not."""
+    if isinstance(value, Tensor):
+        return xxh3_128(value.contiguous().view(torch.uint8).numpy().data).digest()
+    return b"".join(map(_digest, vars(value).values())) if is_dataclass(value) else repr(value).encode()

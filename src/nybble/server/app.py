@@ -1,5 +1,7 @@
 """The application: every API's routes and the chat page's, behind the key."""
 
+from collections.abc import Sequence
+
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -23,6 +25,7 @@ from nybble.server.apis import (
     tokens,
 )
 from nybble.server.http.errors import handle_error
+from nybble.server.http.hosts import RequireHost
 from nybble.server.http.keys import RequireKey
 from nybble.server.http.proxy import behind_proxy
 from nybble.server.routes import Routes
@@ -32,7 +35,7 @@ APIS = completions, responses, messages, pooling, invocations, lmdeploy, tokens,
 OPEN_PATHS = frozenset({*probes.PATHS, *page.PATHS, "/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc"})
 
 
-def build_app(service: Service, settings: ServerSettings, api_keys: list[str]) -> ASGIApp:
+def build_app(service: Service, settings: ServerSettings, api_keys: list[str], hosts: Sequence[str] = ()) -> ASGIApp:
     app = FastAPI(
         title="Nybble",
         version=__version__,
@@ -42,6 +45,8 @@ def build_app(service: Service, settings: ServerSettings, api_keys: list[str]) -
         app.add_exception_handler(kind, handle_error)
     if api_keys:
         app.add_middleware(RequireKey, keys=api_keys, open_paths=OPEN_PATHS)
+    if hosts:
+        app.add_middleware(RequireHost, patterns=hosts)
     routes = Routes(app, service)
     for api in APIS:
         api.add_routes(routes)

@@ -11,6 +11,7 @@ from nybble.core import heap
 from nybble.core.command_settings import ServerSettings
 from nybble.core.settings import Settings
 from nybble.frontend.adapters import Adapters
+from nybble.server.http.hosts import allowed_hosts
 from nybble.server.http.keys import api_keys
 from nybble.server.http.port import Port, check_certificate
 
@@ -20,11 +21,13 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings, server: ServerSettings) -> None:
     """Returns after Ctrl-C or SIGTERM. Raises StartupError, or EngineError after a crash loop."""
     phases = _Phases()
+    heap.spare_address_space()
     keys = api_keys(server)
     check_certificate(server)
     with closing(Port(server.host, server.port)) as port:
         if not keys and not port.is_loopback:
             log.warning("--host %s lets anyone who can reach this machine use the model. Set --api-key.", server.host)
+        hosts = allowed_hosts(server, is_private=port.is_loopback and not keys)
         files = locate(settings.model, settings.revision, settings.download_dir)
         names = server.served_model_name or [settings.model]
         adapters = Adapters(settings, files, reserved=names)
@@ -54,7 +57,7 @@ def serve(settings: Settings, server: ServerSettings) -> None:
             frontend = Frontend(assets, settings, ready.plan)
             about = profile(names[0], frontend, assets.defaults, ready, settings)
             service = Service(frontend, dispatcher, names, settings.model, about, adapters)
-            app = build_app(service, server, keys)
+            app = build_app(service, server, keys, hosts)
             phases.end("routes")
             log.info("Server start, beside the engine's: %s", phases)
             run_until_stopped(app, service, port, server)

@@ -33,8 +33,7 @@ class CpuBackend:
         return self._packer.pack(weight, kernel)
 
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
-        """Leaves the table in the mapped file, since most steps read only a few of its rows."""
-        return FloatWeight(weight.values.contiguous(), weight.bias)
+        return self._packer.pack_table(weight)
 
     def pack_experts(self, experts: Sequence[Expert | None]) -> PackedExperts:
         return self._packer.pack_experts(experts)

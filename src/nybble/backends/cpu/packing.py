@@ -52,6 +52,10 @@ class Packer:
             return self._pack_integers(weight, exact=layout.is_exact(kernel))
         return self._pack_floats(weight) if isinstance(weight, FloatWeight) else self._pack_fp8(weight)
 
+    def pack_table(self, weight: FloatWeight) -> FloatWeight:
+        """A copy in the same rows. A view of the checkpoint's file would change if that were overwritten."""
+        return FloatWeight(self._allocate(weight.values.shape, weight.values.dtype).copy_(weight.values), weight.bias)
+
     def pack_experts(self, experts: Sequence[Expert | None]) -> PackedExperts:
         weights = [each and (each.gate.native, each.up.native, each.down.native) for each in experts]
         return PackedExperts(self._module.Experts(weights), tuple(filter(None, experts)))

@@ -22,7 +22,7 @@ class Buffers:
     """The activations of a recording. Calls replay in order, so a buffer is reused as soon as Python drops it."""
 
     def __init__(self) -> None:
-        self._pages = HugePages()
+        self._pages = HugePages(slab_bytes=32 << 20)
         self._by_address: dict[int, Tensor] = {}
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 

@@ -35,7 +35,8 @@ class ReferenceBackend:
 
     def pack(self, weight: Weight, kernel: str = "reference") -> FloatWeight:
         device = self.memory.device
-        return FloatWeight(weight.dequantize().to(device), None if weight.bias is None else weight.bias.to(device))
+        values = weight.dequantize().to(device, copy=True)  # Float32 values are a view of the checkpoint's file.
+        return FloatWeight(values, None if weight.bias is None else weight.bias.to(device))
 
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         return self.pack(weight)

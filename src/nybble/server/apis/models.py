@@ -12,10 +12,21 @@ def add_routes(routes: Routes) -> None:
 
     @routes.app.get("/v1/models")
     async def models() -> Response:
-        cards = [_model_card(service, name, service.root, None) for name in service.names]
-        for module, _ in service.adapters.listed.values():
-            cards.append(_model_card(service, module.name, module.path, module.base_model_name or service.name))
-        return JsonResponse({"object": "list", "data": cards})
+        return JsonResponse({"object": "list", "data": list(_model_cards(service).values())})
+
+    @routes.app.get("/v1/models/{id:path}")  # A hub name has a slash, and a folder's may begin with one.
+    async def model(id: str) -> Response:
+        if not id:
+            return await models()
+        service.for_model(id)
+        return JsonResponse(_model_cards(service)[id])
+
+
+def _model_cards(service: Service) -> dict[str, Json]:
+    cards = {name: _model_card(service, name, service.root, None) for name in service.names}
+    for module, _ in service.adapters.listed.values():
+        cards[module.name] = _model_card(service, module.name, module.path, module.base_model_name or service.name)
+    return cards
 
 
 def _model_card(service: Service, name: str, root: str, parent: str | None) -> Json:

@@ -90,6 +90,8 @@ def error_response(error: Exception, scope: Scope) -> Response:
 async def handle_error(request: Request, error: Exception) -> Response:
     traceback.clear_frames(error.__traceback__)  # They form a cycle, which would keep the request's files and pixels.
     if "route" not in request.scope and isinstance(error, HTTPException) and error.status_code == 404:
-        advice = "OpenAI's clients need a base URL that ends in /v1, and Anthropic's one that does not."
-        error = HTTPException(404, f"There is no such route. {advice} /docs lists them all.")
+        advice = " OpenAI's clients need a base URL that ends in /v1, and Anthropic's one that does not."
+        path = route_path(request.scope)
+        has_right_base = path.startswith("/v1/") and not path.startswith(("/v1/v1/", "/v1//"))
+        error = HTTPException(404, f"There is no such route.{'' if has_right_base else advice} /docs lists them all.")
     return error_response(error, request.scope)

@@ -17,8 +17,7 @@ from nybble.server.http.proxy import route_path
 def api_keys(server: ServerSettings) -> list[str]:
     if not all(key.strip() for key in server.api_key):
         raise StartupError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
-    from_environment = os.environ.get("VLLM_API_KEY")
-    return server.api_key or ([from_environment] if from_environment else [])
+    return server.keys
 
 
 def tenant_of(scope: Scope) -> int | None:
