@@ -8,7 +8,7 @@ from nybble.checkpoint.config import read_config
 from nybble.checkpoint.formats import detect_format
 from nybble.core.errors import StartupError
 
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM", "a_key_from_the_future": 1}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 64]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 
@@ -34,6 +34,11 @@ def ct(weights=(), group=(), **settings):
             {"quantization_config": GPTQ | {"dynamic": {"-:a": {"bits": 2}, "-:b": False, "c": {"bits": 8}}}},
             "gptq",
             "GPTQ, 4 bits, groups of 128 and 8 bits, groups of 128",
+        ),
+        (
+            {"quantization_config": GPTQ | {"dynamic": {"c": {"desc_act": True}}}},
+            "gptq",
+            "GPTQ, 4 bits, groups of 128, act-order",
         ),
         (
             {"compression_config": ct(sparsity_config={"format": "dense"}, transform_config={})},
@@ -81,6 +86,10 @@ def test_a_side_file_adds_to_config_json_but_does_not_overrule_it(tmp_path):
         (GPTQ | {"checkpoint_format": "bitblas"}, "bitblas layout"),
         (GPTQ | {"format": "gptq_p"}, "gptq_p layout"),
         (GPTQ | {"pack_dtype": "float16"}, "pack_dtype float16"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation: 'hadamard'"),
+        (AWQ | {"rotation": "random"}, "rotation: 'random'"),
+        (AWQ | {"pack_dtype": "int16"}, "pack_dtype int16"),
+        (AWQ | {"dynamic": {"a": {"bits": 8}}}, "AWQ with 8 bits"),
         (ct(group={"input_activations": {"num_bits": 8}}), "quantized activations"),
         (ct(sparsity_config={"format": "sparse-24-bitmask"}), "sparse"),
         (ct(transform_config={"config_groups": {"u": {}}}), "transform_config"),

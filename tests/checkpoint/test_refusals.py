@@ -108,10 +108,10 @@ def test_pickles_or_no_weights(tiny):
         ("awq", None, ["qweight", "stored as AWQ or GPTQ", "describes float"]),
         (
             "ct",
-            {"quant_method": "awq", "format": None},
+            {"quant_method": "awq"} | dict.fromkeys(["format", "config_groups", "ignore", "quantization_status"]),
             ["weight_packed", "stored as compressed-tensors", "describes awq"],
         ),
-        ("awq", {"quant_method": "gptq"}, ["qweight", "has shape [128, 16]", "[16, 128]", "GPTQ"]),
+        ("awq", {"quant_method": "gptq", "version": None}, ["qweight", "has shape [128, 16]", "[16, 128]", "GPTQ"]),
         ("gptq", {"quant_method": "awq", "checkpoint_format": None}, ["qweight", "has shape [16, 128]", "AWQ"]),
         ("gptq", {"bits": 8}, ["qweight", "8 bits"]),
         ("awq", {"group_size": 32}, ["qzeros", "groups of 32"]),

@@ -1,4 +1,5 @@
 import json
+import math
 import random
 
 import pytest
@@ -91,6 +92,16 @@ def test_yarn_added_to_a_newer_config_keeps_its_base(tmp_path):
     config["rope_scaling"] = {"rope_type": "yarn", **YARN}
     (tmp_path / "config.json").write_text(json.dumps(config))
     check(tmp_path, oracle)
+
+
+def test_yarns_attn_factor_multiplies_the_usual_magnitude(tmp_path):
+    """transformers ignores that key, so it is given the product as its attention_factor."""
+    rope, factor = {"rope_type": "yarn", **YARN}, 0.6
+    oracle = write_tiny(tmp_path, rope_scaling=rope | {"attention_factor": factor * (1 + 0.1 * math.log(4))})
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": rope | {"attn_factor": factor}}))
+    found = Rank(tmp_path, dtype="float32").logits(TOKENS[:40])
+    assert_close(found, oracle(torch.tensor([TOKENS[:40]])).logits[0], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("quantization", "least", "most"), [("int8", 1e-5, 0.01), ("int4", 0.02, 0.5)])

@@ -30,12 +30,16 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
         "num_nextn_predict_layers",
         "mlp_only_layers",
     }
+    derived |= {"auto_map", "text_model_type", "dual_chunk_attention_config"}  # transformers has no defaults for these.
+    derived |= {"is_causal", "use_bidirectional_attention"}
     derived |= {*(TINY[family.model_type].own_keys if family.model_type in TINY else ())}
     if ours.original_max_position_embeddings is None:
         derived.add("original_max_position_embeddings")
     for name, value in msgspec.structs.asdict(ours).items():
         if name == "vision_config":
             found = msgspec.to_builtins(value) or {}
+            if "rope_parameters" in found:
+                found["rope_parameters"] = {"rope_theta": value.rope.rope_theta, "rope_type": "axial"}
             assert found == {key: msgspec.to_builtins(getattr(whole.vision_config, key)) for key in found}
         elif name not in derived and not name.startswith("rope"):
             assert value == getattr(whole if hasattr(whole, name) else theirs, name), name

@@ -146,7 +146,7 @@ def test_a_dense_module_needs_its_weights_in_safetensors(bert):
     ],
 )
 def test_what_cannot_run_is_refused_from_the_config(tmp_path, capsys, config, flags, message):
-    write_json(tmp_path / "config.json", {"model_type": "bert"} | config)
+    write_json(tmp_path / "config.json", config if "architectures" in config else {"model_type": "bert"} | config)
     assert main(["plan", str(tmp_path), *flags.split()]) == 1
     assert message in capsys.readouterr().err
 

@@ -9,6 +9,9 @@ from nybble.core.pictures import MediaKind
 from nybble.core.specs import FloatType
 
 LFS_SIGNATURE = b"version https://git-lfs"
+_ROPE_BASE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
+# transformers 4 saved these with their true tie_word_embeddings in text_config, and a false one outside.
+_TIED_BY_EITHER = ("qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text")
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -45,6 +48,8 @@ def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     if not path.exists():
         raise StartupError(f"{folder} has no config.json. {_where_to_look(folder)}")
     config, overrides = (_with_ropes_apart(_flattened(each)) for each in (read_json(path), overrides))
+    if overrides.get("architectures"):  # The user has chosen the family, which the file's model type would contradict.
+        config.pop("model_type", None)
     return _merged(config, overrides) | _overridden_rope(config, overrides)
 
 
@@ -65,8 +70,11 @@ def _flattened(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(nested, dict):
         return config
     flat = {key: value for key, value in config.items() if key != "text_config"}
-    outer_wins = {"architectures", "model_type", *(key for key, value in nested.items() if value is None)}
+    nested = {"text_model_type" if key == "model_type" else key: value for key, value in nested.items()}
+    outer_wins = {"architectures", *(key for key, value in nested.items() if value is None)}
     outer_wins |= {key for key in ("tie_word_embeddings", "eos_token_id") if flat.get(key)}
+    if flat.get("tie_word_embeddings") is False and flat.get("model_type") not in _TIED_BY_EITHER:
+        outer_wins.add("tie_word_embeddings")
     return flat | nested | {key: flat[key] for key in outer_wins & flat.keys()}
 
 
@@ -78,6 +86,9 @@ def _with_ropes_apart(config: dict[str, Any]) -> dict[str, Any]:
     keys = {"full_attention": "rope_parameters", "sliding_attention": "rope_sliding_parameters"}
     if not (apart := {key: by_type[kind] for kind, key in keys.items() if kind in by_type}):
         return config
+    beside = {key: value for key, value in by_type.items() if key not in keys}
+    if beside and isinstance(full := apart.get("rope_parameters", {}), dict):
+        apart["rope_parameters"] = beside | full
     return {key: value for key, value in config.items() if key != "rope_parameters"} | apart
 
 
@@ -97,13 +108,13 @@ def _overridden_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[
     if not overrides.keys() & {"rope_scaling", "rope_parameters", "rope_theta"} or not is_well_formed:
         return {}
     if given is None or given.keys() & {"type", "rope_type"}:  # Another kind of scaling keeps the base and the axes.
-        stored = {key: value for key, value in stored.items() if key in ("mrope_section", "partial_rotary_factor")}
-    base = _base_in(config.get("rope_parameters"))
-    return {"rope_scaling": None, "rope_parameters": base | stored | _base_in(overrides) | (given or {})}
+        stored = _picked(stored, _ROPE_BASE_KEYS)
+    base, theta = _picked(config.get("rope_parameters"), _ROPE_BASE_KEYS), _picked(overrides, ("rope_theta",))
+    return {"rope_scaling": None, "rope_parameters": base | stored | theta | (given or {})}
 
 
-def _base_in(settings: object) -> dict[str, Any]:
-    return {"rope_theta": settings["rope_theta"]} if isinstance(settings, dict) and "rope_theta" in settings else {}
+def _picked(settings: object, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: settings[key] for key in keys if key in settings} if isinstance(settings, dict) else {}
 
 
 def _merged(base: dict[str, Any], patch: dict[str, Any]) -> dict[str, Any]:

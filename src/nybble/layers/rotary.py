@@ -1,25 +1,38 @@
 """Rotary position embedding, and the ways of stretching it past the context that a model was trained on."""
 
 import math
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
 import torch
-from msgspec import Meta, Struct
+from msgspec import Meta
 from torch import Tensor
 
 from nybble.backends.protocol import Backend, Communicator
+from nybble.core.config_sections import Section
 from nybble.layers.base import Layer
 
 Positive = Annotated[float, Meta(gt=0)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 
 
-class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
+class Rope(Section, frozen=True, kw_only=True, tag_field="rope_type"):
     """The fields are spelled as in a checkpoint's config."""
 
     rope_theta: Annotated[float, Meta(gt=1)]
     partial_rotary_factor: Fraction = 1
+
+    harmless_keys: ClassVar[frozenset[str]] = frozenset(
+        {
+            *("rope_type", "type"),  # They chose the class.
+            *("max_position_embeddings", "original_max_position_embeddings"),  # To a type that has no use for them.
+            *("mrope_section", "mrope_interleaved"),  # The families that have several axes read these.
+            "finetuned",  # Only dynamic YaRN looks at it.
+        }
+    )
+
+    def neutral_values(self) -> Mapping[str, Any]:
+        return {"factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
 
     def frequencies(self, size: int, context: int = 0) -> Tensor:
         """For each pair of the `size` values of a head that turn, where no sequence is longer than `context`."""
@@ -77,7 +90,8 @@ class YarnRope(Rope, frozen=True, tag="yarn"):
     beta_fast: Positive = 32
     beta_slow: Positive = 1
     truncate: bool = True
-    attention_factor: float | None = None
+    attention_factor: float | None = None  # The whole magnitude, as transformers has it.
+    attn_factor: Positive = 1  # A factor on the usual magnitude, as YaRN's authors have it.
     mscale: float = 0
     mscale_all_dim: float = 0
 
@@ -85,8 +99,8 @@ class YarnRope(Rope, frozen=True, tag="yarn"):
         if self.attention_factor is not None:
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
-            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
-        return self.sharpening(1)
+            return self.attn_factor * self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
+        return self.attn_factor * self.sharpening(1)
 
     def sharpening(self, strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(self.factor, 1))

@@ -1,7 +1,7 @@
 """BERT, a post-norm encoder with learned positions, and RoBERTa and XLM-RoBERTa, which count those differently."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -58,6 +58,8 @@ class BertConfig(ModelConfig, frozen=True, kw_only=True):
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: bool = False
 
+    harmless_keys: ClassVar[frozenset[str]] = frozenset({"use_bidirectional_attention"})
+
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(f"{self.num_attention_heads} heads do not divide a width of {self.hidden_size}")
@@ -65,6 +67,9 @@ class BertConfig(ModelConfig, frozen=True, kw_only=True):
             raise ValueError("is_decoder is set, and this family runs only as an encoder")
         if self.context_length < 1:
             raise ValueError(f"max_position_embeddings is {self.max_position_embeddings}, which leaves no position")
+
+    def neutral_values(self) -> Mapping[str, Any]:
+        return {"is_causal": False}
 
     def encoder(self) -> EncoderSpec:
         return EncoderSpec(token_types=self.type_vocab_size)

@@ -1,11 +1,15 @@
 """What the configs of all models share. Fields are spelled as in config.json, with transformers' defaults."""
 
+import re
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from nybble.backends.protocol import Activation
+from nybble.core.config_sections import KeyPath, Section
+from nybble.core.errors import StartupError
 from nybble.core.specs import CacheSpec
 from nybble.layers.attention import AttentionShape
 from nybble.layers.experts import MixtureShape
@@ -19,6 +23,21 @@ Factor = Annotated[float, Meta(gt=0, lt=1e30)]
 Epsilon = Annotated[float, Meta(ge=0)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "silu", "swish"]
+
+# The words in the name of a key that bears on attention, on positions, or on the scale of activations.
+_ARITHMETIC_WORDS = re.compile(
+    r"(^|_)(attention|attn|causal|bidirectional|window|sliding|swa|qk|qkv|kv_shared|sinks?|layer_types"
+    r"|m?rope|rotary|nope|yarn|ntk|logn|alibi|position_embedding_type|interpolate_factor|llama_4_scaling"
+    r"|softcap(ping)?|logits?_scal(e|ing)|(embedding|residual)_multiplier|scale_(emb|depth)|swiglu_limit)(_|$)"
+)
+_HARMLESS_NAMES = re.compile(
+    r"dropout|pdrop"  # Training.
+    r"|^_|implementation|backend|flash|memory_efficient|softmax_in_fp32"  # Ways to compute the same thing.
+    r"|(attention|attn|qkv)_(\w+_)?bias$|qk_layer_?norms?$"  # The tensors show these.
+    r"|^pooler_|^qk_head_dim$|^max_window_layers$|^use_sliding_window$"  # Unused, derived, or idle with no window.
+)
+_ALWAYS_ON = re.compile(r"(^|_)causal(_|$)|^(use|apply)_(rope|rotary)(_emb\w*)?$|^scale_(attention|attn_weights)$")
+_SCALING_KEYS = {"rope_type", "type", *(key for rope in get_args(AnyRope) for key in rope.__struct_fields__)}
 
 
 def activation(name: ActivationName) -> Activation:
@@ -35,12 +54,45 @@ class Scales(NamedTuple):
     logits: float = 1.0
 
 
-class ModelConfig(Struct, frozen=True, kw_only=True):
+def bears_on_arithmetic(key: str) -> bool:
+    """Whether a key at the top of a config, or of a vision encoder's, must be applied or refused."""
+    return bool(_ARITHMETIC_WORDS.search(key) and not _HARMLESS_NAMES.search(key))
+
+
+class OpenSection(Section, frozen=True, kw_only=True):
+    """A section in which trainers leave notes of every kind. There a key's name tells whether it may matter."""
+
+    def is_harmless(self, key: str, value: Any) -> bool:
+        """A feature that is switched off is harmless, whatever its name."""
+        return not value or not bears_on_arithmetic(key) or super().is_harmless(key, value)
+
+
+class DualChunkAttention(Section, frozen=True, kw_only=True):
+    """Dual chunk attention (An et al., 2024). Within its first chunk it is ordinary attention, which is what runs."""
+
+    chunk_size: Size
+    local_size: Annotated[int, Meta(ge=0)]
+    original_max_position_embeddings: Size | None = None  # Past this, it also sharpens attention.
+
+    def __post_init__(self) -> None:
+        if self.local_size >= self.chunk_size:
+            raise ValueError("local_size must be less than chunk_size")
+
+    @property
+    def first_chunk(self) -> int:
+        return min(self.chunk_size - self.local_size, self.original_max_position_embeddings or self.chunk_size)
+
+    def is_harmless(self, key: str, value: Any) -> bool:
+        return key.startswith("sparse_attention")  # An approximation, for speed.
+
+
+class ModelConfig(OpenSection, frozen=True, kw_only=True):
     vocab_size: Size
     hidden_size: Size
     num_hidden_layers: Depth
     max_position_embeddings: Size
     tie_word_embeddings: bool = True
+    auto_map: dict[str, Any] | None = None
 
     outgrows_float16: ClassVar[bool] = False  # Its activations do, whatever type its weights are stored in.
 
@@ -55,7 +107,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def notes(self, context: int) -> list[str]:
         """What may surprise someone who serves it with that context."""
+        if any(name.startswith("AutoModel") for name in self.auto_map or ()):
+            return ["The model code that auto_map names in config.json is not run. Nybble's own for the family is."]
         return []
+
+    def check_context(self, length: int) -> None:
+        """Refuses a length that the user asked for, if the model would attend otherwise than Nybble does."""
 
 
 class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
@@ -75,10 +132,21 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None  # Since transformers 5: all three of the above.
     original_max_position_embeddings: Size | None = None
+    rope_sliding_parameters: dict[str, Any] | None = None  # See checkpoint/config.py.
+    dual_chunk_attention_config: DualChunkAttention | None = None
+    is_causal: bool | None = None
+    use_bidirectional_attention: bool | None = None
 
     turns_part_of_heads: ClassVar[bool] = False  # Or else a partial_rotary_factor is refused.
+    interleaves_axes: ClassVar[bool | None] = None  # None if positions have only one axis.
 
     def __post_init__(self) -> None:
+        if self.is_causal is False or self.use_bidirectional_attention:
+            key = "use_bidirectional_attention" if self.use_bidirectional_attention else "is_causal"
+            raise ValueError(
+                f"its {key} makes this decoder attend in both directions, which Nybble cannot do, so use a causal "
+                "model, such as Qwen3-Embedding, or an encoder"
+            )
         if self.num_attention_heads % (cached := self.num_key_value_heads or 1):
             raise ValueError(f"{cached} key-value heads do not divide {self.num_attention_heads} attention heads")
         if odd := [size for size in (self.head_size, self.rotary_size) if size % 2 or not size]:
@@ -91,13 +159,58 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
         if self.mixture() and self.mlp_activation != "silu":
             raise ValueError(f"experts run only with a hidden_act of silu, not {self.hidden_act}")
 
+    def neutral_values(self) -> Mapping[str, Any]:
+        return {
+            **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), 1),
+            **dict.fromkeys(("full_attn_mod", "interpolate_factor"), 1),
+            "rope_type": self.rope().__struct_config__.tag,
+            "no_rope_layers": [1] * self.num_hidden_layers,
+            "position_embedding_type": "rope",
+            "rotary_dim": self.rotary_size,
+            "rotary_pct": self.rotary_size / self.head_size,
+            "attention_multiplier": self.head_size**-0.5,
+            "query_pre_attn_scalar": self.head_size,
+        }
+
+    def is_harmless(self, key: str, value: Any) -> bool:
+        if key == "layer_types":  # In a family without windows.
+            return isinstance(value, list) and all(kind == "full_attention" for kind in value)
+        return value is True if _ALWAYS_ON.search(key) else super().is_harmless(key, value)
+
+    def unapplied(self, given: Mapping[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+        """A family without windows may have been converted from one with them, and keep a window that is idle."""
+        window = given.get("sliding_window")
+        if given.get("use_sliding_window") is False or (isinstance(window, int) and window >= self.context_length):
+            given = {**given, "sliding_window": None}
+        yield from super().unapplied(given, path)
+        for layer in {bool(self.window(layer)): layer for layer in range(self.num_hidden_layers)}.values():
+            settings, place = self.rope_settings(layer), self._place_of_rope(layer)
+            yield from self.rope(layer).unapplied(settings, place)
+            interleaved = settings.get("mrope_interleaved")
+            if None not in (interleaved, self.interleaves_axes) and interleaved != self.interleaves_axes:
+                yield (*place, "mrope_interleaved"), interleaved
+
+    def _place_of_rope(self, layer: int) -> KeyPath:
+        if self.window(layer) and self.rope_sliding_parameters:
+            return "rope_parameters", "sliding_attention"
+        return ("rope_scaling" if self.rope_scaling else "rope_parameters",)
+
     @property
     def context_length(self) -> int:
         return max(self.max_position_embeddings, *(rope.reach() for rope in self.ropes()))
 
     @property
     def usual_context(self) -> int:
-        return min(rope.usual_context(self.context_length) for rope in self.ropes())
+        longest, chunks = self.context_length, self.dual_chunk_attention_config
+        return min(chunks.first_chunk if chunks else longest, *(rope.usual_context(longest) for rope in self.ropes()))
+
+    def check_context(self, length: int) -> None:
+        if (chunks := self.dual_chunk_attention_config) and length > chunks.first_chunk:
+            raise StartupError(
+                f"Past {chunks.first_chunk:,} tokens this model needs its dual_chunk_attention_config, which Nybble "
+                f"does not apply. Lower --max-model-len to {chunks.first_chunk}, or accept worse answers there with "
+                """--hf-overrides '{"dual_chunk_attention_config": null}'."""
+            )
 
     @property
     def mlp_activation(self) -> Activation:
@@ -113,7 +226,11 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
         return int(self.head_size * self.rope().partial_rotary_factor)
 
     def notes(self, context: int) -> list[str]:
-        return [note for rope in self.ropes() for note in rope.notes(context)]
+        notes = super().notes(context) + [note for rope in self.ropes() for note in rope.notes(context)]
+        if chunks := self.dual_chunk_attention_config:
+            reach = f"{chunks.first_chunk:,} tokens"
+            notes.append(f"The context is at most {reach}, up to which dual_chunk_attention_config changes nothing.")
+        return notes
 
     def mixture(self) -> MixtureShape | None:
         return None
@@ -143,8 +260,9 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
 
     def rope_settings(self, layer: int = 0) -> dict[str, Any]:
         stored = self.rope_parameters or {}
-        if self.rope_scaling:  # Added to a newer config, as model cards advise, it keeps that config's base.
-            stored = {name: stored.get(name) for name in ("rope_theta", "partial_rotary_factor")} | self.rope_scaling
+        if self.rope_scaling:  # Added to a newer config, as model cards advise, it replaces only the scaling.
+            replaced = _SCALING_KEYS - set(Rope.__struct_fields__)
+            stored = {key: value for key, value in stored.items() if key not in replaced} | self.rope_scaling
         return stored
 
     def ropes(self) -> list[Rope]:
@@ -177,7 +295,6 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
 class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
     sliding_window: Size | None = 4096
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    rope_sliding_parameters: dict[str, Any] | None = None  # See checkpoint/config.py.
 
     def __post_init__(self) -> None:
         if self.layer_types and len(self.layer_types) < self.num_hidden_layers:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from nybble.core.config_sections import refuse_unapplied
 from nybble.core.errors import StartupError
 from nybble.core.pictures import MediaKind
 from nybble.models.base import Model
@@ -79,6 +80,8 @@ ENCODERS = (
     Family("xlm-roberta", "XLMRobertaModel", XlmRobertaConfig, Roberta),
 )
 
+_OTHER_MODEL_TYPES = {"kimi_k2": "deepseek_v3"}  # Published names that mean a family's arithmetic exactly.
+
 
 class _Identity(msgspec.Struct):
     architectures: list[str] | None = None
@@ -94,6 +97,7 @@ def build_model(config: dict[str, Any], is_wanted: Callable[[MediaKind], object]
         raise StartupError(
             f"config.json is not usable: {error}. Correct the file, or patch it with --hf-overrides."
         ) from None
+    refuse_unapplied(model.config.unapplied(config), "config.json")
     if model.visual and not any(map(is_wanted, model.visual.spec.placeholders)):
         model.leave_tower_out()
     return model
@@ -105,7 +109,22 @@ def stored_task(config: dict[str, Any]) -> Task:
 
 
 def _find_family(identity: _Identity) -> tuple[Family, Task]:
-    # The architecture comes first, because a classifier shares its model type with the model that generates.
+    """As in transformers, the model type decides the arithmetic. The architecture says which head was saved."""
+    named, task = _find_architecture(identity)
+    model_type = (identity.model_type or named.model_type).lower()
+    if _OTHER_MODEL_TYPES.get(model_type, model_type) in (named.model_type, f"{named.model_type}_text"):
+        return named, task
+    for family in FAMILIES if named in FAMILIES else ENCODERS:
+        if family.model_type == model_type:
+            return family, task
+    raise StartupError(
+        f"config.json names the architecture of {named.model_type!r}, but its model_type is {identity.model_type!r}, "
+        "which may compute otherwise. Use another checkpoint, or if you know that the two are the same, add "
+        f"""--hf-overrides '{{"model_type": "{named.model_type}"}}'."""
+    )
+
+
+def _find_architecture(identity: _Identity) -> tuple[Family, Task]:
     names = identity.architectures or [identity.model_type or ""]
     for name in names:
         for family in *FAMILIES, *ENCODERS:

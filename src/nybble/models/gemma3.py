@@ -37,20 +37,10 @@ class Gemma3Config(WindowedConfig, frozen=True, kw_only=True):
     sliding_window_pattern: Size = 6  # Every sixth layer sees the whole context.
     rope_theta: float = 1e6
     rope_local_base_freq: float = 1e4
-    attn_logit_softcapping: float | None = None
-    final_logit_softcapping: float | None = None
-    use_bidirectional_attention: bool | None = False
     vision_config: dict[str, Any] | None = None
 
     outgrows_float16: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention":
-            if getattr(self, name):
-                raise ValueError(
-                    f"it sets {name}, which Nybble cannot do, so unless that is a mistake, use another model"
-                )
+    harmless_keys: ClassVar[frozenset[str]] = frozenset({"use_qk_norm", "qk_norm"})  # It always has them.
 
     @property
     def mlp_activation(self) -> Activation:

@@ -1,5 +1,7 @@
 """Qwen2-VL: Qwen2 behind a plain vision transformer that takes pictures of any size."""
 
+from typing import ClassVar
+
 from msgspec import field
 from torch import Tensor, nn
 
@@ -56,6 +58,8 @@ class Qwen2VLTextConfig(Qwen2Config, frozen=True, kw_only=True):
     max_window_layers: int = 80
     image_token_id: TokenId = IMAGE_TOKEN
     video_token_id: TokenId = VIDEO_TOKEN
+
+    interleaves_axes: ClassVar[bool | None] = False
 
     def rotary_axes(self) -> list[int]:
         """Time has the fastest pairs, then come the row's and the column's."""

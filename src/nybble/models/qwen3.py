@@ -1,5 +1,7 @@
 """Qwen3: Qwen2, with a norm on each query and key head in place of the biases."""
 
+from typing import ClassVar
+
 from nybble.layers.attention import Attention
 from nybble.models.config import Size
 from nybble.models.decoder import LanguageModel
@@ -9,6 +11,8 @@ from nybble.models.qwen2 import Qwen2Config
 class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):
     head_dim: Size | None = 128
     attention_bias: bool = False
+
+    harmless_keys: ClassVar[frozenset[str]] = frozenset({"use_qk_norm", "qk_norm"})  # It always has them.
 
 
 class Qwen3(LanguageModel):

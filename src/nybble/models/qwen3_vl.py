@@ -1,5 +1,7 @@
 """Qwen3-VL: Qwen3, whose first blocks also get features from the middle of the tower (DeepStack)."""
 
+from typing import ClassVar
+
 import torch
 from msgspec import field
 from torch import Tensor, nn
@@ -49,6 +51,8 @@ class Qwen3VLConfig(Qwen3Config, frozen=True, kw_only=True):
     image_token_id: TokenId = IMAGE_TOKEN
     video_token_id: TokenId = VIDEO_TOKEN
     vision_config: Qwen3TowerConfig = field(default_factory=Qwen3TowerConfig)
+
+    interleaves_axes: ClassVar[bool | None] = True
 
     def rotary_axes(self) -> list[int]:
         return interleaved_axes(self)

@@ -1,5 +1,7 @@
 """Qwen3-VL-MoE: Qwen3-MoE behind the tower of Qwen3-VL."""
 
+from typing import ClassVar
+
 from msgspec import field
 
 from nybble.models.config import ExpertCount, Size, TokenId
@@ -21,6 +23,8 @@ class Qwen3VLMoeConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
     image_token_id: TokenId = IMAGE_TOKEN
     video_token_id: TokenId = VIDEO_TOKEN
     vision_config: Qwen3TowerConfig = field(default_factory=Qwen3TowerConfig)
+
+    interleaves_axes: ClassVar[bool | None] = True
 
     def rotary_axes(self) -> list[int]:
         return interleaved_axes(self)

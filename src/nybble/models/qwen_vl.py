@@ -1,11 +1,13 @@
 """What Qwen's vision models share: patches two frames deep, and rotary positions along several axes (M-RoPE)."""
 
-from typing import Annotated, Literal, Protocol
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 from torch import Tensor, nn
 
+from nybble.core.config_sections import Section
 from nybble.core.plan import VisionSpec
 from nybble.core.processing import AreaProcessing
 from nybble.layers.base import Layer
@@ -14,7 +16,7 @@ from nybble.layers.patches import Grid, PatchEmbedding
 from nybble.layers.rotary import PlainRope, Rotary
 from nybble.layers.segment_attention import SegmentAttention
 from nybble.layers.vision import Tower, TowerBlock
-from nybble.models.config import DecoderConfig, Depth, Size
+from nybble.models.config import DecoderConfig, Depth, OpenSection, Size
 
 IMAGE_TOKEN, VIDEO_TOKEN = 151655, 151656
 NORM_EPSILON = 1e-6
@@ -24,17 +26,30 @@ SPELLINGS = {"model.": ("model.language_model.", "model."), "visual.": ("model.v
 Pairs = Annotated[int, Meta(ge=0, lt=2**16)]
 
 
-class QwenTowerConfig(Struct, frozen=True, kw_only=True):
+class AxialRope(Section, frozen=True, kw_only=True):
+    rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
+    rope_type: Literal["axial", "default"] = "axial"
+
+
+class QwenTowerConfig(OpenSection, frozen=True, kw_only=True):
     hidden_size: Size = 3584
     depth: Depth = 32
     num_heads: Size = 16
     patch_size: Size = 14
     spatial_merge_size: Size = 2
     temporal_patch_size: Size = 2
+    rope_parameters: AxialRope | None = None
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.num_heads):
             raise ValueError(f"a width of {self.width} is not {self.num_heads} heads of a size that 4 divides")
+
+    def neutral_values(self) -> Mapping[str, Any]:
+        return {"is_causal": False, "num_attention_heads": self.num_heads, "rope_theta": self.rope.rope_theta}
+
+    @property
+    def rope(self) -> PlainRope:
+        return PlainRope(rope_theta=(self.rope_parameters or AxialRope()).rope_theta)
 
     @property
     def width(self) -> int:
@@ -87,7 +102,7 @@ class QwenTower(Tower):
         embedding = PatchEmbedding(config.width, side=side, merge=merge, frames=frames, bias=patch_bias)
         self.patch_embed = nn.ModuleDict({"proj": embedding})
         # Half of a head turns with the patch's row, and half with its column.
-        frequencies = PlainRope(rope_theta=10000).frequencies(config.width // config.num_heads // 2)
+        frequencies = config.rope.frequencies(config.width // config.num_heads // 2)
         self.rotary = Rotary(frequencies.repeat(2), [0] * len(frequencies) + [1] * len(frequencies))
 
     def embed(self, pixels: Tensor) -> tuple[Tensor, Tensor, Grid]:

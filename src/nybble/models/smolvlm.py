@@ -1,6 +1,8 @@
 """SmolVLM and Idefics3: Llama behind a SigLIP tower, which sees an image as square tiles."""
 
-from msgspec import Struct, field
+from typing import ClassVar
+
+from msgspec import field
 from torch import Tensor, nn
 
 from nybble.core.plan import VisionSpec
@@ -11,7 +13,7 @@ from nybble.layers.norm import LayerNorm
 from nybble.layers.patches import PatchEmbedding, PositionTable
 from nybble.layers.segment_attention import SegmentAttention
 from nybble.layers.vision import Tower, TowerBlock
-from nybble.models.config import ActivationName, Depth, Epsilon, Size, TokenId, activation
+from nybble.models.config import ActivationName, Depth, Epsilon, OpenSection, Size, TokenId, activation
 from nybble.models.llama import Llama, LlamaConfig
 
 SPELLINGS = {
@@ -23,7 +25,7 @@ SPELLINGS = {
 }
 
 
-class SiglipConfig(Struct, frozen=True, kw_only=True):
+class SiglipConfig(OpenSection, frozen=True, kw_only=True):
     hidden_size: Size = 1152
     intermediate_size: Size = 3072
     num_hidden_layers: Depth = 12
@@ -46,9 +48,15 @@ class SmolVLMConfig(LlamaConfig, frozen=True, kw_only=True):
     image_token_id: TokenId = 128257
     scale_factor: Size = 2
     vision_config: SiglipConfig = field(default_factory=SiglipConfig)
+    text_model_type: str | None = None  # See checkpoint/config.py.
+
+    # Granite Docling sets it, though Idefics3 has no such norm.
+    harmless_keys: ClassVar[frozenset[str]] = frozenset({"use_qk_norm"})
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.text_model_type not in (None, "llama"):
+            raise ValueError(f"the model_type in text_config is {self.text_model_type!r}, and must be 'llama'")
         patches = self.vision_config.patches_a_side
         if patches % self.scale_factor or not patches:
             raise ValueError(

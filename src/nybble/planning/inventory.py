@@ -83,6 +83,7 @@ def take_inventory(settings: Settings, folder: Path, *, from_config: bool) -> In
     """`from_config` needs no weights: it takes the usual modules to be stored as the config says."""
     config = read_config(folder, settings.hf_overrides)
     model = build_model(config, settings.media_limit)
+    model.config.check_context(settings.max_model_len or 0)
     pooling = choose_task(model, settings, folder, config)
     check_quantization(settings.quantization, detect_format(folder, config).name)
     checkpoint = open_checkpoint(folder, config, dummy=from_config, spellings=model.spellings)

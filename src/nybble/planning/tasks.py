@@ -46,8 +46,6 @@ class HeadConfig(Struct):
     problem_type: Literal["regression", "single_label_classification", "multi_label_classification"] | None = None
     pad_token_id: int | None = None
     classifier_from_token: list[str] | None = None
-    is_causal: bool = True
-    use_bidirectional_attention: bool | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -79,11 +77,6 @@ def choose_task(model: Model, settings: Settings, folder: Path, config: dict[str
         raise StartupError(
             "classifier_from_token asks for scores from the language model's head, which Nybble cannot give. Use a "
             "checkpoint that was converted to ForSequenceClassification, without that key."
-        )
-    if not model.encoder and (not head.is_causal or head.use_bidirectional_attention):
-        raise StartupError(
-            "config.json makes this decoder attend in both directions (is_causal, use_bidirectional_attention), which "
-            "Nybble cannot do. Use a causal embedder, such as Qwen3-Embedding, or an encoder."
         )
     own = _read_pooler_config(settings)
     classifies = asked == "classify" or (stored == "classify" and asked != "embed" and not recipe.methods)

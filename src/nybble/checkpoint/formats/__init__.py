@@ -1,6 +1,6 @@
 """One file per stored format. The config says which it is, because AWQ and GPTQ use the same tensor names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +8,16 @@ import msgspec
 
 from nybble.checkpoint.config import read_json
 from nybble.checkpoint.formats.awq import Awq
-from nybble.checkpoint.formats.base import FloatFormat, Format, unsupported
+from nybble.checkpoint.formats.base import FloatFormat, Format, QuantizedFormat, unsupported
 from nybble.checkpoint.formats.compressed_tensors import CompressedTensors
 from nybble.checkpoint.formats.fp8 import Fp8
 from nybble.checkpoint.formats.gptq import Gptq
+from nybble.core.config_sections import KeyPath, refuse_unapplied
 from nybble.core.errors import StartupError
 
 __all__ = ["Format", "detect_format"]
 
-FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
+FORMATS: dict[str, Callable[[dict[str, Any]], QuantizedFormat]] = {
     "awq": Awq,
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
@@ -24,42 +25,73 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
 }
 # Files that the quantizers wrote before config.json held their settings, and the method that each implies.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Files that mark formats which are not read, and of which config.json may say nothing.
+OTHER_MAKERS_FILES = {
+    "hf_quant_config.json": "NVIDIA's ModelOpt",
+    "quant_model_description*.json": "Ascend's ModelSlim",
+}
+_SECTION_KEYS = "quantization_config", "compression_config"
 
 
 def detect_format(folder: Path, config: dict[str, Any]) -> Format:
     """Needs no weights, so a format that cannot be served is refused before they are downloaded."""
     found = _find_settings(folder, config)
+    if found is None or "quant_method" not in found[2]:  # Or else such a file is left over from the model's source.
+        _refuse_other_makers(folder)
     if found is None:
+        refuse_unapplied(_other_signs(config), str(folder / "config.json"))
         return FloatFormat()
-    place, settings = found
+    place, key, settings = found
     if "quant_method" not in settings:
         raise unsupported(f"{place} has no quant_method. Such a format, as MLX and early bitsandbytes write,")
     method = str(settings["quant_method"]).lower()
     if method not in FORMATS:
         raise unsupported(f"Quantization method {method!r}, which {place} names,")
     try:
-        return FORMATS[method](settings)
+        weight_format = FORMATS[method](settings)
     except msgspec.ValidationError as error:
         raise StartupError(f"{place} is not a valid {method} config: {error}. Restore the published one.") from error
+    refuse_unapplied(weight_format.config.unapplied(settings, (key,)), f"The {method} config of {folder}")
+    refuse_unapplied(_towers_own_settings(config), str(folder / "config.json"))
+    return weight_format
 
 
-def _find_settings(folder: Path, config: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
-    """The quantizer's settings, and the place that they came from."""
+def _refuse_other_makers(folder: Path) -> None:
+    for pattern, maker in OTHER_MAKERS_FILES.items():
+        for path in folder.glob(pattern):
+            raise unsupported(f"{path} says that {maker} quantized this checkpoint. That format")
+
+
+def _other_signs(config: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    """Keys by which other tools say that the weights are quantized, such as MLX's and MindIE's."""
+    yield from (((key,), config[key]) for key in ("quantization", "quantize", "quantization_bit") if config.get(key))
+    yield from _towers_own_settings(config)
+
+
+def _towers_own_settings(config: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    """A checkpoint has one format, so the vision encoder's config may only repeat the decoder's."""
+    tower, key = config.get("vision_config"), "quantization_config"
+    if isinstance(tower, dict) and tower.get(key) and tower[key] != config.get(key):
+        yield ("vision_config", key), tower[key]
+
+
+def _find_settings(folder: Path, config: dict[str, Any]) -> tuple[str, str, dict[str, Any]] | None:
+    """The place that the quantizer's settings came from, the key that overrides them, and the settings."""
     side_files = [
-        (str(folder / name), {"quant_method": method} | read_json(folder / name))
+        (str(folder / name), _SECTION_KEYS[0], {"quant_method": method} | read_json(folder / name))
         for name, method in SIDE_FILES.items()
         if (folder / name).exists()
     ]
     for section in (config, config.get("llm_config")):
-        for key in ("quantization_config", "compression_config"):
+        for key in _SECTION_KEYS:
             if not isinstance(section, dict) or not section.get(key):
                 continue
             place, settings = f"{key} in {folder / 'config.json'}", section[key]
             if not isinstance(settings, dict):
                 raise StartupError(f"{place} must be a JSON object. Restore the published one.")
             # config.json wins, but its copy may lack a key that matters, such as GPTQ's checkpoint_format.
-            for _, more in side_files:
+            for _, _, more in side_files:
                 if more["quant_method"] == settings.get("quant_method", more["quant_method"]):
                     settings = more | settings
-            return place, settings
+            return place, key, settings
     return side_files[0] if side_files else None

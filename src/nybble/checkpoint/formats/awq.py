@@ -1,14 +1,14 @@
 """AWQ in its gemm layout: eight outputs to a word, interleaved."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from torch import Tensor
 
 from nybble.checkpoint.formats.base import (
+    GroupedConfig,
     GroupSize,
     IntegerFormat,
-    Scheme,
     group_count,
     unsupported,
     word_count,
@@ -21,14 +21,13 @@ from nybble.core.specs import Part, WeightSpec
 OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}  # AutoAWQ before 0.2
 
 
-class _Config(msgspec.Struct):
+class _Config(GroupedConfig, frozen=True, kw_only=True):
     bits: int = 4
     group_size: GroupSize = 128
-    # The layout has had three names.
-    version: str | None = None
-    format: str | None = None
-    checkpoint_format: str | None = None
+    version: str | None = None  # The first of the layout's three names.
     backend: str | None = None
+
+    harmless_keys: ClassVar[frozenset[str]] = GroupedConfig.harmless_keys.union(OLD_KEYS)  # Read under the new names.
 
 
 class Awq(IntegerFormat):
@@ -43,9 +42,13 @@ class Awq(IntegerFormat):
                 raise unsupported(f"AWQ in the {layout.lower()} layout")
         if config.backend == "llm-awq":  # The other back ends only name a kernel.
             raise unsupported("AWQ in the llm-awq layout")
-        if config.bits != 4:
-            raise unsupported(f"AWQ with {config.bits} bits")
-        super().__init__([Scheme(config.bits, config.group_size)])
+        if config.pack_dtype not in (None, "int32", "torch.int32"):
+            raise unsupported(f"AWQ with pack_dtype {config.pack_dtype}")
+        schemes = config.schemes(may_reorder=False)
+        if other := next((scheme for scheme in schemes if scheme.bits != 4), None):
+            raise unsupported(f"AWQ with {other.bits} bits")
+        self.config = config
+        super().__init__(schemes)
 
     def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
         def shapes(spec: WeightSpec) -> dict[str, Shape]:

@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from msgspec import Meta
@@ -13,6 +13,7 @@ from torch import Tensor
 from nybble.checkpoint.headers import Shape
 from nybble.checkpoint.tensors import MISMATCH_REMEDY, Tensors
 from nybble.core.codes import Codes
+from nybble.core.config_sections import Section
 from nybble.core.errors import StartupError
 from nybble.core.specs import Part, WeightSpec
 from nybble.core.weights import IntegerWeight, Weight
@@ -51,6 +52,75 @@ class Scheme:
         return f"{self.bits} bits, {groups}" + (", act-order" if self.act_order else "")
 
 
+# How the quantizer found the codes. The tensors hold the outcome.
+_CALIBRATION_KEYS = """
+    act_group_aware amp batch_size cache_block_outputs damp_auto_increment damp_percent dataset enable_minmax_tuning
+    enable_norm_bias_tuning enable_quanted_input fallback foem gptaq gradient_accumulate_steps hessian hyb_act iters
+    low_gpu_mem_usage lr minmax_lr model_seqlen module_name_preceding_first_block mse n_samples nsamples pack_impl
+    pad_token_id scale_dtype seqlen static_groups tokenizer train_bs true_sequential use_quant_input
+"""
+# Which modules it quantized, as their tensors say too.
+_MODULE_KEYS = """
+    block_name_to_quantize lm_head modules_in_block_to_quantize modules_to_not_convert quant_block_list regex_config
+    supported_types to_quant_block_names
+"""
+# Who wrote the files, and which kernels another engine should take.
+_NOTE_KEYS = """
+    autoround_version meta method model_file_base_name model_name_or_path name_or_path provider quant_method
+    backend disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length modules_to_fuse use_cuda_fp16
+    use_exllama
+"""
+# How to round activations, which is idle while act_bits is 16.
+_ACTIVATION_KEYS = """
+    act_data_type act_dynamic act_group_size act_sym static_attention_granularity static_kv_granularity
+"""
+
+
+class _Rounding(Section, frozen=True, kw_only=True):
+    harmless_keys: ClassVar[frozenset[str]] = frozenset(
+        f"{_CALIBRATION_KEYS} {_MODULE_KEYS} {_NOTE_KEYS} {_ACTIVATION_KEYS} sym zero_point".split()
+    )
+
+    def neutral_values(self) -> Mapping[str, Any]:
+        return {"data_type": "int", "act_bits": 16}
+
+
+class _Override(_Rounding, frozen=True, kw_only=True):
+    """What GPTQModel's `dynamic` changes for some modules."""
+
+    bits: int | None = None
+    group_size: GroupSize | None = None
+    desc_act: bool | None = None
+
+
+class GroupedConfig(_Rounding, frozen=True, kw_only=True):
+    """What the configs of GPTQ and AWQ share. transformers, GPTQModel and AutoRound each write both."""
+
+    bits: int
+    group_size: GroupSize | None = None
+    desc_act: bool | None = False
+    checkpoint_format: str | None = None
+    format: str | None = None
+    pack_dtype: str | None = None
+    dynamic: dict[str, _Override | bool | None] | None = None
+    rotation: str | None = None
+
+    def schemes(self, *, may_reorder: bool) -> list[Scheme]:
+        """The usual one is first. Shapes cannot tell which modules have act-order, so all are taken to if any has."""
+        if self.rotation:  # No tensor shows it, and without it the output is nonsense.
+            raise unsupported(f"A model whose activations are transformed as it runs (rotation: {self.rotation!r})")
+        changes = [
+            change
+            for pattern, change in (self.dynamic or {}).items()
+            if isinstance(change, _Override) and not pattern.startswith("-:")
+        ]
+        act_order = may_reorder and any(each.desc_act for each in (self, *changes))
+        return [
+            Scheme(change.bits or self.bits, change.group_size or self.group_size or -1, act_order)
+            for change in (_Override(), *changes)
+        ]
+
+
 class Format(ABC):
     name: ClassVar[str]
 
@@ -68,6 +138,8 @@ class FloatFormat(Format):
 
 
 class QuantizedFormat(Format):
+    config: Section
+
     @abstractmethod
     def usual_spec(self, inputs: int, outputs: int) -> WeightSpec:
         """What a quantized module would be, going by the config alone."""

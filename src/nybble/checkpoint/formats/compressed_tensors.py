@@ -1,6 +1,7 @@
 """compressed-tensors in its pack-quantized layout: signed values, stored with an offset that makes them unsigned."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import msgspec
 import torch
@@ -17,11 +18,12 @@ from nybble.checkpoint.formats.base import (
 from nybble.checkpoint.headers import Shape
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Tensors
 from nybble.core.codes import Codes, from_rows, unpack_rows
+from nybble.core.config_sections import Section
 from nybble.core.errors import StartupError
 from nybble.core.specs import Part, WeightSpec
 
 
-class _Weights(msgspec.Struct):
+class _Weights(Section, frozen=True):
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
@@ -29,25 +31,41 @@ class _Weights(msgspec.Struct):
     group_size: GroupSize | None = None
     actorder: str | bool | None = None
 
+    # How the scales were found, and the types that their tensors are checked for.
+    harmless_keys: ClassVar[frozenset[str]] = frozenset({"observer", "observer_kwargs", "scale_dtype", "zp_dtype"})
+
+    def neutral_values(self) -> Mapping[str, Any]:
+        return {"dynamic": False}
+
     @property
     def scheme(self) -> Scheme:
         group_size = -1 if self.strategy == "channel" else self.group_size or -1
         return Scheme(self.num_bits, group_size, act_order=self.actorder in ("group", "dynamic", True))
 
 
-class _Group(msgspec.Struct):
+class _Group(Section, frozen=True):
     weights: _Weights | None = None
     input_activations: dict[str, Any] | None = None
     output_activations: dict[str, Any] | None = None
     format: str | None = None
 
+    harmless_keys: ClassVar[frozenset[str]] = frozenset({"targets"})  # The tensors' shapes say that too.
 
-class _Config(msgspec.Struct):
+
+class _Config(Section, frozen=True):
     config_groups: dict[str, _Group] | None = None
     format: str | None = None
     kv_cache_scheme: dict[str, Any] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
+
+    harmless_keys: ClassVar[frozenset[str]] = frozenset(
+        {
+            *("quant_method", "version", "global_compression_ratio"),
+            *("ignore", "quantization_status"),  # The tensors say that too.
+            *("run_compressed", "dequantize", "use_optimized_inference"),  # How transformers should run it.
+        }
+    )
 
 
 class CompressedTensors(IntegerFormat):
@@ -57,7 +75,7 @@ class CompressedTensors(IntegerFormat):
     group_index = "weight_g_idx"
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        config = msgspec.convert(settings, _Config)
+        self.config = config = msgspec.convert(settings, _Config)
         if feature := _unsupported_feature(config):
             raise unsupported(f"compressed-tensors with {feature}")
         self._groups = [group.weights for group in (config.config_groups or {}).values() if group.weights]

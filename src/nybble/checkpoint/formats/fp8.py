@@ -1,30 +1,43 @@
 """FP8 in blocks, as DeepSeek and Qwen publish it: a byte a weight, and a scale for each block of the matrix."""
 
 import math
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta
 
 from nybble.checkpoint.formats.base import QuantizedFormat, group_count, unsupported
 from nybble.checkpoint.tensors import FLOATS, FP8, Tensors
+from nybble.core.config_sections import Section
 from nybble.core.specs import Part, WeightSpec
 from nybble.core.weights import Fp8Weight, Weight, cut
 
 Side = Annotated[int, Meta(ge=1, le=2**16)]
 
 
-class _Config(msgspec.Struct):
+class _Config(Section, frozen=True):
     weight_block_size: tuple[Side, Side] | None = None
     fmt: str | None = None
     activation_scheme: str | None = None
+
+    harmless_keys: ClassVar[frozenset[str]] = frozenset(
+        {
+            *("quant_method", "dequantize"),
+            *("modules_to_not_convert", "modules_to_convert", "ignored_layers"),  # The tensors say that too.
+            "scale_fmt",  # Whether the scales are powers of two. Their stored type is checked.
+        }
+    )
+
+    def neutral_values(self) -> Mapping[str, Any]:
+        return {"expert_dtype": "fp8", "weight_per_tensor": False, "act_per_tensor": False}
 
 
 class Fp8(QuantizedFormat):
     name = "fp8"
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        config = msgspec.convert(settings, _Config)
+        self.config = config = msgspec.convert(settings, _Config)
         if config.weight_block_size is None:
             raise unsupported("FP8 with one scale for a whole tensor (there is no weight_block_size)")
         if config.fmt not in (None, "e4m3"):

@@ -6,9 +6,8 @@ import msgspec
 from torch import Tensor
 
 from nybble.checkpoint.formats.base import (
-    GroupSize,
+    GroupedConfig,
     IntegerFormat,
-    Scheme,
     group_count,
     unsupported,
     word_count,
@@ -22,23 +21,9 @@ from nybble.core.specs import Part, WeightSpec
 WORD_TYPES = {"int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64"}
 
 
-class _Override(msgspec.Struct):
-    """What GPTQModel's `dynamic` changes for some modules."""
-
-    bits: int | None = None
-    group_size: GroupSize | None = None
-
-
-class _Config(msgspec.Struct):
-    bits: int
-    group_size: GroupSize | None = None
-    desc_act: bool | None = False
+class _Config(GroupedConfig, frozen=True, kw_only=True):
     sym: bool | None = True
-    checkpoint_format: str | None = None
-    format: str | None = None
     is_marlin_format: bool | None = False
-    pack_dtype: str | None = None
-    dynamic: dict[str, _Override | bool | None] | None = None
 
 
 class Gptq(IntegerFormat):
@@ -46,6 +31,7 @@ class Gptq(IntegerFormat):
     title = "GPTQ"
     marks = ("qweight", "qzeros")
     group_index = "g_idx"
+    config: _Config
 
     def __init__(self, settings: dict[str, Any]) -> None:
         config = msgspec.convert(settings, _Config)
@@ -55,17 +41,11 @@ class Gptq(IntegerFormat):
         pack_dtype = (config.pack_dtype or "int32").removeprefix("torch.")
         if pack_dtype not in WORD_TYPES:
             raise unsupported(f"GPTQ with pack_dtype {pack_dtype}")
-        self._config = config
+        self.config = config
         self._is_v1 = layout == "gptq"
         self._word_type = WORD_TYPES[pack_dtype]
         self._word_bits = int(pack_dtype.removeprefix("int"))
-        usual = Scheme(config.bits, config.group_size or -1, bool(config.desc_act))
-        overrides = [
-            Scheme(change.bits or usual.bits, change.group_size or usual.group_size, usual.act_order)
-            for pattern, change in (config.dynamic or {}).items()
-            if isinstance(change, _Override) and not pattern.startswith("-:")
-        ]
-        super().__init__([usual, *overrides])
+        super().__init__(config.schemes(may_reorder=True))
 
     def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
         def shapes(spec: WeightSpec) -> dict[str, Shape]:
@@ -99,7 +79,7 @@ class Gptq(IntegerFormat):
         # A symmetric file under the other version's name would load, with every weight off by one step.
         middle = 2 ** (spec.bits - 1)
         mislabelled, other = (middle + 1, "gptq_v2") if self._is_v1 else (middle - 1, "gptq")
-        if self._config.sym and (zeros == mislabelled).all():
+        if self.config.sym and (zeros == mislabelled).all():
             raise StartupError(
                 f"Tensor {tensors.header(name)} gives zero points of {mislabelled}, where a symmetric model has "
                 f'{middle}. Set "checkpoint_format": "{other}" in the quantization config.'
