@@ -237,7 +237,7 @@ REFUSED = [
     ({"messages": []}, "`messages` is empty"),
     ({"system": [{"type": "image"}]}, "`system[0]` has the type 'image'"),
     ({"stop_sequences": [""]}, "Invalid `stop_sequences`"),
-    ({"tools": [{"type": "web_search_20250305"}]}, "`tools[0]` has the type 'web_search_20250305'"),
+    ({"tools": [{"type": "function"}]}, "`tools[0]` has the type 'function'"),
     ({"tools": [{"name": "a"}]}, "`tools[0].input_schema` is required"),
     ({"tools": [WEATHER | {"name": "?"}]}, "Invalid `tools[0].name`"),
     ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "b"}}}}, "`output_config.format`"),

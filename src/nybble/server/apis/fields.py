@@ -11,8 +11,6 @@ from nybble.core.errors import RequestError
 from nybble.frontend.checks import checked
 from nybble.server.http.wire import Json
 
-Unsupported = Mapping[str, Sequence[object]]  # A field's path, and the values of it that ask for nothing.
-
 
 def fault(place: str, problem: str) -> RequestError:
     return RequestError(f"`{place}` {problem}", field_of(place))
@@ -21,15 +19,6 @@ def fault(place: str, problem: str) -> RequestError:
 def field_of(place: str) -> str:
     """The field at the top of the body that holds a place such as `input[2].content`."""
     return place.partition("[")[0].partition(".")[0]
-
-
-def refuse(values: Json, unsupported: Unsupported, remedy: str = "Leave it out.") -> None:
-    for path, harmless in unsupported.items():
-        value: Any = values
-        for name in path.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        if value not in (None, *harmless):
-            raise fault(path, f"is not supported as given. {remedy}")
 
 
 @contextmanager

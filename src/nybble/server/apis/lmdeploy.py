@@ -16,24 +16,19 @@ from nybble.frontend.media.parts import Part
 from nybble.frontend.options import INT32_MAX, Options
 from nybble.frontend.prompts import Prompt
 from nybble.frontend.tokenizer import check_characters
-from nybble.server.apis.completions import bodies
 from nybble.server.apis.completions.envelope import chunks_then_done
-from nybble.server.apis.fields import Unsupported, refuse, renaming
-from nybble.server.apis.translation import as_options
+from nybble.server.apis.dialects import (
+    BOOKKEEPING,
+    PROMPT,
+)
+from nybble.server.apis.fields import renaming
+from nybble.server.apis.tables import Only, read, reading, table
+from nybble.server.apis.translation import SAMPLING
 from nybble.server.http.wire import Json
 from nybble.server.routes import Routes
 from nybble.server.service import Service
 
 GENERATE_TOKENS = 128
-UNSUPPORTED: Unsupported = {
-    **{name: harmless for name, harmless in bodies.UNSUPPORTED.items() if name != "input_ids"},
-    "top_logprobs_num": [0],
-    "logprob_start_len": [-1],
-    "return_routed_experts": [False],
-    "repetition_ngram_size": [0],
-    "sampling_params": [{}],  # SGLang's route of the same name takes its options here,
-    "lora_path": [],  # and its adapter here.
-}
 
 
 def add_routes(routes: Routes) -> None:
@@ -59,19 +54,35 @@ class EncodeBody(Struct, kw_only=True):
     add_bos: bool = True
 
 
+GENERATE_FIELDS = table(
+    GenerateBody,
+    SAMPLING,
+    read("input_ids image_data return_logprob"),
+    {
+        "top_logprobs_num": Only(0, remedy="Use `logprobs` on /v1/completions."),
+        "logprob_start_len": Only(-1, remedy="Use `prompt_logprobs` on /v1/completions."),
+        "sampling_params": Only({}, remedy="Put its fields at the top of the body."),  # SGLang's, as is the next.
+        "lora_path": Only(remedy="Choose an adapter by `model`."),
+    },
+)
+ENCODE_FIELDS = table(EncodeBody, BOOKKEEPING, PROMPT, {"chat_template_kwargs": Only({})})
+
+
 class Generation:
-    def __init__(self, service: Service, reserve: Reserve, values: Json) -> None:
-        refuse(values, UNSUPPORTED)
-        body = checked(as_options(values), GenerateBody)
-        content = body.input_ids if body.prompt is None else body.prompt
-        if content is None or None not in (body.prompt, body.input_ids):
-            raise RequestError("Send exactly one of `prompt` and `input_ids`.", "prompt")
-        options = body.to_options(
-            max_tokens=body.max_tokens or min(GENERATE_TOKENS, service.frontend.context_length),
-            logprobs=0 if body.return_logprob else None,
-        )
-        with renaming({"multi_modal_data": "image_data", "prompt": "input_ids" if body.prompt is None else "prompt"}):
-            self.choices = service.admit([_prompt(service, content, body)], options, reserve)
+    def __init__(self, service: Service, reserve: Reserve, given: Json) -> None:
+        with reading(given, GENERATE_FIELDS) as values:
+            body = checked(values | {"logprobs": None}, GenerateBody)
+            content = body.input_ids if body.prompt is None else body.prompt
+            if content is None or None not in (body.prompt, body.input_ids):
+                raise RequestError("Send exactly one of `prompt` and `input_ids`.", "prompt")
+            options = body.to_options(
+                max_tokens=body.max_tokens or min(GENERATE_TOKENS, service.frontend.context_length),
+                logprobs=0 if body.return_logprob else None,
+            )
+            with renaming(
+                {"multi_modal_data": "image_data", "prompt": "input_ids" if body.prompt is None else "prompt"}
+            ):
+                self.choices = service.admit([_prompt(service, content, body)], options, reserve)
         self.is_streamed = body.stream
         self._has_logprobs = body.return_logprob
         self._completion_tokens = 0
@@ -108,9 +119,9 @@ def _prompt(service: Service, content: str | list[int], body: GenerateBody) -> P
     return prompt if body.add_special_tokens else replace(prompt, add_special_tokens=False)
 
 
-def encode(service: Service, values: Json) -> Json:
-    refuse(values, {"chat_template": [], "chat_template_kwargs": [{}]})
-    body = checked(values, EncodeBody)
+def encode(service: Service, given: Json) -> Json:
+    with reading(given, ENCODE_FIELDS) as values:
+        body = checked(values, EncodeBody)
     with renaming({"prompt": "input", "messages": "input"}):
         if isinstance(body.input, str):
             token_ids = _encode(service, body.input, body)

@@ -15,11 +15,17 @@ from nybble.frontend.checks import checked
 from nybble.frontend.choice import Choice, Delta
 from nybble.frontend.conversation import Conversation
 from nybble.frontend.pooling.admission import MOST_TOKENS, Admission, Answer, Job, Texts, places_in
-from nybble.frontend.pooling.options import PoolingOptions, Task
+from nybble.frontend.pooling.options import PoolingOptions
 from nybble.frontend.pooling.vectors import Vectors
 from nybble.frontend.prompts import Prompt
 from nybble.frontend.tokenizer import check_characters
-from nybble.server.apis.fields import Unsupported, refuse
+from nybble.server.apis.dialects import (
+    BOOKKEEPING,
+    CONVERSATION,
+    PROMPT,
+    read_conversation,
+)
+from nybble.server.apis.tables import Only, no_effect, reading, table
 from nybble.server.http.wire import Json
 from nybble.server.reply import Exchange
 from nybble.server.routes import Routes
@@ -27,19 +33,6 @@ from nybble.server.service import Service
 
 MOST_INPUTS = 2048
 PAIR_NAMES = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
-# Ignoring these would give an answer that only looks right.
-UNSUPPORTED: Unsupported = {
-    "stream": [False],
-    "chat_template": [],
-    "instruction": [""],
-    "max_tokens_per_doc": [0],
-    "max_tokens_per_query": [0],
-    "max_chunks_per_doc": [0],
-    "rank_fields": [[], ["text"]],
-    "multi_modal_data": [{}],
-    "media_io_kwargs": [{}],
-}
-UNSUPPORTED_FOR_PAIRS: Unsupported = {"add_special_tokens": [True], "chat_template_kwargs": [{}]}
 
 SomeTexts = str | Annotated[list[str], Meta(min_length=1, max_length=MOST_INPUTS)]
 
@@ -102,21 +95,48 @@ class RerankBody(Body, kw_only=True):
     return_documents: bool = True
 
 
-def embeddings(service: Service, reserve: Reserve, values: Json) -> Exchange:
-    body = checked(values, VectorBody)
-    job = _admission(service, "embed", body, values).pool(_prompts(service, values), reserve)
+_COMMON = table(
+    BOOKKEEPING,
+    PROMPT,
+    no_effect("mm_processor_kwargs"),  # Unless there are `messages`.
+    dict.fromkeys(
+        ("max_tokens_per_doc", "max_tokens_per_query", "max_chunks_per_doc"),
+        Only(0, remedy="Use `truncate_prompt_tokens`."),
+    ),
+    {
+        "stream": Only(False),
+        "instruction": Only("", remedy="Put it in the text."),
+        "padding": Only("do_not_pad"),
+        "rank_fields": Only([], ["text"]),
+        "embd_normalize": Only(2, remedy="For vectors that are not normalized, set `use_activation` to false."),
+    },
+)
+_TEXTS = table(_COMMON, Inputs, CONVERSATION, {"content": Only(remedy="Send it as `input`.")})
+_PAIRS = table(_COMMON, {"add_special_tokens": Only(True), "chat_template_kwargs": Only({})})
+VECTOR_FIELDS = table(_TEXTS, VectorBody)
+CLASSIFY_FIELDS = table(_TEXTS, Body)
+SCORE_FIELDS = table(_PAIRS, ScoreBody)
+RERANK_FIELDS = table(_PAIRS, RerankBody, {"texts": Only(remedy="Send them as `documents`.")})
+
+
+def embeddings(service: Service, reserve: Reserve, given: Json) -> Exchange:
+    with reading(given, VECTOR_FIELDS) as values:
+        body = checked(values, VectorBody)
+    job = Admission(service.frontend, "embed", body).pool(_prompts(service, values), reserve)
     return _listing(service, body, "embd", job, lambda each: {"object": "embedding", "embedding": body.spell(each)})
 
 
-def pooling(service: Service, reserve: Reserve, values: Json) -> Exchange:
-    body = checked(values, VectorBody)
-    job = _admission(service, None, body, values).pool(_prompts(service, values), reserve)
+def pooling(service: Service, reserve: Reserve, given: Json) -> Exchange:
+    with reading(given, VECTOR_FIELDS) as values:
+        body = checked(values, VectorBody)
+    job = Admission(service.frontend, None, body).pool(_prompts(service, values), reserve)
     return _listing(service, body, "pool", job, lambda each: {"object": "pooling", "data": body.spell(each)})
 
 
-def classify(service: Service, reserve: Reserve, values: Json) -> Exchange:
-    body = checked(values, Body)
-    admission = _admission(service, "classify", body, values)
+def classify(service: Service, reserve: Reserve, given: Json) -> Exchange:
+    with reading(given, CLASSIFY_FIELDS) as values:
+        body = checked(values, Body)
+    admission = Admission(service.frontend, "classify", body)
 
     def entry(probs: Vectors) -> Json:
         return {"label": admission.spec.labels[probs.argmax()], "probs": probs.tolist(), "num_classes": len(probs)}
@@ -124,11 +144,12 @@ def classify(service: Service, reserve: Reserve, values: Json) -> Exchange:
     return _listing(service, body, "classify", admission.pool(_prompts(service, values), reserve), entry)
 
 
-def score(service: Service, reserve: Reserve, values: Json) -> Exchange:
-    body = checked(values, ScoreBody)
-    admission = _admission(service, "score", body, values)
-    given = {name for pair in PAIR_NAMES for name in pair if getattr(body, name) is not None}
-    names = next((pair for pair in PAIR_NAMES if given == set(pair)), None)
+def score(service: Service, reserve: Reserve, given: Json) -> Exchange:
+    with reading(given, SCORE_FIELDS) as values:
+        body = checked(values, ScoreBody)
+    admission = Admission(service.frontend, "score", body)
+    present = {name for pair in PAIR_NAMES for name in pair if getattr(body, name) is not None}
+    names = next((pair for pair in PAIR_NAMES if present == set(pair)), None)
     if names is None:
         pairs = "; ".join(f"`{first}` and `{second}`" for first, second in PAIR_NAMES)
         raise RequestError(f"Give exactly one of these pairs: {pairs}.", "text_1")
@@ -138,9 +159,10 @@ def score(service: Service, reserve: Reserve, values: Json) -> Exchange:
     return _listing(service, body, "score", job, lambda each: {"object": "score", "score": each})
 
 
-def rerank(service: Service, reserve: Reserve, values: Json) -> Exchange:
-    body = checked(values, RerankBody)
-    admission = _admission(service, "score", body, values)
+def rerank(service: Service, reserve: Reserve, given: Json) -> Exchange:
+    with reading(given, RERANK_FIELDS) as values:
+        body = checked(values, RerankBody)
+    admission = Admission(service.frontend, "score", body)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     check_characters(sum(map(len, [body.query, *texts])), "documents")
 
@@ -179,19 +201,12 @@ def _head(service: Service, body: Body, kind: str) -> Json:
     return {"id": f"{kind}-{body.request_id or uuid.uuid4().hex}", "model": service.name}
 
 
-def _admission(service: Service, task: Task | None, body: Body, values: Json) -> Admission:
-    refuse(values, UNSUPPORTED)
-    if task == "score":
-        refuse(values, UNSUPPORTED_FOR_PAIRS)
-    return Admission(service.frontend, task, body)
-
-
 def _prompts(service: Service, values: Json) -> list[Prompt]:
     if values.get("messages") is not None:
         if values.get("input") is not None:
             raise RequestError("Give `input` or `messages`, not both.", "input")
         opens_reply = values.get("add_generation_prompt") or False  # Unlike in a chat, no reply follows by default.
-        conversation = checked(values | {"add_generation_prompt": opens_reply}, Conversation)
+        conversation = read_conversation(values | {"add_generation_prompt": opens_reply})
         return [service.frontend.prompts.of_conversation(conversation)]
     if isinstance(unread := values.get("input"), list) and len(unread) > MOST_TOKENS:  # Which would take long to check.
         raise RequestError(f"`input` has {len(unread):,} entries; the limit is {MOST_TOKENS:,} tokens.", "input")

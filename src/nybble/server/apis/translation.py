@@ -3,43 +3,45 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from nybble.frontend.admission import Reserve
 from nybble.frontend.checks import checked
 from nybble.frontend.choice import Choice
 from nybble.frontend.conversation import Conversation
-from nybble.frontend.options import Options, TokenCount
-from nybble.server.apis.completions.bodies import UNSUPPORTED
-from nybble.server.apis.fields import Unsupported, fault, refuse, renaming
+from nybble.frontend.options import Options
+from nybble.server.apis.dialects import (
+    GENERATION,
+)
+from nybble.server.apis.fields import fault, renaming
+from nybble.server.apis.tables import Only, no_effect, table
 from nybble.server.http.wire import Json
 from nybble.server.service import Service
 
-CHAT_ONLY: Unsupported = {
+_CHAT_ONLY: dict[str, list[object]] = {  # With the values that ask for nothing.
     "n": [1],
+    "n_cmpl": [1],
+    "best_of": [1],
     "logprobs": [False],
     "top_logprobs": [0],
     "prompt_logprobs": [],
-    "best_of": [1],
+    "logprob_token_ids": [[]],
     "echo": [False],
     "return_token_ids": [False],
+    "return_prompt_text": [False],
     "include_reasoning": [True],
     "max_completion_tokens": [],
+    "n_predict": [-1],
     "structural_tag": [],
     "response_format": [{"type": "text"}],
     **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar", "whitespace_pattern")},
 }
-
-
-class _OtherNames(Struct):
-    min_new_tokens: TokenCount = 0
-
-
-def as_options(values: Json) -> Json:
-    """A body that is not chat's, but may have its sampling fields, with those as Options takes them."""
-    refuse(values, CHAT_ONLY, "Leave it out, or use /v1/chat/completions.")
-    min_tokens = values.get("min_tokens") or checked(values, _OtherNames).min_new_tokens
-    return values | {"logprobs": None, "min_tokens": min_tokens}
+# For a body that is not chat's, but may have its sampling fields. Its replies have a form of their own.
+SAMPLING = table(
+    GENERATION,
+    no_effect("return_tokens_as_token_ids"),
+    {"stream_options": no_effect("include_usage continuous_usage_stats")},
+    {name: Only(*each, remedy="Leave it out, or use /v1/chat/completions.") for name, each in _CHAT_ONLY.items()},
+)
+TRANSLATED = SAMPLING | dict.fromkeys(Conversation.__struct_fields__, "read")
 
 
 class Image(NamedTuple):
@@ -86,6 +88,12 @@ class Transcript:
         for part in content:
             self._add_part(self._turns[-1], part)
 
+    def forget_earlier_thoughts(self) -> None:
+        """Those before the user last spoke."""
+        last = max((index for index, turn in enumerate(self._turns) if turn["role"] == "user"), default=0)
+        for turn in self._turns[:last]:
+            turn.pop("reasoning", None)
+
     def _turn(self, role: str) -> Json:
         if not self._turns or self._turns[-1]["role"] != role:
             self._turns.append({"role": role, "content": []})
@@ -104,9 +112,8 @@ class Translation:
     """Fields that the API does not have, such as `seed` or `chat_template_kwargs`, pass through as they are."""
 
     def __init__(self, values: Json) -> None:
-        refuse(values, UNSUPPORTED)
         self._given = values
-        self._fields = as_options(values)
+        self._fields = values | {"logprobs": None}
         self._origins: dict[str, str] = {}
 
     def set(self, field: str, value: object, *, origin: str | None = None) -> None:

@@ -1,30 +1,12 @@
-"""What OpenAI's two generation APIs share: the fields of their bodies, and those that are refused."""
+"""What OpenAI's two generation APIs share: the fields of their bodies."""
 
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
 from nybble.core.errors import RequestError
-from nybble.frontend.options import Options, TokenCount
+from nybble.frontend.options import CountOrAll, Options, TokenCount
 from nybble.server.apis.completions.formats import FormatFields
-from nybble.server.apis.fields import Unsupported
-
-# Ignoring these would give an answer that only looks right. Each is listed with the values that ask for nothing.
-UNSUPPORTED: Unsupported = {
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "use_beam_search": [False],
-    "logits_processors": [[]],
-    "suffix": [""],
-    "prompt_embeds": [],
-    "input_ids": [],
-    "chat_template": [],
-    "modalities": [["text"]],
-    "audio": [],
-    "web_search_options": [],
-    "multi_modal_data": [{}],
-    "media_io_kwargs": [{}],
-}
 
 
 class StreamOptions(Struct):
@@ -42,7 +24,15 @@ class GenerationBody(FormatFields, kw_only=True):
     return_tokens_as_token_ids: bool = False
     request_id: Annotated[str, Meta(max_length=256)] = ""
     best_of: int | None = None
-    min_new_tokens: TokenCount = 0  # LMDeploy's name for min_tokens.
+    max_completion_tokens: TokenCount | None = None
+    n_predict: CountOrAll | None = None  # llama.cpp's, where -1 is no limit.
+
+    def limit(self, context_length: int) -> tuple[str, int | None]:
+        """The most tokens to generate, if the body says, and the field that does."""
+        for name in "n_predict", "max_completion_tokens", "max_tokens":
+            if (count := getattr(self, name)) not in (None, -1):
+                return name, count
+        return "max_tokens", context_length if self.n_predict == -1 else None
 
     def options(self, *, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None) -> Options:
         """Each API has its own way to say these three."""
@@ -60,7 +50,6 @@ class GenerationBody(FormatFields, kw_only=True):
             )
         return self.to_options(
             max_tokens=max_tokens,
-            min_tokens=self.min_tokens or self.min_new_tokens,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
             structured_outputs=self.one_format()[1],

@@ -5,14 +5,20 @@ from nybble.core.messages import TokenLogprobs
 from nybble.frontend.admission import Reserve
 from nybble.frontend.checks import checked
 from nybble.frontend.choice import Delta
-from nybble.frontend.conversation import Conversation
 from nybble.frontend.logprobs import clamp
-from nybble.frontend.options import CountOrAll, TokenCount
+from nybble.frontend.options import CountOrAll
 from nybble.frontend.pieces import Call
 from nybble.frontend.tokenizer import check_characters
-from nybble.server.apis.completions.bodies import UNSUPPORTED, GenerationBody
+from nybble.server.apis.completions.bodies import GenerationBody
 from nybble.server.apis.completions.envelope import OpenAIExchange
-from nybble.server.apis.fields import refuse, renaming
+from nybble.server.apis.completions.formats import FORMAT_FIELDS
+from nybble.server.apis.dialects import (
+    CONVERSATION,
+    GENERATION,
+    read_conversation,
+)
+from nybble.server.apis.fields import renaming
+from nybble.server.apis.tables import reading, table
 from nybble.server.http.wire import Json
 from nybble.server.service import Service
 
@@ -20,10 +26,12 @@ from nybble.server.service import Service
 class ChatBody(GenerationBody, kw_only=True):
     """The same JSON object also holds the fields of a Conversation."""
 
-    max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: CountOrAll = 0
     include_reasoning: bool = True
+
+
+CHAT_FIELDS = table(ChatBody, GENERATION, FORMAT_FIELDS, CONVERSATION)
 
 
 class ChatCompletion(OpenAIExchange):
@@ -31,23 +39,23 @@ class ChatCompletion(OpenAIExchange):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, reserve: Reserve, values: Json) -> None:
-        refuse(values, UNSUPPORTED)
-        body, conversation = checked(values, ChatBody), checked(values, Conversation)
-        frontend = service.frontend
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        options = body.options(
-            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-            logprobs=frontend.logprob_count(body.top_logprobs, "top_logprobs") if body.logprobs else None,
-            prompt_logprobs=body.prompt_logprobs,
-        )
-        last = conversation.messages[-1]
-        self._echoed = last.text if body.echo and last.role == "assistant" else ""
-        check_characters(len(self._echoed) * body.n, "echo")
-        limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        with renaming({"structured_outputs": body.one_format()[0], "max_tokens": limit}):
-            super().__init__(service, body, service.chat(conversation, options, reserve))
+    def __init__(self, service: Service, reserve: Reserve, given: Json) -> None:
+        with reading(given, CHAT_FIELDS) as values:
+            body, conversation = checked(values, ChatBody), read_conversation(values)
+            frontend = service.frontend
+            if body.top_logprobs and not body.logprobs:
+                raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+            limit, max_tokens = body.limit(frontend.context_length)
+            options = body.options(
+                max_tokens=max_tokens,
+                logprobs=frontend.logprob_count(body.top_logprobs, "top_logprobs") if body.logprobs else None,
+                prompt_logprobs=body.prompt_logprobs,
+            )
+            last = conversation.messages[-1]
+            self._echoed = last.text if body.echo and last.role == "assistant" else ""
+            check_characters(len(self._echoed) * body.n, "echo")
+            with renaming({"structured_outputs": body.one_format()[0], "max_tokens": limit}):
+                super().__init__(service, body, service.chat(conversation, options, reserve))
         self._shows_thinking = body.include_reasoning
         self._latest_calls: dict[int, Call] = {}  # By choice.
 

@@ -12,9 +12,14 @@ from nybble.frontend.detokenizer import Detokenizer
 from nybble.frontend.logprobs import clamp
 from nybble.frontend.prompts import Prompt
 from nybble.frontend.tokenizer import check_characters
-from nybble.server.apis.completions.bodies import UNSUPPORTED, GenerationBody
+from nybble.server.apis.completions.bodies import GenerationBody
 from nybble.server.apis.completions.envelope import OpenAIExchange
-from nybble.server.apis.fields import refuse, renaming
+from nybble.server.apis.completions.formats import FORMAT_FIELDS
+from nybble.server.apis.dialects import (
+    GENERATION,
+)
+from nybble.server.apis.fields import renaming
+from nybble.server.apis.tables import reading, table
 from nybble.server.http.wire import Json
 from nybble.server.service import Service
 
@@ -41,26 +46,29 @@ class CompletionBody(GenerationBody, kw_only=True):
         return [Prompt(content, self.add_special_tokens) for content in contents]
 
 
+COMPLETION_FIELDS = table(CompletionBody, GENERATION, FORMAT_FIELDS)
+
+
 class Completion(OpenAIExchange):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, reserve: Reserve, values: Json) -> None:
-        refuse(values, UNSUPPORTED)
-        body = checked(values, CompletionBody)
-        frontend = service.frontend
-        self._top_count = frontend.logprob_count(body.logprobs, "logprobs")
-        prompt_logprobs = body.prompt_logprobs
-        if body.echo and self._top_count is not None:
-            prompt_logprobs = max(self._top_count, frontend.logprob_count(prompt_logprobs, "prompt_logprobs") or 0)
-        default_tokens = max(frontend.completion_tokens, body.min_tokens, body.min_new_tokens)
-        options = body.options(
-            max_tokens=default_tokens if body.max_tokens is None else body.max_tokens,
-            logprobs=body.logprobs,
-            prompt_logprobs=prompt_logprobs,
-        )
-        with renaming({"structured_outputs": body.one_format()[0]}):
-            super().__init__(service, body, service.admit(body.prompts(), options, reserve))
+    def __init__(self, service: Service, reserve: Reserve, given: Json) -> None:
+        with reading(given, COMPLETION_FIELDS) as values:
+            body = checked(values, CompletionBody)
+            frontend = service.frontend
+            self._top_count = frontend.logprob_count(body.logprobs, "logprobs")
+            prompt_logprobs = body.prompt_logprobs
+            if body.echo and self._top_count is not None:
+                prompt_logprobs = max(self._top_count, frontend.logprob_count(prompt_logprobs, "prompt_logprobs") or 0)
+            limit, max_tokens = body.limit(frontend.context_length)
+            options = body.options(
+                max_tokens=max(frontend.completion_tokens, body.min_tokens) if max_tokens is None else max_tokens,
+                logprobs=body.logprobs,
+                prompt_logprobs=prompt_logprobs,
+            )
+            with renaming({"structured_outputs": body.one_format()[0], "max_tokens": limit}):
+                super().__init__(service, body, service.admit(body.prompts(), options, reserve))
         self._offsets: dict[int, _Offsets] = {}
 
     def _content(self, delta: Delta) -> Json:

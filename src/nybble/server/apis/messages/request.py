@@ -6,21 +6,19 @@ import msgspec
 from msgspec import Struct, field
 
 from nybble.frontend.options import TokenCount
-from nybble.server.apis.fields import Unsupported, each_of, fault, refuse
-from nybble.server.apis.messages.history import Turn, read_history
-from nybble.server.apis.translation import Transcript, Translation, function_tool, named_tool
+from nybble.server.apis.dialects import (
+    CACHE_MARKS,
+    DIRECT_CALLS,
+    built_in_is_forced,
+    is_built_in,
+)
+from nybble.server.apis.fields import fault, one_of
+from nybble.server.apis.messages.history import BLOCKS, Base64Source, Turn, UrlSource, read_history
+from nybble.server.apis.tables import Only, no_effect, table
+from nybble.server.apis.translation import TRANSLATED, Transcript, Translation, function_tool, named_tool
 from nybble.server.http.wire import Json
 
-KEEP_ALL_THINKING = {"type": "clear_thinking_20251015", "keep": "all"}
-UNSUPPORTED: Unsupported = {
-    "context_management.edits": [[], [KEEP_ALL_THINKING]],
-    "mcp_servers": [[]],
-    "container": [],
-    "compaction": [],
-    "thread": [],
-    "resumption": [],
-    "output_config.task_budget": [],
-}
+KEEP_ALL_THINKING = [[{"type": "clear_thinking_20251015", "keep": keep}] for keep in ("all", {"type": "all"})]
 
 
 class CustomTool(Struct, tag="custom"):
@@ -72,14 +70,51 @@ class MessagesBody(CountTokensBody, kw_only=True):
     stream: bool = False
 
 
+_BLOCK = table(
+    *(kind for kinds in BLOCKS.values() for kind in kinds),
+    CACHE_MARKS,
+    no_effect("citations signature data caller toolset_name"),
+    {
+        "source": table(Base64Source, UrlSource),
+        "status": Only("completed", "failed"),
+        "transformations": {"oversized_image": Only("downsize")},
+    },
+)
+_TURN = table(
+    Turn,
+    {
+        "content": table(_BLOCK, {"content": _BLOCK}),
+        "output_config": Only({}, remedy="Set it at the top of the body."),
+    },
+)
+MESSAGES_FIELDS = table(
+    TRANSLATED,
+    MessagesBody,
+    # `fallbacks` are for a refusal by Anthropic's classifiers.
+    no_effect(
+        """billing_policy diagnostics fallbacks fallback_credit_token inference_geo server_timeout_minutes speed
+        anthropic_version anthropic_beta"""
+    ),
+    {
+        "system": _BLOCK,
+        "messages": _TURN,
+        "tools": table(CustomTool, CACHE_MARKS, DIRECT_CALLS, no_effect("defer_loading eager_input_streaming")),
+        "thinking": no_effect("block_binding"),
+        "output_config": {"task_budget": Only()},
+        "context_management": {"edits": Only([], *KEEP_ALL_THINKING, remedy="Shorten the history yourself.")},
+        "mcp_servers": Only([], remedy="Offer their tools in `tools`, and run them yourself."),
+        "resumption": Only({"type": "disabled"}),
+        **dict.fromkeys(("container", "compaction", "thread"), Only()),
+    },
+)
+
+
 def translate(body: CountTokensBody, values: Json) -> Translation:
-    refuse(values, UNSUPPORTED)
     transcript = read_history(body.system, body.messages)
     chat = Translation(values)
     chat.set_messages(transcript)
     chat.set("continue_final_message", _has_prefill(transcript) or None)
-    tools = each_of(body.tools, "tools", [CustomTool], usual="custom")
-    chat.set_tools({place: _tool(tool) for place, tool in tools}, _tool_choice(body.tool_choice))
+    chat.set_tools(_tools(body.tools, body.tool_choice), _tool_choice(body.tool_choice))
     if body.tool_choice.disable_parallel_tool_use:
         chat.set("parallel_tool_calls", False, origin="tool_choice.disable_parallel_tool_use")
     if output_format := body.output_config.format or body.output_format:
@@ -108,6 +143,15 @@ def _has_prefill(transcript: Transcript) -> bool:
             "Follow it with a user's turn that has a `tool_result` for each call.",
         )
     return bool(last["role"] == "assistant")
+
+
+def _tools(given: list[Json], choice: ToolUseSettings) -> dict[str, Json]:
+    """By their places in the body."""
+    own = {f"tools[{index}]": tool for index, tool in enumerate(given) if not is_built_in(tool)}
+    names_built_in = choice.type == "tool" and any(is_built_in(x) and x.get("name") == choice.name for x in given)
+    if names_built_in or (choice.type == "any" and given and not own):
+        raise built_in_is_forced()
+    return {place: _tool(one_of(tool, place, [CustomTool], usual="custom")) for place, tool in own.items()}
 
 
 def _tool(tool: CustomTool) -> Json:

@@ -4,8 +4,9 @@ from starlette.exceptions import HTTPException
 
 from nybble.frontend.admission import Reserve
 from nybble.server.apis.blocks import BlockExchange
-from nybble.server.apis.responses.request import ResponsesBody, ResponsesRequest
+from nybble.server.apis.responses.request import RESPONSES_FIELDS, ResponsesBody, ResponsesRequest
 from nybble.server.apis.responses.speller import ResponseSpeller
+from nybble.server.apis.tables import reading
 from nybble.server.http.wire import Json
 from nybble.server.routes import Routes
 from nybble.server.service import Service
@@ -28,15 +29,17 @@ def add_routes(routes: Routes) -> None:
         )
 
 
-def respond(service: Service, reserve: Reserve, values: Json) -> BlockExchange:
-    request = ResponsesRequest(values)
-    choice = request.translation.admit(service, reserve)
+def respond(service: Service, reserve: Reserve, given: Json) -> BlockExchange:
+    with reading(given, RESPONSES_FIELDS) as values:
+        request = ResponsesRequest(values)
+        choice = request.translation.admit(service, reserve)
     sampling = choice.request.sampling
     settings = request.settings | {"model": service.name, "temperature": sampling.temperature, "top_p": sampling.top_p}
     speller = ResponseSpeller(len(choice.request.prompt), settings, request.namespaced)
     return BlockExchange([choice], request.body.stream, speller)
 
 
-def count_tokens(service: Service, values: Json) -> Json:
-    count = ResponsesRequest(values).translation.count_tokens(service)
+def count_tokens(service: Service, given: Json) -> Json:
+    with reading(given, RESPONSES_FIELDS) as values:
+        count = ResponsesRequest(values).translation.count_tokens(service)
     return {"object": "response.input_tokens", "input_tokens": count}

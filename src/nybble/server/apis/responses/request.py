@@ -6,21 +6,15 @@ from msgspec import Meta, Struct, field
 
 from nybble.frontend.checks import checked
 from nybble.frontend.options import INT32_MAX
-from nybble.server.apis.fields import Unsupported, fault, one_of, refuse
-from nybble.server.apis.responses.history import read_history
-from nybble.server.apis.responses.tools import read_tools
-from nybble.server.apis.translation import Translation
+from nybble.server.apis.dialects import (
+    CACHE_MARKS,
+)
+from nybble.server.apis.fields import fault, one_of
+from nybble.server.apis.responses import history
+from nybble.server.apis.responses.tools import TOOL_CHOICE_FIELDS, TOOL_FIELDS, read_tools
+from nybble.server.apis.tables import Only, no_effect, table
+from nybble.server.apis.translation import TRANSLATED, Translation
 from nybble.server.http.wire import Json
-
-NEEDS_STATE: Unsupported = {"previous_response_id": [""], "conversation": [], "prompt": [], "background": [False]}
-UNSUPPORTED: Unsupported = {
-    "truncation": ["disabled"],
-    "context_management": [[]],
-    "moderation": [],
-    "text.verbosity": ["medium"],
-    "reasoning.mode": ["standard"],
-    "prompt_cache_options.prewarm": [False],
-}
 
 
 class PlainFormat(Struct, tag="text"):
@@ -42,6 +36,7 @@ class TextSettings(Struct):
 
 class ReasoningSettings(Struct):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 class ResponsesBody(Struct, kw_only=True):
@@ -61,17 +56,56 @@ class ResponsesBody(Struct, kw_only=True):
     stream: bool = False
 
 
+_STATELESS = "This server stores nothing, so send the whole history in `input`, and wait."
+_THOUGHT = table(history.Thought, {"type": frozenset(["reasoning_text", "summary_text"])})
+_PART = table(
+    *(history.InputText, history.OutputText, history.Refusal, history.InputImage, _THOUGHT),
+    CACHE_MARKS,
+    no_effect("annotations logprobs parsed file_id"),  # An image needs its URL, with or without a `file_id`.
+)
+_ITEM = table(
+    *(history.Message, history.Reasoning, history.FunctionCall, history.FunctionCallOutput),
+    no_effect("id status phase async caller encrypted_content parsed_arguments"),
+    {"content": _PART, "output": _PART, "summary": _THOUGHT},
+)
+_FORMAT = table(PlainFormat, ObjectFormat, SchemaFormat, no_effect("description strict"))
+RESPONSES_FIELDS = table(
+    TRANSLATED,
+    ResponsesBody,
+    # `max_tool_calls` counts only built-in tools.
+    no_effect("max_tool_calls access_programs background_options storage_routing client_metadata personality"),
+    {
+        "input": _ITEM,
+        "tools": TOOL_FIELDS,
+        "tool_choice": TOOL_CHOICE_FIELDS,
+        "text": {"format": _FORMAT, "verbosity": "no effect"},
+        "reasoning": table(no_effect("summary generate_summary"), {"mode": Only("standard"), "experimental": Only({})}),
+        "image": {"context_compression": Only("auto", "disabled")},
+        "truncation": Only("disabled", remedy="Shorten `input`, or set `truncate_prompt_tokens`."),
+        "context_management": Only([], remedy="Shorten `input` yourself."),
+        "enable_response_messages": Only(False),
+        "previous_input_messages": Only([], remedy=_STATELESS),
+        "previous_response_id": Only("", remedy=_STATELESS),
+        "background": Only(False, remedy=_STATELESS),
+        "conversation": Only(remedy=_STATELESS),
+        "prompt": Only(remedy=_STATELESS),
+    },
+)
+
+
 class ResponsesRequest:
     def __init__(self, values: Json) -> None:
-        refuse(values, NEEDS_STATE, "This server stores nothing, so send the whole history in `input`, and wait.")
-        refuse(values, UNSUPPORTED)
         self.body = body = checked(values, ResponsesBody)
         if "message.output_text.logprobs" in body.include:
             raise fault("include", "cannot have message.output_text.logprobs. For those, use /v1/chat/completions.")
         tools, tool_choice, self.namespaced = read_tools(body.tools, body.tool_choice)
 
+        transcript = history.read_history(body.instructions, body.input)
+        if body.reasoning.context == "current_turn":
+            transcript.forget_earlier_thoughts()
+
         self.translation = chat = Translation(values)
-        chat.set_messages(read_history(body.instructions, body.input), origin="input")
+        chat.set_messages(transcript, origin="input")
         chat.set_tools(tools, tool_choice)
         chat.set("structured_outputs", _constraint(body.text.format), origin="text.format")
         chat.set("max_tokens", body.max_output_tokens, origin="max_output_tokens")
