@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import constants
+from peft import LoraConfig
 
 from nybble.checkpoint.files import locate
 from nybble.core.errors import StartupError
@@ -27,7 +28,9 @@ def config_only(tuned, tmp_path):
 
 
 def read(model, *modules, **options):
-    settings = make_settings({"model": str(model), "lora_modules": list(map(str, modules))} | options)
+    settings = make_settings(
+        {"model": str(model), "lora_modules": list(map(str, modules)), "load_format": "dummy"} | options
+    )
     return Adapters(settings, locate(settings.model), reserved=["base"])
 
 
@@ -53,6 +56,34 @@ def test_tensors_may_have_16_bits(config_only, spare, dtype):
     narrow = read(config_only, spare).listed["default"].adapter
     change_tensors(spare, lambda tensors: {name: x.float() for name, x in tensors.items()})
     assert narrow == read(config_only, spare).listed["default"].adapter
+
+
+def test_a_trainers_notes_change_nothing(config_only, spare):
+    before = read(config_only, spare).listed["default"].adapter
+    change_config(
+        spare,
+        unsloth_training_method="qlora",
+        unsloth_load_in_4bit=True,
+        auto_mapping={"base_model_class": "Qwen2ForCausalLM", "unsloth_fixed": True},
+        nvfp4_merge_aware={"scale_mode": "fresh", "start_step": 3},
+        use_mora=False,
+        mora_type=6,
+        lorap_emb_lr=1e-6,
+        axolotl_version="0.21.0",
+        transformers_version="5.0.0",
+    )
+    assert read(config_only, spare).listed["default"].adapter == before
+
+
+@pytest.mark.parametrize("variant", ["velora_config", "monteclora_config"])
+def test_a_variant_that_only_trains_differently_is_plain_lora(config_only, tuned, tmp_path, variant):
+    if variant not in vars(LoraConfig()):
+        pytest.skip("This PEFT does not have it.")
+    plain = write_adapter(tmp_path / "plain", tuned.oracles[None])
+    other = write_adapter(tmp_path / "other", tuned.oracles[None], **{variant: {}})
+    assert all(map(torch.equal, plain.parameters(), other.parameters()))
+    listed = read(config_only, f"plain={tmp_path / 'plain'}", f"other={tmp_path / 'other'}").listed
+    assert listed["other"].adapter.key == listed["plain"].adapter.key
 
 
 def test_a_hub_name_is_found_in_the_cache(config_only, spare, tmp_path, monkeypatch):
@@ -102,6 +133,12 @@ def test_parts_that_cannot_be_updated(tmp_path, family, config, message):
         ({"peft_type": "IA3"}, "only LORA"),
         ({"init_lora_weights": "pissa"}, "trained on changed base weights"),
         ({"alora_invocation_tokens": [1]}, "activated LoRA"),
+        ({"use_mora": True, "mora_type": 6}, r"MoRA \(use_mora"),
+        ({"use_bdlora": {"nblocks": 2}}, "block-diagonal"),
+        ({"arrow_config": {"top_k": 2}}, "Arrow"),
+        ({"kasa_config": {"beta": 0.1}}, "KaSA"),
+        ({"use_qalora": True}, "QA-LoRA"),
+        ({"trainable_token_indices": {"embed_tokens": [3]}}, "trained embeddings"),
         ({"a_future_variant": {"x": 1}}, "sets a_future_variant"),
         ({"r": 8}, "the rank 8, but the tensors have 4"),
         ({"r": 0}, r"invalid: .*\$\.r"),

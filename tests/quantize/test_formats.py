@@ -92,10 +92,16 @@ def test_the_folder_says_what_it_is_and_has_the_small_files(source, awq):
         }
     }
     record = json.loads((awq / "nybble.json").read_text())
-    assert record.items() >= {"format_version": 1, "model": "float", "method": "calibrated", "group_size": 64}.items()
+    assert record.items() >= {"format_version": 2, "model": "float", "method": "calibrated", "group_size": 64}.items()
     assert record["calibration"].items() >= {"source": "calibration.txt", "tokens": 1024}.items()
     copied = {path.name for path in source.iterdir()} - {"config.json", "model.safetensors", *PRIVATE}
-    assert {path.name for path in awq.iterdir()} == {"config.json", "model.safetensors", "nybble.json", *copied}
+    assert {path.name for path in awq.iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "nybble.json",
+        "nybble.folds",
+        *copied,
+    }
     assert all((source / name).read_bytes() == (awq / name).read_bytes() for name in copied)
     assert {path.stat().st_mode for path in awq.iterdir()} == {(source / "config.json").stat().st_mode}
 
@@ -110,9 +116,9 @@ def test_shards_hold_the_same_bits_as_one_file(source, awq, tmp_path, monkeypatc
     assert torch.equal(Rank(sharded).logits(TOKENS), Rank(awq).logits(TOKENS))
 
 
-@pytest.mark.parametrize("name", ["1-awq", "1-compressed-tensors"])
+@pytest.mark.parametrize("name", ["1-awq", "1-compressed-tensors", "2-awq", "2-compressed-tensors"])
 def test_what_an_earlier_release_wrote_still_gives_its_answers(name):
-    """Never write these again. A new format version adds its own. The logits are transformers', of the second."""
-    expected = torch.tensor(json.loads((STORED / "1-logits.json").read_text()))
+    """Never write these again. A new format version adds its own. The logits are transformers', of the latter."""
+    expected = torch.tensor(json.loads((STORED / f"{name[0]}-logits.json").read_text()))
     found = Rank(STORED / name, dtype="float32").logits(TOKENS)[-1]
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0)

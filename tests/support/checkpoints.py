@@ -58,6 +58,7 @@ def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, experts
     if "dtype" not in config:
         config.setdefault("torch_dtype", "bfloat16")
     model = _random_model(config, seed)
+    model.name_or_path = str(folder)  # As if it had been loaded from there. PEFT names it as an adapter's base.
     recipe = None if weight_format == "float" else RECIPES.get(weight_format, weight_format)
     dtype = getattr(torch, config.get("dtype") or config["torch_dtype"])
     tensors = _store(model, recipe, dtype, experts or kind.experts)

@@ -1,28 +1,30 @@
-"""Reads a LoRA adapter that PEFT has saved. Every tensor in it is either used or refused."""
+"""Reads a LoRA adapter that PEFT has saved. Every tensor in it that bears on the answers is used or refused."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import SafetensorError, deserialize
 from torch import Tensor
 
 from nybble.checkpoint.config import refuse_lfs_pointer
 from nybble.checkpoint.files import locate
+from nybble.checkpoint.folds import Scales, fetch_file
 from nybble.checkpoint.peft_config import CONFIG_FILE, MERGE, PeftConfig, read_peft_config
 from nybble.checkpoint.tensors import FLOATS
 from nybble.core.adapters import LowRank
-from nybble.core.errors import StartupError, first_line
+from nybble.core.errors import StartupError
 from nybble.core.specs import Targets
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 
+Fit = Callable[[str], Scales]  # Takes the name of a matrix.
+
+# Only the training of VeLoRA and MonteCLoRA reads these.
+_FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 # Each version of transformers has put a vision model's decoder somewhere else.
 _IN_DECODER = re.compile(r"(?:(?:model|language_model|text_model)\.)*(?P<own>layers\.(?P<layer>\d+)\..+)")
@@ -41,13 +43,14 @@ class _Stored(NamedTuple):
     values: Tensor
 
 
-def read_updates(source: str, targets: Targets, download_dir: str | None = None) -> dict[str, LowRank]:
+def read_updates(
+    source: str, targets: Targets, fit_for: Callable[[PeftConfig], Fit | None], download_dir: str | None
+) -> dict[str, LowRank]:
     """`source` is a folder or a hub name. The files are not needed afterwards."""
     files = locate(source, download_dir=download_dir)
     folder = Path(files.folder)
     config = read_peft_config(folder)
-    if files.repository:
-        _download_weights(files.repository, folder, download_dir)
+    fetch_file(files, WEIGHTS_FILE, download_dir)
     pairs: defaultdict[str, dict[str, _Stored]] = defaultdict(dict)
     for tensor, entry in _read_file(folder):
         name, module, side = _place(tensor, config, targets)
@@ -56,27 +59,16 @@ def read_updates(source: str, targets: Targets, download_dir: str | None = None)
         pairs[name][side] = _Stored(module, _floats(tensor, entry))
     if not pairs:
         raise StartupError(f"Its {WEIGHTS_FILE} holds no tensors. Save it again, from a model that is not sharded.")
-    updates: dict[str, LowRank] = {}
+    factors: dict[str, tuple[Tensor, Tensor]] = {}
     for name, pair in sorted(pairs.items()):
         inputs, matrices = targets[name]
         down, up = _factors(pair, config, next(iter(matrices.values())).outputs, inputs)
         for matrix, rows in matrices.items():
-            if matrix in updates:
+            if matrix in factors:
                 raise StartupError(f"It updates {matrix} twice, alone and in a fused module. Save it again.")
-            own = down, up[:, slice(*rows.span)]
-            updates[matrix] = LowRank(len(down), *(bytearray(each.numpy().tobytes()) for each in own))
-    return updates
-
-
-def _download_weights(repository: str, folder: Path, download_dir: str | None) -> None:
-    """Into `folder`, which the cache has named after its commit."""
-    try:
-        with suppress(RemoteEntryNotFoundError):
-            hf_hub_download(repository, WEIGHTS_FILE, revision=folder.name, cache_dir=download_dir)
-    except Exception as error:  # Network errors come from the hub's HTTP library, and share no narrower base.
-        raise StartupError(
-            f"Its {WEIGHTS_FILE} could not be downloaded: {first_line(error)}. Check the network, or give a folder."
-        ) from error
+            factors[matrix] = down, up[:, slice(*rows.span)]
+    fit = fit_for(config)  # Last, since it may read the weights of two models.
+    return {matrix: _update(matrix, *pair, fit(matrix) if fit else None) for matrix, pair in factors.items()}
 
 
 def _read_file(folder: Path) -> list[tuple[str, dict[str, Any]]]:
@@ -96,7 +88,7 @@ def _read_file(folder: Path) -> list[tuple[str, dict[str, Any]]]:
         raise StartupError(f"Cannot read {path}: {error.strerror}. Check the file's permissions.") from error
     except SafetensorError as error:
         raise StartupError(f"{path} is truncated or damaged ({error}). Download or save it again.") from error
-    return sorted(tensors, key=lambda named: named[0])
+    return sorted((each for each in tensors if not _FOR_TRAINING.search(each[0])), key=lambda named: named[0])
 
 
 def _place(tensor: str, config: PeftConfig, targets: Targets) -> tuple[str, str, str]:
@@ -141,10 +133,15 @@ def _factors(pair: Mapping[str, _Stored], config: PeftConfig, outputs: int, inpu
             f"Its {CONFIG_FILE} gives {module} the rank {rank}, but the tensors have {len(a)} and {b.shape[1]}. "
             "Restore the file that was saved with them."
         )
-    up = b.T * config.scale(module)
-    if not all(each.abs().max() <= _LARGEST for each in (a, up)):
+    return a, b.T * config.scale(module)
+
+
+def _update(matrix: str, down: Tensor, up: Tensor, scales: Scales | None) -> LowRank:
+    if scales:
+        down, up = down * scales.inputs, up * scales.outputs
+    if not all(each.abs().max() <= _LARGEST for each in (down, up)):
         raise StartupError(
-            f"Its update of {module} has values that are not finite, or past {_LARGEST:.0f}. Its training has "
+            f"Its update of {matrix} has values that are not finite, or past {_LARGEST:.0f}. Its training has "
             "diverged: use an earlier checkpoint."
         )
-    return a, up
+    return LowRank(len(down), *(bytearray(each.numpy().tobytes()) for each in (down, up)))

@@ -18,10 +18,14 @@ Rank = Annotated[int, Meta(ge=1)]
 Modules = str | list[str] | None  # A pattern for the whole name, or its possible endings.
 Value = TypeVar("Value")
 
-# These describe the adapter or its training. PEFT too turns fan_in_fan_out off for a linear layer.
-_HARMLESS = """auto_mapping base_model_name_or_path revision peft_version task_type inference_mode runtime_config
-lora_dropout fan_in_fan_out layers_pattern megatron_core qalora_group_size ensure_weight_tying
-astra_config corda_config eva_config loftq_config lora_ga_config"""
+# These describe the adapter or its training. PEFT too turns fan_in_fan_out off for a linear layer. The last line is
+# from Axolotl and ms-swift.
+_HARMLESS = """auto_mapping task_type inference_mode runtime_config lora_dropout fan_in_fan_out layers_pattern
+megatron_config megatron_core qalora_group_size ensure_weight_tying merge_weights
+astra_config corda_config eva_config loftq_config lora_ga_config monteclora_config velora_config
+mora_type nvfp4_merge_aware lora_dtype lorap_lr_ratio lorap_emb_lr"""
+# A trainer's notes to itself, as unsloth_training_method, and a library's version. PEFT loads adapters without them.
+_NOTE = re.compile(r"(unsloth|axolotl|llama_?factory|trl)_\w+|\w+_version|_name_or_path|_commit_hash")
 _VARIANTS = {
     "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
@@ -31,6 +35,10 @@ _VARIANTS = {
     "target_parameters": "updates of experts or other bare parameters",
     "layer_replication": "repeated layers",
     "alora_invocation_tokens": "activated LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "use_mora": "MoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
 }
 # The others, such as PiSSA, take what they start from out of the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -38,6 +46,8 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 class PeftConfig(Struct, frozen=True, kw_only=True):
     peft_type: str = "LORA"
+    base_model_name_or_path: str = ""
+    revision: str | None = None  # Of that model.
     r: Rank = 8
     lora_alpha: float = 8
     use_rslora: bool = False
@@ -102,7 +112,7 @@ def _refuse_variants(values: Mapping[str, Any]) -> None:
     for key, value in values.items():
         if value and key in _VARIANTS:
             raise StartupError(f"It needs {_VARIANTS[key]} ({key} in {CONFIG_FILE}), which is not supported. {MERGE}.")
-        if value and key not in (*PeftConfig.__struct_fields__, *_HARMLESS.split()):
+        if value and key not in (*PeftConfig.__struct_fields__, *_HARMLESS.split()) and not _NOTE.fullmatch(key):
             raise StartupError(
                 f"Its {CONFIG_FILE} sets {key}, which is not supported. {MERGE}; or if the key only concerns training, "
                 "delete it."

@@ -19,6 +19,7 @@ class LoraModule(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     path: str
     base_model_name: str | None = None  # Only shown, as the adapter's parent.
+    trained_on: str | None = None  # In place of the base model that the adapter's config names.
 
 
 def parse_lora_module(text: str) -> LoraModule:

@@ -5,10 +5,10 @@ import os
 import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -17,25 +17,30 @@ from nybble.core.adapters import LoraModule, parse_lora_module
 from nybble.core.errors import RequestError, StartupError
 from nybble.core.messages import Adapter, ModelFiles
 from nybble.core.settings import MOST_ADAPTER_RANK, USUAL_ADAPTER_RANK, Settings
-from nybble.core.specs import Targets
+
+if TYPE_CHECKING:
+    from nybble.checkpoint.adapter_base import Fitter
 
 _MOST_DEFAULT_SLOTS = 16
 
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """vLLM's record. The files are read again if any of the first three fields is new, or with `load_inplace`."""
+    """vLLM's record. The files are read again for a new name, number, path or `trained_on`, or with `load_inplace`."""
 
     lora_name: str
     lora_int_id: int
     lora_path: str | os.PathLike[str] = ""  # A folder or a hub name. May be left out for one of `lora_modules`.
     base_model_name: str | None = None
     load_inplace: bool = False
+    trained_on: str | os.PathLike[str] | None = None  # In place of the base model that the adapter's config names.
 
     def __post_init__(self) -> None:
         kinds = (self.lora_name, str), (self.lora_int_id, Integral), (self.lora_path, str | os.PathLike)
         if not all(isinstance(value, kind) for value, kind in kinds):
             raise RequestError("A LoRARequest takes a name, a whole number and a path, in that order.", "lora_request")
+        if not isinstance(self.trained_on, str | os.PathLike | None):
+            raise RequestError('`trained_on` is "served", "source", or a model\'s folder or hub name.', "lora_request")
 
 
 class Listed(NamedTuple):
@@ -46,11 +51,17 @@ class Listed(NamedTuple):
 class Adapters:
     """Its methods may be called from any thread."""
 
-    def __init__(self, settings: Settings, files: ModelFiles, reserved: Collection[str] = ()) -> None:
-        """Reads those of --lora-modules, and fits `settings` to them. The model's own names are `reserved`."""
-        self.settings, self._folder, self._reserved = settings, Path(files.folder), reserved
+    def __init__(
+        self, settings: Settings, files: ModelFiles, reserved: Collection[str] = (), *, downloads: bool = True
+    ) -> None:
+        """Reads those of --lora-modules, and fits `settings` to them. The model's own names are `reserved`.
+
+        Fitting an adapter may need the model's weights, which are fetched for that if it `downloads`.
+        """
+        self.settings, self._files, self._reserved, self._downloads = settings, files, reserved, downloads
+        self._stamps = _stamps(files) if settings.adapter_slots else None
         self.listed: Mapping[str, Listed] = {}  # Replaced, and never changed, so that readers need no lock.
-        self._requested: dict[tuple[str, int, str], Adapter] = {}  # Least recently used first.
+        self._requested: dict[tuple[LoraModule, int], Adapter] = {}  # Least recently used first.
         self._lock = threading.Lock()
         self._most_rank = settings.max_lora_rank or MOST_ADAPTER_RANK
         try:
@@ -69,7 +80,7 @@ class Adapters:
     def add(self, module: LoraModule, *, replacing: bool = False) -> None:
         """Requests that have begun go on with the adapter that they had."""
         self._check_name(module.name, replacing)
-        adapter = self._read(module.name, module.path, "lora_path")
+        adapter = self._read(module, "lora_path")
         with self._lock:
             self._check_name(module.name, replacing)
             self.listed = {**self.listed, module.name: Listed(module, adapter)}
@@ -85,10 +96,12 @@ class Adapters:
             if request.lora_name not in self.listed:
                 raise RequestError(f"The LoRARequest {request.lora_name!r} needs a `lora_path`.", "lora_request")
             return self.listed[request.lora_name].adapter
-        identity = request.lora_name, request.lora_int_id, os.fspath(request.lora_path)
+        trained_on = os.fspath(request.trained_on or "")
+        module = LoraModule(request.lora_name, os.fspath(request.lora_path), trained_on=trained_on)
+        identity = module, request.lora_int_id
         with self._lock:
             adapter = None if request.load_inplace else self._requested.get(identity)
-            adapter = adapter or self._read(request.lora_name, identity[2], "lora_request")
+            adapter = adapter or self._read(module, "lora_request")
             others = [item for item in self._requested.items() if item[0] != identity]
             self._requested = dict([*others, (identity, adapter)][-self.settings.max_cpu_loras :])
         return adapter
@@ -104,20 +117,26 @@ class Adapters:
             )
 
     @cached_property
-    def _shapes(self) -> Targets:
+    def _fitter(self) -> "Fitter":
+        from nybble.checkpoint.adapter_base import Fitter
         from nybble.planning.adapters import adaptable_shapes
 
-        return adaptable_shapes(self.settings, self._folder)
+        shapes = adaptable_shapes(self.settings, Path(self._files.folder))
+        return Fitter(self.settings, self._files, *shapes, downloads=self._downloads)
 
-    def _read(self, name: str, source: str, field: str) -> Adapter:
-        # This and the one above import PyTorch. A server without adapters launches its ranks before that.
+    def _read(self, module: LoraModule, field: str) -> Adapter:
+        # This and those above import PyTorch. A server without adapters launches its ranks before that.
         from nybble.checkpoint.peft import read_updates
 
         if not self.settings.adapter_slots:
             raise RequestError("There is no room for adapters. Start with --enable-lora, or enable_lora=True.", field)
-        shapes, refusal = self._shapes, f"The adapter {name!r:.200} cannot be used."
+        name, source, refusal = module.name, module.path, f"The adapter {module.name!r:.200} cannot be used."
+        if _stamps(self._files) != self._stamps:  # It would be fitted to weights other than those that are served.
+            raise RequestError(f"{refusal} The model's files have changed since the start. Start again.", field)
+        fitter = self._fitter
         try:
-            updates = read_updates(source, shapes, self.settings.download_dir)
+            fit_for = partial(fitter.fit, trained_on=module.trained_on)
+            updates = read_updates(source, fitter.targets, fit_for, self.settings.download_dir)
         except StartupError as error:
             raise RequestError(f"{refusal} {error}", field) from None
         except OSError as error:
@@ -127,3 +146,9 @@ class Adapters:
             remedy = f"Start with --max-lora-rank {rank}" if rank <= MOST_ADAPTER_RANK else "Merge it into the model"
             raise RequestError(f"{refusal} Its rank is {rank}, and the limit is {self._most_rank}. {remedy}.", field)
         return adapter
+
+
+def _stamps(files: ModelFiles) -> set[tuple[str, int, int]]:
+    """The sizes and times of a local model's weights. A folder of the hub's cache only ever gains files."""
+    paths = [] if files.repository else Path(files.folder).glob("*.safetensors")
+    return {(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()}

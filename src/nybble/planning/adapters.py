@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nybble.checkpoint.config import read_config
+from nybble.checkpoint.spelling import Spellings
 from nybble.core.errors import StartupError
 from nybble.core.plan import Share
 from nybble.core.settings import Settings
@@ -14,8 +15,8 @@ from nybble.models.families import build_model
 from nybble.planning.tasks import choose_task
 
 
-def adaptable_shapes(settings: Settings, folder: Path) -> Targets:
-    """From the config alone."""
+def adaptable_shapes(settings: Settings, folder: Path) -> tuple[Targets, Spellings]:
+    """From the config alone. The spellings are those of the model's files."""
     config = read_config(folder, settings.hf_overrides)
     model = build_model(config, settings.media_limit)
     choose_task(model, settings, folder, config)
@@ -23,7 +24,7 @@ def adaptable_shapes(settings: Settings, folder: Path) -> Targets:
     for matrix in (matrix for _, matrices in _adaptable(model) for matrix in matrices):
         for rows in filter(None, [Rows(matrix.name, (0, matrix.outputs), matrix.outputs), matrix.fused]):
             targets.setdefault(rows.module, (matrix.inputs, {}))[1][matrix.name] = rows
-    return targets
+    return targets, model.spellings
 
 
 def held_parts(model: Model, shares: Sequence[Share]) -> Iterator[tuple[AdaptableLayer, dict[str, Part]]]:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from nybble.checkpoint.record import RECORD_FILE
 from nybble.core.errors import NybbleError
 from nybble.core.sizes import size_text
-from nybble.quantize.recipe import RECORD_FILE
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from nybble.checkpoint.record import FORMAT_VERSION, CalibrationRecord, Record
 from nybble.core import heap
 from nybble.core.progress import progress_bar
 from nybble.core.settings import Settings
@@ -21,7 +22,7 @@ from nybble.quantize.calibrated.walk import Walk
 from nybble.quantize.destination import staged
 from nybble.quantize.grid import Scheme
 from nybble.quantize.layouts import LAYOUTS
-from nybble.quantize.recipe import SAMPLE_TOKENS, CalibrationRecord, Recipe, Record
+from nybble.quantize.recipe import BITS, SAMPLE_TOKENS, Recipe
 from nybble.quantize.rounded import Advance, RoundedBlock, round_to_nearest
 from nybble.quantize.source import Source
 from nybble.quantize.writer import Writer, checkpoint_bytes
@@ -74,11 +75,14 @@ def _prepare_calibration(source: Source, recipe: Recipe, scheme: Scheme) -> tupl
 def _record(source: Source, recipe: Recipe, calibration: CalibrationRecord | None) -> Record:
     """It names no folder of this machine, since checkpoints are published."""
     return Record(
+        format_version=FORMAT_VERSION,
         nybble_version=VERSION,
         model=source.files.repository or source.folder.resolve().name,
         revision=source.folder.name if source.files.repository else None,
         format=recipe.format,
         method=recipe.method,
+        bits=BITS,
         group_size=recipe.group_size,
         calibration=calibration,
+        source_has_folds=source.has_folds,
     )

@@ -18,6 +18,7 @@ class RoundedBlock:
 
     weights: dict[str, IntegerWeight] = field(default_factory=dict)
     vectors: dict[str, Tensor] = field(default_factory=dict)
+    folds: dict[str, Tensor] = field(default_factory=dict)  # As `write_folds` takes them.
 
 
 def round_to_nearest(source: Source, scheme: Scheme, block: int, advance: Advance) -> RoundedBlock:

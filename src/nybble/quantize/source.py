@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nybble.checkpoint.files import fetch_weights, locate
+from nybble.checkpoint.folds import has_folds
 from nybble.checkpoint.reader import StoredCheckpoint
 from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
@@ -42,7 +43,7 @@ class Source:
                 "or FP8 model that it was made from."
             )
         self.model, self.float_type = inventory.model, cast(torch.dtype, getattr(torch, inventory.float_type))
-        self.ties = inventory.ties
+        self.ties, self.has_folds = inventory.ties, has_folds(self.files, settings.download_dir)
         self.blocks: list[Layers] = [[] for _ in range(self.model.config.num_hidden_layers)]
         for path, layer in find_layers(self.model, Layer):
             self.blocks[self.model.block_of(path)].append((path, layer))

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from nybble.checkpoint.config import read_json
+from nybble.checkpoint.folds import write_folds
+from nybble.checkpoint.record import RECORD_FILE, Record
 from nybble.core.errors import StartupError
 from nybble.core.weights import IntegerWeight, join
 from nybble.layers.base import Matrix
 from nybble.quantize.grid import Scheme
 from nybble.quantize.layouts import Layout, Unrounded
-from nybble.quantize.recipe import BITS, RECORD_FILE, Record
+from nybble.quantize.recipe import BITS
 from nybble.quantize.rounded import RoundedBlock
 from nybble.quantize.shards import Shards
 from nybble.quantize.source import Layers, Source, matrices_of, weight_count
@@ -51,6 +53,7 @@ class Writer:
         self._shards = Shards(folder)
         self._float_modules = ["lm_head"]  # Engines call it that, whatever the file does.
         self._towers: list[str] = []
+        self._folds: dict[str, Tensor] = {}
         for path in {path for pattern in _COPIED for path in source.folder.glob(pattern)}:
             if path.is_file():
                 (copy := folder / path.relative_to(source.folder)).parent.mkdir(exist_ok=True)
@@ -69,11 +72,14 @@ class Writer:
             if matrices[0].name not in source.ties:
                 self._add({f"{module}.{part}": each for part, each in self._tensors(matrices, rounded).items()})
         self._shards.end_block()
+        self._folds |= rounded.folds
 
     def finish(self, record: Record) -> None:
         """config.json comes last, so that a folder which a crash leaves behind cannot be taken for a model."""
         self._pass_on_unread()
         self._shards.close()
+        if record.method == "calibrated":
+            record = msgspec.structs.replace(record, folds_sha256=write_folds(self._folder, self._folds))
         (self._folder / RECORD_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
         (self._folder / "config.json").write_text(json.dumps(self._config(), indent=2) + "\n")
 

@@ -8,6 +8,7 @@ from nybble.cluster.survey import measured, survey
 from nybble.core.devices import Device
 from nybble.core.errors import StartupError
 from nybble.core.sizes import size_text
+from nybble.planning.devices import divide_hosts
 from nybble.quantize.source import Source, weight_count
 
 TOKENS_AT_ONCE = 1024
@@ -19,7 +20,7 @@ def choose_device(source: Source, tokens: int) -> Device:
     threads = min(here.cores, torch.get_num_threads())  # The second follows OMP_NUM_THREADS.
     device = Device(kernels="reference", threads=threads, free_bytes=here.free_bytes)
     if asked == "cuda" or (asked is None and driver.count_cards()):
-        card = survey(source.settings).cards[0]
+        card = divide_hosts(source.settings, [survey(source.settings)])[0].card
         device = measured(Device(kind="cuda", kernels="reference", card=card, threads=threads, free_bytes=0))
     streams, block = _stream_bytes(source, tokens), _block_bytes(source)
     if device.card and block > device.free_bytes:

@@ -60,4 +60,5 @@ def divide(fold: Fold, scales: Tensor, rounded: RoundedBlock, source: Source) ->
     weight = rounded.weights[fold.name]
     bias = None if weight.bias is None else weight.bias / scales
     rounded.weights[fold.name] = replace(weight, scales=weight.scales / scales, bias=bias)
+    rounded.folds[f"{fold.name}.outputs"] = 1 / scales
     return scales

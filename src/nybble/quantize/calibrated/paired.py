@@ -55,6 +55,7 @@ class PairedWeight:
             channels = fold.channels.to(work.device)
             wanted = find_scales(weight, factors.costs, channels, size).cpu()
             scales = divide(fold, wanted, work.result, work.source).to(work.device)[channels]
+            work.result.folds |= {f"{matrix.name}.inputs": scales.cpu() for matrix in self.matrices}
             factors.divide_inputs(scales)
             weight *= scales[:, None]
         grid = clipped_range(weight, factors.costs, work.scheme)

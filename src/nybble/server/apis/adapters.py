@@ -21,6 +21,7 @@ class LoadBody(Struct):
     lora_name: Text
     lora_path: Text
     load_inplace: bool = False
+    trained_on: Text | None = None
 
 
 class UnloadBody(Struct):
@@ -42,7 +43,8 @@ async def _turned_off() -> None:
 
 def load(service: Service, values: Json) -> str:
     body = checked(values, LoadBody)
-    service.adapters.add(LoraModule(body.lora_name, body.lora_path), replacing=body.load_inplace)
+    module = LoraModule(body.lora_name, body.lora_path, trained_on=body.trained_on)
+    service.adapters.add(module, replacing=body.load_inplace)
     return f"Success: LoRA adapter {body.lora_name!r} added successfully."
 
 

@@ -1,0 +1,175 @@
+"""Which model an adapter was trained on, and the scales that fit it to the checkpoint that is served."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from torch import Tensor
+
+from nybble.checkpoint.config import read_config
+from nybble.checkpoint.files import fetch_weights, lacks_weights
+from nybble.checkpoint.folds import Scales, estimate_scales, has_folds, read_folds, recorded_scales
+from nybble.checkpoint.peft import Fit
+from nybble.checkpoint.peft_config import PeftConfig
+from nybble.checkpoint.reader import open_checkpoint
+from nybble.checkpoint.record import Record, read_record
+from nybble.checkpoint.shards import find_shards, has_weights
+from nybble.checkpoint.spelling import Spellings
+from nybble.core.errors import StartupError
+from nybble.core.messages import ModelFiles
+from nybble.core.settings import Settings
+from nybble.core.specs import Part, Targets
+
+SERVED, SOURCE = "served", "source"  # The values of `trained_on` that are not a model's name.
+
+_SNAPSHOT = re.compile(r".*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/[^/]+/?")
+_IF_SERVED = (
+    f'If it was trained on this very checkpoint, say so with "trained_on": "{SERVED}", in the JSON of --lora-modules, '
+    "in the body of /v1/load_lora_adapter or in the LoRARequest."
+)
+
+log = logging.getLogger(__name__)
+
+
+class Fitter:
+    """Fits adapters to one checkpoint. Unless it `downloads`, it does not compare weights that are on the hub."""
+
+    def __init__(
+        self, settings: Settings, files: ModelFiles, targets: Targets, spellings: Spellings, *, downloads: bool
+    ) -> None:
+        self._settings, self._files, self._folder = settings, files, Path(files.folder)
+        self.targets, self._spellings, self._downloads = targets, spellings, downloads
+        self._fused = {name: rows for _, each in targets.values() for name, rows in each.items() if rows.module != name}
+        self._estimates: tuple[dict[Path, int], Fit] | None = None  # Adapters that come together mostly have one base.
+
+    def fit(self, config: PeftConfig, trained_on: str | None) -> Fit | None:
+        """None says that the adapter fits as it is. `trained_on` overrides what its config says."""
+        if trained_on == SERVED or self._settings.load_format == "dummy":
+            return None
+        name, revision = (trained_on, None) if trained_on else (config.base_model_name_or_path, config.revision)
+        base = None if name == SOURCE else self._find(name, revision)
+        record = read_record(self._folder)
+        if self._is_served(name, revision, base, record):
+            return None
+        base_has_folds = has_folds(ModelFiles(str(base))) if base else "awq" in _short_name(name)
+        if not base_has_folds and not has_folds(self._files, self._settings.download_dir):
+            return None
+        folds = self._read_folds(record) if record else {}
+        if record and (name == SOURCE or (not base_has_folds and self._is_source(name, base, record))):
+            return partial(self._recorded, folds)
+        if base is None or not has_weights(base):
+            raise StartupError(_without_base(name, record))
+        if lacks_weights(self._files) and not self._downloads:
+            return None
+        return self._estimated(base, folds)
+
+    def _find(self, name: str, revision: str | None) -> Path | None:
+        """The model's folder on this machine. Nothing is downloaded, since a float model is large."""
+        with suppress(OSError, RuntimeError):  # The name is too long, or begins with the home of no user.
+            if name and ((folder := Path(name).expanduser()) / "config.json").is_file():
+                return folder
+        for hub_cache in self._settings.download_dir, None:
+            with suppress(HFValidationError):
+                if isinstance(
+                    found := try_to_load_from_cache(_hub_name(name), "config.json", hub_cache, revision), str
+                ):
+                    return Path(found).parent
+        return None
+
+    def _is_served(self, name: str, revision: str | None, base: Path | None, record: Record | None) -> bool:
+        """The same folder, the same repository, or a copy, which has the same record."""
+        if base and (base.samefile(self._folder) or (record and record == read_record(base))):
+            return True
+        is_same_revision = revision in (self._settings.revision, self._folder.name)
+        return is_same_revision and _hub_name(name).lower() == (self._files.repository or "/").lower()
+
+    def _is_source(self, name: str, base: Path | None, record: Record) -> bool:
+        """Goes by the name, unless a model with other scales may well have that name too."""
+        short = _short_name(name)
+        may_be_served = base is None and short == _short_name(self._settings.model)
+        is_exact = "/" in record.model and name == record.model
+        return is_exact or (short == _short_name(record.model) and not may_be_served and not record.source_has_folds)
+
+    def _read_folds(self, record: Record) -> dict[str, Tensor]:
+        if record.method == "calibrated" and record.format_version == 1:
+            raise StartupError(
+                "Calibration folded scales into this checkpoint, and its format, version 1, does not record them. Run "
+                f"`nybble quantize` on the float model again, which does. {_IF_SERVED}"
+            )
+        return read_folds(self._files, record, self._settings.download_dir)
+
+    def _recorded(self, folds: dict[str, Tensor], matrix: str) -> Scales:
+        inputs, rows = self.targets[matrix]
+        return recorded_scales(folds, matrix, inputs, rows[matrix].outputs)
+
+    def _estimated(self, base: Path, folds: dict[str, Tensor]) -> Fit:
+        times = {path: path.stat().st_mtime_ns for path in find_shards(base)}
+        if self._estimates and self._estimates[0] == times:
+            return self._estimates[1]
+        with _comparing(base):
+            before = open_checkpoint(base, read_config(base, {}), dummy=False, spellings=self._spellings)
+        fetch_weights(self._files, self._settings.download_dir)
+        config = read_config(self._folder, self._settings.hf_overrides)
+        after = open_checkpoint(self._folder, config, dummy=False, spellings=self._spellings)
+        log.info("Fitting adapters to this checkpoint's scales, by comparing its weights with those of %s", base)
+
+        @cache
+        def estimate(matrix: str) -> Scales:
+            known = [self._recorded(each, matrix) for each in (folds, {})]
+            inputs, outputs = map(len, known[0])
+
+            def read(part: Part) -> tuple[Tensor, Tensor]:
+                old, new = (
+                    each.read_linear(matrix, inputs, outputs, False, part, fused=self._fused.get(matrix)).dequantize()
+                    for each in (before, after)
+                )
+                return old, new
+
+            with _comparing(base):
+                if scales := estimate_scales(read, inputs, outputs, known):
+                    return scales
+                raise StartupError(f"Their weights for {matrix} are unrelated.")
+
+        self._estimates = times, estimate
+        return estimate
+
+
+@contextmanager
+def _comparing(base: Path) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(
+            f"It must be fitted to this checkpoint's scales, but its base model, {base}, does not give them. {error} "
+            f'Set "trained_on" to the folder or hub name of the float model that both come from. {_IF_SERVED}'
+        ) from None
+
+
+def _without_base(name: str, record: Record | None) -> str:
+    if name in ("", SOURCE):
+        cause = "The model that it was trained on is not named"
+        remedy = 'Set "trained_on" to the folder or hub name of that model.'
+    else:
+        cause = f"The model that it was trained on, {name!r:.200}, is not on this machine"
+        remedy = 'Get that model with `hf download`, or set "trained_on" to its folder.'
+    if record:
+        remedy += f' If it is {record.model}, which this checkpoint was made from, "trained_on": "{SOURCE}" is enough.'
+    return (
+        f"{cause}. AWQ and SmoothQuant rescale a model's channels, so the two must be compared to fit the adapter, "
+        f"which would otherwise give wrong answers. {remedy} {_IF_SERVED}"
+    )
+
+
+def _hub_name(name: str) -> str:
+    """A trainer may have been given a folder in its machine's hub cache."""
+    return "/".join(snapshot.groups()) if (snapshot := _SNAPSHOT.fullmatch(name)) else name
+
+
+def _short_name(name: str) -> str:
+    """Without its owner or parent folder, or the ending of Unsloth's copies in bitsandbytes, which has no folds."""
+    return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", Path(_hub_name(name)).name.lower())

@@ -1,0 +1,142 @@
+"""The scales that AWQ and SmoothQuant fold into a checkpoint's matrices: as recorded, or as estimated from the weights.
+
+A fold multiplies a matrix's columns by some scales, and divides the norm or the matrix before it by the same. The model
+computes what it did, but between the two its activations have changed. So a LoRA update of either matrix must be scaled
+as that matrix was.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+
+from nybble.checkpoint.config import read_config
+from nybble.checkpoint.formats import detect_format
+from nybble.checkpoint.record import FOLDS_FILE, RECORD_FILE, Record, read_record
+from nybble.core.errors import StartupError, first_line
+from nybble.core.messages import ModelFiles
+from nybble.core.specs import Part
+
+_RECIPE_FILE = "recipe.yaml"  # Where llm-compressor lists its steps.
+_STEPS_WITHOUT_FOLDS = {"Quantization", "GPTQ", "AutoRound", "SparseGPT", "WandaPruning", "ConstantPruning"}
+_SAMPLE = 256  # Each scale is estimated from so many weights.
+_ROUNDS = 3
+_AS_GOOD = 1.2  # Known scales are taken if their squared error is within this factor of the estimate's.
+_UNRELATED = 0.5  # The share of a matrix's power that, left unexplained, shows another model.
+
+
+class Scales(NamedTuple):
+    """What a matrix's columns and rows have been multiplied by."""
+
+    inputs: Tensor
+    outputs: Tensor
+
+
+def has_folds(files: ModelFiles, download_dir: str | None = None) -> bool:
+    """Whether scales may have been folded into a checkpoint. In compressed-tensors, only the recipe can tell."""
+    folder = Path(files.folder)
+    if record := read_record(folder):
+        return record.method == "calibrated" or record.source_has_folds
+    method = None
+    with suppress(StartupError):  # Adapters are often trained on a format that is not read here, such as bitsandbytes.
+        method = detect_format(folder, read_config(folder, {})).name
+    steps: set[str] = set()
+    with suppress(StartupError, FileNotFoundError):
+        if method == "compressed-tensors":
+            fetch_file(files, _RECIPE_FILE, download_dir)
+        steps = set(re.findall(r"(\w+)Modifier\b", (folder / _RECIPE_FILE).read_text(errors="replace")))
+    return method == "awq" or bool(steps - _STEPS_WITHOUT_FOLDS) or (method == "compressed-tensors" and not steps)
+
+
+def fetch_file(files: ModelFiles, name: str, download_dir: str | None) -> None:
+    """Adds one file to the folder of a hub model or adapter, if its repository has that file."""
+    folder = Path(files.folder)
+    if files.repository is None or (folder / name).exists():
+        return
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        with suppress(RemoteEntryNotFoundError):  # The cache names each folder after its commit.
+            hf_hub_download(files.repository, name, revision=folder.name, cache_dir=download_dir)
+    except Exception as error:  # Network errors come from the hub's HTTP library, and share no narrower base.
+        raise StartupError(
+            f"{name} could not be downloaded from {files.repository}: {first_line(error)}. Check the network, or give "
+            "a folder."
+        ) from error
+
+
+def write_folds(folder: Path, folds: Mapping[str, Tensor]) -> str:
+    """The keys are a matrix's name and a field of `Scales`, joined by a dot. Returns the file's SHA-256."""
+    content = save({name: scales.clone() for name, scales in folds.items()})
+    (folder / FOLDS_FILE).write_bytes(content)
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_folds(files: ModelFiles, record: Record, download_dir: str | None) -> dict[str, Tensor]:
+    if record.method == "rtn":
+        return {}
+    fetch_file(files, FOLDS_FILE, download_dir)
+    path = Path(files.folder, FOLDS_FILE)
+    content = path.read_bytes() if path.is_file() else None
+    if content is None or hashlib.sha256(content).hexdigest() != record.folds_sha256:
+        fault = "is missing" if content is None else f"is not the file that {RECORD_FILE} describes"
+        raise StartupError(
+            f"It needs the scales that calibration folded into the model, but {path} {fault}. Copy or download that "
+            "file again, or quantize the model again."
+        )
+    return load(content)
+
+
+def recorded_scales(folds: Mapping[str, Tensor], matrix: str, inputs: int, outputs: int) -> Scales:
+    return Scales(
+        folds.get(f"{matrix}.inputs", torch.ones(inputs)), folds.get(f"{matrix}.outputs", torch.ones(outputs))
+    )
+
+
+def estimate_scales(
+    read: Callable[[Part], tuple[Tensor, Tensor]], inputs: int, outputs: int, known: Iterable[Scales]
+) -> Scales | None:
+    """Finds the scales that turn one matrix into another, by alternating least squares. None says that none do.
+
+    `read` gives a part of both matrices. The first rows hold every column's scale, and the first columns every row's.
+    """
+    rows, columns = min(_SAMPLE, outputs), min(_SAMPLE, inputs)
+    top, left = (_in_steps(*read(part)) for part in (Part((0, rows), (0, inputs)), Part((0, outputs), (0, columns))))
+    top_products, top_squares, left_products, left_squares = (
+        before * each for before, after in (top, left) for each in (after, before)
+    )
+    of_inputs, of_outputs = torch.ones(inputs), torch.ones(outputs)
+    for _ in range(_ROUNDS):
+        of_inputs = _ratio(of_outputs[:rows] @ top_products, of_outputs[:rows].square() @ top_squares)
+        of_outputs = _ratio(left_products @ of_inputs[:columns], left_squares @ of_inputs[:columns].square())
+
+    def error(scales: Scales) -> float:
+        return sum(
+            float(
+                (before * scales.inputs[: after.shape[1]] * scales.outputs[: len(after), None] - after).square().sum()
+            )
+            for before, after in (top, left)
+        )
+
+    estimate, nearest = Scales(of_inputs, of_outputs), min(known, key=error)
+    if not (least := error(estimate)) <= _UNRELATED * sum(float(after.square().sum()) for _, after in (top, left)):
+        return None
+    return nearest if error(nearest) <= _AS_GOOD * least else estimate
+
+
+def _in_steps(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row is divided by its length, since its rounding errors are in proportion to that."""
+    lengths = after.norm(dim=1, keepdim=True)
+    lengths = lengths.where(lengths > 0, 1)
+    return before / lengths, after / lengths
+
+
+def _ratio(products: Tensor, squares: Tensor) -> Tensor:
+    return (products / squares).where(squares > 0, 1)
