@@ -1,6 +1,7 @@
 """On a checkpoint that has scales folded into it, an adapter does what it did on the model that it was trained on."""
 
 import json
+import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -169,7 +170,7 @@ def test_the_source_is_known_by_its_name_or_by_its_weights(case, adapter, tmp_pa
 
 def test_a_doubtful_base_is_refused_until_the_user_names_it(case, adapter, tmp_path):
     for base in None, "", "maker/another", "/elsewhere/tiny-4bit", "x" * 5000, "~nobody-at-all/x":
-        with pytest.raises(RequestError, match=r'"trained_on": "source".*"trained_on": "served"'):
+        with pytest.raises(RequestError, match=r'"trained_on" to .*"source".*"trained_on": "served"'):
             key(case.folder, naming(adapter, base))
     namesake = shutil.copytree(case.folder, tmp_path / "Tiny-Instruct")
     with pytest.raises(RequestError, match="is not on this machine"):
@@ -206,6 +207,19 @@ def test_the_folds_that_an_earlier_release_wrote_still_apply(case, name):
     [result] = llm.generate(TOKENS, SamplingParams(**SCORING), lora_request=LoRARequest("x", 1, STORED / "2-adapter"))
     expected = torch.tensor(json.loads((STORED / "2-adapter" / "logprobs.json").read_text()))
     torch.testing.assert_close(scores(result)[1][: len(expected)], expected, atol=0.02, rtol=0)
+
+
+def test_a_name_that_a_quantized_model_may_have_taken_is_doubtful(case, folder, adapter):
+    record = json.loads((folder / "nybble.json").read_text())
+    (folder / "nybble.json").write_text(json.dumps(record | {"model": "maker/Tiny-Instruct"}))
+    for base in "maker/Tiny-Instruct", "unsloth/Tiny-Instruct", "/elsewhere/Tiny-Instruct":
+        assert key(folder, naming(adapter, base)) == key(folder, adapter, "source")
+    with pytest.raises(RequestError, match="is not on this machine"):
+        key(folder, naming(adapter, "someone/Tiny-Instruct"))
+    os.utime(naming(adapter, folder) / "adapter_config.json", (0, 0))
+    with pytest.raises(RequestError, match="may have been replaced"):
+        key(folder, adapter)
+    assert key(folder, adapter, folder) == key(folder, adapter, "served")
 
 
 def test_plain_rounding_folds_nothing(case, adapter, tmp_path):
@@ -267,7 +281,7 @@ def worst_error(model, adapter, oracle, trained_on=None):
 def test_another_makers_scales_are_found_from_the_float_model(case, folder, adapter, hub):
     for name in "nybble.json", "nybble.folds":
         (folder / name).unlink()
-    with pytest.raises(RequestError, match=r"'maker/float', is not on this machine.*hf download.*\"served\""):
+    with pytest.raises(RequestError, match=r"'maker/float' is not on this machine.*hf download.*\"served\""):
         key(folder, naming(adapter, "maker/float"))
     hub(case.source, "maker/float")
     fitted, unfitted = (worst_error(folder, adapter, case.oracles["tuned"], each) for each in (None, "served"))

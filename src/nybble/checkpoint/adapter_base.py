@@ -27,6 +27,7 @@ from nybble.core.specs import Part, Targets
 
 SERVED, SOURCE = "served", "source"  # The values of `trained_on` that are not a model's name.
 
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
 _SNAPSHOT = re.compile(r".*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/[^/]+/?")
 _IF_SERVED = (
     f'If it was trained on this very checkpoint, say so with "trained_on": "{SERVED}", in the JSON of --lora-modules, '
@@ -47,26 +48,29 @@ class Fitter:
         self._fused = {name: rows for _, each in targets.values() for name, rows in each.items() if rows.module != name}
         self._estimates: tuple[dict[Path, int], Fit] | None = None  # Adapters that come together mostly have one base.
 
-    def fit(self, config: PeftConfig, trained_on: str | None) -> Fit | None:
-        """None says that the adapter fits as it is. `trained_on` overrides what its config says."""
+    def fit(self, config: PeftConfig, saved_ns: int, trained_on: str | None) -> Fit | None:
+        """None says that the adapter fits as it is. `trained_on` overrides its config, which was saved at that time."""
         if trained_on == SERVED or self._settings.load_format == "dummy":
             return None
         name, revision = (trained_on, None) if trained_on else (config.base_model_name_or_path, config.revision)
-        base = None if name == SOURCE else self._find(name, revision)
-        record = read_record(self._folder)
-        if self._is_served(name, revision, base, record):
-            return None
+        base = None if trained_on == SOURCE else self._find(name, revision)
         base_has_folds = has_folds(ModelFiles(str(base))) if base else "awq" in _short_name(name)
         if not base_has_folds and not has_folds(self._files, self._settings.download_dir):
             return None
+        record = read_record(self._folder)
+        if self._is_served(name, revision, base, record):
+            if base and not trained_on and _is_newer(base, saved_ns):
+                cause = f"It names {base} as its base model, but the weights there are newer than it is"
+                raise StartupError(f"{cause}, so they may have been replaced. {_remedies(record)}")
+            return None
         folds = self._read_folds(record) if record else {}
-        if record and (name == SOURCE or (not base_has_folds and self._is_source(name, base, record))):
+        if record and (trained_on == SOURCE or (not base_has_folds and self._is_source(name, base, record))):
             return partial(self._recorded, folds)
         if base is None or not has_weights(base):
-            raise StartupError(_without_base(name, record))
+            raise StartupError(_without_base("" if trained_on == SOURCE else name, record))
         if lacks_weights(self._files) and not self._downloads:
             return None
-        return self._estimated(base, folds)
+        return self._estimated(base, folds, _remedies(record))
 
     def _find(self, name: str, revision: str | None) -> Path | None:
         """The model's folder on this machine. Nothing is downloaded, since a float model is large."""
@@ -75,9 +79,8 @@ class Fitter:
                 return folder
         for hub_cache in self._settings.download_dir, None:
             with suppress(HFValidationError):
-                if isinstance(
-                    found := try_to_load_from_cache(_hub_name(name), "config.json", hub_cache, revision), str
-                ):
+                found = try_to_load_from_cache(_hub_name(name), "config.json", hub_cache, revision)
+                if isinstance(found, str):
                     return Path(found).parent
         return None
 
@@ -86,14 +89,17 @@ class Fitter:
         if base and (base.samefile(self._folder) or (record and record == read_record(base))):
             return True
         is_same_revision = revision in (self._settings.revision, self._folder.name)
-        return is_same_revision and _hub_name(name).lower() == (self._files.repository or "/").lower()
+        return is_same_revision and _hub_name(name) == self._files.repository
 
     def _is_source(self, name: str, base: Path | None, record: Record) -> bool:
-        """Goes by the name, unless a model with other scales may well have that name too."""
-        short = _short_name(name)
-        may_be_served = base is None and short == _short_name(self._settings.model)
-        is_exact = "/" in record.model and name == record.model
-        return is_exact or (short == _short_name(record.model) and not may_be_served and not record.source_has_folds)
+        """Goes by the name, unless a checkpoint with other scales may well have that name too."""
+        owner, short = _HUB_NAME.fullmatch(_hub_name(name)), _short_name(name)
+        if owner and owner[0] == record.model:
+            return True
+        may_be_a_quantized_copy = base is None and (
+            short == _short_name(self._settings.model) or (owner and owner[1] != "unsloth" and "/" in record.model)
+        )
+        return short == _short_name(record.model) and not may_be_a_quantized_copy and not record.source_has_folds
 
     def _read_folds(self, record: Record) -> dict[str, Tensor]:
         if record.method == "calibrated" and record.format_version == 1:
@@ -107,11 +113,11 @@ class Fitter:
         inputs, rows = self.targets[matrix]
         return recorded_scales(folds, matrix, inputs, rows[matrix].outputs)
 
-    def _estimated(self, base: Path, folds: dict[str, Tensor]) -> Fit:
+    def _estimated(self, base: Path, folds: dict[str, Tensor], remedies: str) -> Fit:
         times = {path: path.stat().st_mtime_ns for path in find_shards(base)}
         if self._estimates and self._estimates[0] == times:
             return self._estimates[1]
-        with _comparing(base):
+        with _comparing(base, remedies):
             before = open_checkpoint(base, read_config(base, {}), dummy=False, spellings=self._spellings)
         fetch_weights(self._files, self._settings.download_dir)
         config = read_config(self._folder, self._settings.hf_overrides)
@@ -130,7 +136,7 @@ class Fitter:
                 )
                 return old, new
 
-            with _comparing(base):
+            with _comparing(base, remedies):
                 if scales := estimate_scales(read, inputs, outputs, known):
                     return scales
                 raise StartupError(f"Their weights for {matrix} are unrelated.")
@@ -140,29 +146,31 @@ class Fitter:
 
 
 @contextmanager
-def _comparing(base: Path) -> Iterator[None]:
+def _comparing(base: Path, remedies: str) -> Iterator[None]:
     try:
         yield
     except StartupError as error:
-        raise StartupError(
-            f"It must be fitted to this checkpoint's scales, but its base model, {base}, does not give them. {error} "
-            f'Set "trained_on" to the folder or hub name of the float model that both come from. {_IF_SERVED}'
-        ) from None
+        cause = f"It must be fitted to this checkpoint's scales, but its base model, {base}, does not give them"
+        raise StartupError(f"{cause}. {error} {remedies}") from None
 
 
 def _without_base(name: str, record: Record | None) -> str:
-    if name in ("", SOURCE):
-        cause = "The model that it was trained on is not named"
-        remedy = 'Set "trained_on" to the folder or hub name of that model.'
-    else:
-        cause = f"The model that it was trained on, {name!r:.200}, is not on this machine"
-        remedy = 'Get that model with `hf download`, or set "trained_on" to its folder.'
-    if record:
-        remedy += f' If it is {record.model}, which this checkpoint was made from, "trained_on": "{SOURCE}" is enough.'
+    fault = f"{name!r:.200} is not on this machine, where `hf download` would put it" if name else "it is not named"
     return (
-        f"{cause}. AWQ and SmoothQuant rescale a model's channels, so the two must be compared to fit the adapter, "
-        f"which would otherwise give wrong answers. {remedy} {_IF_SERVED}"
+        "AWQ and SmoothQuant rescale a model's channels. So the adapter would give wrong answers unless it is fitted, "
+        f"by comparing this checkpoint with the model that it was trained on. But {fault}. {_remedies(record)}"
     )
+
+
+def _remedies(record: Record | None) -> str:
+    source = f', or to "{SOURCE}" if that is {record.model}, which this checkpoint was made from' if record else ""
+    return f'Set "trained_on" to the folder or hub name of the float model that it was trained on{source}. {_IF_SERVED}'
+
+
+def _is_newer(folder: Path, time_ns: int) -> bool:
+    """Whether a folder's weights were written after that time. Those of a commit in the hub's cache never change."""
+    weights = [] if _SNAPSHOT.fullmatch(str(folder)) else folder.glob("*.safetensors")
+    return any(path.stat().st_mtime_ns > time_ns for path in weights)
 
 
 def _hub_name(name: str) -> str:

@@ -44,9 +44,12 @@ class _Stored(NamedTuple):
 
 
 def read_updates(
-    source: str, targets: Targets, fit_for: Callable[[PeftConfig], Fit | None], download_dir: str | None
+    source: str, targets: Targets, fit_for: Callable[[PeftConfig, int], Fit | None], download_dir: str | None
 ) -> dict[str, LowRank]:
-    """`source` is a folder or a hub name. The files are not needed afterwards."""
+    """`source` is a folder or a hub name. The files are not needed afterwards.
+
+    `fit_for` takes the config and the time when it was saved, and says how each update must be scaled.
+    """
     files = locate(source, download_dir=download_dir)
     folder = Path(files.folder)
     config = read_peft_config(folder)
@@ -67,7 +70,7 @@ def read_updates(
             if matrix in factors:
                 raise StartupError(f"It updates {matrix} twice, alone and in a fused module. Save it again.")
             factors[matrix] = down, up[:, slice(*rows.span)]
-    fit = fit_for(config)  # Last, since it may read the weights of two models.
+    fit = fit_for(config, (folder / CONFIG_FILE).stat().st_mtime_ns)  # Last, since it may read two models.
     return {matrix: _update(matrix, *pair, fit(matrix) if fit else None) for matrix, pair in factors.items()}
 
 

@@ -140,7 +140,8 @@ class Adapters:
         except StartupError as error:
             raise RequestError(f"{refusal} {error}", field) from None
         except OSError as error:
-            raise RequestError(f"{refusal} {source} cannot be read: {error.strerror}. Check the path.", field) from None
+            path = error.filename or source
+            raise RequestError(f"{refusal} {path} cannot be read: {error.strerror}. Check the path.", field) from None
         adapter = Adapter(name, hashlib.sha256(msgpack.encode(updates)).digest(), updates)
         if (rank := adapter.rank) > self._most_rank:
             remedy = f"Start with --max-lora-rank {rank}" if rank <= MOST_ADAPTER_RANK else "Merge it into the model"
