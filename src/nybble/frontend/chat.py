@@ -7,13 +7,12 @@ import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import msgspec
-from msgspec.structs import replace
 
 from nybble.checkpoint.config import read_json
 from nybble.core.errors import RequestError, StartupError
@@ -22,13 +21,17 @@ from nybble.core.thinking import Thinking
 from nybble.frontend import thinking
 from nybble.frontend.conversation import Conversation, Message
 from nybble.frontend.media.parts import KINDS
+from nybble.frontend.rewrites import Rewriter, Setting
 from nybble.frontend.tokenizer import Tokenizer
 from nybble.frontend.tools.families import HERMES, check_parser, find_syntax
-from nybble.frontend.tools.showing import Showing, Turn
+from nybble.frontend.tools.showing import renderable
 from nybble.frontend.tools.syntax import Syntax
 from nybble.frontend.tools.toolbox import Toolbox
+from nybble.frontend.trials import LONGEST_ROLE, ROLES, USER, Tools, Trials, Turn, trial_of
 
 log = logging.getLogger(__name__)
+
+_OTHER_NAMES = {"developer": "system", "function": "tool"}  # OpenAI's, for a template that does not know them.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Form:
     thinking_asked: bool | None = None  # What the template was told, if anything.
     toolbox: Toolbox | None = None
     syntax: Syntax | None = None  # Of its calls.
+    begins_text: bool = False  # The reply is a message of its own, and continues no text.
 
 
 class ChatTemplate:
@@ -50,8 +54,7 @@ class ChatTemplate:
         self._content_format = settings.chat_template_content_format
         self._tool_parser = settings.tool_call_parser
         check_parser(self._tool_parser)
-        self._needs_parts = lru_cache(maxsize=8)(self._drops_plain_text)
-        self._showing = lru_cache(maxsize=8)(self._find_showing)
+        self._rewriter = lru_cache(maxsize=8)(self._make_rewriter)
         parser = settings.reasoning_parser or settings.structured_outputs_config.get("reasoning_parser")
         self.has_named_marks = bool(parser)
         own = source or (tokenizer.require("messages").chat_template if tokenizer.exists else "")
@@ -67,27 +70,36 @@ class ChatTemplate:
                 "`add_generation_prompt` and `continue_final_message` cannot both be true.", "continue_final_message"
             )
         conversation.check_size()
-        toolbox, tools, knows_developer = conversation.toolbox, conversation.tools, "developer" in source
-        turns = [_for_template(message, knows_developer) for message in conversation.messages]
+        variables, rewriter = self._variables_for(conversation), self._rewriter(source)
+        trials, toolbox, tools = rewriter.trials, conversation.toolbox, conversation.tools
+        turns = [self._turn(message, place, trials) for place, message in enumerate(conversation.messages)]
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            showing = self._showing(source)
-            turns, tools = showing.adapt(turns, tools if toolbox else []), showing.complete(tools)
-        turns = self._in_its_format(source, turns)
+            turns, tools = rewriter.showing.adapt(turns, tools if toolbox else []), rewriter.showing.complete(tools)
         for placeholder, mark in (marks or {}).items():
             source = source.replace(placeholder, mark)
-        variables = self._variables_for(conversation, pretrained)
-        opens_a_reply = conversation.add_generation_prompt is not False and not conversation.continue_final_message
-        try:
+        continues = conversation.continue_final_message
+        opens_a_reply = conversation.add_generation_prompt is not False and not continues
+        setting = Setting(bool(tools), opens_a_reply, continues, tuple(marks or ()))
+
+        def apply(turns: list[Turn]) -> str:
             text: str = pretrained.apply_chat_template(
-                turns,
-                tools=tools or None,
+                trials.in_its_format(turns),
+                tools=tools or trials.no_tools,
                 documents=conversation.documents or None,
                 chat_template=source,
                 add_generation_prompt=opens_a_reply,
-                continue_final_message=conversation.continue_final_message,
+                continue_final_message=continues,
                 tokenize=False,
                 **variables,
             )
+            return text
+
+        try:
+            with suppress(Exception):
+                return rewriter.render(turns, setting, apply)
+            # It failed on what the trial left out: a tool's schema, or how often something is repeated.
+            tools = renderable(tools, trials)
+            return rewriter.render(turns, setting, apply, in_outline=False)
         except Exception as error:  # A template is a program, and odd messages can make it raise anything.
             place = traceback.extract_tb(error.__traceback__)[-1]  # The error's own text may quote the prompt.
             log.debug("The chat template failed: %s in %s, line %s", type(error).__name__, place.filename, place.lineno)
@@ -96,23 +108,22 @@ class ChatTemplate:
                 str(error) if is_refusal else "check their roles and fields, and its variables, against the model's."
             )
             raise RequestError(f"The chat template cannot render these `messages`: {cause}", "messages") from error
-        return text
 
     def form_after(self, conversation: Conversation, prompt: str, *, reads_calls: bool) -> Form:
         begun = conversation.messages[-1].text if conversation.continue_final_message else ""
         thought = self.thinking_marks and thinking.after_chat(self.thinking_marks, prompt, begun)
-        variables = self._variables_for(conversation, self._tokenizer.require("messages"))
+        variables = self._variables_for(conversation)
         asked = variables.get("enable_thinking", variables.get("thinking"))
         if not reads_calls or not (toolbox := conversation.toolbox):
-            return Form(thought, asked)
-        syntax = self._showing(self._source_for(conversation, None)).syntax
+            return Form(thought, asked, begins_text=not begun)
+        syntax = self._rewriter(self._source_for(conversation, None)).showing.syntax
         if not syntax and not toolbox.must_call:
             raise RequestError(
                 "This model's template shows no way of calling `tools` that Nybble knows. Start the server with "
                 "--tool-call-parser, or let `tool_choice` demand a call.",
                 "tools",
             )
-        return Form(thought, asked, toolbox, syntax or HERMES)
+        return Form(thought, asked, toolbox, syntax or HERMES, begins_text=not begun)
 
     def _source_for(self, conversation: Conversation, given: str | None) -> str:
         source = given or self._source or self._tokenizer.require("messages").chat_template
@@ -124,61 +135,66 @@ class ChatTemplate:
             source = source.get("tool_use" if conversation.tools and "tool_use" in source else "default", "")
         return str(source)
 
-    def _in_its_format(self, source: str, turns: list[Turn]) -> list[Turn]:
-        needs_parts = self._needs_parts(source) if self._content_format == "auto" else self._content_format == "openai"
-        return [
-            turn | {"content": [{"type": "text", "text": turn["content"]}]}
-            if needs_parts and isinstance(turn["content"], str)
-            else turn
-            for turn in turns
-        ]
+    def _make_rewriter(self, source: str) -> Rewriter:
+        pretrained = self._tokenizer.require("messages")
 
-    def _try(self, source: str, turns: list[Turn], tools: list[dict[str, Any]] | None = None) -> str:
-        with suppress(Exception):  # If the template cannot render at all, `render` says why.
-            pretrained = self._tokenizer.require("messages")
-            return str(pretrained.apply_chat_template(turns, tools=tools, chat_template=source, tokenize=False))
-        return ""
+        def apply(turns: list[Turn], tools: Tools | None, opens_a_reply: bool) -> str:
+            with suppress(Exception):  # If the template cannot render at all, `render` says why.
+                options = {"tools": tools, "chat_template": source, "add_generation_prompt": opens_a_reply}
+                return str(pretrained.apply_chat_template(turns, tokenize=False, **options, **self._variables))
+            return ""
 
-    def _drops_plain_text(self, source: str) -> bool:
-        """Some vision models' templates loop over the content, and so find no text in a string."""
+        return Rewriter(Trials(apply, self._content_format), find_syntax(source, self._tool_parser))
 
-        def shows(content: object) -> bool:
-            return "a trial" in self._try(source, [{"role": "user", "content": content}])
+    def _turn(self, message: Message, place: int, trials: Trials) -> Turn:
+        turn: Turn = {"role": _role_for(trials, message.role, place), "content": message.text}
+        if isinstance(message.content, list):
+            if any(part.type != "text" for part in message.parts):
+                turn["content"] = [
+                    {"type": "text", "text": part.text} if part.type == "text" else {"type": KINDS[part.type]}
+                    for part in message.parts
+                ]
+            elif self.thinking_marks:
+                turn["content"] = message.text_with_examples(self.thinking_marks)
+        if message.name is not None:
+            turn["name"] = message.name
+        if calls := message.calls:
+            turn["tool_calls"] = msgspec.to_builtins(calls)
+        if message.tool_call_id is not None:
+            turn["tool_call_id"] = message.tool_call_id
+        if thought := message.thought:
+            turn["reasoning"] = turn["reasoning_content"] = thought  # Templates look for either name.
+        return turn
 
-        return not shows("a trial") and shows([{"type": "text", "text": "a trial"}])
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """transformers takes variables beside its own arguments, one of which is the template itself."""
+        return {"messages", *inspect.signature(self._tokenizer.require("messages").apply_chat_template).parameters}
 
-    def _find_showing(self, source: str) -> Showing:
-        def render(turns: list[Turn], tools: list[dict[str, Any]] | None) -> str:
-            return self._try(source, self._in_its_format(source, turns), tools)
-
-        return Showing.find_out(render, find_syntax(source, self._tool_parser))
-
-    def _variables_for(self, conversation: Conversation, pretrained: Any) -> dict[str, Any]:
+    def _variables_for(self, conversation: Conversation) -> dict[str, Any]:
         effort, thinks = conversation.reasoning_effort, conversation.enable_thinking
         if thinks is None and effort is not None:
             thinks = effort != "none"
         named = {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": effort}
         variables = self._variables | {name: value for name, value in named.items() if value is not None}
         variables |= conversation.chat_template_kwargs
-        # transformers takes variables beside its own arguments, one of which is the template itself.
-        if reserved := variables.keys() & {"messages", *inspect.signature(pretrained.apply_chat_template).parameters}:
+        if reserved := variables.keys() & self._reserved:
             raise RequestError(f"`chat_template_kwargs` cannot set `{min(reserved)}`.", "chat_template_kwargs")
         return variables
 
 
-def _for_template(message: Message, knows_developer: bool) -> Turn:
-    thought = message.reasoning or message.reasoning_content  # Templates look for either name.
-    bare = replace(message, content=None, tool_calls=message.tool_calls or None)
-    turn: Turn = msgspec.to_builtins(replace(bare, reasoning=thought, reasoning_content=thought))
-    turn["content"] = message.text
-    if any(part.type != "text" for part in message.parts):
-        turn["content"] = [
-            {"type": "text", "text": part.text} if part.type == "text" else {"type": KINDS[part.type]}
-            for part in message.parts
-        ]
-    if message.role == "developer" and not knows_developer:
-        turn["role"] = "system"
-    return turn
+def _role_for(trials: Trials, role: str, place: int) -> str:
+    if role in ROLES or (len(role) <= LONGEST_ROLE and trials.knows(role)):
+        return role
+    if role in _OTHER_NAMES:
+        return _OTHER_NAMES[role]
+    if not trials.render(trial_of([USER])):  # It wants more than a trial can guess, so it is left to itself.
+        return role
+    raise RequestError(
+        f"`messages[{place}].role` is {role!r:.100}, which this model's chat template does not know. "
+        "Send system, developer, user, assistant or tool.",
+        "messages",
+    )
 
 
 def is_template(source: str) -> bool:

@@ -6,11 +6,15 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from nybble.core.errors import RequestError
+from nybble.core.thinking import Thinking
 from nybble.frontend.json_limits import json_length
 from nybble.frontend.media.attachment import Attachment
 from nybble.frontend.media.parts import KINDS, Part
 from nybble.frontend.tokenizer import check_characters
 from nybble.frontend.tools.toolbox import Toolbox, ToolChoice, make_toolbox
+
+_TEXTS = ("text", "input_text", "output_text", "refusal")
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 class Function(Struct):
@@ -24,34 +28,88 @@ class ToolCall(Struct, kw_only=True):
     function: Function
 
 
-class Message(Struct, omit_defaults=True):
+class _Chunk(Struct):
+    text: str = ""  # A citation has none.
+
+
+class ContentPart(Part):
+    """A part that may also be a refusal or a thought."""
+
+    refusal: str | None = None
+    thinking: str | list[_Chunk] | None = None  # Text for vLLM and Anthropic, and chunks of it for Mistral.
+    reasoning: str | None = None
+
+    @property
+    def words(self) -> str:
+        if self.type in _THOUGHTS:
+            thought = self.thinking or self.reasoning or self.text or ""
+            return thought if isinstance(thought, str) else "".join(chunk.text for chunk in thought)
+        if self.type not in _TEXTS:
+            raise RequestError(
+                f"Content parts of type {self.type!r:.100} are not supported: send text, image_url or video_url.",
+                "messages",
+            )
+        key = "refusal" if self.type == "refusal" else "text"
+        if (words := getattr(self, key)) is None:
+            raise RequestError(f"A content part of type {self.type!r} has no `{key}`.", "messages")
+        return str(words)
+
+
+class Message(Struct):
     role: Annotated[str, Meta(min_length=1)]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: Function | None = None  # OpenAI's older spelling of one call.
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    thinking: str | None = None
 
     @property
     def parts(self) -> list[Part]:
-        if self.content is None and self.role != "assistant":
-            raise RequestError(f"A message from {self.role!r:.100} has no `content`.", "messages")
+        """Texts, images and videos. The assistant's thoughts are not among them, and anyone else's are text."""
         if not isinstance(self.content, list):
-            return [Part("text", self.content or "")]
-        for part in self.content:
-            if part.type != "text" and part.type not in KINDS:
-                raise RequestError(
-                    f"Content parts of type {part.type!r:.100} are not supported: send text, image_url or video_url.",
-                    "messages",
-                )
-            if part.type == "text" and part.text is None:
-                raise RequestError("A content part of type 'text' has no `text`.", "messages")
-        return self.content
+            return [Part("text", self.text)]
+        said = (part for part in self.content if part.type not in _THOUGHTS or self.role != "assistant")
+        parts = [part if part.type in KINDS else Part("text", part.words) for part in said]
+        return [*parts, Part("text", self.refusal)] if self.refusal else parts
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text or "" for part in self.parts if part.type == "text")
+        if isinstance(self.content, list):
+            return "\n".join(part.text or "" for part in self.parts if part.type == "text")
+        if self.content is None and self.role not in ("assistant", "function"):
+            raise RequestError(f"A message from {self.role!r:.100} has no `content`.", "messages")
+        return "\n".join(filter(None, (self.content, self.refusal))) if self.refusal else self.content or ""
+
+    def text_with_examples(self, marks: Thinking) -> str:
+        """Mistral's system prompts show how to think by a thinking part in the middle of a sentence."""
+        if self.role == "assistant" or not self._thoughts:
+            return self.text
+        return "".join(
+            marks.opening + part.words + marks.closing if part.type in _THOUGHTS else part.words
+            for part in self._listed
+        )
+
+    @property
+    def thought(self) -> str:
+        if beside := self.reasoning or self.reasoning_content or self.thinking:
+            return beside
+        return "\n".join(filter(None, (part.words for part in self._thoughts))) if self.role == "assistant" else ""
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
+
+    @property
+    def _listed(self) -> list[ContentPart]:
+        return self.content if isinstance(self.content, list) else []
+
+    @property
+    def _thoughts(self) -> list[ContentPart]:
+        return [part for part in self._listed if part.type in _THOUGHTS]
 
 
 class Conversation(Struct, kw_only=True, dict=True):
@@ -74,7 +132,7 @@ class Conversation(Struct, kw_only=True, dict=True):
 
     def check_size(self) -> None:
         """Of the JSON that a template is to write out, which costs far more than text does."""
-        calls = (call for message in self.messages for call in message.tool_calls or ())
+        calls = (call for message in self.messages for call in message.calls)
         check_characters(sum(json_length(call.function.arguments) for call in calls), "messages")
         for field in "tools", "documents", "chat_template_kwargs":
             check_characters(json_length(getattr(self, field)), field)
@@ -83,6 +141,7 @@ class Conversation(Struct, kw_only=True, dict=True):
         return [
             part.attachment(f"messages[{turn}].content[{place}]", trusted=trusted)
             for turn, message in enumerate(self.messages)
-            for place, part in enumerate(message.parts)
-            if part.type != "text"
+            if isinstance(message.content, list)
+            for place, part in enumerate(message.content)
+            if part.type in KINDS
         ]

@@ -73,9 +73,11 @@ class Prompts:
         minds_thinking = has_budget or (options.structured_outputs and self._template.has_named_marks)
         if prompt.form and (prompt.is_parted or minds_thinking):
             return prompt.form
+        begins_text = bool(prompt.form and prompt.form.begins_text)
         if marks and minds_thinking:
-            return Form(thinking.after_text(marks, tokenized.text or self._tokenizer.decode(tokenized.token_ids)))
-        return Form()
+            text = tokenized.text or self._tokenizer.decode(tokenized.token_ids)
+            return Form(thinking.after_text(marks, text), begins_text=begins_text)
+        return Form(begins_text=begins_text)
 
     def with_placeholders(
         self, content: str | list[int], attachments: Sequence[Attachment], options: Mapping[str, Any]

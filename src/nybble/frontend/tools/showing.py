@@ -4,10 +4,10 @@ Templates differ in what they can show, and none says so. Granite's drops calls,
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, Self
 
 import msgspec
@@ -16,15 +16,11 @@ from nybble.frontend.json_limits import TooMuchJsonError, decode_json
 from nybble.frontend.tools.families import HERMES
 from nybble.frontend.tools.json_values import to_json
 from nybble.frontend.tools.syntax import Syntax
-
-Turn = dict[str, Any]  # A message, as a template takes it.
-Render = Callable[[list[Turn], list[dict[str, Any]] | None], str]  # Gives nothing if the template fails.
+from nybble.frontend.trials import INSTRUCTING, TRIAL_TOOL, TRIAL_TOOLS, Tools, Trials, Turn, joined
 
 _TRIAL_ID = "trial1234"
-_TRIAL_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
-_TRIAL_TOOLS = [
-    {"type": "function", "function": {"name": "a_tool", "description": "A tool", "parameters": _TRIAL_SCHEMA}}
-]
+_QUESTION: Turn = {"role": "user", "content": "Hello"}
+_COMBINERS = ("anyOf", "oneOf", "allOf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,39 +29,43 @@ class Showing:
 
     syntax: Syntax | None  # None if it shows tools, and its model's calls cannot be read.
     tools: bool = True
-    bare_tools: bool = True  # With no description and no parameters.
-    system: bool = True
+    whole_schemas: bool = True  # And not only their `properties`.
     calls: bool = True
     arguments_as_text: bool = False
     results: bool = True
 
     @classmethod
-    def find_out(cls, render: Render, syntax: Syntax | None) -> Self:
+    def find_out(cls, trials: Trials, syntax: Syntax | None) -> Self:
         """Renders trial conversations, and looks for their words in the result."""
-        question: Turn = {"role": "user", "content": "Hello"}
-        if not render([question], None):  # It wants more than a trial can guess, so it is left to itself.
+        render, question = trials.render, _QUESTION
+        if not render([question]):  # It wants more than a trial can guess, so it is left to itself.
             return cls(syntax=syntax)
-        shows_tools = "a_tool" in render([question], _TRIAL_TOOLS)
+        shows_tools = "a_tool" in render([question], TRIAL_TOOLS)
         knows_tools = shows_tools or syntax is not None
+        either = TRIAL_TOOL | {"parameters": {"type": "object", "anyOf": [{"required": ["a_choice"]}]}}
         found = cls(
             syntax=syntax if knows_tools else HERMES,
             tools=shows_tools,
-            bare_tools=bool(render([question], [{"type": "function", "function": {"name": "a_tool"}}])),
-            system="a system" in render([{"role": "system", "content": "a system"}, question], None),
+            whole_schemas="a_choice" in render([question], [{"type": "function", "function": either}]),
         )
         result = {"role": "tool", "tool_call_id": _TRIAL_ID, "content": "a result"}
         for arguments in {"key": "value"}, '{"key": "value"}':
             call = {"id": _TRIAL_ID, "type": "function", "function": {"name": "a_call", "arguments": arguments}}
-            text = render([question, {"role": "assistant", "content": "", "tool_calls": [call]}, result], _TRIAL_TOOLS)
+            text = render([question, {"role": "assistant", "content": "", "tool_calls": [call]}, result], TRIAL_TOOLS)
             if "a_call" in text and "{'key'" not in text:
                 return replace(found, arguments_as_text=isinstance(arguments, str), results="a result" in text)
-        text = render([question, {"role": "assistant", "content": "Hello"}, result], _TRIAL_TOOLS)
+        text = render([question, {"role": "assistant", "content": "Hello"}, result], TRIAL_TOOLS)
         return replace(found, calls=False, results=knows_tools and "a result" in text)
 
-    def complete(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Fills in what a tool may leave out, if the template insists on it."""
-        empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        return tools if self.bare_tools else [tool | {"function": empty | tool["function"]} for tool in tools]
+    def complete(self, tools: Tools) -> Tools:
+        """Adds what a template would silently leave a tool or its parameters out for lack of."""
+        typed: Tools = [tool if "type" in tool else {"type": "function"} | tool for tool in tools]
+        if self.whole_schemas:
+            return typed
+        return [
+            tool | {"function": _described(tool["function"])} if _is_indirect(tool["function"]) else tool
+            for tool in typed
+        ]
 
     def adapt(self, turns: list[Turn], offered: Sequence[dict[str, Any]]) -> list[Turn]:
         """`offered` are the tools that the model must hear of, even if the template will not tell it."""
@@ -76,24 +76,21 @@ class Showing:
             elif self.results:
                 adapted += (turn | {"tool_call_id": self._id(turn.get("tool_call_id"))} for turn in run)
             else:
-                wrapped = (_joined("", ["<tool_response>\n", turn["content"], "\n</tool_response>"]) for turn in run)
-                adapted.append({"role": "user", "content": _joined("\n", wrapped)})
+                wrapped = (joined("", ["<tool_response>\n", turn["content"], "\n</tool_response>"]) for turn in run)
+                adapted.append({"role": "user", "content": joined("\n", wrapped)})
         return self._with_tools(adapted, offered) if offered and not self.tools else adapted
 
     def _with_tools(self, turns: list[Turn], offered: Sequence[dict[str, Any]]) -> list[Turn]:
-        """They join the system's messages into one, as some templates show only one."""
-        said = [*(turn["content"] for turn in turns if turn["role"] == "system"), self._describe(offered)]
-        others = [turn for turn in turns if turn["role"] != "system"]
-        if self.system or not others:
-            return [{"role": "system", "content": _joined("\n\n", said)}, *others]
-        return [others[0] | {"content": _joined("\n\n", [*said, others[0]["content"]])}, *others[1:]]
+        """They join the opening instructions into one system message. Later ones stay where they are."""
+        said = [turn["content"] for turn in takewhile(lambda turn: turn["role"] in INSTRUCTING, turns)]
+        return [{"role": "system", "content": joined("\n\n", [*said, self._describe(offered)])}, *turns[len(said) :]]
 
     def _with_calls(self, turn: Turn) -> Turn:
         functions = [call["function"] for call in turn["tool_calls"]]
         if not self.calls:
             written = (self.syntax or HERMES).write([(each["name"], _decoded(each["arguments"])) for each in functions])
             rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-            return rest | {"content": _joined("", [turn["content"], written])}
+            return rest | {"content": joined("", [turn["content"], written])}
         for call, function in zip(turn["tool_calls"], functions, strict=True):
             arguments = _decoded(function["arguments"])
             call["id"] = self._id(call["id"])
@@ -122,10 +119,56 @@ def _decoded(arguments: str | dict[str, Any] | None) -> dict[str, Any]:
     return {"invalid_json": arguments}
 
 
-def _joined(separator: str, contents: Iterable[Any]) -> Any:
-    """Each is text or a list of parts."""
-    contents = [each for content in contents for each in (separator, content)][1:]
-    if all(isinstance(each, str) for each in contents):
-        return "".join(contents)
-    as_parts = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents if each)
-    return [part for parts in as_parts for part in parts]
+def renderable(tools: Tools, trials: Trials) -> Tools:
+    """Each tool in the first of its spellings that the template does not fail on."""
+
+    def first(tool: dict[str, Any]) -> dict[str, Any]:
+        spellings = (tool | {"function": function} for function in _spellings(tool["function"]))
+        return next((each for each in spellings if trials.render([_QUESTION], [each])), tool)
+
+    return list(map(first, tools)) if trials.render([_QUESTION], TRIAL_TOOLS) else tools
+
+
+def _spellings(function: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield function
+    parameters = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+    yield (filled := function | {"description": function.get("description") or "", "parameters": parameters})
+    yield filled | {"parameters": _plain(parameters, is_parameter=False)}
+    yield _described(function)
+
+
+def _plain(schema: Any, *, is_parameter: bool = True) -> Any:
+    """A schema as transformers writes one for a Python function, which is what templates are made for."""
+    if not isinstance(schema, dict):
+        return {} if schema is True else schema
+    plain = dict(schema)
+    types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    if "null" in types or len(types) == 1:
+        others = [each for each in types if each not in ("null", None)]
+        plain.pop("type", None)
+        plain = ({"type": others if len(others) > 1 else others[0]} if others else {}) | plain
+        if "null" in types:
+            plain |= {"nullable": True} if others else {"enum": [None]}
+    if isinstance(properties := schema.get("properties"), dict):
+        plain["properties"] = {name: _plain({} if each is True else each) for name, each in properties.items()}
+        plain.setdefault("required", [])
+    for key in schema.keys() & {"items", "additionalProperties"}:
+        plain[key] = _plain(schema[key], is_parameter=False)
+    for key in schema.keys() & _COMBINERS:
+        if isinstance(schema[key], list):
+            plain[key] = [_plain(each, is_parameter=False) for each in schema[key]]
+    if is_parameter:
+        plain.setdefault("description", "")
+    return plain
+
+
+def _is_indirect(function: dict[str, Any]) -> bool:
+    parameters = function.get("parameters") or {}
+    return not parameters.get("properties") and not parameters.keys().isdisjoint(("$ref", *_COMBINERS))
+
+
+def _described(function: dict[str, Any]) -> dict[str, Any]:
+    """With its schema in its description, where any template shows it."""
+    schema = f"Its arguments follow this JSON Schema: {to_json(function.get('parameters') or {})}"
+    description = f"{function.get('description') or ''}\n{schema}".lstrip()
+    return function | {"description": description, "parameters": {"type": "object", "properties": {}, "required": []}}

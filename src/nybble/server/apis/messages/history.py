@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from nybble.server.apis.fields import each_of, fault, one_of
+from nybble.server.apis.messages.speller import thought_in
 from nybble.server.apis.translation import Image, Transcript
 from nybble.server.http.wire import Json
 
@@ -19,6 +20,7 @@ Content = str | list[Json]
 class Turn(Struct):
     role: Literal["system", "user", "assistant"]
     content: Content
+    clear_at: Literal["next_user_message", "never"] | None = None
 
 
 class Text(Struct, tag="text"):
@@ -40,6 +42,11 @@ class UrlSource(Struct, tag="url"):
 
 class Thinking(Struct, tag="thinking"):
     thinking: str
+    signature: str = ""
+
+
+class RedactedThinking(Struct, tag="redacted_thinking"):
+    """A thought that only Anthropic's servers can read. It has no text for the model."""
 
 
 class ToolUse(Struct, tag="tool_use"):
@@ -52,12 +59,13 @@ class ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
     content: Content = ""
     is_error: bool = False
+    status: str = ""
 
 
 BLOCKS: Mapping[str, tuple[type[Struct], ...]] = {
     "system": (Text,),
     "user": (Text, ImageBlock, ToolResult),
-    "assistant": (Text, Thinking, ToolUse),
+    "assistant": (Text, Thinking, RedactedThinking, ToolUse),
 }
 
 
@@ -65,13 +73,16 @@ def read_history(system: Content, turns: list[Turn]) -> Transcript:
     transcript = Transcript()
     texts = [block.text for _, block in each_of(_blocks(system), "system", [Text])]
     transcript.say("system", [text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts])
+    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
+        if turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user:
+            continue
         for place, block in each_of(_blocks(turn.content), f"messages[{index}].content", BLOCKS[turn.role]):
             match block:
                 case Text() | ImageBlock():
                     transcript.say(turn.role, [_part(block, place)])
-                case Thinking(thinking):
-                    transcript.think(thinking)
+                case Thinking(thinking, signature):
+                    transcript.think(thinking or thought_in(signature))
                 case ToolUse(call_id, name, arguments):
                     transcript.call(call_id, name, arguments)
                 case ToolResult():
@@ -86,7 +97,7 @@ def _blocks(content: Content) -> list[Json]:
 
 
 def _result(result: ToolResult, result_place: str) -> Iterator[str | Image]:
-    if result.is_error:
+    if result.is_error or result.status == "failed":
         yield "Error:"  # Chat templates have no other way to show it.
     for place, block in each_of(_blocks(result.content), f"{result_place}.content", [Text, ImageBlock]):
         yield _part(block, place)

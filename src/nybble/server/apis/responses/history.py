@@ -39,9 +39,10 @@ class Thought(Struct):
 
 
 class Reasoning(Struct, tag="reasoning"):
+    """A thought. Its `encrypted_content` is passed over, since only the server that wrote it can read it."""
+
     content: list[Thought] = []
     summary: list[Thought] = []
-    encrypted_content: str = ""
 
 
 class FunctionCall(Struct, tag="function_call"):
@@ -68,9 +69,7 @@ def read_history(instructions: str | None, items: str | list[Json]) -> Transcrip
             case Message(role, content):
                 # As one role, so that instructions and a developer's message become a template's one system prompt.
                 transcript.say("system" if role == "developer" else role, _parts(content, f"{place}.content"))
-            case Reasoning(content, summary, encrypted):
-                if encrypted and not (content or summary):
-                    raise fault(place, "has only `encrypted_content`, which another server wrote. Leave it out.")
+            case Reasoning(content, summary):
                 for thought in content or summary:
                     transcript.think(thought.text)
             case FunctionCall(call_id, name, arguments, namespace):
