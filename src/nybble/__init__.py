@@ -9,7 +9,12 @@ if TYPE_CHECKING:
     from nybble.core.errors import EngineError, NybbleError, RequestError, StartupError
     from nybble.frontend.adapters import LoRARequest
     from nybble.frontend.logprobs import Logprob
-    from nybble.frontend.options import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+    from nybble.frontend.options import (
+        GuidedDecodingParams,
+        RepetitionDetectionParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
     from nybble.frontend.outputs import CompletionOutput, RequestOutput
     from nybble.frontend.pooling.options import PoolingParams
     from nybble.frontend.pooling.outputs import PoolingRequestOutput
@@ -26,6 +31,7 @@ __all__ = [
     "NybbleError",
     "PoolingParams",
     "PoolingRequestOutput",
+    "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

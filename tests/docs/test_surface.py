@@ -10,10 +10,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import nybble
+from nybble.checkpoint import record
 from nybble.cli.main import main
 from nybble.compare.comparison import Comparison, Subject
 from nybble.core.command_settings import ServerSettings
-from nybble.quantize import recipe
 from nybble.server.app import OPEN_PATHS, build_app
 from nybble.server.metrics import Metrics
 from tests.docs.pages import ROOT, names, table
@@ -103,11 +103,12 @@ def test_metrics():
 
 def test_quantized_checkpoints():
     assert [names(cell) for _, cell in table(SURFACE, "Quantized checkpoints")] == [
-        [str(recipe.FORMAT_VERSION)],
-        list(get_args(recipe.FormatName)),
-        [recipe.RECORD_FILE],
-        list(recipe.Record.__struct_fields__),
-        list(recipe.CalibrationRecord.__struct_fields__),
+        [str(record.FORMAT_VERSION)],
+        list(get_args(record.FormatName)),
+        [record.RECORD_FILE],
+        list(record.Record.__struct_fields__),
+        list(record.CalibrationRecord.__struct_fields__),
+        [record.FOLDS_FILE],
     ]
 
 

@@ -20,6 +20,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from nybble.checkpoint.modules import read_modules
+from nybble.checkpoint.record import FOLDS_FILE
 from nybble.checkpoint.shards import choose_shards, has_weights
 from nybble.core.errors import first_line
 
@@ -67,7 +68,7 @@ def fetch_small_files(name: str, revision: str | None, download_dir: str | None)
 
 def fetch_shards(name: str, commit: str, folder: Path, download_dir: str | None) -> None:
     shards = choose_shards(folder, HfApi().list_repo_files(name, revision=commit), name)
-    snapshot_download(name, revision=commit, cache_dir=download_dir, allow_patterns=[*shards, "nybble.folds"])
+    snapshot_download(name, revision=commit, cache_dir=download_dir, allow_patterns=[*shards, FOLDS_FILE])
 
 
 def explain(error: Exception, name: str, revision: str | None) -> str:

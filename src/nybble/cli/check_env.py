@@ -12,7 +12,7 @@ from nybble import __version__
 from nybble.backends import host
 from nybble.core.sizes import size_text
 
-_OPTIONAL_PACKAGES = ("av", "ray", "triton", "torch_npu")
+_OPTIONAL_PACKAGES = ("av", "pillow-heif", "ray", "triton", "torch_npu")
 _VARIABLES = re.compile(r"(VLLM|HF|RAY|GLOO|NCCL|HCCL|CUDA|ASCEND|OMP|TRANSFORMERS)_")
 _SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 
@@ -35,6 +35,7 @@ def describe_environment() -> Iterator[str]:
         "Cores": _cores,
         "Free memory": lambda: size_text(host.free_bytes()),
         "PyTorch": _pytorch,
+        "NVIDIA": _nvidia,
         "Ascend": _ascend,
         "Packages": _packages,
         "Variables": _variables,
@@ -60,9 +61,15 @@ def _cores() -> str:
 def _pytorch() -> str:
     import torch
 
-    cards = [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())]
     gloo = "with" if torch.distributed.is_gloo_available() else "without"
-    return f"{torch.__version__}, {gloo} Gloo; CUDA {torch.version.cuda or 'none'}; cards: {', '.join(cards) or 'none'}"
+    return f"{torch.__version__}, {gloo} Gloo; CUDA {torch.version.cuda or 'none'}"
+
+
+def _nvidia() -> str:
+    from nybble.backends.cuda import driver
+    from nybble.planning.devices import objection_to
+
+    return "; ".join(objection_to(card) or card.name for card in driver.visible_cards()) or "none"
 
 
 def _ascend() -> str:

@@ -5,12 +5,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import get_args
 
+from nybble.checkpoint.record import FormatName, Method
 from nybble.cli.log import log_to_stderr
 from nybble.cli.signals import unwind_on_signals
 from nybble.cli.values import whole_number
 from nybble.core.errors import UsageError
 from nybble.core.settings import Settings
-from nybble.quantize.recipe import GROUP_SIZES, SAMPLE_TOKENS, FormatName, Method, Recipe
+from nybble.quantize.recipe import GROUP_SIZES, SAMPLE_TOKENS, Recipe
 
 _FOR_CALIBRATION = "calibration", "samples", "seed", "device"
 

@@ -121,7 +121,8 @@ class _RankLoader:
         case = share.kernel, share.spec, weight.outputs, weight.bias is None
         if case not in self._checked:
             self._checked.add(case)
-            check_linear(self._backend, weight, packed, share.kernel, self._source(matrix))
+            on_card = self._plan.device.card is not None
+            check_linear(self._backend, weight, packed, share.kernel, self._source(matrix), on_card=on_card)
 
 
 def _digest(value: object) -> bytes:

@@ -15,9 +15,10 @@ Shapes = Sequence[Sequence[type]]  # A body has one of these shapes, each of whi
 
 _ERROR_SCHEMA = {"required": ["error"], "properties": {"error": {"required": ["type", "message"]}}}  # In any API.
 _ERROR = {"application/json": {"schema": _ERROR_SCHEMA}}
+REFUSAL: dict[int | str, Json] = {"4XX": {"description": "The request is at fault", "content": _ERROR}}
 _RESPONSES: dict[int | str, Json] = {
     200: {"content": {"application/json": {}, "text/event-stream": {}}},
-    "4XX": {"description": "The request is at fault", "content": _ERROR},
+    **REFUSAL,
     "5XX": {"description": "The server is busy, or has failed", "content": _ERROR},
 }
 

@@ -29,7 +29,7 @@ class Findings:
 def find(invocation: Invocation) -> Findings:
     settings, machine = invocation.settings, Machine(invocation)
     files = locate(settings.model, settings.revision, settings.download_dir)
-    settings, folder = Adapters(settings, files).settings, Path(files.folder)
+    settings, folder = Adapters(settings, files, downloads=False).settings, Path(files.folder)
     only_config, draft_files = _only_config(settings, folder), locate_draft_model(settings)
 
     def inventory_for(settings: Settings) -> Inventory:

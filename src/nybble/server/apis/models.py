@@ -3,7 +3,7 @@
 from fastapi import Response
 
 from nybble.server.http.wire import Json, JsonResponse
-from nybble.server.routes import Routes
+from nybble.server.routes import REFUSAL, Routes
 from nybble.server.service import Service
 
 
@@ -14,7 +14,7 @@ def add_routes(routes: Routes) -> None:
     async def models() -> Response:
         return JsonResponse({"object": "list", "data": list(_model_cards(service).values())})
 
-    @routes.app.get("/v1/models/{id:path}")  # A hub name has a slash, and a folder's may begin with one.
+    @routes.app.get("/v1/models/{id:path}", responses=REFUSAL)  # A hub name has a slash.
     async def model(id: str) -> Response:
         if not id:
             return await models()
