@@ -14,8 +14,8 @@ from typing import Any
 from nybble.checkpoint.config import read_json
 from nybble.core.errors import RequestError, StartupError, first_line
 from nybble.frontend.framing import Frame
+from nybble.frontend.tokenizer_files import BYTE_LETTERS, TOKENIZER_FILES, read_pretrained
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 MAX_TEXT_CHARACTERS = 2**22
 MAX_TEXT_BYTES = 6 * 2**20  # Of UTF-8. Tokenizing takes over a hundred bytes of memory for each.
 LONG_TEXT_CHARACTERS = 2**16
@@ -124,19 +124,13 @@ class Tokenizer:
         # Decoding lost part of a character, but the vocabulary spells its bytes out, in one of two ways.
         if re.fullmatch("<0x[0-9A-F]{2}>", entry):
             return bytes.fromhex(entry[3:5])
-        return bytes(map(_byte_level_value, entry))
+        return bytes(map(BYTE_LETTERS.index, entry))
 
 
 def check_characters(count: int, field: str) -> None:
     if count > MAX_TEXT_CHARACTERS:
         limit = f"the limit is {MAX_TEXT_CHARACTERS:,}"
         raise RequestError(f"`{field}` has {count:,} characters; {limit}. Send less at once.", field)
-
-
-def _byte_level_value(letter: str) -> int:
-    """Byte-level BPE writes a printable byte as itself, and the others, in order, as the letters from U+0100 on."""
-    unprintable = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-    return ord(letter) if ord(letter) < 0x100 else unprintable[ord(letter) - 0x100]
 
 
 def _import_transformers_without_pytorch() -> None:
@@ -156,21 +150,22 @@ def _import_transformers_without_pytorch() -> None:
 def load_tokenizer(folder: Path, *, required: bool, without_pytorch: bool = False) -> Tokenizer:
     """`without_pytorch` is for a process of our own, since transformers can then never run a model in it."""
     remedy = "Name a folder or hub model that has a tokenizer.json with --tokenizer."
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+    path = next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
+    if path is None:
         if required:
             raise StartupError(f"{folder} has no tokenizer. {remedy}")
         return Tokenizer(None)
 
     if without_pytorch:
         _import_transformers_without_pytorch()
-    from transformers import AutoTokenizer  # Takes seconds, which a model with no tokenizer is spared.
-
     try:
-        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        pretrained = read_pretrained(path)
         if not pretrained.is_fast:
             raise ValueError(f"{type(pretrained).__name__} is not backed by the tokenizers library")
         return Tokenizer(pretrained)
+    except StartupError:
+        raise
     except Exception as error:  # For a damaged file, the tokenizers library raises nothing narrower.
         for file in folder.glob("tokenizer*.json"):
             read_json(file)  # Names the file, if that is where the fault is.
-        raise StartupError(f"Cannot read the tokenizer in {folder} ({first_line(error)}). {remedy}") from error
+        raise StartupError(f"Cannot read the tokenizer in {path} ({first_line(error)}). {remedy}") from error

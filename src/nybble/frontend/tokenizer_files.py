@@ -1,0 +1,167 @@
+"""Reads a tokenizer's files into a transformers tokenizer that the tokenizers library backs.
+
+The file of the vocabulary says how text is split. transformers goes by the name of a class, which is often wrong, and
+its conversions of `tokenizer.model` and `tekken.json` give other ids than the libraries that own those formats.
+"""
+
+import base64
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from nybble.checkpoint.config import read_json, refuse_lfs_pointer
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tokenizer.model")  # The best first.
+# Byte-level BPE writes a printable byte as itself, and the others, in order, as the letters from U+0100 on.
+_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+BYTE_LETTERS = "".join(chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256))
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # As SentencePiece writes it.
+_SETTINGS_FILES = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates"),
+)
+# The first special tokens of a tekken.json that lists none, as those up to version 7 need not.
+_TEKKEN_SPECIAL_TOKENS = (
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
+    *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
+    *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
+)
+
+
+class _Pipeline(Struct):
+    """The one part of tokenizer.json that is read here."""
+
+    decoder: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def read_pretrained(path: Path) -> Any:
+    """`path` is one of `TOKENIZER_FILES`."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # Takes seconds, so only when it is needed.
+
+    refuse_lfs_pointer(path)
+    folder = path.parent
+    if path.name in ("tekken.json", "tokenizer.model"):
+        return _read_converted(path)
+    if path.name != "tokenizer.json":
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    # A class keeps only the file's vocabulary, and splits text in its own way. So byte-level BPE is read as the file
+    # has it. Other kinds need a class that fits them, for options such as BERT's do_lower_case and Llama's legacy.
+    if b'"ByteLevel"' not in bytes(msgspec.json.decode(path.read_bytes(), type=_Pipeline).decoder):
+        by_class = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        is_backed = isinstance(by_class, PreTrainedTokenizerFast)  # Not if an installed mistral-common took over.
+        if is_backed and not isinstance(by_class.backend_tokenizer.decoder, decoders.ByteLevel):
+            return by_class
+    return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+
+
+def _read_converted(path: Path) -> Any:
+    """transformers is shown a folder with the converted file, so that it reads the settings and templates as ever."""
+    from transformers import PreTrainedTokenizerFast
+
+    settings_file = path.with_name("tokenizer_config.json")
+    settings = read_json(settings_file) if settings_file.exists() else {}
+    tokenizer, roles = _from_tekken(path) if path.name == "tekken.json" else _from_sentencepiece(path, settings)
+    with tempfile.TemporaryDirectory() as temporary:
+        tokenizer.save(f"{temporary}/tokenizer.json", pretty=False)
+        for name in _SETTINGS_FILES:
+            if (source := path.with_name(name)).exists():
+                Path(temporary, name).symlink_to(source.absolute())
+        pretrained = PreTrainedTokenizerFast.from_pretrained(temporary, local_files_only=True)
+    for role, token in roles.items():
+        if getattr(pretrained, role) is None:
+            setattr(pretrained, role, token)
+    before = [pretrained.bos_token] if pretrained.bos_token and settings.get("add_bos_token", True) else []
+    after = [pretrained.eos_token] if pretrained.eos_token and settings.get("add_eos_token") else []
+    pretrained.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *after, *before, "$B", *after],
+        special_tokens=[(token, pretrained.convert_tokens_to_ids(token)) for token in {*before, *after}],
+    )
+    return pretrained
+
+
+def _from_tekken(path: Path) -> tuple[Tokenizer, dict[str, str]]:
+    """Mistral's format: tiktoken's ranked byte strings, numbered on from a block of special tokens."""
+    content = read_json(path)
+    config = content["config"]
+    size, reserved = config["default_vocab_size"], config["default_num_special_tokens"]
+    special = [each["token_str"] for each in content.get("special_tokens") or ()] or [*_TEKKEN_SPECIAL_TOKENS]
+    special += [f"<SPECIAL_{id}>" for id in range(len(special), reserved)]
+    spelled = (base64.b64decode(each["token_bytes"]) for each in content["vocab"][: size - reserved])
+    ids = {each.decode("latin-1").translate(BYTE_LETTERS): id for id, each in enumerate(spelled, reserved)}
+    vocabulary = ids | {token: id for id, token in enumerate(special)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(ids), ignore_merges=True))
+    words = pre_tokenizers.Split(Regex(config["pattern"]), "isolated")
+    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([words, letters]), decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    return tokenizer, {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+
+
+def _from_sentencepiece(path: Path, settings: Mapping[str, Any]) -> tuple[Tokenizer, dict[str, str]]:
+    from transformers.convert_slow_tokenizer import import_protobuf
+
+    model = import_protobuf().ModelProto.FromString(path.read_bytes())  # type: ignore[no-untyped-call]
+    trainer, pieces, kinds = model.trainer_spec, model.pieces, model.SentencePiece
+    names = [piece.piece for piece in pieces]
+    for id, token in (settings.get("added_tokens_decoder") or {}).items():
+        if int(id) < len(names):  # Fine-tuning may give a reserved piece another name.
+            names[int(id)] = token["content"]
+    if trainer.model_type == trainer.BPE:
+        costs = {name: -piece.score for name, piece in zip(names, pieces, strict=True) if piece.type == kinds.NORMAL}
+        ids, unknown = {name: id for id, name in enumerate(names)}, names[trainer.unk_id]
+        bpe = models.BPE(ids, _merges(costs), unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
+        tokenizer = Tokenizer(bpe)
+    elif trainer.model_type == trainer.UNIGRAM:
+        scores = [(name, piece.score) for name, piece in zip(names, pieces, strict=True)]
+        tokenizer = Tokenizer(models.Unigram(scores, trainer.unk_id, trainer.byte_fallback))
+    else:
+        raise ValueError("its SentencePiece model is neither BPE nor unigram")
+    _mark_spaces(tokenizer, model.normalizer_spec, settings)
+    for name, piece in zip(names, pieces, strict=True):
+        if piece.type in (kinds.UNKNOWN, kinds.CONTROL):
+            tokenizer.add_special_tokens([name])
+        elif piece.type == kinds.USER_DEFINED:
+            tokenizer.add_tokens([AddedToken(name, normalized=_SPACE in name)])
+    roles = {"unk_token": trainer.unk_id, "bos_token": trainer.bos_id, "eos_token": trainer.eos_id}
+    return tokenizer, {role: names[id] for role, id in roles.items() if id >= 0}
+
+
+def _mark_spaces(tokenizer: Tokenizer, rules: Any, settings: Mapping[str, Any]) -> None:
+    """Gives the tokenizer SentencePiece's normalization, with its space before a text's first word."""
+    has_prefix = rules.add_dummy_prefix and settings.get("add_prefix_space") is not False
+    steps: list[normalizers.Normalizer] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:  # One space at the start may stay, to serve as the prefix.
+        steps.append(normalizers.Replace(Regex(r" +\z|(?<= ) " + ("" if has_prefix else r"|\A ")), ""))
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if has_prefix:
+        # Metaspace adds no prefix to a text that begins with one, and SentencePiece does. So it is added as a plain
+        # space, of which normalizing has left none, and then marked.
+        prefix = _SPACE if rules.remove_extra_whitespaces else " "
+        where = "always" if settings.get("legacy") else "first"  # The former is after each special token too.
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Metaspace(prefix, where, split=False),
+                pre_tokenizers.Metaspace(_SPACE, "never", split=False),
+            ]
+        )
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.decoder = decoders.Sequence(decoding)
+
+
+def _merges(costs: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Both formats join whichever neighbours make the cheapest token. That is BPE with every such pair as a merge."""
+    return [
+        (token[:cut], token[cut:])
+        for token in sorted(costs, key=costs.__getitem__)
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in costs and token[cut:] in costs
+    ]

@@ -1,0 +1,114 @@
+"""Each kind of tokenizer file gives the ids of the library that owns its format."""
+
+import base64
+import json
+import random
+
+import llguidance
+import pytest
+import sentencepiece
+import tiktoken
+from tokenizers import Tokenizer
+
+from nybble.core.errors import StartupError
+from nybble.frontend.tokenizer import load_tokenizer
+from tests.frontend.conftest import write_sentencepiece
+from tests.support.tiny_tokenizer import CORPUS, write_tokenizer
+
+_dice = random.Random(0)
+TEXTS = [CORPUS, " the", "  the  end ", *("".join(_dice.choices("the quick 1.\né你😀ﬁ", k=20)) for _ in range(100))]
+AS_LLAMA = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+PATTERN = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def encode(tokenizer, text, special=True):
+    return tokenizer.encode(text, add_special_tokens=special, field="prompt")
+
+
+def train_sentencepiece(folder, **options):
+    with (folder / "tokenizer.model").open("wb") as file:
+        lines = [*CORPUS.splitlines(), "a    b        c"] * 3
+        common = {"vocab_size": 360, "hard_vocab_limit": False, "byte_fallback": True, "model_type": "bpe"}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=file, minloglevel=2, num_threads=1, **common | options
+        )
+    return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+
+
+def write_settings(folder, **settings):
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        AS_LLAMA | {"allow_whitespace_only_pieces": True},
+        AS_LLAMA | {"add_dummy_prefix": False, "user_defined_symbols": ["▁▁", "1."]},
+        AS_LLAMA | {"model_type": "unigram"},
+        {},
+    ],
+    ids=["llama", "gemma", "unigram", "normalizing"],
+)
+def test_tokenizer_model_alone_gives_the_ids_of_sentencepiece(tmp_path, options):
+    oracle = train_sentencepiece(tmp_path, **options)
+    tokenizer = load_tokenizer(tmp_path, required=True)
+    assert (tokenizer.end_token_ids, tokenizer.special_ids) == ({oracle.eos_id()}, {0, 1, 2})
+    for text in TEXTS:
+        assert encode(tokenizer, text) == oracle.encode(text, add_bos=True)
+        assert tokenizer.decode(oracle.encode(text)) == oracle.decode(oracle.encode(text))
+
+
+def test_the_settings_beside_tokenizer_model_are_applied(tmp_path):
+    oracle = train_sentencepiece(tmp_path, control_symbols=["<reserved>"], **AS_LLAMA)
+    size, word = oracle.vocab_size(), oracle.encode("the")
+    added = {"3": {"content": "<|turn|>", "special": True}, str(size): {"content": "<|end|>", "special": True}}
+    write_settings(tmp_path, add_bos_token=False, legacy=True, eos_token="<|end|>", added_tokens_decoder=added)
+    (tmp_path / "chat_template.jinja").write_text("{{ eos_token }}")
+    tokenizer = load_tokenizer(tmp_path, required=True)
+    assert encode(tokenizer, "the<|turn|>the<|end|>") == [*word, 3, *word, size]
+    assert tokenizer.end_token_ids == {size}
+    assert tokenizer.require("").chat_template == "{{ eos_token }}"
+    for_grammars = llguidance.LLTokenizer(tokenizer.require("").backend_tokenizer.to_str(), eos_token=size)
+    assert for_grammars.decode_bytes(word) == b" the"
+
+
+@pytest.mark.parametrize("listed", [None, ["<unk>", "<s>", "</s>", "[THINK]"]])
+def test_tekken_json_alone_begins_a_text_with_its_bos(tmp_path, listed):
+    tokens = [*(bytes([byte]) for byte in range(256)), b"th", b"he", b" t", b"the", b" the", b"  ", b"ck", b"qu"]
+    content = {
+        "config": {"pattern": PATTERN, "default_vocab_size": 30 + len(tokens) - 1, "default_num_special_tokens": 30},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(each).decode()} for rank, each in enumerate(tokens)],
+        "special_tokens": listed and [{"rank": rank, "token_str": each} for rank, each in enumerate(listed)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(content))
+    ranks = {token: rank for rank, token in enumerate(tokens[:-1])}  # The file holds more than the model has.
+    oracle = tiktoken.Encoding("tekken", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
+    tokenizer = load_tokenizer(tmp_path, required=True)
+    for text in TEXTS:
+        assert encode(tokenizer, text) == [1, *(30 + rank for rank in oracle.encode(text))]
+    assert encode(tokenizer, "<s>[THINK]" if listed else "<s>[INST]", special=False) == [1, 3]
+    assert (tokenizer.end_token_ids, tokenizer.special_ids) == ({2}, set(range(30)))
+
+
+@pytest.mark.parametrize(
+    ("write", "named"),
+    [
+        (lambda folder: write_tokenizer(folder, 384), "LlamaTokenizerFast"),  # As the R1 distills have it.
+        (lambda folder: write_tokenizer(folder, 384), "GemmaTokenizer"),
+        (write_sentencepiece, "Qwen2Tokenizer"),
+    ],
+)
+def test_tokenizer_json_wins_over_a_class_of_another_kind(tmp_path, write, named):
+    write(tmp_path)
+    write_settings(tmp_path, tokenizer_class=named)
+    tokenizer, oracle = load_tokenizer(tmp_path, required=True), Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert encode(tokenizer, CORPUS) == oracle.encode(CORPUS).ids
+    assert tokenizer.decode(encode(tokenizer, CORPUS, special=False)) == CORPUS
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "tekken.json"])
+@pytest.mark.parametrize("content", ["", "{}", "IQ== 0\nIg== 1\n", "version https://git-lfs"])
+def test_a_damaged_file_is_named(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(StartupError, match=name):
+        load_tokenizer(tmp_path, required=True)
