@@ -51,6 +51,7 @@ def advised_override(error):
         ({"model_type": "gemma3_text", "rope_parameters": {"sliding_attention": {"new": 1}}}, "sliding_attention.new"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 50}, "new": 1}}, "rope_parameters.new"),
         (VISION | {"text_config": {"rope_scaling": {"type": "mrope", "new": 1}}}, "rope_scaling.new"),
+        (VISION | {"rope_scaling": YARN, "text_config": {"rope_scaling": {"type": "mrope"}}}, "rope_scaling.factor"),
         (VISION | {"rope_scaling": {"type": "mrope", "mrope_interleaved": True}}, "mrope_interleaved"),
         ({"model_type": "qwen3_vl", "rope_scaling": {"mrope_interleaved": False}}, "mrope_interleaved"),
         (VISION | {"text_config": {"attn_logit_softcapping": 50.0}}, "attn_logit_softcapping"),

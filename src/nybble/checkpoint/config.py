@@ -71,6 +71,10 @@ def _flattened(config: dict[str, Any]) -> dict[str, Any]:
         return config
     flat = {key: value for key, value in config.items() if key != "text_config"}
     nested = {"text_model_type" if key == "model_type" else key: value for key, value in nested.items()}
+    for key in "rope_scaling", "rope_parameters", "quantization_config":  # No key of an outer copy goes unnoticed.
+        if isinstance(flat.get(key), dict) and isinstance(nested.get(key), dict):
+            outer = {name: value for name, value in flat[key].items() if name not in ("type", "rope_type")}
+            nested[key] = outer | nested[key]
     outer_wins = {"architectures", *(key for key, value in nested.items() if value is None)}
     outer_wins |= {key for key in ("tie_word_embeddings", "eos_token_id") if flat.get(key)}
     if flat.get("tie_word_embeddings") is False and flat.get("model_type") not in _TIED_BY_EITHER:

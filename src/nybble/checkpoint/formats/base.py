@@ -114,7 +114,7 @@ class GroupedConfig(_Rounding, frozen=True, kw_only=True):
             for pattern, change in (self.dynamic or {}).items()
             if isinstance(change, _Override) and not pattern.startswith("-:")
         ]
-        act_order = may_reorder and any(each.desc_act for each in (self, *changes))
+        act_order = may_reorder and any([self.desc_act, *(change.desc_act for change in changes)])
         return [
             Scheme(change.bits or self.bits, change.group_size or self.group_size or -1, act_order)
             for change in (_Override(), *changes)
