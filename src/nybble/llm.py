@@ -72,6 +72,7 @@ class LLM:
         is_local = settings.layout.ranks == 1 and settings.distributed_executor_backend in (None, "uni")
         with ExitStack() as ranks:
             engine = ranks.enter_context(closing((LocalEngine if is_local else RankGroup)(settings, files)))
+            ranks.enter_context(closing(assets.loader))
             for line in describe(engine.ready):
                 log.info("%s", line)
             self._frontend = Frontend(assets, settings, engine.ready.plan)
@@ -185,7 +186,7 @@ class LLM:
         return self._frontend.tokenizer.require("get_tokenizer")
 
     def close(self) -> None:
-        """Frees the model and its cache."""
+        """Frees the model and its cache, and ends the processes that decode media."""
         with self._turn:
             self._engine = None
             self._end_ranks()

@@ -53,11 +53,11 @@ def test_long_texts_hold_up_neither_the_loop_nor_short_ones_nor_parsing():
 
     async def run():
         workers = Workers()
-        long = [asyncio.create_task(workers.run(lambda _: release.wait(60), {}, MIB)) for _ in range(64)]
+        long = [asyncio.create_task(workers.run(lambda: release.wait(60), MIB)) for _ in range(64)]
         assert len(long) > LONG_TEXT_THREADS
         await asyncio.sleep(0)
         assert await workers.look_through(threading.get_ident, MIB) != threading.get_ident()
-        assert await workers.run(lambda _: "short", {}, 100) == "short"
+        assert await workers.run(lambda: "short", 100) == "short"
         assert not any(task.done() for task in long)
         release.set()
         assert all(await asyncio.gather(*long))

@@ -1,24 +1,30 @@
 import base64
+import json
+import select
+import signal
+import socket
 import struct
-import threading
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection
 
 import numpy as np
 import openai
+import psutil
 import pytest
 from PIL import Image
 
 from nybble import LLM, RequestError, SamplingParams
-from nybble.server.limits.workers import MEDIA_THREADS
+from nybble.server.limits.workers import TEXT_THREADS
 from tests.support.checkpoints import write_tiny
-from tests.support.media import image_file, loopback_server, numbered_frames, reply, video_file
-from tests.support.server import serving
+from tests.support.media import image_file, loopback_server, media_workers, numbered_frames, reply, video_file
+from tests.support.server import eventually, is_gone, serving
 from tests.support.tiny_tokenizer import IMAGE_PAD, VIDEO_PAD
 from tests.support.vision import VisionOracle, data_url, noise, user
 
 PICTURE = noise(140, 84)
 PNG = image_file(PICTURE)
+LARGE_FRAMES = {"type": "video", "video": [data_url(Image.new("1", (6000, 6000)))] * 60}
 GREEDY = SamplingParams(temperature=0, max_tokens=3, logprobs=0)
 
 
@@ -175,26 +181,101 @@ def test_an_option_that_cannot_be_honoured_is_a_400(client, fields):
     assert [refusal.value.param] == list(fields)
 
 
-def test_downloads_that_stall_hold_up_only_other_downloads(client, oracle):
-    waiting, release = threading.Semaphore(0), threading.Event()
+@contextmanager
+def client_that_waits(server, part, path="/v1/chat/completions"):
+    """Sends a request, and leaves at the end of the block."""
+    with closing(HTTPConnection(*server.address, timeout=60)) as connection:
+        body = json.dumps({"messages": [user(part)], "max_tokens": 1})
+        connection.request("POST", path, body, {"Content-Type": "application/json"})
+        yield connection
 
-    def stall(connection):
-        waiting.release()
-        release.wait()
-        connection.write(reply(PNG))
 
-    with loopback_server({"/": stall}) as site, ThreadPoolExecutor(MEDIA_THREADS) as pool:
-        url = f"http://127.0.0.1:{site.server_port}/"
+@contextmanager
+def silent_host():
+    """Yields the URL of a host that never answers, and a function that accepts its next connection."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(60)
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/", lambda: listener.accept()[0]
+
+
+def stop_decoding(server, count):
+    """Waits for so many workers to be deep in large frames, and suspends them. They then stay busy for minutes."""
+    stopped = []
+
+    def catch():
+        for worker in media_workers(server.process.pid):
+            with suppress(psutil.Error):
+                if worker not in stopped and worker.memory_info().rss > 4 * 6000**2:
+                    worker.suspend()
+                    stopped.append(worker)
+        return len(stopped) == count
+
+    eventually(catch, 60)
+    return stopped
+
+
+def test_stalled_downloads_hold_up_nobody_and_end_with_their_clients(server, client):
+    with silent_host() as (url, accept), loopback_server({"/": reply(PNG)}) as site, ExitStack() as hosts:
         spellings = [at(url), at(f" {url.upper()}"), {"type": "image", "url": url}, {"type": "video", "video": [url]}]
-        stalled = [pool.submit(ask, client, user(spellings[number % 4])) for number in range(MEDIA_THREADS)]
-        try:
-            assert all(waiting.acquire(timeout=60) for _ in stalled)
-            for content in url, PICTURE, at((oracle.folder / "photos" / "a picture.png").as_uri()):
-                assert ask(client, user(url, content)).usage.completion_tokens
-            assert not any(each.done() for each in stalled)
-        finally:
-            release.set()
-        assert len({each.result().usage.prompt_tokens for each in stalled}) == 1
+        with ExitStack() as clients:
+            for number in range(max(20, TEXT_THREADS)):
+                path = "/tokenize" if number % 3 else "/v1/chat/completions"
+                clients.enter_context(client_that_waits(server, spellings[number % 4], path))
+            fetches = [hosts.enter_context(accept()) for _ in range(max(20, TEXT_THREADS))]
+            for content in "Hello", PICTURE, at(f"http://127.0.0.1:{site.server_port}/"):
+                assert ask(client, user(content)).usage.completion_tokens
+            assert all(fetch.recv(4096) for fetch in fetches) and not select.select(fetches, [], [], 0)[0]
+        for fetch in fetches:
+            fetch.settimeout(20)  # Less than the deadline, which would also hang up.
+            assert fetch.recv(1) == b""
+
+
+def test_large_frames_hold_up_no_small_image_and_end_with_their_clients(server, client):
+    with client_that_waits(server, LARGE_FRAMES), client_that_waits(server, LARGE_FRAMES):
+        workers = stop_decoding(server, 2)
+        assert ask(client, user(PICTURE)).usage.completion_tokens
+        assert not any(map(is_gone, workers))
+    eventually(lambda: all(map(is_gone, workers)), 60)
+
+
+def test_a_crash_in_a_decoder_fails_only_its_own_request(server, client):
+    with client_that_waits(server, LARGE_FRAMES) as connection:
+        [worker] = stop_decoding(server, 1)
+        worker.send_signal(signal.SIGSEGV)
+        worker.resume()
+        refusal = connection.getresponse()
+        assert refusal.status == 400
+        assert "content[0]` ended the process that was decoding it (Segm" in json.load(refusal)["message"]
+    assert ask(client, user(PICTURE)).usage.completion_tokens
+
+
+def test_only_workers_load_ffmpeg_and_none_loads_the_model_libraries(server, client):
+    def has(process, name):
+        return any(name in each.path for each in process.memory_maps())
+
+    ask(client, user(at(data_url(video_file(numbered_frames(2))), "video")))
+    workers = media_workers(server.process.pid)
+    assert any(has(worker, "libavcodec") for worker in workers)
+    assert not has(psutil.Process(server.process.pid), "libavcodec")
+    assert not any(has(worker, name) for worker in workers for name in ("libtorch", "tokenizers"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_the_end_of_the_server_waits_for_no_media_and_leaves_no_worker(oracle, ending):
+    with (
+        serving(oracle.folder, "--allowed-media-domains", "127.0.0.1", "--shutdown-timeout", 0) as server,
+        silent_host() as (url, accept),
+        client_that_waits(server, LARGE_FRAMES) as decoding,
+        client_that_waits(server, at(url)) as fetching,
+        accept(),
+    ):
+        [worker] = stop_decoding(server, 1)
+        server.process.send_signal(ending)
+        if ending != signal.SIGKILL:
+            assert [each.getresponse().status for each in (decoding, fetching)] == [503, 503]
+            assert server.process.wait(60) == 0 and "Traceback" not in server.log
+        eventually(lambda: is_gone(worker), 60)
 
 
 @pytest.mark.parametrize("unknown", [-1, 10**6, 2**64])

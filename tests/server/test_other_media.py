@@ -1,11 +1,7 @@
 """Images, as Responses, Messages and `/generate` spell them."""
 
-import asyncio
-import threading
-
 import pytest
 
-from nybble.server.limits.workers import Workers
 from tests.support.checkpoints import write_tiny
 from tests.support.server import serving
 from tests.support.vision import data_url, noise
@@ -33,18 +29,6 @@ def chat_bodies(url):
     call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]}
     result = {"role": "tool", "tool_call_id": "a", "content": content}
     return [{"messages": [{"role": "user", "content": content}]}, {"messages": [call, result]}]
-
-
-def test_only_requests_with_images_take_the_threads_for_media():
-    def threads(*bodies):
-        names = [asyncio.run(Workers().run(lambda _: threading.current_thread().name, body)) for body in bodies]
-        return {name.partition("_")[0] for name in names}
-
-    for url, kind in ("data:,", "media"), ("http://127.0.0.1/a.png", "fetching"):
-        bodies = [*responses_bodies(url), *messages_bodies({"type": "url", "url": url}), {"image_data": url}]
-        assert threads(*bodies) == {kind}
-    link = {"type": "tool_use", "input": {"type": "image", "url": "http://127.0.0.1/"}}
-    assert threads({"messages": [{"content": [link]}]}, {"input": [CALL]}, {"input": [{"type": []}, 5]}) == {"text"}
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from nybble.server.limits import room
 from nybble.server.limits.room import PixelRoom
-from nybble.server.limits.workers import MEDIA_THREADS, Workers
+from nybble.server.limits.workers import Workers
 from tests.support import server as support
 from tests.support.checkpoints import write_tiny
 from tests.support.media import image_file, loopback_server, reply
@@ -126,24 +126,34 @@ def test_a_request_waits_for_room_and_is_not_overtaken(monkeypatch):
         waiting.result(60)
 
 
-def test_cancelled_work_is_dropped_or_waited_out():
-    """Otherwise a thread could take room after its request had given all back."""
-    begun, release, ended = threading.Semaphore(0), threading.Event(), []
+def test_an_image_does_not_wait_for_videos(monkeypatch):
+    monkeypatch.setattr(room, "PATIENCE_SECONDS", 0)
+    pixels = PixelRoom(2**28)
+    with holding(pixels, 2**28), holding(pixels, 2**20), pytest.raises(HTTPException), holding(pixels, 2**25):
+        pass
 
-    def work(_):
-        begun.release()
-        ended.append(release.wait(60))
 
-    async def cancel_all():
-        workers = Workers()
-        *running, queued = [asyncio.create_task(workers.run(work, body(PNG))) for _ in range(MEDIA_THREADS + 1)]
-        assert await asyncio.to_thread(lambda: all(begun.acquire(timeout=60) for _ in running))
-        for task in (*running, queued):
-            task.cancel()
-        await asyncio.wait([queued])
-        assert not any(task.done() for task in running)
-        release.set()
-        await asyncio.wait(running)
+def test_a_cancelled_request_leaves_the_queue_and_takes_no_room(monkeypatch):
+    monkeypatch.setattr(room, "PATIENCE_SECONDS", 600)
+    pixels, begun, ended = PixelRoom(10), threading.Event(), threading.Event()
 
-    asyncio.run(cancel_all())
-    assert ended == [True] * MEDIA_THREADS
+    def work(reserve):
+        begun.set()
+        try:
+            reserve(8)
+        finally:
+            ended.set()
+
+    async def cancel():
+        with pixels.visit() as reserve:
+            waiting = asyncio.create_task(Workers().run(lambda: work(reserve)))
+            assert await asyncio.to_thread(begun.wait, 60)
+            waiting.cancel()
+            await asyncio.wait([waiting], timeout=60)
+            assert ended.is_set()  # Or its thread could take room after its request had given all back.
+
+    with holding(pixels, 5):
+        asyncio.run(cancel())
+        monkeypatch.setattr(room, "PATIENCE_SECONDS", 0)
+        with holding(pixels, 5):
+            pass

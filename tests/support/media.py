@@ -7,11 +7,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anyio
 import av
 import numpy as np
+import pillow_heif
+import psutil
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
+from nybble.frontend.media.decoders import Decoders
+
+DECODERS = Decoders()  # Tests share its workers, which end with their process.
 RED, GREEN, BLUE, YELLOW = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)
 WHITE, BLACK = (255, 255, 255), (0, 0, 0)
 CORNERS = [RED, GREEN, BLUE, YELLOW]  # Top left, top right, bottom left, bottom right.
@@ -56,6 +62,21 @@ def video_file(frames, format="mp4", codec="libx264", *, stamps=None, rate=10, o
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return file.getvalue()
+
+
+def heic_file(image, **options):
+    file = io.BytesIO()
+    pillow_heif.from_pillow(image).save(file, **options)
+    return file.getvalue()
+
+
+def media_workers(parent=None):
+    """The live worker processes of a process, by default this one."""
+    found = []
+    for child in psutil.Process(parent).children():
+        with suppress(psutil.Error):
+            found += [child] if "nybble.frontend.media.worker" in child.cmdline() else []
+    return found
 
 
 def reply(body=b"", status=200, **headers):
@@ -110,21 +131,27 @@ class Network:
         numbers = self.names.get(host, [host])
         return [found for number in numbers for found in real(number, port, flags=socket.AI_NUMERICHOST, **options)]
 
-    def create_connection(self, address, timeout=None, source_address=None):
-        self.dialled.append(address)
+    async def connect_tcp(self, remote_host, remote_port, local_host=None, real=anyio.connect_tcp):
+        self.dialled.append(address := (remote_host, remote_port))
         if address not in self._servers:
             raise ConnectionRefusedError
-        connection = socket.socket()
-        connection.connect(self._servers[address].server_address)
-        return connection
+        return await real(*self._servers[address].server_address)
+
+    def check_own(self, address):
+        assert address in [server.server_address for server in self._servers.values()], "the seal is broken"
 
 
 @contextmanager
 def sealed_network():
+    def connect(connection, address, real=socket.socket.connect):
+        network.check_own(address)  # In case httpx comes to connect in another way.
+        return real(connection, address)
+
     with ExitStack() as cleanup, pytest.MonkeyPatch.context() as patch:
         network = Network(cleanup)
         patch.setattr(socket, "getaddrinfo", network.getaddrinfo)
-        patch.setattr(socket, "create_connection", network.create_connection)
+        patch.setattr(anyio, "connect_tcp", network.connect_tcp)
+        patch.setattr(socket.socket, "connect", connect)
         patch.setattr(socket, "getfqdn", str)  # Which http.server calls as it starts.
         yield network
 

@@ -1,13 +1,11 @@
 """Turns what the user names into a picture's URL."""
 
 import base64
-import io
 import re
 from pathlib import Path
 
-from PIL import Image, UnidentifiedImageError
-
 from nybble.core.errors import NybbleError
+from nybble.frontend.media.formats import FORMATS, image_format
 
 
 def picture_url(name: str) -> str:
@@ -16,11 +14,8 @@ def picture_url(name: str) -> str:
         return name
     try:
         data = Path(name).expanduser().read_bytes()
-        kind = Image.open(io.BytesIO(data)).get_format_mimetype()
-    except UnidentifiedImageError:
-        raise NybbleError(f"{name} is not a picture. Give a JPEG, PNG, WebP or GIF file.") from None
-    except Image.DecompressionBombError:
-        raise NybbleError(f"{name} has too many pixels. Scale it down.") from None
     except (OSError, RuntimeError) as error:  # The second is for a ~name that is nobody's.
         raise NybbleError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}. Check the path.") from None
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+    if (format := image_format(data)) is None:
+        raise NybbleError(f"{name} is not a picture. Give a {FORMATS} file.")
+    return f"data:image/{format.lower()};base64,{base64.b64encode(data).decode()}"

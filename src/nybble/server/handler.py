@@ -19,7 +19,7 @@ from nybble.server.http.wire import Json, JsonResponse
 from nybble.server.limits.intake import Body, Intake
 from nybble.server.limits.parsing import parse_body
 from nybble.server.limits.room import PixelRoom, affordable_bytes
-from nybble.server.limits.workers import Result, Workers
+from nybble.server.limits.workers import Result
 from nybble.server.reply import Exchange, send_reply
 from nybble.server.service import Service
 
@@ -34,7 +34,7 @@ class _Addressed(Struct):
 class Handler:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._intake, self._workers, self._room = Intake(), Workers(), PixelRoom(affordable_bytes())
+        self._intake, self._workers, self._room = Intake(), service.workers, PixelRoom(affordable_bytes())
 
     async def by_engine(self, admit: Admit, request: Request, send: Send) -> None:
         arrival = time.monotonic()
@@ -51,10 +51,13 @@ class Handler:
             await _while_connected(generate(service, body), request.receive)
 
     async def by_function(self, answer: Answer, request: Request, send: Send) -> None:
+        async def respond(service: Service, body: Body) -> None:
+            response = await self._work_on(body, lambda values: JsonResponse(answer(service, values)))
+            await response(request.scope, request.receive, send)
+
         with self._intake.visit() as body:
             service = await self._read(request, body)
-            response = await self._work_on(body, lambda values: JsonResponse(answer(service, values)))
-        await response(request.scope, request.receive, send)
+            await _while_connected(respond(service, body), request.receive)
 
     async def _read(self, request: Request, body: Body) -> Service:
         """Returns the service that the body names."""
@@ -69,7 +72,7 @@ class Handler:
     async def _work_on(self, body: Body, work: Callable[[Json], Result]) -> Result:
         """The body is then let go, since a reply may take minutes."""
         try:
-            return await self._workers.run(work, body.values, body.size)
+            return await self._workers.run(partial(work, body.values), body.size, partial(self._intake.add, body))
         finally:
             self._intake.release(body)
 

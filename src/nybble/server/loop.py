@@ -13,7 +13,6 @@ from starlette.types import ASGIApp
 
 from nybble.core.command_settings import ServerSettings
 from nybble.core.errors import BusyError
-from nybble.server.dispatcher import Dispatcher
 from nybble.server.http.connections import Connection
 from nybble.server.http.port import Port
 from nybble.server.metrics import Metrics
@@ -26,9 +25,9 @@ _LAST_WORDS_SECONDS = 5  # For clients to take the error that ends their request
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, dispatcher: Dispatcher, greeting: str, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, greeting: str, drain_seconds: float) -> None:
         super().__init__(config)
-        self._dispatcher = dispatcher
+        self._service = service
         self._greeting = greeting
         self._drain_seconds = drain_seconds
 
@@ -43,7 +42,7 @@ class _Server(uvicorn.Server):
         loop = asyncio.get_running_loop()
         delay = self._drain_seconds if sig == signal.SIGTERM else 0
         reason = BusyError("The server is shutting down.")
-        loop.call_soon_threadsafe(loop.call_later, delay, self._dispatcher.stop, reason)
+        loop.call_soon_threadsafe(loop.call_later, delay, self._service.stop, reason)
 
 
 def run_until_stopped(app: ASGIApp, service: Service, port: Port, settings: ServerSettings) -> None:
@@ -59,15 +58,20 @@ def run_until_stopped(app: ASGIApp, service: Service, port: Port, settings: Serv
     )
     logging.getLogger("uvicorn.access").setLevel(logging.INFO if settings.enable_log_requests else logging.WARNING)
     url = port.url("https" if settings.ssl_certfile else "http")
-    server = _Server(config, service.dispatcher, f"Serving {service.name} at {url}", settings.shutdown_timeout)
+    server = _Server(config, service, f"Serving {service.name} at {url}", settings.shutdown_timeout)
     gc.freeze()  # Or each full collection would stall the streams while it walks every module that was imported.
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(_serve(server, service.dispatcher, port, log_stats=not settings.disable_log_stats))
+        runner.run(_serve(server, service, port, log_stats=not settings.disable_log_stats))
 
 
-async def _serve(server: _Server, dispatcher: Dispatcher, port: Port, *, log_stats: bool) -> None:
+async def _serve(server: _Server, service: Service, port: Port, *, log_stats: bool) -> None:
+    def end(_: object) -> None:
+        server.should_exit = True
+        service.workers.stop(BusyError("The server is shutting down."))
+
+    dispatcher = service.dispatcher
     reports = asyncio.create_task(dispatcher.relay_reports())
-    reports.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    reports.add_done_callback(end)
     tasks = [reports, *([asyncio.create_task(_log_stats(dispatcher.metrics))] if log_stats else [])]
     try:
         await server.serve([port.open()])

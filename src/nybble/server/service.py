@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from starlette.exceptions import HTTPException
 
+from nybble.core.errors import EngineError
 from nybble.core.messages import Adapter
 from nybble.frontend.adapters import Adapters
 from nybble.frontend.admission import Frontend, Reserve
@@ -14,6 +15,7 @@ from nybble.frontend.conversation import Conversation
 from nybble.frontend.options import Options
 from nybble.frontend.prompts import Prompt
 from nybble.server.dispatcher import Dispatcher
+from nybble.server.limits.workers import Workers
 from nybble.server.profile import Profile
 
 
@@ -27,6 +29,7 @@ class Service:
     adapters: Adapters
     adapter: Adapter | None = None  # The one that a request has chosen.
     started: int = field(default_factory=lambda: int(time.time()))
+    workers: Workers = field(default_factory=Workers)
 
     @property
     def name(self) -> str:
@@ -43,6 +46,11 @@ class Service:
         offered = repr(self.name) + (", and the adapters that /v1/models lists" if listed else "")
         remedy = "To answer to another name, add it to --served-model-name."
         raise HTTPException(404, f"The model {name!r:.200} does not exist. This server has {offered}. {remedy}")
+
+    def stop(self, reason: EngineError) -> None:
+        """Ends every open request with `reason`, whether it is in the engine or still waits for its media."""
+        self.dispatcher.stop(reason)
+        self.workers.stop(reason)
 
     def admit(self, prompts: Sequence[Prompt], options: Options, reserve: Reserve) -> list[Choice]:
         return self.frontend.admit(prompts, options, reserve, self.adapter)

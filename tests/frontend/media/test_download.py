@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import shutil
 import socket
@@ -5,6 +6,7 @@ import ssl
 import subprocess
 import threading
 import time
+from contextlib import closing
 
 import pytest
 
@@ -26,7 +28,8 @@ def network():
 
 
 def fetch(url, domains=(), **limits):
-    return Loader(None, domains).read(url, Allowance(**limits))
+    with closing(Loader(None, domains)) as loader:
+        return loader.read(url, Allowance(**limits))
 
 
 def refusal(url, domains=(), **limits):
@@ -136,8 +139,16 @@ def test_a_trickle_uses_up_the_time_of_the_whole_request(network, start):
     network.serve(PUBLIC, 80, {**PAGES, "/slow": trickle})
     allowance = Allowance(most_seconds=0.2)
     for path in ("slow", "a"):
-        with pytest.raises(MediaError, match=r"within the 0\.2 s"):
-            Loader(None, []).read(f"http://public.test/{path}", allowance)
+        with closing(Loader(None, [])) as loader, pytest.raises(MediaError, match=r"within the 0\.2 s"):
+            loader.read(f"http://public.test/{path}", allowance)
+
+
+def test_a_download_works_inside_an_event_loop(network):
+    async def in_a_loop():
+        return fetch("http://public.test/a")
+
+    network.serve(PUBLIC, 80, PAGES)
+    assert asyncio.run(in_a_loop()) == b"picture"
 
 
 def test_a_slow_resolver_is_left_behind(monkeypatch):

@@ -1,26 +1,42 @@
 import io
+import re
 import struct
-import weakref
 import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
 from nybble.core.errors import MediaError
-from nybble.frontend.media.images import open_image
-from tests.support.media import BLACK, BLUE, CORNERS, GREEN, RED, WHITE, YELLOW, has_corners, image_file, picture
+from nybble.frontend.media import images
+from nybble.frontend.media.scaling import Scaling
+from tests.support.media import (
+    BLACK,
+    BLUE,
+    CORNERS,
+    DECODERS,
+    GREEN,
+    RED,
+    WHITE,
+    YELLOW,
+    has_corners,
+    heic_file,
+    image_file,
+    picture,
+)
 
-pytestmark = pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
-
-FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]
+FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF"]
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 64, 3), np.uint8))
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
+def open_image(source):
+    return images.open_image(source, DECODERS)
+
+
 def shown(source):
     still = open_image(source)
-    image = still.decode()
+    image = still.decode(Scaling(still.size))
     assert (image.mode, image.size) == ("RGB", still.size)
     return image
 
@@ -49,7 +65,7 @@ def test_a_plain_file_gives_pillows_pixels(format, profile):
     assert shown(data).tobytes() == Image.open(io.BytesIO(data)).convert("RGB").tobytes()
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
 @pytest.mark.parametrize(
     ("orientation", "order"), list(enumerate(["0123", "1032", "3210", "2301", "0213", "2031", "3120", "1302"], 1))
 )
@@ -73,15 +89,46 @@ def test_a_tiff_keeps_its_size_whatever_its_xmp_says():
     assert has_corners(shown(image_file(picture(), "TIFF", tiffinfo={700: b'<a tiff:Orientation="6"/>'})))
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_opening_decodes_nothing_and_decoding_keeps_nothing(format, monkeypatch):
-    data, loads = image_file(picture(), format), []
-    with monkeypatch.context() as patch:
-        patch.setattr(ImageFile.ImageFile, "load", loads.append)
-        still = open_image(data)
-    assert (still.size, loads) == ((64, 32), [])
-    decoded = weakref.ref(still.decode())
-    assert decoded() is None
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_heic_photo_is_whole_and_upright(orientation):
+    stored = picture((128, 64))
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(image_file(stored, exif=exif(orientation)))))
+    image = shown(heic_file(stored, exif=exif(orientation), quality=-1, chroma=444, tile_size=64))
+    assert image.size == expected.size and np.abs(np.subtract(image, expected, dtype=int)).max() <= 4
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_png_with_megabytes_of_metadata(compressed):
+    (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<a/>" * 2**19, zip=compressed)
+    data = image_file(NOISE, pnginfo=text)
+    start, end = data.index(b"iTXt") - 4, data.index(b"IDAT") - 4
+    behind_the_pixels = data[:start] + data[end:-12] + data[start:end] + data[-12:]
+    bad_checksum = data[: end - 4] + bytes(4) + data[end:]
+    assert {shown(each).tobytes() for each in (data, behind_the_pixels, bad_checksum)} == {NOISE.tobytes()}
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (NOISE, {}),
+        (NOISE, {"progressive": True}),
+        (NOISE, {"restart_marker_blocks": 1}),
+        (NOISE, {"progressive": True, "restart_marker_rows": 1}),
+        (picture(), {}),
+        (picture(), {"progressive": True}),
+        (picture(), {"restart_marker_blocks": 1}),
+    ],
+    ids=range(7),
+)
+def test_a_jpeg_may_lack_its_end_marker_and_nothing_else(source, options):
+    data = image_file(source, "JPEG", **options)
+    whole = Image.open(io.BytesIO(data)).tobytes()
+    assert shown(data[:-2]).tobytes() == shown(data[:-1]).tobytes() == whole
+    first_scan = data.index(b"\xff\xda")
+    at_markers = [found.start() for found in re.finditer(rb"\xff[\xc4\xd0-\xd7\xda]", data)]
+    for end in {*at_markers[-12:], *np.linspace(first_scan, len(data) - 6, 8, dtype=int)}:
+        with pytest.raises(MediaError, match="cut short"):
+            shown(data[:end])
 
 
 def test_transparency_is_shown_on_white():
@@ -152,7 +199,7 @@ def test_a_profile_is_applied():
 
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF", "MPO"])
 def test_an_animation_gives_its_first_frame(format):
-    assert has_corners(shown(image_file(picture(), format, save_all=True, append_images=[NOISE])))
+    assert has_corners(shown(image_file(picture(), format, save_all=True, append_images=[NOISE.copy()])))
 
 
 @pytest.mark.parametrize("side", [9000, 10000, 60000])
@@ -169,7 +216,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
         (b"", "is empty"),
         (b"<html>", "is not a JPEG"),
         (image_file(picture((2, 2)), "PPM"), "is not a JPEG"),
-        (b"\0\0\0\x18ftypheic", "HEIC"),
+        (b"\0\0\0\x18ftypheic", "damaged"),
         (b'<?xml version="1.0"?>\n<svg>', "SVG"),
         (b"%PDF-1.7", "PDF"),
         (b"GIF89a", "damaged"),
@@ -180,9 +227,9 @@ def test_other_files(data, message):
         open_image(data)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "HEIC"])
 def test_a_truncated_file(format):
-    data = image_file(NOISE, format)
+    data = heic_file(NOISE) if format == "HEIC" else image_file(NOISE, format)
     with pytest.raises(MediaError, match="cut short"):
         shown(data[: len(data) * 2 // 3])
 
@@ -194,16 +241,19 @@ def test_a_callers_image_is_left_alone():
     assert has_corners(image) and image.info == {"exif": exif(1)}
 
 
-@pytest.mark.parametrize("records_its_size", [False, True])
-def test_an_image_that_the_caller_turned_is_not_turned_again(records_its_size):
-    tags = Image.Exif()
-    tags[0x112] = 6
-    if records_its_size:  # As cameras do.
-        tags.get_ifd(ExifTags.IFD.Exif).update({ExifTags.Base.ExifImageWidth: 32, ExifTags.Base.ExifImageHeight: 64})
-    photo = Image.open(io.BytesIO(image_file(picture().rotate(90, expand=True), "JPEG", exif=tags)))
-    upright = [photo.rotate(-90, expand=True), photo.transpose(Image.ROTATE_270), ImageOps.exif_transpose(photo)]
-    as_stored = [photo.convert("RGB"), photo.copy(), photo.resize((25, 51))] if records_its_size else []
-    assert all(has_corners(shown(image)) for image in (photo, *upright, *as_stored))
+@pytest.mark.parametrize("size", [(64, 32), (32, 32)])
+@pytest.mark.parametrize(("orientation", "degrees"), [(3, 180), (6, 90), (8, 270)])
+def test_an_image_that_the_caller_turned_is_not_turned_again(size, orientation, degrees):
+    stored, tags = picture(size).rotate(degrees, expand=True), Image.Exif()
+    tags[0x112] = orientation
+    tags.get_ifd(ExifTags.IFD.Exif).update(
+        {ExifTags.Base.ExifImageWidth: stored.width, ExifTags.Base.ExifImageHeight: stored.height}  # As cameras do.
+    )
+    photo, in_place = (Image.open(io.BytesIO(image_file(stored, "JPEG", exif=tags))) for _ in range(2))
+    ImageOps.exif_transpose(in_place, in_place=True)
+    by_hand = photo.rotate(-degrees, expand=True)
+    for image in photo, in_place, ImageOps.exif_transpose(photo), by_hand, by_hand.resize(stored.size):
+        assert has_corners(shown(image))
 
 
 def test_a_closed_image_is_not_called_damaged(tmp_path):

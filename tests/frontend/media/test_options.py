@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import sys
 
 import numpy as np
 import pytest
@@ -168,15 +167,6 @@ def test_a_videos_declared_type_does_not_matter(llm, declared):
     joined = ",".join([frames[0], *(frame.split(",")[1] for frame in frames[1:])])
     urls = data_url(video_file(FRAMES[:4]), declared), data_url(gif, declared), joined, frames[0]
     assert [shape(llm, {"type": "video_url", "video_url": url})[0] for url in urls] == [2, 2, 2, 1]
-
-
-def test_without_pyav_only_video_files_are_refused(llm, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
-    monkeypatch.delitem(sys.modules, "nybble.frontend.media.video_file", raising=False)
-    with pytest.raises(RequestError, match=r"video\[0\]` is a video file, .* `video` extra.* `pip install av`"):
-        answer(llm, VIDEO, video=MINUTE)
-    assert IMAGE_PAD in answer(llm, IMAGE, image=image_file(FRAMES[0], "GIF"))[0]
-    assert VIDEO_PAD in answer(llm, VIDEO, video=FRAMES[:4])[0]
 
 
 def test_every_python_form_of_an_image(llm):

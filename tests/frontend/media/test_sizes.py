@@ -55,12 +55,12 @@ def test_smolvlm_tiles_have_the_same_pixels(options):
     for size in sizes(40, 500):
         image = noise(*size)
         [expected] = theirs([image], **options)["pixel_values"]
-        layout = smolvlm.lay_out_tiles(open_image(image), ours, SMOL, "", 10**6)
+        layout = smolvlm.lay_out_tiles(open_image(image, None), ours, SMOL, "", 10**6)
         found = np.stack([tile for [tile] in layout.render()]).transpose(0, 3, 1, 2)
         assert np.array_equal(found, expected), size
 
 
 def test_smolvlm_has_fewer_tiles_where_tokens_are_short():
-    still, processing = open_image(Image.new("RGB", (500, 500))), TileProcessing(longest_edge=256)
+    still, processing = open_image(Image.new("RGB", (500, 500)), None), TileProcessing(longest_edge=256)
     counts = [len(smolvlm.lay_out_tiles(still, processing, SMOL, "", 16 * tiles).slots) for tiles in (17, 16, 9, 4, 0)]
     assert counts == [17, 10, 5, 1, 1]

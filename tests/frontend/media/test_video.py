@@ -1,5 +1,6 @@
 import io
 import re
+import struct
 from fractions import Fraction
 
 import av
@@ -11,14 +12,16 @@ from PIL import Image
 from nybble.core.errors import MediaError
 from nybble.frontend.media import video
 from nybble.frontend.media import video_file as reader
-from nybble.frontend.media.decoders import Decoders
 from nybble.frontend.media.images import open_image
+from nybble.frontend.media.scaling import Scaling
 from nybble.frontend.media.video import clip_of
 from tests.support.media import (
     CORNERS,
+    DECODERS,
     RED,
     WHITE,
     has_corners,
+    heic_file,
     image_file,
     loopback_server,
     number_of,
@@ -41,18 +44,16 @@ KINDS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def ffmpeg_prints_nothing(capfd):
-    yield
-    assert capfd.readouterr() == ("", "")
-
-
 def open_video(data):
-    return video.open_video(data, Decoders())
+    return video.open_video(data, 2, DECODERS)
+
+
+def decode(clip, indices):
+    return list(clip.decode(indices, Scaling(clip.size)))
 
 
 def numbers(clip, indices=None):
-    return [number_of(image) for image in clip.decode(indices or range(len(clip.times)))]
+    return [number_of(image) for image in decode(clip, indices or range(len(clip.times)))]
 
 
 def tenths(count):
@@ -69,7 +70,7 @@ def test_frames_come_in_the_order_shown(format, codec, options):
     assert (clip.size, clip.times, clip.duration) == ((64, 32), tenths(20), pytest.approx(2))
     for indices in (list(range(20)), [0], [19], [5, 6, 17], [11, 12]):
         assert numbers(clip, indices) == indices
-    assert list(clip.decode([])) == []
+    assert decode(clip, []) == []
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts"])
@@ -93,7 +94,7 @@ def test_joined_recordings_whose_clock_and_size_change():
     frames = numbered_frames(6) + numbered_frames(12, (128, 96))[6:]
     clip = open_video(video_file(frames[:6], "mpegts") + video_file(frames[6:], "mpegts"))
     assert (clip.times, numbers(clip)) == (tenths(12), list(range(12)))
-    assert {image.size for image in clip.decode([0, 11])} == {clip.size}
+    assert {image.size for image in decode(clip, [0, 11])} == {clip.size}
 
 
 def test_a_recording_that_starts_between_key_frames():
@@ -103,12 +104,31 @@ def test_a_recording_that_starts_between_key_frames():
     assert numbers(open_video(data[third_packet:])) == list(range(6, 20))
 
 
-def test_a_gif_has_its_own_delays_and_a_white_background():
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "AVIF"])
+def test_an_animation_has_all_its_frames_and_their_delays(format):
     first, *others = numbered_frames(3)
-    clip = open_video(image_file(first, "GIF", save_all=True, append_images=others, duration=[100, 500, 200]))
+    data = image_file(first, format, save_all=True, append_images=others, duration=[100, 500, 200])
+    clip = open_video(data)
     assert (clip.times, clip.duration, numbers(clip)) == (pytest.approx([0, 0.1, 0.6]), pytest.approx(0.8), [0, 1, 2])
+    for end in range(len(data) - 30, len(data) // 2, -7):
+        with pytest.raises(MediaError, match="cut short"):
+            numbers(open_video(data[:end]))
+
+
+def test_the_pages_of_a_tiff_are_frames():
+    first, *others = numbered_frames(3)
+    clip = open_video(image_file(first, "TIFF", save_all=True, append_images=others))
+    assert (clip.times, numbers(clip)) == ([0, 0.5, 1], [0, 1, 2])
+
+
+def test_a_photo_in_tiles_is_one_whole_frame():
+    clip = open_video(heic_file(picture((256, 128)), tile_size=64))
+    assert (clip.size, clip.times) == ((256, 128), [0]) and has_corners(decode(clip, [0])[0])
+
+
+def test_a_gif_has_a_white_background():
     cut_out = picture(colours=[(*RED, 255), *[(0, 0, 0, 0)] * 3])
-    assert has_corners(next(open_video(image_file(cut_out, "GIF")).decode([0])), [RED, WHITE, WHITE, WHITE])
+    assert has_corners(decode(open_video(image_file(cut_out, "GIF")), [0])[0], [RED, WHITE, WHITE, WHITE])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +137,7 @@ def test_a_gif_has_its_own_delays_and_a_white_background():
 )
 def test_rotation(anticlockwise, mirrored, order):
     clip = open_video(video_file([picture()], setup=lambda s: s.set_display_rotation(anticlockwise, hflip=mirrored)))
-    (image,) = clip.decode([0])
+    (image,) = decode(clip, [0])
     assert image.size == clip.size == ((32, 64) if anticlockwise % 180 else (64, 32))
     assert has_corners(image, [CORNERS[int(corner)] for corner in order])
 
@@ -128,7 +148,7 @@ def test_wide_pixels_are_stretched_before_they_are_turned():
         stream.set_display_rotation(90)
 
     clip = open_video(video_file([picture()], setup=setup))
-    assert next(clip.decode([0])).size == clip.size == (32, 96)
+    assert decode(clip, [0])[0].size == clip.size == (32, 96)
 
 
 def test_the_colour_matrix_of_hd_video_is_honoured():
@@ -137,7 +157,18 @@ def test_the_colour_matrix_of_hd_video_is_honoured():
         stream = container.add_stream("libx264", 10, {"colorspace": "bt709"}, width=64, height=32, pix_fmt="yuv444p")
         red = np.tile(np.array([63, 102, 240], np.uint8)[:, None, None], (1, 32, 64))  # From BT.709's colour bars.
         container.mux(stream.encode(av.VideoFrame.from_ndarray(red, "yuv444p")) + stream.encode())
-    assert has_corners(next(open_video(file.getvalue()).decode([0])), [RED] * 4, within=4)
+    assert has_corners(decode(open_video(file.getvalue()), [0])[0], [RED] * 4, within=4)
+
+
+@pytest.mark.parametrize(
+    ("transfer", "signals"), [("smpte2084", [0, 0.38, 0.58, 0.75]), ("arib-std-b67", [0, 0.38, 0.75, 1])]
+)
+def test_hdr_video_is_tone_mapped(transfer, signals):
+    """The signals are BT.2408's for black, an 18% grey card, white paper and a highlight."""
+    greys = picture(colours=[(round(255 * signal),) * 3 for signal in signals])
+    options = {"x264-params": f"qp=1:transfer={transfer}:colorprim=bt2020"}
+    [image] = decode(open_video(video_file([greys], options=options)), [0])
+    assert has_corners(image, [(level,) * 3 for level in (0, 100, 225, 249)], within=10)
 
 
 @pytest.mark.parametrize("with_cover", [False, True])
@@ -156,13 +187,68 @@ def test_sound_is_no_video(with_cover):
         open_video(file.getvalue())
 
 
+def packet_places(data):
+    with av.open(io.BytesIO(data)) as container:
+        return [(packet.pos, packet.size) for packet in container.demux() if packet.size]
+
+
+def assert_cut_short(data, ends):
+    assert len(open_video(data).times) == 6
+    for end in ends:
+        with pytest.raises(MediaError, match="whole"):
+            open_video(data[:end])
+
+
+@pytest.mark.parametrize("format", ["mp4", "mov", "matroska", "avi"])
+def test_a_truncated_file_wherever_it_is_cut(format, tmp_path):
+    data = video_file(noise(6), format)
+    if format == "mov":  # With its index first, as for the web.
+        with (
+            av.open(io.BytesIO(data)) as old,
+            av.open(path := tmp_path / "a.mov", "w", options={"movflags": "faststart"}) as new,
+        ):
+            stream = new.add_stream_from_template(old.streams.video[0])
+            for packet in list(old.demux())[:-1]:
+                packet.stream = stream
+                new.mux(packet)
+        data = path.read_bytes()
+    assert len(open_video(data + b"A camera's own notes").times) == 6
+    assert_cut_short(data, [start + part for start, size in packet_places(data)[:-1] for part in (0, size // 2, size)])
+
+
+def test_fragments_are_cut_short_inside_one_or_before_the_end_of_their_index():
+    data = video_file(noise(6), muxing={"movflags": "empty_moov+frag_every_frame+default_base_moof"})
+    boxes = [found.start() - 4 for found in re.finditer(b"moof|mdat", data)]
+    assert_cut_short(data, [*boxes[1::2], *(start + 3 for start in boxes), *(start + 30 for start in boxes)])
+    index = struct.pack(">I4s22xHI8x", 44, b"sidx", 1, data.index(b"mfra") - 4 - boxes[0])
+    assert_cut_short(data[: boxes[0]] + index + data[boxes[0] :], [start + len(index) for start in boxes[::2]])
+
+
+def test_a_matroska_file_that_declares_more_than_it_holds():
+    data = video_file(noise(6), "webm", "libvpx", options={"g": "1"}, muxing={"cluster_size_limit": "1"})
+    clusters = [found.start() for found in re.finditer(b"\x1f\x43\xb6\x75", data)]
+    size_at = data.index(b"\x18\x53\x80\x67") + 4
+    assert_cut_short(data[:size_at] + b"\x01" + b"\xff" * 7 + data[size_at + 8 :], clusters[2:5])
+    with pytest.raises(MediaError, match="cut short"):
+        open_video(data[: clusters[3]].ljust(len(data), b"\0"))
+
+
 @pytest.mark.parametrize(
-    ("format", "muxing"), [("mp4", {}), ("mp4", {"movflags": "empty_moov"}), ("matroska", {}), ("avi", {})]
+    ("codec", "options", "muxing"),
+    [
+        ("libx264", {}, {}),
+        ("libx264", {"profile": "baseline"}, {"mpegts_m2ts_mode": "1"}),
+        ("libx264", {}, {"omit_video_pes_length": "0"}),
+        ("libx265", {"x265-params": "log-level=none"}, {}),
+        ("mpeg2video", {}, {}),
+    ],
 )
-def test_a_truncated_file(format, muxing):
-    data = video_file(noise(20), format, muxing=muxing)
-    with pytest.raises(MediaError, match="whole"):
-        open_video(data[: len(data) * 2 // 3])
+def test_a_transport_stream_that_ends_inside_a_packet_or_a_frame(codec, options, muxing):
+    data = video_file(noise(6), "mpegts", codec, options=options, muxing=muxing)
+    stride, starts = 192 if "mpegts_m2ts_mode" in muxing else 188, [start for start, _ in packet_places(data)]
+    assert_cut_short(
+        data, [len(data) - 1, *(start + part for start in starts[1:] for part in (50, stride, 2 * stride))]
+    )
 
 
 @pytest.mark.parametrize("sized_clusters", [True, False], ids=["ffmpeg", "browser"])
@@ -185,7 +271,7 @@ def test_a_damaged_file_gives_every_frame_or_a_refusal(format, codec, options):
         damaged[random.integers(len(data), size=20)] = random.integers(256, size=20)
         try:
             clip = open_video(damaged.tobytes())
-            sizes = [image.size for image in clip.decode(range(len(clip.times)))]
+            sizes = [image.size for image in decode(clip, range(len(clip.times)))]
         except MediaError:
             continue
         assert sizes == [clip.size] * len(clip.times)
@@ -200,7 +286,7 @@ def test_other_files_are_refused_and_playlists_open_nothing(tmp_path, monkeypatc
     with loopback_server({"/a.ts": reply(segment)}) as server:
         url = f"http://127.0.0.1:{server.server_port}/a.ts"
         texts = ["", "text", "ffconcat version 1.0\nfile a.ts\n", playlist.format("a.ts"), playlist.format(url)]
-        for data in (*map(str.encode, texts), image_file(picture())):
+        for data in map(str.encode, texts):
             with pytest.raises(MediaError, match="MP4, MOV"):
                 open_video(data)
     assert not server.requests
@@ -216,17 +302,17 @@ def test_a_frame_size_that_grows_past_the_limit(monkeypatch):
     monkeypatch.setitem(reader.DECODER_OPTIONS, "max_pixels", "10000")
     small, large = numbered_frames(20), numbered_frames(5, (256, 256))
     with pytest.raises(MediaError, match="larger than the limit"):
-        numbers(open_video(video_file(small, "mpegts") + video_file(large, "mpegts", stamps=range(30, 35))))
+        joined = video_file(small, "mpegts") + video_file(large, "mpegts", stamps=range(30, 35))
+        list(reader.VideoFile(joined).decode([24], Scaling((8, 8))))
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_FRAMES", 4), ("MOST_DECODING_SECONDS", -1)])
-def test_work_is_bounded(monkeypatch, limit, value):
-    monkeypatch.setattr(reader, limit, value)
+def test_too_many_frames(monkeypatch):
+    monkeypatch.setattr(reader, "MOST_FRAMES", 4)
     with pytest.raises(MediaError, match="Send a shorter"):
-        numbers(open_video(video_file(numbered_frames(5))))
+        reader.VideoFile(video_file(numbered_frames(5)))
 
 
 def test_a_list_of_frames():
-    clip = clip_of([open_image(picture(size)) for size in [(8, 4), (2, 2), (6, 6)]], [0, 1, 2], 3)
+    clip = clip_of([open_image(picture(size), DECODERS) for size in [(8, 4), (2, 2), (6, 6)]], [0, 1, 2], 3)
     assert (clip.size, clip.times, clip.duration) == ((8, 4), [0, 1, 2], 3)
-    assert [image.size for image in clip.decode([0, 2])] == [(8, 4), (6, 6)]
+    assert all(image.size == (8, 4) and has_corners(image) for image in decode(clip, [0, 2]))

@@ -1,11 +1,11 @@
 """How much one request may read from URLs and files, and for how long."""
 
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nybble.core.errors import MediaError
+from nybble.frontend.media.waiting import current_scope
 
 
 class Allowance:
@@ -14,7 +14,7 @@ class Allowance:
     def __init__(self, *, most_bytes: int = 64 * 2**20, most_seconds: float = 30.0) -> None:
         self._most_bytes, self._most_seconds = most_bytes, most_seconds
         self._bytes_left, self._seconds_left = most_bytes, most_seconds
-        self._lock = threading.Lock()
+        self._scope = current_scope()
 
     def check_room(self, size: int) -> None:
         if size > self._bytes_left:
@@ -24,21 +24,20 @@ class Allowance:
             )
 
     def spend(self, size: int) -> None:
-        with self._lock:
-            self.check_room(size)
-            self._bytes_left -= size
+        self.check_room(size)
+        self._scope.on_read(size)
+        self._bytes_left -= size
 
     @contextmanager
     def fetching(self) -> Iterator[float]:
-        """Runs the clock, and gives the `time.monotonic()` by which to finish. A TimeoutError becomes a refusal."""
+        """Runs the clock, and gives the seconds that are left. A TimeoutError becomes a refusal."""
         start = time.monotonic()
         try:
-            yield start + self._seconds_left
+            yield self._seconds_left
         except TimeoutError:
             raise MediaError(
                 f"was not fetched within the {self._most_seconds:g} s that a request has for all its URLs. "
                 "Use a faster host, or send the file as a data: URL."
             ) from None
         finally:
-            with self._lock:
-                self._seconds_left -= time.monotonic() - start
+            self._seconds_left -= time.monotonic() - start

@@ -2,12 +2,17 @@
 
 import io
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFilter
 
 # A lattice of colours, on which to see whether a profile changes anything.
 SAMPLES = np.moveaxis(np.mgrid[0:256:51, 0:256:51, 0:256:51], 0, -1).reshape(1, -1, 3).astype(np.uint8)
+PQ, HLG, BT2020 = 16, 18, 9  # The codes of ITU-T H.273 for the two HDR transfer functions, and for their primaries.
+_BT2020_TO_SRGB = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
+_WHITE_NITS, _PEAK_NITS = 203, 1000  # The reference white of ITU-R BT.2408, and HLG's usual display.
+_KNEE = 0.5  # Light up to this share of white is kept as it is.
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -28,6 +33,30 @@ def to_rgb(image: Image.Image) -> Image.Image:
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=alpha)
     return page
+
+
+def tone_mapped(image: Image.Image, transfer: int, primaries: int) -> Image.Image:
+    """An RGB frame of HDR video in sRGB, where its raw signal would look dull and grey. Returns any other as it is."""
+    return image.filter(_tone_map(transfer, primaries == BT2020)) if transfer in (PQ, HLG) else image
+
+
+@cache
+def _tone_map(transfer: int, is_bt2020: bool) -> ImageFilter.Color3DLUT:
+    """Signal becomes light as in ITU-R BT.2100, and Reinhard's curve then brings the highlights under white."""
+    steps = np.linspace(0, 1, 52)
+    signal = np.stack(np.meshgrid(steps, steps, steps, indexing="ij")[::-1], -1)
+    if transfer == PQ:
+        power = signal ** (1 / 78.84375)
+        nits = 10000 * (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
+    else:
+        scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+        nits = _PEAK_NITS * scene * (scene @ [0.2627, 0.6780, 0.0593])[..., None] ** 0.2
+    light = np.maximum(nits @ _BT2020_TO_SRGB.T if is_bt2020 else nits, 0) / _WHITE_NITS
+    brightest = np.maximum(light.max(-1, keepdims=True), _KNEE)  # Scaling all channels alike keeps the hue.
+    excess = (brightest - _KNEE) / (1 - _KNEE)
+    light *= (_KNEE + (1 - _KNEE) * excess / (1 + excess)) / brightest
+    encoded = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return ImageFilter.Color3DLUT(len(steps), encoded.astype(np.float32))
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:

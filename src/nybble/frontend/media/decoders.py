@@ -1,38 +1,214 @@
-"""Decodes pixels in turns, so that the memory for it stays bounded."""
+"""The worker processes that parse and decode files, under limits on time and memory.
 
+A small file can ask for any amount of either, or crash its decoder. A process can be killed for that, or when its
+request is cancelled, and a thread cannot. Workers start on first use, and are kept for the next job.
+"""
+
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from typing import TypeVar
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
 
 from nybble.backends.host import free_bytes
-from nybble.core.errors import MediaError
+from nybble.cluster.child import kill_when_closed
+from nybble.core.errors import BusyError, EngineError, MediaError
 from nybble.core.sizes import size_text
+from nybble.frontend.media.jobs import End, Frame, Header, Job, receive, send
+from nybble.frontend.media.waiting import FairSemaphore, current_scope
 
-AT_ONCE = 2
-LARGE_BYTES = 256 * 2**20  # Just over what a phone's usual photo may take.
 
-Result = TypeVar("Result")
+class Lane(NamedTuple):
+    """A queue of jobs, with how many run at once and what each may take."""
+
+    workers: int
+    seconds: float  # Of processor time, so that a busy server refuses no more than an idle one.
+    memory_bytes: int
+
+
+SMALL, LARGE = Lane(4, 1.0, 512 * 2**20), Lane(2, 60.0, 2 * 2**30)
+SMALL_PIXELS = 2**24  # Just over a phone's usual photo.
+_KEPT_BYTES = 192 * 2**20  # A worker that a job has left larger is replaced.
+_WATCH_SECONDS = 0.02
+_TRANSFER_TIMEOUT = struct.pack("ll", 60, 0)  # Seconds and microseconds, for a worker to start or to pass a message.
+_CLOCK_FACTOR = 10  # A worker that is stuck takes no processor time, so it gets this many times as long by the clock.
+
+
+class _OverLimitError(MediaError):
+    """A job took more than its lane allows."""
 
 
 class Decoders:
-    """Two run at once, and at most one of them is large."""
+    """A pool of workers, for use from any thread.
 
-    def __init__(self) -> None:
-        # Threads of their own, since the allocator keeps what was freed for the thread that used it.
-        self._threads, self._large = ThreadPoolExecutor(AT_ONCE, "decoder"), threading.Lock()
+    A job that looks small runs in the small lane, where none can take long. If it outgrows that, it starts again in
+    the large lane. So slow files wait only for each other, and nothing has to predict what a file will take.
+    """
 
-    def run(self, size: int, work: Callable[[], Result]) -> Result:
-        """`work` takes about `size` bytes."""
-        with self._large if size > LARGE_BYTES else nullcontext():  # Waiting here leaves the other thread to the small.
-            return self._threads.submit(_if_it_fits, size, work).result()
+    def __init__(self, small: Lane = SMALL, large: Lane = LARGE) -> None:
+        self._small, self._large = ((lane, FairSemaphore(lane.workers)) for lane in (small, large))
+        self._workers: set[_Worker] = set()
+        self._idle: list[_Worker] = []
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    def run(self, job: Job, pixels: int = 0) -> list[Any]:
+        """Returns the job's results, or raises MediaError. `pixels` is how many its file declares."""
+        if pixels <= SMALL_PIXELS:
+            with suppress(_OverLimitError):
+                return self._run_in(*self._small, job)
+        return self._run_in(*self._large, job)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for worker in self._workers:
+                worker.kill()
+            idle, self._idle = self._idle, []
+        for worker in idle:  # The others are ended by the threads that wait for them.
+            self._end(worker)
+
+    def _run_in(self, lane: Lane, places: FairSemaphore, job: Job) -> list[Any]:
+        places.acquire()
+        try:
+            worker, is_reusable = self._take(), False
+            try:
+                with current_scope().waiting(worker.kill):
+                    *results, end = worker.run(job, lane)
+                is_reusable = worker.memory_bytes() <= _KEPT_BYTES
+            finally:
+                self._give_back(worker, is_reusable)
+        finally:
+            places.release()
+        if end.fault:
+            raise MediaError(end.fault)
+        return results
+
+    def _take(self) -> "_Worker":
+        while True:
+            with self._lock:
+                self._check_open()
+                if not self._idle:
+                    self._workers.add(worker := _Worker(self._large[0].memory_bytes))
+                    return worker
+                worker = self._idle.pop()
+            if worker.is_alive():
+                return worker
+            self._end(worker)
+
+    def _give_back(self, worker: "_Worker", is_reusable: bool) -> None:
+        with self._lock:
+            if is_reusable and not self._is_closed:
+                self._idle.append(worker)
+                return
+        self._end(worker)
+        self._check_open()
+
+    def _end(self, worker: "_Worker") -> None:
+        with self._lock:
+            self._workers.discard(worker)
+        worker.end()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise EngineError("The model has been closed, so it takes no more images or video.")
 
 
-def _if_it_fits(size: int, work: Callable[[], Result]) -> Result:
-    if size > (free := free_bytes()):
-        raise MediaError(
-            f"needs about {size_text(size)} of memory to decode, and only {size_text(free)} is free. "
-            "Scale it down, or free some memory."
-        )
-    return work()
+class _Worker:
+    """One process. The system kills it when this one ends, however that ends."""
+
+    def __init__(self, most_bytes: int) -> None:
+        try:
+            self._link, their_link = socket.socketpair()
+            theirs, ours = os.pipe()
+            self._lifeline = os.fdopen(ours, "wb")
+            program = [sys.executable, "-P", "-m", "nybble.frontend.media.worker"]
+            with their_link, os.fdopen(theirs, "rb") as lifeline:
+                self._process = subprocess.Popen(
+                    [*program, str(their_link.fileno()), str(most_bytes)],
+                    stdin=lifeline,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[their_link.fileno()],
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Or NumPy maps buffers for every core.
+                    start_new_session=True,
+                )
+                kill_when_closed(theirs, self._process.pid)
+        except OSError as error:
+            raise BusyError(f"No process could be started to decode media: {error.strerror}. Try again.") from None
+        for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
+            self._link.setsockopt(socket.SOL_SOCKET, option, _TRANSFER_TIMEOUT)
+        self._usage, self._has_started = psutil.Process(self._process.pid), False
+
+    def run(self, job: Job, lane: Lane) -> list[Any]:
+        """Returns the job's results and its `End`."""
+        if not self._has_started:
+            try:
+                self._has_started = receive(self._link, End) == End()
+            except (EOFError, OSError):
+                raise EngineError("The process that decodes media did not start. The log says why.") from None
+        try:
+            send(self._link, job)
+            return self._watch(lane)
+        except (EOFError, OSError, psutil.Error):
+            self.kill()
+            cause = signal.strsignal(-code) if (code := self._process.wait()) < 0 else f"exit code {code}"
+            raise MediaError(
+                f"ended the process that was decoding it ({cause}). It is damaged, or needs more memory than there is. "
+                "Save it again in a common format, or scale it down."
+            ) from None
+
+    def _watch(self, lane: Lane) -> list[Any]:
+        """Collects the replies, and looks at the process between them.
+
+        It is watched from outside, since decoders that are refused memory report damage, or drop frames in silence.
+        """
+        replies: list[Any] = []
+        poller = select.poll()
+        poller.register(self._link, select.POLLIN)
+        began = looked = time.monotonic()
+        seconds_before, most_bytes = self._seconds(), 0
+        while not (replies and isinstance(replies[-1], End)):
+            if (now := time.monotonic()) >= looked + _WATCH_SECONDS:
+                looked, used = now, self.memory_bytes()
+                most_bytes = most_bytes or min(lane.memory_bytes, used + free_bytes())
+                if used > most_bytes:
+                    raise _OverLimitError(
+                        f"needs more than {size_text(most_bytes)} of memory to decode, which is "
+                        f"{'the limit' if most_bytes == lane.memory_bytes else 'all that is free'}. Scale it down."
+                    )
+                if max(self._seconds() - seconds_before, (now - began) / _CLOCK_FACTOR) > lane.seconds:
+                    raise _OverLimitError(
+                        f"takes more than {lane.seconds:g} s to decode, which is the limit. "
+                        "Send a shorter or smaller file."
+                    )
+            if poller.poll(1000 * _WATCH_SECONDS):
+                replies.append(receive(self._link, Header | Frame | End))
+        return replies
+
+    def memory_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return int(self._usage.memory_info().rss)
+        return 0
+
+    def _seconds(self) -> float:
+        return float(sum(self._usage.cpu_times()[:2]))
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def end(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._link.close()
+        self._lifeline.close()

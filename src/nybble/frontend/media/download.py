@@ -1,21 +1,24 @@
-"""Fetches a URL that a stranger chose: from allowed addresses only, and within the request's allowance."""
+"""Fetches a URL that a stranger chose, guarding against server-side request forgery (SSRF).
 
+It connects to allowed addresses only, and stays within the request's allowance.
+"""
+
+import asyncio
 import socket
 import ssl
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import cache
 from ipaddress import ip_address
-from typing import Any
 
 import httpx
 
-from nybble.core.errors import MediaError
+from nybble.core.errors import EngineError, MediaError
 from nybble.frontend.media.addresses import Domain, is_public, port_of
 from nybble.frontend.media.allowance import Allowance
+from nybble.frontend.media.waiting import current_scope
 
 MOST_REDIRECTS = 5
 CONNECT_SECONDS = 4.0  # For an address that is not the last, so that a dead one leaves time for the others.
@@ -24,20 +27,45 @@ COMPRESSIONS = {"gzip", "x-gzip", "deflate", "br", "zstd", "compress"}
 REMEDY = "Check the URL, or send the file as a data: URL."
 
 
-def download(text: str, domains: Sequence[Domain], allowance: Allowance) -> bytes:
+class Downloader:
+    """Runs all downloads side by side, on an event loop of its own. So it serves any thread, with a loop or without."""
+
+    def __init__(self, domains: Sequence[Domain]) -> None:
+        self._domains = domains
+        self._loop, self._closing = asyncio.SelectorEventLoop(), asyncio.Event()
+        threading.Thread(target=self._run, name="downloads", daemon=True).start()
+
+    def download(self, url: str, allowance: Allowance) -> bytes:
+        """Hangs up as soon as the request is cancelled."""
+        result = asyncio.run_coroutine_threadsafe(_download(url, self._domains, allowance), self._loop)
+        try:
+            with current_scope().waiting(result.cancel):
+                return result.result()
+        except CancelledError:
+            raise EngineError("The model was closed during a download.") from None
+        finally:
+            result.cancel()
+            del result  # It holds any error, whose traceback holds this frame and what was read.
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # Which cancels what is left at its end.
+            runner.run(self._closing.wait())
+
+
+async def _download(text: str, domains: Sequence[Domain], allowance: Allowance) -> bytes:
     url = _follow(httpx.URL(), text, fault="has an invalid URL")
-    with allowance.fetching() as deadline:
-        for redirects in range(MOST_REDIRECTS + 1):
-            addresses = _allowed_addresses(url, domains, deadline, verb="redirects to" if redirects else "is at")
-            with _get(url, addresses, deadline) as response:
-                if not response.has_redirect_location:
-                    return _read_body(response, allowance)
-                url = _follow(url, response.headers["Location"], fault="redirects to no valid http or https URL")
+    with allowance.fetching() as seconds:
+        async with asyncio.timeout(seconds):
+            for redirects in range(MOST_REDIRECTS + 1):
+                addresses = await _allowed_addresses(url, domains, verb="redirects to" if redirects else "is at")
+                async with _get(url, addresses) as response:
+                    if not response.has_redirect_location:
+                        return await _read_body(response, allowance)
+                    url = _follow(url, response.headers["Location"], fault="redirects to no valid http or https URL")
     raise MediaError(f"redirects more than {MOST_REDIRECTS} times. Send the URL of the file itself.")
-
-
-def resolve(host: str) -> list[str]:
-    return [str(address[0]) for *_, address in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
 
 
 def _follow(base: httpx.URL, link: str, fault: str) -> httpx.URL:
@@ -48,12 +76,12 @@ def _follow(base: httpx.URL, link: str, fault: str) -> httpx.URL:
     raise MediaError(f"{fault}. {REMEDY}")
 
 
-def _allowed_addresses(url: httpx.URL, domains: Sequence[Domain], deadline: float, verb: str) -> list[str]:
+async def _allowed_addresses(url: httpx.URL, domains: Sequence[Domain], verb: str) -> list[str]:
     if domains and not any(domain.covers(url) for domain in domains):
         raise MediaError(
             f"{verb} a host that --allowed-media-domains does not name. Add it there, or send the file as a data: URL."
         )
-    addresses = _resolve_by(deadline, url.raw_host.decode("ascii"))
+    addresses = await _resolve(url.raw_host.decode("ascii"))
     if addresses and (domains or all(is_public(ip_address(address)) for address in addresses)):
         return addresses
     if domains:
@@ -65,79 +93,57 @@ def _allowed_addresses(url: httpx.URL, domains: Sequence[Domain], deadline: floa
     )
 
 
-def _resolve_by(deadline: float, host: str) -> list[str]:
-    """The system's resolver takes no timeout, so it runs on a thread that can be left behind."""
+async def _resolve(host: str) -> list[str]:
+    """The system's resolver cannot be stopped, so each look-up has a thread that can be left behind.
+
+    With the event loop's pool of threads, a few slow names would hold up all others, and the end of the process.
+    """
     answer: Future[list[str]] = Future()
+    answer.set_running_or_notify_cancel()
 
     def look_up() -> None:
         try:
-            answer.set_result(resolve(host))
+            answer.set_result([str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)])
         except (OSError, ValueError):
             answer.set_result([])
 
-    timeout = _seconds_until(deadline)
     threading.Thread(target=look_up, daemon=True).start()
-    return answer.result(timeout)
+    return await asyncio.wrap_future(answer)
 
 
-@contextmanager
-def _get(url: httpx.URL, addresses: list[str], deadline: float) -> Iterator[httpx.Response]:
+@asynccontextmanager
+async def _get(url: httpx.URL, addresses: list[str]) -> AsyncIterator[httpx.Response]:
     # Unlike a client, a bare transport uses no proxy, keeps no cookie, follows no redirect and logs no URL.
-    with httpx.HTTPTransport(verify=_tls_context()) as transport, _hanging_up_at(deadline) as trace:
+    async with httpx.AsyncHTTPTransport(verify=_tls_context()) as transport:
         try:
-            with closing(_send(transport, url, addresses, deadline, trace)) as response:
+            async with aclosing(await _send(transport, url, addresses)) as response:
                 yield response
-        except httpx.TransportError as error:
-            _seconds_until(deadline)
+        except (httpx.TransportError, ssl.SSLError) as error:  # httpx lets the second through from a read.
             raise MediaError(f"could not be fetched: {_explain(error)}. {REMEDY}") from None
-        _seconds_until(deadline)  # To a body of no declared length, our hanging up looks like its end.
 
 
-def _send(
-    transport: httpx.HTTPTransport, url: httpx.URL, addresses: list[str], deadline: float, trace: Callable[..., None]
-) -> httpx.Response:
-    def send_to(address: str, connect_seconds: float) -> httpx.Response:
-        timeout = httpx.Timeout(None, connect=min(connect_seconds, _seconds_until(deadline)))
+async def _send(transport: httpx.AsyncHTTPTransport, url: httpx.URL, addresses: list[str]) -> httpx.Response:
+    async def send_to(address: str, connect_seconds: float | None) -> httpx.Response:
+        timeout = httpx.Timeout(None, connect=connect_seconds)
         name = url.raw_host.decode("ascii").removesuffix(".")
         # The request goes to the address that was checked: a second look-up of the name could give another.
         request = httpx.Request(
             "GET",
             url.copy_with(host=address),
             headers={**HEADERS, "Host": url.netloc.decode("ascii")},
-            extensions={"sni_hostname": name, "timeout": timeout.as_dict(), "trace": trace},
+            extensions={"sni_hostname": name, "timeout": timeout.as_dict()},
         )
         if url.userinfo:
             request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
-        return transport.handle_request(request)
+        return await transport.handle_async_request(request)
 
     for address in addresses[:-1]:
         with suppress(httpx.ConnectError, httpx.ConnectTimeout):
-            return send_to(address, CONNECT_SECONDS)
-    return send_to(addresses[-1], float("inf"))
+            return await send_to(address, CONNECT_SECONDS)
+    return await send_to(addresses[-1], None)
 
 
-@contextmanager
-def _hanging_up_at(deadline: float) -> Iterator[Callable[..., None]]:
-    """A trace hook that cuts connections at the deadline. httpx times each read, which a trickle never trips."""
-
-    def hang_up(connection: socket.socket) -> None:
-        with suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)
-
-    def trace(event: str, details: dict[str, Any]) -> None:
-        if event == "connection.connect_tcp.complete":
-            # A duplicate, as TLS takes the original over.
-            connection = cleanup.enter_context(details["return_value"].get_extra_info("socket").dup())
-            timer = threading.Timer(deadline - time.monotonic(), hang_up, [connection])
-            timer.start()
-            cleanup.callback(timer.join)
-            cleanup.callback(timer.cancel)
-
-    with ExitStack() as cleanup:
-        yield trace
-
-
-def _read_body(response: httpx.Response, allowance: Allowance) -> bytes:
+async def _read_body(response: httpx.Response, allowance: Allowance) -> bytes:
     if not response.is_success:
         raise MediaError(f"could not be fetched: its host answered with status {response.status_code}. {REMEDY}")
     if COMPRESSIONS.intersection(map(str.lower, response.headers.get_list("Content-Encoding", split_commas=True))):
@@ -145,13 +151,13 @@ def _read_body(response: httpx.Response, allowance: Allowance) -> bytes:
     if (declared := response.headers.get("Content-Length", "")).isdecimal():
         allowance.check_room(int(declared))
     body = bytearray()
-    for chunk in response.iter_raw():
+    async for chunk in response.aiter_raw():
         allowance.spend(len(chunk))
         body += chunk
     return bytes(body)
 
 
-def _explain(error: httpx.TransportError) -> str:
+def _explain(error: Exception) -> str:
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, ssl.SSLCertVerificationError):
@@ -160,13 +166,6 @@ def _explain(error: httpx.TransportError) -> str:
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
         return "no connection to its host could be made"
     return "its host's reply was broken or cut short"
-
-
-def _seconds_until(deadline: float) -> float:
-    """Raises TimeoutError if there are none."""
-    if (seconds := deadline - time.monotonic()) <= 0:
-        raise TimeoutError
-    return seconds
 
 
 @cache

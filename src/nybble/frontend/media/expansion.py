@@ -14,7 +14,6 @@ from nybble.core.processing import AnyProcessing, TileProcessing
 from nybble.core.settings import Settings
 from nybble.frontend.media import qwen, smolvlm
 from nybble.frontend.media.attachment import Attachment, Interleaved
-from nybble.frontend.media.decoders import Decoders
 from nybble.frontend.media.layout import Layout, Slot, check_ratio, grid_positions
 from nybble.frontend.media.loader import Loader
 from nybble.frontend.media.opening import Opener
@@ -40,7 +39,6 @@ class Expander:
     ) -> None:
         self._spec, self._limits, self._settings = spec, limits, settings
         self._tokenizer, self._loader = tokenizer, loader
-        self._decoders = Decoders()
         self.placeholders: dict[MediaKind, str] = {}
         self._as_text: dict[int, list[int]] = {}  # For each placeholder, ordinary tokens that spell the same.
         for kind, token_id in spec.placeholders.items():
@@ -59,7 +57,7 @@ class Expander:
 
         Their limit falls by halves, so that a picture keeps its size, and its cache, as a conversation grows a little.
         """
-        opener = Opener(self._loader, self._decoders)
+        opener = Opener(self._loader)
         opened = [self._open(attachment, options, opener) for attachment in prompt.attachments]
         context = self._limits.context_length
         room = context - min(context // 8, _ROOM_FOR_A_REPLY)
@@ -161,7 +159,7 @@ class Expander:
     ) -> Iterator[Picture]:
         for each, layout in zip(opened, layouts, strict=True):
             with each.attachment.taking_the_blame():
-                yield from self._decoders.run(layout.working_bytes, partial(_pictures, layout, each.processing, placed))
+                yield from _pictures(layout, each.processing, placed)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, field="prompt")

@@ -31,7 +31,6 @@ class Layout:
     text: str  # With one placeholder for each slot.
     slots: Sequence[Slot]
     render: Callable[[], Iterator[Sequence[Image]]]  # Yields each slot's frames, at their final size.
-    working_bytes: int  # About the most memory that rendering takes, beside its results.
     replaces: tuple[str, str] = ("", "")  # What the template puts around a placeholder, if `text` brings its own.
 
 

@@ -4,12 +4,18 @@ import base64
 import os
 import re
 import stat
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
 
 from nybble.core.errors import MediaError, StartupError
 from nybble.frontend.media.allowance import Allowance
+from nybble.frontend.media.decoders import Decoders
+
+if TYPE_CHECKING:
+    from nybble.frontend.media.download import Downloader
 
 DATA_URL_FORM = "data:image/jpeg;base64,<the base64>"
 # The base64 of every JPEG starts with "/9j/". Anything else that starts with a slash is a path.
@@ -19,9 +25,15 @@ FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class Loader:
-    """Reads only what the operator allows: files under `local_root`, and the `domains` or else any public host."""
+    """Reads only what the operator allows: files under `local_root`, and the `domains` or else any public host.
+
+    It also keeps the workers that decode what it has read. Neither they nor its downloader start before they are used.
+    """
 
     def __init__(self, local_root: str | None, domains: Sequence[str]) -> None:
+        self.decoders = Decoders()
+        self._downloader: Downloader | None = None
+        self._lock = threading.Lock()
         self._domains = []
         if domains:  # This and `download` import an HTTP client, which most servers never need.
             from nybble.frontend.media.addresses import parse_domain
@@ -39,15 +51,25 @@ class Loader:
         scheme = url[:6].lower()
         if scheme.startswith("data:"):
             return _decode_data_url(url)
-        if is_remote(url):
-            from nybble.frontend.media.download import download
+        if scheme.startswith(("http:", "https:")):
+            from nybble.frontend.media.download import Downloader
 
-            return download(url, self._domains, allowance)
+            with self._lock:
+                downloader = self._downloader = self._downloader or Downloader(self._domains)
+            return downloader.download(url, allowance)
         if BARE_BASE64.fullmatch(url):
             raise MediaError(f"is bare base64, not a URL. Write it as {DATA_URL_FORM}.")
         if scheme.startswith(("file:", "/")):
             return read_file(self._allowed_path(url), allowance)
         raise MediaError("has no usable URL. Send one that starts with https://, http://, data: or file://.")
+
+    def close(self) -> None:
+        """Ends the workers, and any download."""
+        self.decoders.close()
+        with self._lock:
+            if self._downloader:
+                self._downloader.close()
+            self._downloader = None
 
     def _allowed_path(self, url: str) -> Path:
         if self._root is None:
@@ -67,10 +89,6 @@ class Loader:
         raise MediaError(
             "is outside the folder of --allowed-local-media-path. Move the file there, or send it as a data: URL."
         )
-
-
-def is_remote(url: str) -> bool:
-    return bool(re.match(r"\s*https?:", url, re.IGNORECASE))
 
 
 def read_file(path: Path, allowance: Allowance | None = None) -> bytes:

@@ -15,8 +15,7 @@ from PIL.Image import Image
 
 from nybble.core.errors import MediaError
 from nybble.frontend.media.allowance import Allowance
-from nybble.frontend.media.decoders import Decoders
-from nybble.frontend.media.images import Still, is_still, open_image
+from nybble.frontend.media.images import Still, open_image
 from nybble.frontend.media.loader import Loader, read_file
 from nybble.frontend.media.video import Clip, clip_of, open_video
 
@@ -35,12 +34,12 @@ class _Timing(Struct):
 class Opener:
     """For one request, whose attachments share one allowance of bytes and time."""
 
-    def __init__(self, loader: Loader, decoders: Decoders) -> None:
-        self._loader, self._decoders, self._allowance = loader, decoders, Allowance()
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._decoders, self._allowance = loader, loader.decoders, Allowance()
 
     def image(self, source: object) -> Still:
         source = _as_array(source)
-        return open_image(source if isinstance(source, Image | np.ndarray) else self._bytes(source))
+        return open_image(source if isinstance(source, Image | np.ndarray) else self._bytes(source), self._decoders)
 
     def video(self, source: object, fps: float) -> Clip:
         """Listed frames are taken to be `fps` a second, unless they come with metadata."""
@@ -51,11 +50,9 @@ class Opener:
         if isinstance(source, str) and (prefix := _JOINED_FRAMES.match(source)):
             source = [f"data:;base64,{frame}" for frame in source[prefix.end() :].split(",", MOST_LISTED_FRAMES)]
         if not isinstance(source, list | tuple | np.ndarray):
-            if not is_still(data := self._bytes(source)):
-                if metadata is not None:
-                    raise MediaError("is a video file, which has its own times. Give metadata only with frames.")
-                return open_video(data, self._decoders)
-            source = [data]
+            if metadata is not None:
+                raise MediaError("is a file, which has its own times. Give metadata only with frames.")
+            return open_video(self._bytes(source), fps, self._decoders)
         if isinstance(source, np.ndarray) and source.ndim != 4:
             raise MediaError(f"is an array of shape {list(source.shape)}. Pass [frames, height, width, 3].")
         timing = _Timing(fps) if metadata is None else _read_timing(metadata)

@@ -34,7 +34,7 @@ def lay_out_image(still: Still, processing: AreaProcessing, spec: VisionSpec, pl
     def render() -> Iterator[Sequence[Image]]:
         yield [still.decode(Scaling(size, processing.resample))]
 
-    return Layout(placeholder, [Slot(rows, columns)], render, still.working_bytes(size))
+    return Layout(placeholder, [Slot(rows, columns)], render)
 
 
 def lay_out_video(
@@ -53,7 +53,6 @@ def lay_out_video(
     area = _Area(max(each.fewest, whole.fewest / sharers), min(each.most, whole.most / sharers))
     rows, columns = _grid(clip.size, area, side, min(picture_limit, limit // len(groups)))
     size = columns * side, rows * side
-    working_bytes = clip.working_bytes(size)
 
     def render() -> Iterator[Sequence[Image]]:
         frames = clip.decode(indices, Scaling(size, processing.resample))
@@ -63,9 +62,9 @@ def lay_out_video(
 
     if is_qwen3:
         text = "".join(f"<{(group[0] + group[-1]) / 2:.1f} seconds>{START}{placeholder}{END}" for group in groups)
-        return Layout(text, [Slot(rows, columns)] * len(groups), render, working_bytes, replaces=(START, END))
+        return Layout(text, [Slot(rows, columns)] * len(groups), render, replaces=(START, END))
     later = [Slot(rows, columns, time) for time in _later_positions(groups, spec.positions_per_second)]
-    return Layout(placeholder * len(groups), [Slot(rows, columns), *later], render, working_bytes)
+    return Layout(placeholder * len(groups), [Slot(rows, columns), *later], render)
 
 
 def _later_positions(groups: Sequence[Sequence[float]], per_second: float) -> Sequence[int]:

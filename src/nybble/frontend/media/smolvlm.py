@@ -10,7 +10,7 @@ from nybble.core.plan import VisionSpec
 from nybble.core.processing import TileProcessing
 from nybble.frontend.media.images import Still
 from nybble.frontend.media.layout import Layout, Slot
-from nybble.frontend.media.scaling import Scaling, scaling_bytes
+from nybble.frontend.media.scaling import Scaling
 
 BORDER, WHOLE = "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096
@@ -29,8 +29,7 @@ def lay_out_tiles(still: Still, processing: TileProcessing, spec: VisionSpec, pl
 
     def render() -> Iterator[Sequence[Image]]:
         # Scaling twice gives the pixels that the model was trained on.
-        image = still.decode(Scaling(scaled, processing.resample))
-        image = image.resize((columns * side, rows * side), processing.resample)
+        image = still.decode(Scaling((columns * side, rows * side), processing.resample, via=scaled))
         for row, column in tiles:
             yield [image.crop((column * side, row * side, (column + 1) * side, (row + 1) * side))]
         yield [image.resize((side, side), processing.resample)]
@@ -41,8 +40,7 @@ def lay_out_tiles(still: Still, processing: TileProcessing, spec: VisionSpec, pl
     )
     text = labelled + "\n" * bool(tiles) + f"{BORDER}{WHOLE}{placeholder}{BORDER}"
     slots = [Slot(side // spec.token_side, side // spec.token_side)] * (len(tiles) + 1)
-    second_scaling = scaling_bytes(scaled, (columns * side, rows * side))
-    return Layout(text, slots, render, max(still.working_bytes(scaled), second_scaling))
+    return Layout(text, slots, render)
 
 
 def _scaled(size: tuple[int, int], edge: int) -> tuple[int, int]:

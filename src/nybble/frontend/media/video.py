@@ -1,67 +1,42 @@
 """A video as frames with times, of which only the chosen ones are ever turned into pictures."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from PIL import Image
 
-from nybble.core.errors import MediaError
 from nybble.frontend.media.decoders import Decoders
 from nybble.frontend.media.images import Still
+from nybble.frontend.media.jobs import VideoHeaderJob, VideoJob
 from nybble.frontend.media.scaling import Scaling
 
 
-class Clip(Protocol):
-    @property
-    def size(self) -> tuple[int, int]:
-        """Width and height, as displayed."""
-
-    @property
-    def times(self) -> Sequence[float]:
-        """When each frame is shown, ascending, in seconds from the first."""
-
-    @property
-    def duration(self) -> float:
-        """In seconds, to the end of the last frame."""
-
-    @property
-    def is_sampled(self) -> bool:
-        """Whether the caller chose these frames from a longer video."""
-
-    def decode(self, indices: Sequence[int], scaling: Scaling | None = None) -> Iterator[Image.Image]:
-        """An RGB image for each of the strictly ascending `indices`, one at a time."""
-
-    def working_bytes(self, wanted: tuple[int, int]) -> int:
-        """About the most memory that decoding frames to that size takes."""
+@dataclass(frozen=True)
+class Clip:
+    size: tuple[int, int]  # Width and height, as displayed.
+    times: Sequence[float]  # When each frame is shown, ascending, in seconds from the first.
+    duration: float  # In seconds, to the end of the last frame.
+    decode: Callable[[Sequence[int], Scaling], Iterator[Image.Image]]  # An RGB image for each of the ascending indices.
+    is_sampled: bool = False  # Whether the caller chose these frames from a longer video.
 
 
-def open_video(data: bytes, decoders: Decoders) -> Clip:
-    try:
-        from nybble.frontend.media.video_file import VideoFile  # Loads FFmpeg, which most servers never need.
-    except ModuleNotFoundError:
-        raise MediaError(
-            "is a video file, which needs Nybble's `video` extra. Install that, or run `pip install av`, where the "
-            "model is served. Or send its frames as images."
-        ) from None
-    return VideoFile(data, decoders)
+def open_video(data: bytes, fps: float, decoders: Decoders) -> Clip:
+    """Frames that have no times in the file are taken to be `fps` a second."""
+    [header] = decoders.run(VideoHeaderJob(data, fps))
+
+    def decode(indices: Sequence[int], scaling: Scaling) -> Iterator[Image.Image]:
+        frames = decoders.run(VideoJob(data, list(indices), scaling), math.prod(header.size) * len(header.times))
+        while frames:  # Each is let go as it is used.
+            yield Image.frombytes("RGB", scaling.size, frames.pop(0).pixels)
+
+    return Clip(header.size, header.times, header.duration, decode)
 
 
 def clip_of(stills: Sequence[Still], times: Sequence[float], duration: float, *, is_sampled: bool = False) -> Clip:
-    """The size is the first frame's, and each frame decodes to its own."""
-    return _FrameList(stills[0].size, times, duration, is_sampled, stills)
+    """The size is the first frame's."""
 
+    def decode(indices: Sequence[int], scaling: Scaling) -> Iterator[Image.Image]:
+        return (stills[index].decode(scaling) for index in indices)
 
-@dataclass(frozen=True)
-class _FrameList:
-    size: tuple[int, int]
-    times: Sequence[float]
-    duration: float
-    is_sampled: bool
-    stills: Sequence[Still]
-
-    def decode(self, indices: Sequence[int], scaling: Scaling | None = None) -> Iterator[Image.Image]:
-        return (self.stills[index].decode(scaling) for index in indices)
-
-    def working_bytes(self, wanted: tuple[int, int]) -> int:
-        return max(still.working_bytes(wanted) for still in self.stills)
+    return Clip(stills[0].size, times, duration, decode, is_sampled)

@@ -2,14 +2,11 @@
 
 import io
 import struct
-import time
 from bisect import bisect_left
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from fractions import Fraction
-from functools import partial
+from contextlib import closing, contextmanager, suppress
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import av
 from av.container import InputContainer
@@ -19,18 +16,16 @@ from PIL import Image
 from PIL.Image import Transpose
 
 from nybble.core.errors import MediaError
-from nybble.frontend.media import matroska
-from nybble.frontend.media.decoders import Decoders
-from nybble.frontend.media.images import MOST_PIXELS, check_size
-from nybble.frontend.media.scaling import Scaling, scaled, scaling_bytes, turned_size
+from nybble.frontend.media.colours import tone_mapped
+from nybble.frontend.media.jobs import Header
+from nybble.frontend.media.scaling import MOST_PIXELS, Scaling, check_size, scaled, turned_size
+from nybble.frontend.media.truncation import CUT_SHORT, video_is_cut_short
 
 MOST_FRAMES = 500_000
-MOST_DECODING_SECONDS = 60.0  # Of processor time, so that a busy server refuses no more than an idle one.
 ASSUMED_FRAME_RATE = 25
-BYTES_A_PIXEL = 24  # For the frames that a decoder usually keeps to refer to, and one in RGB.
 FORMATS = "MP4, MOV, Matroska, WebM, AVI, MPEG-TS or GIF"
 # Other formats, such as playlists, name files and URLs for FFmpeg to open.
-CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "none"}
+CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts", "protocol_whitelist": "none"}
 DECODER_OPTIONS = {"threads": "1", "max_pixels": str(MOST_PIXELS)}
 # By the signs of a, b, c and d in the display matrix, which moves (x, y) to (ax + cy, bx + dy).
 TURN_FOR_MATRIX = {
@@ -42,7 +37,6 @@ TURN_FOR_MATRIX = {
     (0, -1, -1, 0): Transpose.TRANSVERSE,
     (0, -1, 1, 0): Transpose.ROTATE_90,
 }
-CUT_SHORT = "is cut short. Send the whole file."
 UNDECODABLE = (
     f"has frames that are damaged, or larger than the limit of {MOST_PIXELS:,} pixels. Encode it again as H.264."
 )
@@ -56,40 +50,45 @@ class Timing(NamedTuple):
     length: int
 
 
-class _Header(NamedTuple):
-    pixels: int  # Of a frame, or zero if only a frame can tell.
-    timings: list[Timing]
-    stamps: list[int] | None
-    tick: float  # In seconds.
-    usual_length: float  # Of a frame, in ticks.
-    pixel_aspect: Fraction | int
+def check_whole(data: bytes) -> None:
+    with _open(data) as (container, stream):
+        demuxer = container.format.name
+        if video_is_cut_short(data, demuxer) or (demuxer == "mpegts" and _ends_in_a_frame(container, stream)):
+            raise MediaError(CUT_SHORT)
 
 
 class VideoFile:
-    """A `Clip`. It holds only the file's bytes, and opens them anew for each pass."""
+    """A file's bytes and its frames' times. It opens the bytes anew for each pass."""
 
-    is_sampled = False
-
-    def __init__(self, data: bytes, decoders: Decoders) -> None:
+    def __init__(self, data: bytes) -> None:
         self._data = data
-        header = decoders.run(0, partial(_read_header, data))  # FFmpeg may decode a frame to find the size.
-        first = decoders.run(header.pixels * BYTES_A_PIXEL, partial(_first_frame, data))
-        _, timings, stamps, tick, usual_length, pixel_aspect = header
-        if first is None or not timings:
+        with _open(data) as (container, stream):
+            check_size((stream.width or 1, stream.height or 1))
+            timings = _read_timings(container, stream)
+            # AVI stores no presentation times, and FFmpeg's guesses are wrong for B-frames.
+            stamps = None if container.format.name == "avi" else _presentation_stamps(timings)
+            tick = float(stream.time_base or 1)  # In seconds.
+            usual_length = 1 / float(stream.guessed_rate or ASSUMED_FRAME_RATE) / tick
+            pixel_aspect = stream.sample_aspect_ratio or 1
+        with closing(_decode_all(data)) as decoded:
+            first = next(decoded, None)
+        if not timings:
+            raise MediaError("has no frames. Send the whole file.")
+        if first is None:
             raise MediaError(UNDECODABLE)
         self._unturned_size = (max(1, round(first.width * pixel_aspect)), first.height)
         check_size(self._unturned_size)
         self._turn = _turn_of(first)
-        self.size = turned_size(self._unturned_size, self._turn)
 
         # A recording that was cut may start with frames that refer to lost ones, and so are never shown.
         self._stamps = stamps[stamps.index(first.pts) :] if stamps and first.pts in stamps else None
         ticks = self._stamps or _inferred_stamps(timings, usual_length)
         last = next(timing for timing in timings if timing.shown_at == ticks[-1]) if self._stamps else timings[-1]
-        self.times = [(stamp - ticks[0]) * tick for stamp in ticks]
-        self.duration = self.times[-1] + (last.length or usual_length) * tick
+        times = [(stamp - ticks[0]) * tick for stamp in ticks]
+        duration = times[-1] + (last.length or usual_length) * tick
+        self.header = Header(turned_size(self._unturned_size, self._turn), times, duration)
 
-    def decode(self, indices: Sequence[int], scaling: Scaling | None = None) -> Iterator[Image.Image]:
+    def decode(self, indices: Sequence[int], scaling: Scaling) -> Iterator[Image.Image]:
         converter = VideoReformatter()
         with closing(self._frames_in_order()) as frames:
             numbered = enumerate(frames)
@@ -97,13 +96,11 @@ class VideoFile:
                 frame = next((frame for index, frame in numbered if index == wanted), None)
                 if frame is None:
                     raise MediaError(UNDECODABLE)
-                yield scaled(partial(self._picture, frame, converter), self._turn, scaling or Scaling(self.size))
-
-    def working_bytes(self, wanted: tuple[int, int]) -> int:
-        return self.size[0] * self.size[1] * BYTES_A_PIXEL + scaling_bytes(self.size, wanted)
+                picture = scaled(self._picture(frame, converter), self._turn, scaling)
+                yield tone_mapped(picture, frame.color_trc, frame.color_primaries)
 
     def _frames_in_order(self) -> Generator[av.VideoFrame, None, None]:
-        """One for each of `times`. Where a packet gives no frame, the one before stays on the screen."""
+        """One for each of the header's `times`. Where a packet gives no frame, the one before stays on the screen."""
         count, previous = 0, None
         with closing(_decode_all(self._data)) as frames:
             for frame in frames:
@@ -121,6 +118,8 @@ class VideoFile:
             converted = converter.reformat(
                 frame, *self._unturned_size, "rgba" if has_alpha else "rgb24", interpolation="BICUBIC", threads=1
             )
+        except MemoryError:
+            raise
         except av.FFmpegError:
             raise MediaError("has a pixel format that is not supported. Encode it again as H.264.") from None
         return Image.fromarray(converted.to_ndarray())
@@ -130,8 +129,6 @@ class VideoFile:
 def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     if not data:
         raise MediaError(f"is empty. Send an {FORMATS} video.")
-    if matroska.is_cut_short(data):
-        raise MediaError(CUT_SHORT)
     try:
         container = av.open(
             io.BytesIO(data),
@@ -149,33 +146,51 @@ def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
                 other.discard = Discard.all
         try:
             yield container, stream
-        except MediaError:
+        except (MediaError, MemoryError):
             raise
         except (av.FFmpegError, OSError, ValueError):  # The last two are BytesIO's, for a seek to nowhere.
             raise MediaError(UNDECODABLE) from None
 
 
-def _read_header(data: bytes) -> _Header:
-    with _open(data) as (container, stream):
-        check_size((stream.width or 1, stream.height or 1))
-        timings = _read_timings(container, stream)
-        # AVI stores no presentation times, and FFmpeg's guesses are wrong for B-frames.
-        stamps = None if container.format.name == "avi" else _presentation_stamps(timings)
-        tick = float(stream.time_base or 1)
-        length = 1 / float(stream.guessed_rate or ASSUMED_FRAME_RATE) / tick
-        return _Header(stream.width * stream.height, timings, stamps, tick, length, stream.sample_aspect_ratio or 1)
+def _ends_in_a_frame(container: InputContainer, stream: av.VideoStream) -> bool:
+    """Whether the last frame of a transport stream is incomplete. It has no declared length, so it is decoded."""
+    group: list[bytes] = []  # From the last key frame on.
+    for packet in _packets(container, stream):
+        if packet.is_keyframe:
+            group.clear()
+        group.append(bytes(packet))
 
+    def last_picture(filler: bytes) -> bytes | None:
+        """None if the decoder finds it damaged."""
+        decoder = cast(av.VideoCodecContext, av.CodecContext.create(stream.codec_context.name, "r"))
+        decoder.options, decoder.thread_count = dict(DECODER_OPTIONS), 1
+        decoder.extradata = stream.codec_context.extradata
+        for earlier in group[:-1]:
+            with suppress(av.InvalidDataError):
+                decoder.decode(av.Packet(earlier))
+        last = av.Packet(group[-1] + filler)
+        last.pts = 0  # The others have none.
+        try:
+            found = [frame for frame in decoder.decode(last) + decoder.decode(None) if frame.pts == 0]
+        except av.InvalidDataError:
+            return None
+        if any(frame.is_corrupt for frame in found):
+            return None
+        return b"".join(frame.to_ndarray(format="rgb24").tobytes() for frame in found)
 
-def _first_frame(data: bytes) -> av.VideoFrame | None:
-    with closing(_decode_all(data)) as frames:
-        return next(frames, None)
+    if not group:
+        return False
+    picture = last_picture(b"")
+    # HEVC's decoder makes up what is missing. Only if nothing is, do bytes after the end leave the picture as it was.
+    return picture is None or (stream.codec_context.name == "hevc" and last_picture(bytes(range(37, 250))) != picture)
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:
     streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
     if not streams:
         raise MediaError("has no video track. Send a file with moving pictures, not only sound or cover art.")
-    stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
+    # A track of one frame is a still, as at the start of a HEIF sequence.
+    stream = max(streams, key=lambda stream: (stream.frames != 1, bool(stream.disposition & Disposition.default)))
     if stream.codec_context is None:
         raise MediaError("has a codec that is not supported. Encode it again as H.264.")
     stream.codec_context.options = dict(DECODER_OPTIONS)
@@ -192,7 +207,7 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.
         if packet.size and (packet.is_keyframe or last is not None):
             last = packet
             yield packet
-    # A transport stream has no proper end, and may stop anywhere.
+    # In a transport stream, that flag only says that a packet's counter was out of order.
     if last is not None and last.is_corrupt and container.format.name != "mpegts":
         raise MediaError(CUT_SHORT)
 
@@ -224,18 +239,9 @@ def _inferred_stamps(timings: list[Timing], usual_length: float) -> list[float]:
 
 
 def _decode_all(data: bytes) -> Generator[av.VideoFrame, None, None]:
-    seconds = 0.0
     with _open(data) as (container, stream):
         for packet in _packets(container, stream):
-            start = time.thread_time()
-            frames = stream.decode(packet)
-            seconds += time.thread_time() - start
-            if seconds > MOST_DECODING_SECONDS:
-                raise MediaError(
-                    f"takes more than {MOST_DECODING_SECONDS:g} s to decode, which is the limit. "
-                    "Send a shorter or smaller video."
-                )
-            yield from frames
+            yield from stream.decode(packet)
         yield from stream.decode(None)  # The frames that the decoder held back to reorder them.
 
 

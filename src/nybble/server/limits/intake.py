@@ -1,5 +1,6 @@
 """Receives bodies, and bounds the memory of each one and of all together, until their requests are admitted."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,10 +26,11 @@ class Body:
 
 
 class Intake:
-    """For the event loop alone."""
+    """The memory that bodies take, with the files that they name."""
 
     def __init__(self, capacity: int = MAX_HELD_BYTES) -> None:
         self._capacity, self._held = capacity, 0
+        self._lock = threading.Lock()
 
     @contextmanager
     def visit(self) -> Iterator[Body]:
@@ -39,8 +41,9 @@ class Intake:
             self.release(body)
 
     def release(self, body: Body) -> None:
-        self._held -= body.weight
-        body.values, body.weight = {}, 0
+        with self._lock:
+            self._held -= body.weight
+            body.values, body.weight = {}, 0
 
     async def receive(self, request: Request, body: Body) -> bytes:
         """Bytes count as they arrive, so a client cannot take room by promising them."""
@@ -54,17 +57,19 @@ class Intake:
             body.size += len(piece)
             commas += piece.count(b",")
             _check_size(body.size)
-            self._weigh(body, body.size + _BYTES_PER_VALUE * min(commas, MAX_VALUES))
+            self.add(body, body.size + _BYTES_PER_VALUE * min(commas, MAX_VALUES) - body.weight)
             data += piece
         return bytes(data)
 
-    def _weigh(self, body: Body, weight: int) -> None:
-        self._held += weight - body.weight
-        body.weight = weight
-        if self._held > self._capacity and weight > ALWAYS_TAKEN_BYTES:
+    def add(self, body: Body, size: int) -> None:
+        """Counts `size` more bytes for the body, from any thread."""
+        with self._lock:
+            self._held += size
+            body.weight += size
+        if self._held > self._capacity and body.weight > ALWAYS_TAKEN_BYTES:
             raise BusyError(
-                f"Other requests' bodies fill the {self._capacity // 2**20} MiB that the server keeps for them. "
-                "Try again shortly, or send fewer large requests at once."
+                f"Other requests' bodies and files fill the {self._capacity // 2**20} MiB that the server keeps for "
+                "them. Try again shortly, or send fewer large requests at once."
             )
 
 

@@ -1,82 +1,112 @@
 """Runs the work on a request's text and media off the event loop."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+import os
+import resource
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from nybble.frontend.media.loader import is_remote
-from nybble.frontend.media.parts import KINDS
+from starlette.requests import ClientDisconnect
+
+from nybble.core.errors import BusyError
+from nybble.frontend.media.waiting import CURRENT_SCOPE, CancelScope
 from nybble.frontend.tokenizer import LONG_TEXT_CHARACTERS
-from nybble.server.http.wire import Json
 
 TINY_BYTES = 2**15  # The event loop reads so much in a few milliseconds at worst.
+TEXT_THREADS = min(32, (os.cpu_count() or 1) + 4)
 LONG_TEXT_THREADS = 4
-MEDIA_THREADS = 16  # Most of them wait, for a download, for room or for their turn to decode.
-MEDIA_TYPES = (*KINDS, "input_image")
+MOST_WAITING = 4096
+_ADDRESS_SPACE_A_THREAD = 32 * 2**20  # Under `ulimit -v`, stacks of the usual 8 MiB may take a quarter of it.
 
 Result = TypeVar("Result")
 
 
 class Workers:
-    """Short text, long text, media at hand and media to fetch have their own threads, so none waits behind a slower
-    kind. If cancelled, a call drops work that has not begun and waits out work that has, so none outlives it.
+    """The threads that admit requests. Short and long bodies take turns apart, so that neither waits for the other.
+
+    A request that has to wait for its media gives up its turn and keeps its thread, so it holds up nobody.
     """
 
     def __init__(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        affordable = MOST_WAITING if limit == resource.RLIM_INFINITY else limit // _ADDRESS_SPACE_A_THREAD
+        self._most_waiting = min(MOST_WAITING, affordable)
         self._for_json = ThreadPoolExecutor(1, "json")  # It holds the GIL, so more would only crowd the event loop out.
-        self._for_text = ThreadPoolExecutor(thread_name_prefix="text")
-        self._for_long_text = ThreadPoolExecutor(LONG_TEXT_THREADS, "long")
-        self._for_media = ThreadPoolExecutor(MEDIA_THREADS, "media")
-        self._for_fetching = ThreadPoolExecutor(MEDIA_THREADS, "fetching")
+        self._threads = ThreadPoolExecutor(TEXT_THREADS + LONG_TEXT_THREADS + self._most_waiting, "admission")
+        self._short_turns, self._long_turns = asyncio.Semaphore(TEXT_THREADS), asyncio.Semaphore(LONG_TEXT_THREADS)
+        self._running: set[CancelScope] = set()
+        self._waiting: set[CancelScope] = set()
+        self._why_stopped: Exception | None = None
 
     async def look_through(self, work: Callable[[], Result], size: int) -> Result:
         """For work that goes once over a body of `size` bytes, and waits for nothing."""
         return work() if size <= TINY_BYTES else await _result(self._for_json.submit(work))
 
-    async def run(self, work: Callable[[Json], Result], body: Json, size: int = 0) -> Result:
-        threads = await self.look_through(lambda: self._threads_for(body, size), size)
-        return await _result(threads.submit(work, body))
+    async def run(
+        self, work: Callable[[], Result], size: int = 0, on_read: Callable[[int], None] = lambda size: None
+    ) -> Result:
+        """For work on a body of `size` bytes. Cancelling it ends its downloads and decoding, and waits out the rest."""
+        loop = asyncio.get_running_loop()
+        turns = self._long_turns if size > LONG_TEXT_CHARACTERS else self._short_turns
 
-    def _threads_for(self, body: Json, size: int) -> ThreadPoolExecutor:
-        if not (media := list(_media(body))):
-            return self._for_long_text if size > LONG_TEXT_CHARACTERS else self._for_text
-        return self._for_fetching if any(map(is_remote, _strings(media))) else self._for_media
+        def give_up_turn() -> None:
+            if scope in self._running and scope not in self._waiting:
+                if len(self._waiting) >= self._most_waiting:
+                    full = f"{self._most_waiting:,} requests are waiting for images and video. Try again shortly."
+                    scope.cancel(BusyError(full))
+                else:
+                    self._waiting.add(scope)
+                    turns.release()
+
+        def on_wait() -> None:
+            if scope not in self._waiting:
+                loop.call_soon_threadsafe(give_up_turn)
+
+        def in_scope() -> Result:
+            scope.check()
+            token = CURRENT_SCOPE.set(scope)
+            try:
+                return work()
+            finally:
+                CURRENT_SCOPE.reset(token)
+
+        scope = CancelScope(on_wait, on_read)
+        await turns.acquire()
+        self._running.add(scope)
+        try:
+            if self._why_stopped:
+                raise self._why_stopped
+            return await _result(self._submit(in_scope, scope), scope)
+        finally:
+            if scope not in self._waiting:
+                turns.release()
+            self._running.discard(scope)
+            self._waiting.discard(scope)
+
+    def stop(self, reason: Exception) -> None:
+        """Makes all work that waits for media, or has yet to begin, raise `reason`."""
+        self._why_stopped = reason
+        for scope in self._running:
+            scope.cancel(reason)
+
+    def _submit(self, work: Callable[[], Result], scope: CancelScope) -> Future[Result]:
+        try:
+            return self._threads.submit(work)
+        except RuntimeError:
+            scope.cancel(refusal := BusyError("The system allows the server no more threads. Try again shortly."))
+            raise refusal from None  # The work stays queued, and finds its scope cancelled.
 
 
-async def _result(job: Future[Result]) -> Result:
+async def _result(job: Future[Result], scope: CancelScope | None = None) -> Result:
+    """If cancelled, it drops work that has not begun and waits for work that has, so that none outlives it."""
     result = asyncio.wrap_future(job)
     try:
         await asyncio.wait([result])
     except asyncio.CancelledError:
         job.cancel()
+        if scope:
+            scope.cancel(ClientDisconnect())
         await asyncio.gather(result, return_exceptions=True)
         raise
     return result.result()
-
-
-def _media(body: Json) -> Iterator[object]:
-    """In any API's spelling. The body has not been checked yet, so anything may be anything."""
-    if images := body.get("image_data"):
-        yield images
-    unread = _objects(body.get("messages")) + _objects(body.get("input"))
-    while unread:
-        if (item := unread.pop()).get("type") in MEDIA_TYPES:
-            yield item
-        unread += _objects(item.get("content")) + _objects(item.get("output"))
-
-
-def _strings(value: object) -> Iterator[str]:
-    unread = [value]
-    while unread:
-        match unread.pop():
-            case str(text):
-                yield text
-            case list(items):
-                unread += items
-            case dict(entries):
-                unread += entries.values()
-
-
-def _objects(value: object) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -1,0 +1,166 @@
+"""Finds out from a file's structure whether it is whole. Decoders take an early end for the proper one."""
+
+import re
+import struct
+from collections.abc import Callable, Iterator
+from itertools import pairwise, product
+
+CUT_SHORT = "is cut short. Send the whole file."
+
+_JPEG_MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")  # Those with a length, and the end marker.
+_MP4_BOXES = (b"moov", b"mdat", b"moof", b"sidx", b"styp", b"emsg", b"prft")
+_SEGMENT, _INFO, _CLUSTER, _BLOCK_GROUP = 0x18538067, 0x1549A966, 0x1F43B675, 0xA0
+_DURATION, _TIMESTAMP, _BLOCKS, _BLOCK_DURATION = 0x4489, 0xE7, (0xA1, 0xA3), 0x9B
+_TS_PACKET, _TS_SYNC = 188, 0x47
+
+
+def video_is_cut_short(data: bytes, demuxer: str) -> bool:
+    """`demuxer` is FFmpeg's name for the container."""
+    try:
+        return _CHECKS[demuxer.partition(",")[0]](data)
+    except (IndexError, struct.error):  # It ends inside a header.
+        return True
+
+
+def jpeg_has_every_scan(data: bytes) -> bool:
+    """Whether its scans bring each coefficient of each component to full precision. The last may yet be incomplete."""
+    missing: set[tuple[int, int]] = set()
+    at, is_progressive = 0, False
+    while (found := _JPEG_MARKER.search(data, at)) and (marker := found[1][0]) != 0xD9:
+        at = found.end() + max(2, int.from_bytes(data[found.end() : found.end() + 2]))
+        if at > len(data):
+            break
+        body = data[found.end() + 2 : at]
+        if 0xC0 <= marker <= 0xCF and marker not in (0xC4, 0xC8, 0xCC):  # Start of frame.
+            missing, is_progressive = set(product(body[6::3], range(64))), marker % 4 == 2
+        elif marker == 0xDA:  # Start of scan.
+            first, last, bits = body[-3:] if is_progressive else (0, 63, 0)
+            if bits % 16 == 0:
+                missing -= set(product(body[1:-3:2], range(first, last + 1)))
+    return not missing
+
+
+def gif_is_cut_short(data: bytes) -> bool:
+    """Whether it ends before its trailer."""
+
+    def palette_bytes(flags: int) -> int:
+        return 6 << flags % 8 if flags & 0x80 else 0
+
+    try:
+        at = 13 + palette_bytes(data[10])
+        while (kind := data[at : at + 1]) != b";":
+            if kind not in (b"!", b",", b""):  # Viewers pass over stray bytes between blocks.
+                at += 1
+                continue
+            at += 2 if kind == b"!" else 11 + palette_bytes(data[at + 9])
+            while data[at]:
+                at += data[at] + 1
+            at += 1
+    except IndexError:
+        return True
+    return False
+
+
+def _mp4_is_cut_short(data: bytes) -> bool:
+    """Whether it ends inside a box, between a fragment's header and its samples, or before all that it indexes."""
+    at, promised, is_fragmented, lacks_samples = 0, 0, False, False
+    while at + 8 <= len(data):
+        size, kind = struct.unpack_from(">I4s", data, at)
+        if size == 1:
+            [size] = struct.unpack_from(">Q", data, at + 8)
+        size = size or len(data) - at
+        if size < 8 or at + size > len(data):  # Unless it is no box: some cameras append data of their own.
+            return kind in _MP4_BOXES or lacks_samples or promised > len(data)
+        if kind == b"sidx":
+            layout = ">QHH" if data[at + 8] else ">IHH"
+            start = at + (28 if data[at + 8] else 24)
+            offset, _, count = struct.unpack_from(layout, data, start)
+            sizes = struct.unpack_from(">" + "I8x" * count, data, start + struct.calcsize(layout))
+            promised = max(promised, at + size + offset + sum(each % 2**31 for each in sizes))
+        if kind in (b"moof", b"styp", b"mdat"):
+            lacks_samples = kind != b"mdat"
+        is_fragmented |= kind == b"moov" and data.find(b"mvex", at, at + size) > 0
+        at += size
+    return lacks_samples or promised > len(data) or (is_fragmented and at < len(data))
+
+
+def _avi_is_cut_short(data: bytes) -> bool:
+    """Whether it ends inside a chunk. A file that was written to a pipe gives no size for its lists."""
+    at = 0
+    while at < len(data) and data[at]:
+        kind, size = struct.unpack_from("<4sI", data, at)
+        is_unsized = kind in (b"RIFF", b"LIST") and size in (0, 2**32 - 1)
+        end = at + (12 if is_unsized else 8 + size)
+        if end > len(data):
+            return True
+        at = end + end % 2
+        if kind == b"RIFF" and not is_unsized and data[at : at + 4] != b"RIFF":
+            break
+    return False
+
+
+def _matroska_is_cut_short(data: bytes) -> bool:
+    """Whether it ends inside an element. A live recording has no size, but may still declare how long it lasts."""
+    at, end, is_live = 0, len(data), False
+    duration, cluster_time, block_duration, times = 0.0, 0, 0, []
+    while at < end and data[at]:  # No element starts with a zero, but padding does.
+        size_at = at + _width(data[at])
+        name, width = int.from_bytes(data[at:size_at]), _width(data[size_at])
+        at, unknown = size_at + width, 2 ** (7 * width) - 1
+        size = int.from_bytes(data[size_at:at]) & unknown
+        if at + (0 if size == unknown else size) > len(data):
+            return True
+        if name == _SEGMENT:
+            is_live = size == unknown
+            end = len(data) if is_live else at + size
+        elif name == _DURATION:
+            [duration] = struct.unpack_from(">f" if size == 4 else ">d", data, at)
+        elif name == _TIMESTAMP:
+            cluster_time = int.from_bytes(data[at : at + size])
+        elif name == _BLOCK_DURATION:
+            block_duration = int.from_bytes(data[at : at + size])
+        elif name in _BLOCKS:
+            times.append(cluster_time + struct.unpack_from(">h", data, at + _width(data[at]))[0])
+        if name not in (_SEGMENT, _INFO, _CLUSTER, _BLOCK_GROUP):  # Otherwise its children come next.
+            at += size
+    if not is_live:
+        return at < end and not any(data[at:end])  # A download that stopped leaves zeros where the rest belongs.
+    longest = max([block_duration, *(later - earlier for earlier, later in pairwise(sorted(times)))])
+    return longest > 0 and duration > max(times) + 2 * longest
+
+
+def _width(first_byte: int) -> int:
+    """A number in Matroska has a byte for each of its leading zero bits, and one more."""
+    return 9 - first_byte.bit_length()
+
+
+def _transport_stream_is_cut_short(data: bytes) -> bool:
+    """Whether it ends inside a packet, or inside a PES packet that declares its length, as those of sound do."""
+    for stride, last in (188, len(data) - 188), (192, len(data) - 188), (204, len(data) - 204):
+        if last >= 0 and set(data[last::-stride][:4]) == {_TS_SYNC}:
+            break
+    else:
+        return True
+    awaited: dict[int, int] = {}  # The bytes that each stream has yet to bring.
+    for stream, starts, payload in _transport_packets(data, range(last % stride, last + 1, stride)):
+        if starts:
+            awaited[stream] = 6 + int.from_bytes(payload[4:6]) if payload.startswith(b"\0\0\1") else 0
+        awaited[stream] = awaited.get(stream, 0) - len(payload)
+    return any(size > 0 for size in awaited.values())
+
+
+def _transport_packets(data: bytes, places: range) -> Iterator[tuple[int, bool, bytes]]:
+    """Each one's stream, whether it starts a PES packet, and its payload."""
+    for at in places:
+        sync, identity, flags, adaptation_bytes = struct.unpack_from(">BHBB", data, at)
+        if sync == _TS_SYNC and flags & 0x10:
+            start = at + (5 + adaptation_bytes if flags & 0x20 else 4)
+            yield identity % 2**13, bool(identity & 0x4000), data[start : at + _TS_PACKET]
+
+
+_CHECKS: dict[str, Callable[[bytes], bool]] = {
+    "mov": _mp4_is_cut_short,
+    "avi": _avi_is_cut_short,
+    "matroska": _matroska_is_cut_short,
+    "mpegts": _transport_stream_is_cut_short,
+}

@@ -1,0 +1,148 @@
+"""Files are decoded by workers that have limits, and that end when they are no longer wanted."""
+
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+from PIL import Image
+
+from nybble.core.errors import EngineError, MediaError
+from nybble.frontend.media import decoders
+from nybble.frontend.media.decoders import LARGE, SMALL, Decoders
+from nybble.frontend.media.images import open_image
+from nybble.frontend.media.scaling import Scaling
+from nybble.frontend.media.video import open_video
+from tests.support.checkpoints import write_tiny
+from tests.support.media import has_corners, heic_file, image_file, media_workers, numbered_frames, picture, video_file
+from tests.support.server import eventually, is_gone
+
+MIB = 2**20
+PNG, BLANK = image_file(picture()), image_file(Image.new("1", (4000, 4000)))
+# Has no main guard, and calls from a running event loop.
+SCRIPT = """
+import asyncio, io, sys
+import psutil
+from PIL import Image
+from nybble import LLM
+
+def ask(part):
+    return llm.chat([{"role": "user", "content": [part]}], use_tqdm=False)
+
+def file(size):
+    Image.new("1", size).save(written := io.BytesIO(), "PNG")
+    return written.getvalue()
+
+async def in_a_loop():
+    return ask({"type": "image", "image": file((56, 56))})
+
+llm = LLM(sys.argv[1])
+print(len(psutil.Process().children()), len(asyncio.run(in_a_loop())), flush=True)
+try:
+    ask({"type": "video", "video": [file((6000, 6000))] * 600})
+except KeyboardInterrupt:
+    print("interrupted", flush=True)
+input()
+print(len(asyncio.run(in_a_loop())))
+llm.close()
+print(len(psutil.Process().children()))
+"""
+
+
+def decode(pool, data):
+    return open_image(data, pool).decode(Scaling((64, 32), Image.Resampling.LANCZOS))
+
+
+def test_a_worker_starts_on_first_use_is_kept_and_is_replaced_if_it_dies():
+    others = set(media_workers())
+    with closing(Decoders()) as pool:
+        assert set(media_workers()) == others
+        decode(pool, PNG)
+        [worker] = set(media_workers()) - others
+        with pytest.raises(MediaError):
+            decode(pool, PNG[:-40])
+        assert has_corners(decode(pool, PNG)) and set(media_workers()) - others == {worker}
+        worker.kill()
+        eventually(lambda: is_gone(worker), 60)
+        assert has_corners(decode(pool, PNG))
+    assert set(media_workers()) == others
+    with pytest.raises(EngineError, match="closed"):
+        decode(pool, PNG)
+
+
+def test_a_stream_that_grows_is_held_to_the_limit_on_memory():
+    quick = {"preset": "ultrafast"}
+    large = video_file([Image.new("RGB", (4096, 2304))] * 3, "mpegts", options=quick, stamps=range(60, 63))
+    data = video_file(numbered_frames(60), "mpegts") + large + video_file(numbered_frames(3), "mpegts")
+    with closing(Decoders(*(lane._replace(memory_bytes=100 * MIB) for lane in (SMALL, LARGE)))) as pool:
+        clip = open_video(data, 2, pool)
+        assert clip.size == (64, 32)
+        with pytest.raises(MediaError, match=r"more than 100.* MiB of memory to decode, which is the limit"):
+            list(clip.decode(range(len(clip.times)), Scaling(clip.size)))
+
+
+def test_a_job_that_outgrows_the_small_lane_is_done_in_the_large_one_within_what_is_free(monkeypatch):
+    with closing(Decoders(SMALL._replace(seconds=0))) as pool:
+        assert decode(pool, BLANK).getextrema() == ((0, 0),) * 3
+        monkeypatch.setattr(decoders, "free_bytes", lambda: -MIB)
+        with pytest.raises(MediaError, match="all that is free"):
+            decode(pool, BLANK)
+
+
+def test_the_limit_on_time():
+    pool = Decoders(*(lane._replace(seconds=0.01) for lane in (SMALL, LARGE)))
+    with closing(pool), pytest.raises(MediaError, match=r"takes more than 0\.01 s to decode"):
+        decode(pool, BLANK)
+
+
+def test_a_missing_extra_is_named_and_spoils_nothing_else(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(av=None, pillow_heif=None)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with closing(Decoders()) as pool:
+        with pytest.raises(MediaError, match=r"is a video file, .* `video` extra.* `pip install av`"):
+            open_video(video_file([picture()]), 2, pool)
+        for read in lambda data: open_image(data, pool), lambda data: open_video(data, 2, pool):
+            with pytest.raises(MediaError, match=r"is a HEIC image, .* `heic` extra.* `pip install pillow-heif`"):
+                read(heic_file(picture()))
+            assert read(image_file(picture(), "GIF")).size == (64, 32)
+
+
+def test_workers_decode_under_a_limit_on_address_space(tmp_path):
+    program = """if True:
+        import sys
+        from nybble.frontend.media import decoders, scaling, video
+        pool = decoders.Decoders()
+        for path in sys.argv[1:]:
+            clip = video.open_video(open(path, "rb").read(), 2, pool)
+            print(next(clip.decode([0], scaling.Scaling((2, 2)))).width)
+    """
+    files = video_file([picture()]), heic_file(picture()), image_file(picture(), "AVIF")
+    for number, data in enumerate(files):
+        (tmp_path / str(number)).write_bytes(data)
+    command = ["sh", "-c", 'ulimit -v 1000000; OPENBLAS_NUM_THREADS=1 exec "$@"', "sh", sys.executable, "-c", program]
+    assert subprocess.check_output([*command, *map(str, tmp_path.iterdir())], text=True).split() == ["2"] * 3
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_a_script_kills_the_worker_and_leaves_the_llm_usable(tmp_path):
+    write_tiny(tmp_path, "qwen2_vl")
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    with subprocess.Popen([sys.executable, script, tmp_path], stdin=-1, stdout=-1, text=True) as process:
+        try:
+            assert process.stdout.readline() == "0 1\n"
+
+            def busy_worker():
+                try:
+                    return [each for each in media_workers(process.pid) if each.memory_info().rss > 4 * 6000**2]
+                except psutil.Error:
+                    return []
+
+            [worker] = eventually(busy_worker, 60)
+            worker.suspend()
+            process.send_signal(signal.SIGINT)
+            assert process.stdout.readline() == "interrupted\n" and is_gone(worker)
+            assert process.communicate("\n", timeout=60)[0] == "1\n0\n"
+        finally:
+            process.kill()
