@@ -17,6 +17,10 @@ from tests.support.agent import TEMPLATE
         ("possible", " <thin", "", " <thin"),
         ("possible", "Write <think>this</think>", "", "Write <think>this</think>"),
         ("open", "So.</think>Yes </think> <think>", "So.", "Yes </think> <think>"),
+        ("open", "<think>\nSo.</think>\n</think>\n\nYes", "So.", "Yes"),
+        ("open", "<thing></think></thing>", "<thing>", "</thing>"),
+        ("possible", "</think>\n\nYes", "", "Yes"),
+        ("over", "\n</think>Yes", "", "Yes"),
         ("over", "<think>a</think>", "", "<think>a</think>"),
     ],
 )

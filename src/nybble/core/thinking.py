@@ -24,6 +24,8 @@ class ThoughtReader:
         self._opening, self.closing = thinking.opening, thinking.closing
         self._held = ""
         self._follows_a_mark = False
+        # A mark that is dropped if it comes next. Models repeat the one that their prompt ends with, or their own.
+        self._surplus = thinking.opening if thinking.state == "open" else thinking.closing
 
     @property
     def missing(self) -> str:
@@ -42,12 +44,14 @@ class ThoughtReader:
                 self.state = "over"
         thought = ""
         if self.state == "open":
+            if self._awaits_a_surplus_mark():
+                return "", ""
             thought, closed, rest = self._held.partition(self.closing)
             if not closed:
                 return self._release(len(thought[: unfinished_at(thought, [self.closing])].rstrip("\n"))), ""
             thought = self._release(len(thought.rstrip("\n")))
             self._pass(rest, "over")
-        return thought, self._release(len(self._held))
+        return thought, "" if self._awaits_a_surplus_mark() else self._release(len(self._held))
 
     def flush(self) -> tuple[str, str]:
         rest = self._release(len(self._held))
@@ -55,6 +59,18 @@ class ThoughtReader:
 
     def _pass(self, rest: str, state: State) -> None:
         self._held, self.state, self._follows_a_mark = rest, state, True
+        self._surplus = self.closing if state == "over" else ""
+
+    def _awaits_a_surplus_mark(self) -> bool:
+        while self._surplus:
+            start = self._held.lstrip("\n")
+            if start.startswith(self._surplus):
+                self._pass(start.removeprefix(self._surplus), self.state)
+            elif self._surplus.startswith(start):
+                return True
+            else:
+                self._surplus = ""
+        return False
 
     def _release(self, length: int) -> str:
         text, self._held = self._held[:length], self._held[length:]

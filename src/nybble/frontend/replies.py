@@ -20,7 +20,7 @@ from nybble.frontend.options import Options
 from nybble.frontend.pieces import Piece
 from nybble.frontend.tokenizer import Tokenizer
 from nybble.frontend.tools.grammar import calls_rule, held_openings
-from nybble.frontend.tools.reader import CallReader
+from nybble.frontend.tools.reader import CallReader, ThoughtCallReader
 from nybble.frontend.tools.syntax import Opening, Syntax
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,13 @@ class ReplyReader:
     def __init__(self, reply: ExpectedReply) -> None:
         form = reply.form
         self._thought = form.thinking and ThoughtReader(form.thinking)
-        self._calls = CallReader(form.syntax, form.toolbox, reply.openings) if form.syntax and form.toolbox else None
+        self._calls: CallReader | None = None
+        self._calls_in_thought: ThoughtCallReader | None = None
+        if form.syntax and form.toolbox:
+            self._calls = CallReader(form.syntax, form.toolbox, reply.openings)
+            # A grammar does not reach into a thought, and lets no reply end there.
+            if self._thought and not (reply.grammar and reply.grammar.source):
+                self._calls_in_thought = ThoughtCallReader(form.syntax, form.toolbox, reply.openings)
 
     @property
     def is_thinking(self) -> bool:
@@ -55,18 +61,24 @@ class ReplyReader:
     def is_done(self) -> bool:
         return self._calls is not None and self._calls.is_done
 
-    def add(self, text: str, *, is_last: bool = False) -> list[Piece]:
-        """Any thinking comes first."""
+    def add(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
+        """Any thinking comes first. A reply `is_cut` if a limit or a stop string ended it, and not the model."""
         pieces = []
         if self._thought:
             thought, text = self._thought.add(text)
             if is_last:
                 last_thought, last_text = self._thought.flush()
                 thought, text = thought + last_thought, text + last_text
-            if thought:
+            if reader := self._calls_in_thought:
+                pieces = reader.add(thought)
+                if self._thought.state == "over":
+                    pieces, self._calls_in_thought = pieces + reader.close(), None
+                elif is_last:
+                    pieces += reader.break_off(is_cut=is_cut)
+            elif thought:
                 pieces.append(Piece("thinking", thought))
         if self._calls:
-            pieces += self._calls.add(text, is_last=is_last)
+            pieces += self._calls.add(text, is_last=is_last, is_cut=is_cut)
         elif text:
             pieces.append(Piece("text", text))
         return pieces

@@ -15,7 +15,7 @@ from nybble.frontend.options import Options, StructuredOutputsParams
 from nybble.frontend.replies import Replies
 from nybble.frontend.thinking import PARSERS as THINKING
 from nybble.frontend.tokenizer import load_tokenizer
-from nybble.frontend.tools import json_syntaxes
+from nybble.frontend.tools import marks
 from nybble.frontend.tools.families import PARSERS
 from nybble.frontend.tools.toolbox import Named, NamedTool, make_toolbox
 from nybble.runner.guide import Guide
@@ -28,7 +28,7 @@ SYNTAXES = {f"{name} {n}": each for name, all in PARSERS.items() for n, each in 
 SYNTAXES = {name: each for each, name in {each: name for name, each in reversed(SYNTAXES.items())}.items()}
 OTHER_MARKS = [
     *("<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"),
-    *(getattr(json_syntaxes, name) for name in ("CALLS_BEGIN", "CALL_BEGIN", "SEPARATOR", "CALL_END", "CALLS_END")),
+    *(getattr(marks, name) for name in ("CALLS_BEGIN", "CALL_BEGIN", "SEPARATOR", "CALL_END", "CALLS_END")),
 ]
 SCHEMAS = {
     "plan": {
@@ -67,16 +67,17 @@ class Monkey:
         sampling = Sampling(max_tokens=1000, grammar=reply.grammar, end_token_ids=[TURN_END])
         request = self.compiler.prepare(Request(id=0, prompt=[0], sampling=sampling))
         guide, choice, deltas, wish = Guide(request), Choice(0, request, "", options, self.tokenizer, reply), [], []
-        closers = ['"', "}", "\n</parameter>", json_syntaxes.CALLS_END, "<|im_end|>"]
+        closers = ['"', "}", "\n</parameter>", marks.CALLS_END, "<|im_end|>"]
         habits = [self.encode(text) for text in (*habits, *closers) if text]
         while not deltas or not deltas[-1].finish_reason:
-            assert len(deltas) < 1000
+            assert len(deltas) < 1000, join(deltas).text
             mask = guide.mask()
             allowed = np.arange(SIZE) if mask is None else np.unpackbits(mask, bitorder="little").nonzero()[0]
             if len(deltas) == 100:
                 habits = habits[-len(closers) :]
             wish = wish or (habits[chance.integers(len(habits))] if chance.random() < 0.7 else [None])
             token, wish = (wish[0], wish[1:]) if wish[0] in allowed else (int(chance.choice(allowed)), [])
+            token = TURN_END if len(deltas) > 300 and TURN_END in allowed else token
             guide.advance(token)
             finish = "stop" if token == TURN_END else None
             deltas.append(choice.advance(Output(request_id=0, token_ids=[token], finish=finish)))
@@ -118,6 +119,30 @@ def test_calls_are_held_to_their_schemas(monkey, syntax):
     for seed in range(4):
         reply = write("auto", seed, structured_outputs=answers)
         assert valid_calls(reply) or json.loads(*(piece.text for piece in reply.pieces)) in answers.json["enum"]
+
+
+def recite(monkey, tools, text, choice="required"):
+    """The calls of a model that writes `text`, all of which the grammar must allow."""
+    form = Form(toolbox=make_toolbox(tools, choice, parallel=True), syntax=PARSERS["qwen3_coder"][0])
+    reply = monkey.replies.expect(form, Options())
+    sampling = Sampling(max_tokens=1000, grammar=reply.grammar, end_token_ids=[TURN_END])
+    request = monkey.compiler.prepare(Request(id=0, prompt=[0], sampling=sampling))
+    guide, tokens = Guide(request), [*monkey.encode(text), TURN_END]
+    for token in tokens:
+        assert np.unpackbits(guide.mask(), bitorder="little")[token]
+        guide.advance(token)
+    choice = Choice(0, request, "", Options(), monkey.tokenizer, reply)
+    delta = choice.advance(Output(request_id=0, token_ids=tokens, finish="stop"))
+    return [json.loads(piece.text) for piece in delta.pieces]
+
+
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_free_text_may_lack_its_closing_tag_under_a_grammar_too(monkey, choice):
+    properties = {"port": {"type": "string"}, "days": {"type": "integer"}, "note": {"type": "string"}}
+    tools = [{"function": {"name": "sail", "parameters": {"properties": properties}}}, TOOLS[1]]
+    text = "<parameter=port>\nOban\n<parameter=days>\n2\n</parameter>\n<parameter=note>\na\n<parameter=port>\nb\n"
+    called = recite(monkey, tools, f"<tool_call>\n<function=sail>\n{text}</function>\n</tool_call>", choice)
+    assert called == [{"port": "Oban", "days": 2, "note": "a\n<parameter=port>\nb"}]
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7])

@@ -3,28 +3,30 @@
 from collections.abc import Mapping
 
 from nybble.core.errors import StartupError
-from nybble.frontend.tools import json_syntaxes as marks
+from nybble.frontend.tools import marks
 from nybble.frontend.tools.json_syntaxes import Deepseek, Mistral, Objects
 from nybble.frontend.tools.syntax import Opening, Syntax
 from nybble.frontend.tools.tagged_syntax import Tagged
 
 _OBJECT = '{"name": "NAME", "arguments": '
+# Every family's models sometimes leave their mark out, or put a fence or a tag of their own in its place.
+_SLIPS = tuple(Opening(mark, "", only_first=True, is_slip=True) for mark in ("{", "[", marks.FENCE, *marks.INVENTED))
+_FUNCTION_TAG = Opening(marks.FUNCTION, "", is_slip=True)
 
 HERMES = Objects(
-    openings=(Opening("<tool_call>", "<tool_call>\n"),),
+    openings=(Opening("<tool_call>", "<tool_call>\n"), Opening('{"name"', "", is_slip=True), _FUNCTION_TAG, *_SLIPS),
     head=_OBJECT,
     tail="}\n</tool_call>",
     separator="\n<tool_call>\n",
-    end_mark="</tool_call>",
 )
 QWEN3_CODER = Tagged(
-    openings=(Opening("<tool_call>", "<tool_call>\n"), Opening("<function=", "")),
+    openings=(Opening("<tool_call>", "<tool_call>\n"), Opening("<function=", ""), *_SLIPS),
     head="<function=NAME>\n",
     tail="</function>\n</tool_call>",
     separator="\n<tool_call>\n",
 )
 LLAMA3 = Objects(
-    openings=(Opening("{", "", only_first=True), Opening("<|python_tag|>", "<|python_tag|>")),
+    openings=(Opening("{", "", only_first=True), Opening("<|python_tag|>", "<|python_tag|>"), _FUNCTION_TAG, *_SLIPS),
     head='{"name": "NAME", "parameters": ',
     tail="}",
     separator="; ",
@@ -34,15 +36,15 @@ GRANITE = Objects(
         Opening("<|tool_call|>", "<|tool_call|>["),
         Opening("<tool_call>", "<tool_call>["),
         Opening("[", "[", only_first=True),
+        *_SLIPS,
     ),
     head=_OBJECT,
     tail="}",
     separator=", ",
     closing="]",
-    end_mark="</tool_call>",
 )
 MISTRAL_LIST = Mistral(
-    openings=(Opening("[TOOL_CALLS]", "[TOOL_CALLS]["),),
+    openings=(Opening("[TOOL_CALLS]", "[TOOL_CALLS]["), *_SLIPS),
     head=_OBJECT,
     tail="}",
     separator=", ",
@@ -50,14 +52,14 @@ MISTRAL_LIST = Mistral(
     id_length=9,
 )
 MISTRAL = Mistral(
-    openings=(Opening("[TOOL_CALLS]", "[TOOL_CALLS]"),),
+    openings=(Opening("[TOOL_CALLS]", "[TOOL_CALLS]"), *_SLIPS),
     head="NAME[ARGS]",
     tail="",
     separator="[TOOL_CALLS]",
     id_length=9,
 )
 DEEPSEEK_V3 = Deepseek(
-    openings=(Opening(marks.CALLS_BEGIN, marks.CALLS_BEGIN),),
+    openings=(Opening(marks.CALLS_BEGIN, marks.CALLS_BEGIN), Opening(marks.CALL_BEGIN, ""), *_SLIPS),
     head=f"{marks.CALL_BEGIN}function{marks.SEPARATOR}NAME\n```json\n",
     tail=f"\n```{marks.CALL_END}",
     separator="\n",

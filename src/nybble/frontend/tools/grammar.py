@@ -12,20 +12,15 @@ from nybble.frontend.tools.toolbox import Toolbox
 def held_openings(syntax: Syntax, toolbox: Toolbox, *, has_format: bool) -> list[Opening]:
     """Those that count in a reply under `calls_rule`. Any other would let a call slip past its schema."""
     usual = syntax.openings[0]
-    if toolbox.must_call:
-        return [usual]
-    marked = [each for each in syntax.openings if not each.only_first]
-    if has_format:  # An answer in JSON may well begin as an unmarked call does.
+    marked = [each for each in syntax.openings if not each.only_first and not each.is_slip]
+    if has_format and not toolbox.must_call:  # An answer in JSON may well begin as an unmarked call does.
         return [each._replace(only_first=True) for each in marked]
     return [usual, *marked] if usual.only_first else marked
 
 
 def calls_rule(lark: Lark, syntax: Syntax, toolbox: Toolbox, openings: Sequence[Opening], answer: str | None) -> str:
     """Unless a call is required, the reply may instead match the rule `answer`, or with none, be any text."""
-    bodies = {
-        name: lark.rule(f"{syntax.arguments_rule(lark, tool, held=toolbox.holds(tool))} {lark.spelled(syntax.tail)}")
-        for name, tool in toolbox.tools.items()
-    }
+    bodies = {name: syntax.body_rule(lark, tool, held=toolbox.holds(tool)) for name, tool in toolbox.tools.items()}
 
     def call(before: str, already_written: str = "") -> str:
         heads = ((before + syntax.head_for(name)).removeprefix(already_written) for name in bodies)
@@ -39,7 +34,8 @@ def calls_rule(lark: Lark, syntax: Syntax, toolbox: Toolbox, openings: Sequence[
     if answer:
         return lark.rule(f"({' | '.join(call(each.text) for each in openings)}) {rest} | {answer}")
     first_marks = "".join(re.escape(each.mark[0]) for each in openings if each.only_first)
-    text = rf"/[{SPACE}]*([^{SPACE}{first_marks}](?s:.*))?/" if first_marks else ANY_TEXT
+    space = SPACE.encode("unicode_escape").decode()
+    text = rf"/[{space}]*([^{space}{first_marks}](?s:.*))?/" if first_marks else ANY_TEXT
     firsts = [
         call(each.text) if each.only_first else f"{lark.up_to(each.mark, text)} {call(each.text, each.mark)}"
         for each in openings

@@ -1,47 +1,252 @@
-"""Finds where a JSON value ends. Whether it is valid is for the client to say, as it is with OpenAI."""
+"""Rewrites a value, as a model writes it, into JSON, while it arrives.
+
+Valid JSON of the right types passes unchanged. Python's and JavaScript's spellings are translated, and slips with one
+likely meaning are mended. Anything else is a NotACallError, since a wrong guess would make a client run a wrong call.
+"""
 
 import json
+import math
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from nybble.frontend.tools.cursor import Cursor, NotACallError, Reading
+from nybble.frontend.json_limits import MAX_DEPTH
+from nybble.frontend.tools.cursor import SPACE, Cursor, NotACallError, Reading
+from nybble.frontend.tools.marks import AFTER_ARGUMENTS, CLOSING, FENCE
+from nybble.frontend.tools.parameters import ANYTHING, Parameter, type_of
+from nybble.frontend.tools.toolbox import NAME_LENGTH
+
+QUOTES = '"', "'"
+BRACKETS = {"{": "}", "[": "]", "(": ")"}
+_WORDS = {"true": "true", "false": "false", "null": "null", "None": "null"}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_COMMENTS = "//", "#", "/*"
+
+Write = Callable[[str], None]
 
 
-def pass_value(cursor: Cursor, on_pause: Callable[[], None] = lambda: None) -> Reading[None]:
-    """Reads an object, an array or a string, and calls `on_pause` before each wait. It may end early."""
-    depth, in_string, is_escaped = 0, False, False
-    while True:
-        if cursor.is_starved:
-            on_pause()
-        character = yield from cursor.peek()
-        if not character or (not in_string and character in "<`"):
-            return  # The model has gone on to its closing mark.
-        cursor.at += 1
-        if is_escaped:
-            is_escaped = False
-        elif character == '"':
-            in_string = not in_string
-        elif in_string:
-            is_escaped = character == "\\"
+class Mender:
+    """Reads one value at the cursor, and writes it as JSON."""
+
+    def __init__(self, cursor: Cursor, write: Write) -> None:
+        self._cursor, self._write = cursor, write
+        self._open: list[str] = []  # The bracket that each open container awaits, or ":" for an object.
+        self.has_guessed = False  # The text was neither JSON nor Python.
+
+    def value(self, expected: Parameter) -> Reading[None]:
+        first = yield from self._cursor.peek()
+        if first in BRACKETS:
+            yield from self._container(first, expected)
+        elif first not in QUOTES:
+            yield from self._bare(expected)
+        elif expected.allows("string"):
+            yield from self._string(self._write)
         else:
-            depth += (character in "{[") - (character in "}]")
-        if not depth and not in_string:
-            return
+            parts: list[str] = []
+            yield from self._string(parts.append)
+            self._write(_other_than_a_string(decode(quoted := "".join(parts)), expected) or quoted)
+
+    def member(self) -> Reading[None]:
+        """A value in an object that the caller is reading itself."""
+        self._open.append(":")
+        yield from self.value(ANYTHING)
+
+    def _container(self, bracket: str, expected: Parameter) -> Reading[None]:
+        cursor = self._cursor
+        if len(self._open) == MAX_DEPTH:
+            raise NotACallError
+        cursor.at += 1
+        may_be_a_set = bool(self._open) or expected.types == {"array"}
+        is_object = bracket == "{" and not (may_be_a_set and (yield from self._is_a_set()))
+        self._write("{" if is_object else "[")
+        self._open.append(":" if is_object else BRACKETS[bracket])
+        is_first = True
+        while (yield from self._to_next_item(is_first)):
+            if not is_object:
+                yield from self.value(expected.item)
+            elif key := (yield from read_key(cursor)):
+                self._write(key + (yield from cursor.space()))
+                yield from self.value(expected.member(name_of(key)))
+            else:
+                raise NotACallError
+            is_first = False
+        self._open.pop()
+        self._write("}" if is_object else "]")
+
+    def _is_a_set(self) -> Reading[bool]:
+        start = self._cursor.at
+        is_a_set = not (yield from self._cursor.sees("}")) and not (yield from read_key(self._cursor))
+        is_a_set = is_a_set and bool((yield from self._cursor.sees(",", "}")))
+        self._cursor.at = start
+        return is_a_set
+
+    def _to_next_item(self, is_first: bool) -> Reading[bool]:
+        """False if the container ends, whether or not the model has closed it."""
+        cursor, start, is_object = self._cursor, self._cursor.at, self._open[-1] == ":"
+        while "]" not in self._open and (yield from cursor.take("]")):  # One too many.
+            self.has_guessed = True
+        before, comma, after = (yield from gap(cursor)), "", ""
+        while (yield from cursor.take(",")):
+            comma, after = ",", (yield from gap(cursor))
+        if (yield from cursor.take("}" if is_object else self._open[-1])):
+            self._write(before)
+            return False
+        outer = "}", "]", ";", FENCE, *AFTER_ARGUMENTS, *(["{"] if is_object else [])
+        if (yield from cursor.sees(*outer)) or (not (is_first or comma) and (yield from cursor.is_finished())):
+            cursor.at, self.has_guessed = start, True
+            return False
+        if not (yield from cursor.peek()) or not (is_first or comma or before):
+            raise NotACallError
+        self.has_guessed |= is_first == bool(comma)
+        self._write(before + ("" if is_first else ",") + after)
+        return True
+
+    def _bare(self, expected: Parameter) -> Reading[None]:
+        """A number or a constant. Other words without quotes are a string."""
+        cursor = self._cursor
+        start = end = cursor.at
+        while (yield from cursor.run(rf'[^][(){{}},;"<`{SPACE}]')):
+            end = cursor.at
+            if (yield from cursor.run("[ \t]")) and (yield from cursor.sees(*_COMMENTS)):
+                break
+        if start == end or (not (yield from cursor.peek()) and cursor.is_cut):
+            raise NotACallError
+        cursor.at, text = end, cursor.between(start, end)
+        literal = "null" if _WORDS.get(text) == "null" else _other_than_a_string(text, expected, is_code=True)
+        self.has_guessed |= not literal
+        self._write(literal or to_json(text))
+
+    def _string(self, write: Write) -> Reading[None]:
+        """Quotes that the model has not escaped are taken to come in pairs."""
+        cursor = self._cursor
+        quote = yield from cursor.peek()
+        if (yield from cursor.sees(quote * 3)):
+            quote *= 3
+        cursor.at += len(quote)
+        write('"')
+        is_within_quotes, is_plain = False, True  # A plain string has no braces or quotes so far.
+        while True:
+            yield from _characters(cursor, write, rf"[^\\{quote[0]}{'{}' if is_plain else ''}]")
+            if not (character := (yield from cursor.peek())):
+                raise NotACallError
+            if character == "}" and (yield from self._sees_the_calls_end()):
+                self.has_guessed = True
+                break
+            if (yield from cursor.sees(quote)) and (
+                len(quote) == 3 or (not is_within_quotes and (yield from self._quote_ends_the_string()))
+            ):
+                cursor.at += len(quote)
+                break
+            cursor.at += 1
+            write(to_json(character)[1:-1])
+            if character == quote:
+                around = cursor.between(cursor.at - 2, cursor.at - 1) + (yield from cursor.peek())
+                is_within_quotes ^= not (quote == "'" and around.isalpha())  # An apostrophe has no partner.
+                self.has_guessed = True
+            is_plain = False
+        write('"')
+
+    def _quote_ends_the_string(self) -> Reading[bool]:
+        cursor, start = self._cursor, self._cursor.at
+        quote, within = cursor.between(start, start + 1), self._open[-1] if self._open else ""
+        cursor.at += 1
+        space = yield from cursor.space()
+        if (yield from cursor.take("}", *([within] if within in ("]", ")") else []))):
+            ends = (yield from cursor.peek()) != quote
+        elif (yield from cursor.take("]", FENCE)):
+            ends = bool((yield from cursor.sees("}", *AFTER_ARGUMENTS))) or (yield from cursor.take_last())
+        elif (yield from cursor.sees(*AFTER_ARGUMENTS)) or (yield from cursor.take_last()):
+            ends = True
+        elif within != ":":
+            ends = bool(within and (yield from cursor.sees(",", *([quote] if space else []))))
+        elif (yield from cursor.take(",")) or (space and (yield from cursor.sees(quote, *_COMMENTS))):
+            ends = bool(
+                (yield from cursor.sees("}", "{", *_COMMENTS, *AFTER_ARGUMENTS)) or (yield from read_key(cursor))
+            )
+            ends = ends or not (yield from cursor.peek())
+        else:
+            ends = False
+        cursor.at = start
+        return ends
+
+    def _sees_the_calls_end(self) -> Reading[bool]:
+        """Whether the model has forgotten only the quote. No valid JSON looks so."""
+        cursor, start = self._cursor, self._cursor.at
+        brackets = yield from cursor.run(rf"[]}}`{SPACE}]")
+        is_closed = bool((yield from cursor.take(*CLOSING)))
+        is_closed = is_closed and ("\n" in brackets or (yield from cursor.take_last(*CLOSING)) and not cursor.is_cut)
+        cursor.at = start
+        return is_closed
 
 
-def read_value(cursor: Cursor, first: str) -> Reading[str]:
-    """The text of a whole value that begins with one of the characters in `first`."""
-    if not (character := (yield from cursor.after_space())) or character not in first:
+def read_key(cursor: Cursor) -> Reading[str]:
+    """A key and its colon, as JSON. If there is none it returns nothing, and stays where that became clear."""
+    if (quote := (yield from cursor.after_space())) in QUOTES:
+        parts: list[str] = []
+        cursor.at += 1
+        yield from _characters(cursor, parts.append, rf"[^\\{quote}\n]")
+        if (yield from cursor.peek()) != quote:
+            return ""
+        cursor.at += 1
+        key = f'"{"".join(parts)}"'
+    elif word := (yield from cursor.run(r"[\w$.-]", NAME_LENGTH)):
+        key = to_json(word)
+    else:
+        return ""
+    space = yield from cursor.space()
+    return f"{key}{space}:" if (yield from cursor.take(":", "=")) else ""
+
+
+def name_of(key: str) -> str:
+    return str(json.loads(key.removesuffix(":")))
+
+
+def read_member(cursor: Cursor) -> Reading[str]:
+    """The whole value after a key, as JSON."""
+    parts: list[str] = []
+    yield from cursor.space()
+    yield from Mender(cursor, parts.append).member()
+    return "".join(parts)
+
+
+def gap(cursor: Cursor) -> Reading[str]:
+    """Reads whitespace and comments, and returns the first of the whitespace."""
+    space = yield from cursor.space()
+    while comment := (yield from cursor.take(*_COMMENTS)):
+        if comment != "/*":
+            yield from cursor.run("[^\n]")
+        while comment == "/*" and not (yield from cursor.take("*/")) and (yield from cursor.peek()):
+            cursor.at += 1
+            yield from cursor.run("[^*]")
+        yield from cursor.space()
+    return space
+
+
+def mend(text: str, expected: Parameter, *, may_guess: bool = True) -> str:
+    """The JSON for a text that is one value and no more, but for a fence or surplus closing brackets."""
+    cursor, parts = Cursor(), list[str]()
+    cursor.add(re.sub(rf"\A{FENCE}\w*|{FENCE}\Z", "", text.strip()).strip(), is_last=True)
+    mender = Mender(cursor, parts.append)
+    next(mender.value(expected), None)
+    rest = cursor.between(cursor.at, cursor.end)
+    if rest.strip("]}" + SPACE) or (not may_guess and (rest or mender.has_guessed)):
         raise NotACallError
-    start = cursor.at
-    yield from pass_value(cursor)
-    return cursor.text[start : cursor.at]
+    return "".join(parts)
 
 
-def read_string(cursor: Cursor) -> Reading[str]:
-    return str(decode((yield from read_value(cursor, '"'))))
+def guess_json(text: str, expected: Parameter) -> str:
+    """Bare text is a string, unless it spells a value of another type that the parameter can have."""
+    if text not in expected.words:
+        word = text.strip()
+        if (unquoted := word.strip("\"'")) in expected.words:
+            return to_json(unquoted)
+        if word.startswith(QUOTES) and not expected.allows("string"):
+            with suppress(NotACallError):
+                return mend(word, expected)
+    return _other_than_a_string(text, expected) or to_json(text)
 
 
 def to_json(value: Any) -> str:
@@ -53,3 +258,59 @@ def decode(text: str) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
         raise NotACallError from None
+
+
+def _other_than_a_string(text: str, expected: Parameter, *, is_code: bool = False) -> str | None:
+    """Where a string would do too, the spelling must be exact, unless the text `is_code`, where strings have quotes."""
+    text, may_be_text = text.strip(), expected.allows("string")
+    if text in expected.words:
+        return None
+    if expected.types - {"null"} == {"boolean"} and text in ("0", "1"):
+        return to_json(text == "1")
+    if is_code and _NUMBER.fullmatch(text) and (expected.allows("number") or not may_be_text):
+        return text
+    literal = _WORDS.get(text) or _WORDS.get(text.lower()) or (text if _NUMBER.fullmatch(text) else None)
+    with suppress(NotACallError):
+        is_a_container = text.startswith(("{", "[")) or (text.startswith("(") and "," in text)
+        if is_a_container or (text.startswith(("(", FENCE)) and not may_be_text):
+            literal = mend(text, expected, may_guess=not may_be_text)
+        elif not literal and (is_code or not may_be_text):
+            literal = _python_number(text)
+        if literal and (expected.allows(type_of(decode(literal))) or not may_be_text):
+            return literal
+    return None
+
+
+def _python_number(text: str) -> str | None:
+    for read in int, float, lambda text: int(text, 0):
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(number := read(text)):
+                return str(number)
+    return None
+
+
+def _characters(cursor: Cursor, write: Write, ordinary: str) -> Reading[None]:
+    """Passes on a string's `ordinary` characters and its escapes. A backslash that begins no escape is itself."""
+    while True:
+        if text := (yield from cursor.some(ordinary)):
+            write(to_json(text)[1:-1])
+            continue
+        if (yield from cursor.peek()) != "\\":
+            return
+        cursor.at = start = cursor.at + 1
+        if not (letter := (yield from cursor.peek())):
+            raise NotACallError
+        cursor.at += 1
+        length = {"u": 4, "x": 2, "U": 8}.get(letter, 0)
+        digits = (yield from cursor.run("[0-9a-fA-F]", length)) if length else ""
+        if letter in '"\\/bfnrt' or (letter == "u" and len(digits) == length):
+            write(f"\\{letter}{digits}")
+        elif letter == "'":
+            write(letter)
+        elif digits and len(digits) == length and int(digits, 16) <= 0x10FFFF:
+            write(json.dumps(chr(int(digits, 16)))[1:-1])
+        elif length and not (yield from cursor.peek()):
+            raise NotACallError
+        else:
+            cursor.at = start
+            write("\\\\")

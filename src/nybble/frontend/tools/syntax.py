@@ -7,22 +7,21 @@ from typing import Any, NamedTuple, Protocol
 
 from nybble.frontend.grammar.lark import Lark
 from nybble.frontend.tools.cursor import Cursor, NotACallError, Reading
-from nybble.frontend.tools.json_values import pass_value, to_json
-from nybble.frontend.tools.toolbox import Tool
+from nybble.frontend.tools.json_values import QUOTES, Mender, decode, gap, mend, read_key, read_member, to_json
+from nybble.frontend.tools.marks import AFTER_ARGUMENTS, FENCE
+from nybble.frontend.tools.toolbox import Tool, Toolbox
 
 
 class Listener(Protocol):
     """Hears of calls as they are read. What it has heard cannot be taken back."""
 
-    def tool(self, name: str) -> Tool:
-        """Raises NotACallError unless that tool may be called."""
-
-    def holds(self, tool: Tool) -> bool:
-        """Whether a grammar holds its arguments to their schema."""
+    toolbox: Toolbox
+    is_first: bool  # Whether what is being read begins the answer, or comes straight after a call.
 
     def begin(self, tool: Tool) -> None: ...
 
-    def arguments(self, text: str) -> None: ...
+    def arguments(self, text: str) -> None:
+        """The JSON for what has been read so far, which is thereby committed."""
 
     def end(self) -> None: ...
 
@@ -32,7 +31,10 @@ class Opening(NamedTuple):
 
     mark: str  # What gives them away. The `text` and the first call's head, together, begin with it.
     text: str
-    only_first: bool = False  # The mark is too common to count anywhere but at the start of the answer.
+    only_first: bool = (
+        False  # The mark is too common to count anywhere but at the start of the answer, or after a call.
+    )
+    is_slip: bool = False  # The family's models write it only by mistake. It does not count under a grammar.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,29 +70,55 @@ class Syntax(ABC):
     def write_arguments(self, arguments: dict[str, Any]) -> str:
         return to_json(arguments)
 
-    def arguments_rule(self, lark: Lark, tool: Tool, *, held: bool) -> str:
-        return lark.json(tool.schema if held else {"type": "object"}, one_line=True)
+    def body_rule(self, lark: Lark, tool: Tool, *, held: bool) -> str:
+        """The grammar of a call's arguments and tail."""
+        arguments = lark.json(tool.schema if held else {"type": "object"}, one_line=True)
+        return lark.rule(f"{arguments} {lark.spelled(self.tail)}")
+
+
+def read_arguments(cursor: Cursor, listener: Listener, tool: Tool) -> Reading[None]:
+    """Reads those that follow a tool's name: an object, an object in a string, or none at all."""
+    if (yield from cursor.sees("{")):
+        yield from stream_arguments(cursor, listener, tool)
+    elif (yield from cursor.sees(FENCE, *AFTER_ARGUMENTS)) or (yield from cursor.is_finished()):
+        give_arguments(listener, tool, "{}")
+    else:
+        give_arguments(listener, tool, (yield from read_member(cursor)))
 
 
 def stream_arguments(cursor: Cursor, listener: Listener, tool: Tool) -> Reading[None]:
-    """The call counts from the moment that its arguments begin like a JSON object."""
-    yield from cursor.after_space()
+    """The call counts from the moment that its arguments begin like an object.
+
+    If they break off or stop making sense, the rest goes out as it was written. Closing them would let a client run
+    half a command.
+    """
+    yield from cursor.space()
     start = cursor.at
     yield from cursor.expect("{")
-    yield from cursor.expect('"', "}")
+    yield from gap(cursor)
+    if not ((yield from cursor.sees(*QUOTES, "}")) or (yield from read_key(cursor)) or (yield from cursor.take_last())):
+        raise NotACallError
     cursor.at = start
-    cursor.commit()
     listener.begin(tool)
-    yield from pass_value(cursor, lambda: listener.arguments(cursor.commit()))
-    listener.arguments(cursor.commit())
+    try:
+        yield from Mender(cursor, listener.arguments).value(listener.toolbox.expected(tool))
+    except NotACallError:
+        cursor.at = cursor.committed
+        while (character := (yield from cursor.peek())) and (
+            character not in "<[" or not (yield from cursor.sees(*AFTER_ARGUMENTS))
+        ):
+            cursor.at += 1
+            listener.arguments(character)
     listener.end()
 
 
-def give_arguments(cursor: Cursor, listener: Listener, tool: Tool, arguments: str) -> None:
-    """For a call that had to be read whole."""
-    if not arguments.lstrip().startswith("{"):
+def give_arguments(listener: Listener, tool: Tool, arguments: str) -> None:
+    """For a call that had to be read whole. Its JSON may be within a string, as OpenAI's API has it."""
+    while arguments.startswith('"'):
+        arguments = decode(arguments).strip()
+    arguments = "{}" if arguments in ("", "null", "None", "[]") else mend(arguments, listener.toolbox.expected(tool))
+    if not arguments.startswith("{"):
         raise NotACallError
-    cursor.commit()
     listener.begin(tool)
     listener.arguments(arguments)
     listener.end()

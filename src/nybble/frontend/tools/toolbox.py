@@ -1,5 +1,6 @@
 """The tools of one request, and what it allows the model to do with them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -8,6 +9,8 @@ from msgspec import Meta, Struct
 
 from nybble.core.errors import RequestError
 from nybble.frontend.checks import checked
+from nybble.frontend.tools.cursor import NotACallError
+from nybble.frontend.tools.parameters import ANYTHING, Parameter
 
 MAX_TOOLS = 1024
 NAME_LENGTH = 256
@@ -56,13 +59,26 @@ class _Offers(Struct):
 
 @dataclass(frozen=True)
 class Toolbox:
-    tools: Mapping[str, Tool]  # Those that may be called.
+    tools: Mapping[str, Tool]  # Those that the model is asked to choose from.
     must_call: bool = False
     calls_once: bool = False
 
     def holds(self, tool: Tool) -> bool:
         """Whether a grammar holds its arguments to their schema."""
         return self.must_call or bool(tool.strict)
+
+    def find(self, name: str) -> Tool:
+        """A tool that was not offered is called all the same, so that the client can tell the model of its mistake."""
+        name = name.strip()
+        if tool := self.tools.get(name) or self.tools.get(name.removeprefix("functions.")):
+            return tool
+        if not re.fullmatch(f"{NAME_CHARACTER}{{1,{NAME_LENGTH}}}", name):
+            raise NotACallError
+        return Tool(name)
+
+    def expected(self, tool: Tool) -> Parameter:
+        """The types to give its arguments, unless a grammar has seen to that."""
+        return ANYTHING if self.holds(tool) else Parameter([tool.parameters], tool.parameters or {})
 
 
 def make_toolbox(offered: Sequence[Mapping[str, Any]], choice: ToolChoice, *, parallel: bool) -> Toolbox | None:

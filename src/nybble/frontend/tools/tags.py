@@ -1,0 +1,222 @@
+"""Reads `<function=NAME>` and its `<parameter=NAME>`s. A value is bare text, and only its schema says of what type."""
+
+import math
+from contextlib import suppress
+from functools import cached_property
+
+from nybble.frontend.tools.cursor import SPACE, Cursor, NotACallError, Reading
+from nybble.frontend.tools.json_values import BRACKETS, Mender, guess_json, to_json
+from nybble.frontend.tools.marks import CALL, CALL_CLOSE, FUNCTION, FUNCTION_CLOSE, PARAMETER, PARAMETER_CLOSE
+from nybble.frontend.tools.parameters import ANYTHING, Parameter, Parameters
+from nybble.frontend.tools.syntax import Listener, stream_arguments
+from nybble.frontend.tools.toolbox import NAME_CHARACTER, NAME_LENGTH, Tool
+
+LAST_TAGS = f"{FUNCTION_CLOSE}\n{CALL_CLOSE}"
+_FUNCTIONS = FUNCTION, "<function name="
+_PARAMETERS = PARAMETER, "<parameter name="
+_AFTER_PARAMETERS = FUNCTION_CLOSE, CALL_CLOSE, CALL, FUNCTION
+_TAGS = PARAMETER, PARAMETER_CLOSE, *_AFTER_PARAMETERS
+_SHORT = 128  # A value whose type is in doubt is held back for so many characters.
+_LONGEST_EXAMPLE = 4096
+
+
+def read_function(cursor: Cursor, listener: Listener, *, is_marked: bool) -> Reading[None]:
+    if (yield from cursor.take(*_FUNCTIONS)):
+        name = _unquoted((yield from _read_name(cursor)))
+    else:  # After the mark, the name of one of the tools will do.
+        yield from cursor.take("function=", "<")
+        yield from cursor.space()
+        name = yield from cursor.run(NAME_CHARACTER, NAME_LENGTH)
+        yield from cursor.take(">")
+        if not is_marked or name not in listener.toolbox.tools:
+            raise NotACallError
+    tool = listener.toolbox.find(name)
+    if (yield from cursor.sees("{")):  # As Llama 3.1 was taught.
+        yield from stream_arguments(cursor, listener, tool)
+    elif (yield from cursor.sees(*_PARAMETERS, PARAMETER_CLOSE, FUNCTION_CLOSE, CALL_CLOSE)) or (
+        is_marked and (yield from cursor.is_finished())
+    ):
+        yield from _Arguments(cursor, listener, tool).read()
+    else:
+        raise NotACallError
+
+
+class _Arguments:
+    """Reads one call's parameters. Nothing is escaped, so a tag may as well be part of a value as end it."""
+
+    def __init__(self, cursor: Cursor, listener: Listener, tool: Tool) -> None:
+        self._cursor, self._listener, self._tool = cursor, listener, tool
+        self._expected = Parameter([tool.parameters], tool.parameters or {})
+        self._is_held = listener.toolbox.holds(tool)
+        self._seen: set[str] = set()
+        self._name = ""
+        self._start = 0  # Of the value.
+        self._is_on_one_line = False  # The value began on the line of its tag.
+
+    @cached_property
+    def _held(self) -> Parameters:
+        return Parameters(self._tool.schema)
+
+    def read(self) -> Reading[None]:
+        cursor, write = self._cursor, self._listener.arguments
+        self._listener.begin(self._tool)
+        write("{")
+        yield from cursor.take(PARAMETER_CLOSE)
+        while (yield from cursor.take(*_PARAMETERS)):
+            self._name = yield from self._read_parameters_name()
+            write(f"{', ' if self._seen else ''}{to_json(self._name)}: ")
+            self._seen.add(self._name)
+            yield from self._read_value()
+        if not (yield from cursor.sees(*_AFTER_PARAMETERS)) and (yield from cursor.take_last(*_TAGS)) and cursor.is_cut:
+            raise NotACallError
+        write("}")
+        self._listener.end()
+
+    def _read_parameters_name(self) -> Reading[str]:
+        name = yield from _read_name(self._cursor)
+        return name if name in self._expected.names else _unquoted(name)
+
+    def _read_value(self) -> Reading[None]:
+        """A value streams as soon as its type is settled: by the schema, or by its being long."""
+        cursor, write, expected = self._cursor, self._listener.arguments, self._expected.member(self._name)
+        self._is_on_one_line = (yield from cursor.peek()) != "\n"
+        cursor.at = self._start = start = cursor.at + (not self._is_on_one_line)
+        if self._is_held and not (self._held.is_free_text(self._name) or self._held.words(self._name)):
+            yield from cursor.space()
+            yield from Mender(cursor, write).value(ANYTHING)
+            yield from self._read_text()
+            return
+        may_be_text = expected.allows("string")
+        if expected.types != {"string"} or expected.words:
+            first = yield from cursor.after_space()
+            cursor.at = start
+            may_be_nested = first in BRACKETS and (expected.allows("array") or expected.allows("object"))
+            text = yield from self._read_text(_SHORT if may_be_text != may_be_nested else math.inf)
+            if text is not None:
+                write(guess_json(text, expected))
+                return
+        cursor.at = start
+        if may_be_text:
+            write('"')
+            yield from self._read_text(streams=True)
+            write('"')
+            return
+        yield from cursor.space()
+        yield from Mender(cursor, write).value(expected)
+        end = cursor.at
+        if (rest := (yield from self._read_text()) or "").strip("]}" + SPACE):
+            # It was text after all. Of a key that comes twice, the last value counts.
+            write(f", {to_json(self._name)}: {to_json(cursor.between(start, end) + rest)}")
+
+    def _read_text(self, most: float = math.inf, *, streams: bool = False) -> Reading[str | None]:
+        """Reads the rest of a value and its closing tag, and returns the text, or None if there is too much of it."""
+        cursor = self._cursor
+        start = shown = cursor.at
+        while (end := cursor.at) - start <= most:
+            if streams:
+                self._listener.arguments(to_json(cursor.between(shown, end))[1:-1])
+                shown = end
+            if (yield from cursor.some("[^\n<]")):
+                continue
+            cursor.at += (has_newline := (yield from cursor.peek()) == "\n")
+            tag = cursor.at
+            if (character := (yield from cursor.peek())) == "<":
+                if (yield from self._take_held_end(has_newline) if self._is_held else self._take_end()):
+                    return cursor.between(start, end)
+                if cursor.at > tag:
+                    continue
+                if (yield from cursor.take_last(*_TAGS)) and cursor.is_cut:
+                    raise NotACallError
+            elif not character:
+                if cursor.is_cut:
+                    raise NotACallError
+                return cursor.between(start, end)
+            cursor.at = tag + (character == "<")
+        return None
+
+    def _take_held_end(self, has_newline: bool) -> Reading[bool]:
+        """Agrees with the grammar, so that no value can slip past its schema."""
+        cursor = self._cursor
+        if (yield from cursor.take(PARAMETER_CLOSE)):
+            return True
+        if not (has_newline and (tag := (yield from cursor.sees(PARAMETER, LAST_TAGS)))):
+            return False
+        later = self._held.after(self._name)
+        is_allowed = bool(later) if tag == PARAMETER else self._held.required.isdisjoint(later)
+        return is_allowed and self._held.is_free_text(self._name)
+
+    def _take_end(self) -> Reading[bool]:
+        """Takes the value's closing tags if it ends here. Otherwise it reads nothing, or a call quoted in the value."""
+        cursor, start = self._cursor, self._cursor.at
+        if (yield from self._take_closing_tag()):
+            yield from self._take_closing_tag()
+            end = cursor.at
+            ends = (yield from cursor.sees(*_PARAMETERS, *_AFTER_PARAMETERS)) or (yield from cursor.take_last(*_TAGS))
+            cursor.at = end if ends else start
+            return bool(ends)
+        if (yield from cursor.sees(CALL, FUNCTION)):
+            return (yield from self._is_the_last_call())
+        begins_a_line, ends = cursor.between(start - 1, start) == "\n", False
+        if (yield from cursor.take(*_PARAMETERS)):
+            with suppress(NotACallError):
+                name = yield from self._read_parameters_name()
+                ends = (begins_a_line or self._is_on_one_line) and self._may_follow_unclosed(name, start)
+        elif tag := (yield from cursor.take(FUNCTION_CLOSE, CALL_CLOSE)):
+            has_both = tag == FUNCTION_CLOSE and (yield from cursor.take(CALL_CLOSE))
+            ends = (has_both and begins_a_line) or (yield from cursor.sees(CALL, FUNCTION))
+            ends = ends or (yield from cursor.take_last(CALL_CLOSE))
+        cursor.at = start
+        return bool(ends)
+
+    def _may_follow_unclosed(self, name: str, tag: int) -> bool:
+        """A parameter that the schema lacks is believed only after one short line, which is hardly a document."""
+        is_one_line = tag - self._start < _SHORT and "\n" not in self._cursor.between(self._start, tag)[:-1]
+        return name not in self._seen and (name in self._expected.names or not self._expected.names or is_one_line)
+
+    def _take_closing_tag(self) -> Reading[bool]:
+        """Models also write it with the parameter's name, with something added, or without its bracket."""
+        cursor = self._cursor
+        if (yield from cursor.take(PARAMETER_CLOSE[:-1])):
+            yield from cursor.run(r"[\w=]", NAME_LENGTH)
+            yield from cursor.take(">")
+            return True
+        start = cursor.at
+        if (yield from cursor.take(f"</{self._name}>")) and (yield from cursor.sees(PARAMETER, FUNCTION_CLOSE)):
+            return True
+        cursor.at = start
+        return False
+
+    def _is_the_last_call(self) -> Reading[bool]:
+        """A call within a value is an example, and is read as text, unless the reply ends with it."""
+        cursor, start = self._cursor, self._cursor.at
+        yield from cursor.take(CALL)
+        if (yield from cursor.take(FUNCTION)):
+            yield from cursor.run(NAME_CHARACTER, NAME_LENGTH)
+        if not ((yield from cursor.take(">")) and (yield from cursor.sees(PARAMETER, FUNCTION_CLOSE))):
+            cursor.at = start
+            return False
+        while cursor.at - start < _LONGEST_EXAMPLE:
+            yield from cursor.run("[^<]", _LONGEST_EXAMPLE)
+            if (yield from cursor.take(FUNCTION_CLOSE)):
+                end = cursor.at
+                yield from cursor.take(CALL_CLOSE)
+                is_last = yield from cursor.is_finished()
+                cursor.at = start if is_last else end
+                return is_last
+            if not (yield from cursor.peek()):
+                break
+            cursor.at += 1
+        return False
+
+
+def _read_name(cursor: Cursor) -> Reading[str]:
+    """The rest of an opening tag, whose bracket may be missing."""
+    name = yield from cursor.run(r"[^>\n]", NAME_LENGTH)
+    if (last := (yield from cursor.peek())) not in (">", "\n"):
+        raise NotACallError
+    cursor.at += last == ">"
+    return name
+
+
+def _unquoted(name: str) -> str:
+    return name.strip("\"'" + SPACE)
