@@ -15,7 +15,7 @@ from nybble.frontend.options import Options, StructuredOutputsParams
 from nybble.frontend.replies import Replies
 from nybble.frontend.thinking import PARSERS as THINKING
 from nybble.frontend.tokenizer import load_tokenizer
-from nybble.frontend.tools import marks
+from nybble.frontend.tools import json_syntaxes
 from nybble.frontend.tools.families import PARSERS
 from nybble.frontend.tools.toolbox import Named, NamedTool, make_toolbox
 from nybble.runner.guide import Guide
@@ -28,7 +28,7 @@ SYNTAXES = {f"{name} {n}": each for name, all in PARSERS.items() for n, each in 
 SYNTAXES = {name: each for each, name in {each: name for name, each in reversed(SYNTAXES.items())}.items()}
 OTHER_MARKS = [
     *("<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"),
-    *(getattr(marks, name) for name in ("CALLS_BEGIN", "CALL_BEGIN", "SEPARATOR", "CALL_END", "CALLS_END")),
+    *(getattr(json_syntaxes, name) for name in ("CALLS_BEGIN", "CALL_BEGIN", "SEPARATOR", "CALL_END", "CALLS_END")),
 ]
 SCHEMAS = {
     "plan": {
@@ -67,7 +67,7 @@ class Monkey:
         sampling = Sampling(max_tokens=1000, grammar=reply.grammar, end_token_ids=[TURN_END])
         request = self.compiler.prepare(Request(id=0, prompt=[0], sampling=sampling))
         guide, choice, deltas, wish = Guide(request), Choice(0, request, "", options, self.tokenizer, reply), [], []
-        closers = ['"', "}", "\n</parameter>", marks.CALLS_END, "<|im_end|>"]
+        closers = ['"', "}", "\n</parameter>", json_syntaxes.CALLS_END, "<|im_end|>"]
         habits = [self.encode(text) for text in (*habits, *closers) if text]
         while not deltas or not deltas[-1].finish_reason:
             assert len(deltas) < 1000, join(deltas).text

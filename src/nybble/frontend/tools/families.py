@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 
 from nybble.core.errors import StartupError
-from nybble.frontend.tools import marks
+from nybble.frontend.tools import json_syntaxes as marks
 from nybble.frontend.tools.json_syntaxes import Deepseek, Mistral, Objects
+from nybble.frontend.tools.marks import FENCE, FUNCTION, INVENTED
 from nybble.frontend.tools.syntax import Opening, Syntax
 from nybble.frontend.tools.tagged_syntax import Tagged
 
 _OBJECT = '{"name": "NAME", "arguments": '
 # Every family's models sometimes leave their mark out, or put a fence or a tag of their own in its place.
-_SLIPS = tuple(Opening(mark, "", only_first=True, is_slip=True) for mark in ("{", "[", marks.FENCE, *marks.INVENTED))
-_FUNCTION_TAG = Opening(marks.FUNCTION, "", is_slip=True)
+_SLIPS = tuple(Opening(mark, "", only_first=True, is_slip=True) for mark in ("{", "[", FENCE, *INVENTED))
+_FUNCTION_TAG = Opening(FUNCTION, "", is_slip=True)
 
 HERMES = Objects(
     openings=(Opening("<tool_call>", "<tool_call>\n"), Opening('{"name"', "", is_slip=True), _FUNCTION_TAG, *_SLIPS),

@@ -12,6 +12,9 @@ from nybble.frontend.tools.syntax import Listener, Syntax, give_arguments, read_
 from nybble.frontend.tools.tags import read_function
 from nybble.frontend.tools.toolbox import NAME_CHARACTER, NAME_LENGTH, Tool, Toolbox
 
+CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END = map(
+    marks.deepseeks, ("calls begin", "call begin", "sep", "call end", "calls end")
+)
 _NAME_KEYS = "name", "function", "tool", "tool_name"
 _ARGUMENT_KEYS = "arguments", "parameters", "args", "params"
 _OTHER_KEYS = "id", "type", "index"
@@ -76,9 +79,9 @@ class Deepseek(Objects):
 
     def read_named(self, cursor: Cursor, listener: Listener, *, is_marked: bool) -> Reading[None]:
         name = yield from _read_name(cursor)
-        if (has_separator := (yield from cursor.take(marks.SEPARATOR))) and name == "function":
+        if (has_separator := (yield from cursor.take(SEPARATOR))) and name == "function":
             name = (yield from _read_name(cursor)) or name
-            yield from cursor.take(marks.SEPARATOR)
+            yield from cursor.take(SEPARATOR)
         if not is_marked or not (has_separator or name in listener.toolbox.tools):
             raise NotACallError
         yield from _read_fenced_arguments(cursor, listener, listener.toolbox.find(name))

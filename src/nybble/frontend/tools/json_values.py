@@ -177,7 +177,7 @@ class Mender:
         cursor, start = self._cursor, self._cursor.at
         brackets = yield from cursor.run(rf"[]}}`{SPACE}]")
         is_closed = bool((yield from cursor.take(*CLOSING)))
-        is_closed = is_closed and ("\n" in brackets or (yield from cursor.take_last(*CLOSING)) and not cursor.is_cut)
+        is_closed = is_closed and ("\n" in brackets or ((yield from cursor.take_last(*CLOSING)) and not cursor.is_cut))
         cursor.at = start
         return is_closed
 
