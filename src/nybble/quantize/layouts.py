@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nybble.checkpoint.record import FormatName
 from nybble.core.codes import as_bytes
 from nybble.core.weights import IntegerWeight
 from nybble.quantize.grid import Scheme
-from nybble.quantize.recipe import BITS, FormatName
+from nybble.quantize.recipe import BITS
 
 _AWQ_ORDER = 0, 2, 4, 6, 1, 3, 5, 7
 

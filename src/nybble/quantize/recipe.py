@@ -4,8 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from nybble.checkpoint.record import FormatName as FormatName
-from nybble.checkpoint.record import Method as Method
+from nybble.checkpoint.record import FormatName, Method
 
 BITS = 4
 GROUP_SIZES = 128, 64, 32  # Those that vLLM's kernels take.

@@ -8,6 +8,8 @@ from starlette.exceptions import HTTPException
 from nybble.core.adapters import LoraModule
 from nybble.core.settings import is_switched_on
 from nybble.frontend.checks import checked
+from nybble.server.apis.dialects import BOOKKEEPING
+from nybble.server.apis.tables import no_effect, reading, table
 from nybble.server.http.wire import Json
 from nybble.server.routes import Routes
 from nybble.server.service import Service
@@ -28,6 +30,10 @@ class UnloadBody(Struct):
     lora_name: Text
 
 
+LOAD_FIELDS = table(LoadBody, BOOKKEEPING, no_effect("is_3d_lora_weight"))  # Updates of experts are refused anyway.
+UNLOAD_FIELDS = table(UnloadBody, BOOKKEEPING, no_effect("lora_int_id"))
+
+
 def add_routes(routes: Routes) -> None:
     if is_switched_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
         routes.to_function(LOAD, load, [[LoadBody]])
@@ -41,15 +47,17 @@ async def _turned_off() -> None:
     raise HTTPException(404, "This route is turned off. Start the server with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.")
 
 
-def load(service: Service, values: Json) -> str:
-    body = checked(values, LoadBody)
+def load(service: Service, given: Json) -> str:
+    with reading(given, LOAD_FIELDS) as values:
+        body = checked(values, LoadBody)
     module = LoraModule(body.lora_name, body.lora_path, trained_on=body.trained_on)
     service.adapters.add(module, replacing=body.load_inplace)
     return f"Success: LoRA adapter {body.lora_name!r} added successfully."
 
 
-def unload(service: Service, values: Json) -> str:
-    name = checked(values, UnloadBody).lora_name
+def unload(service: Service, given: Json) -> str:
+    with reading(given, UNLOAD_FIELDS) as values:
+        name = checked(values, UnloadBody).lora_name
     if not service.adapters.remove(name):
         raise HTTPException(404, f"There is no adapter named {name!r:.200}. /v1/models lists them.")
     return f"Success: LoRA adapter {name!r} removed successfully."
