@@ -254,7 +254,8 @@ def test_a_loop_ends_the_reply_on_every_api(server):
     assert server.metric("request_success_total", finished_reason="repetition") == 4
 
 
-def test_an_unknown_field_is_logged_once_on_every_route_and_never_its_value(server):
+def test_an_unknown_field_is_logged_once_on_every_route_and_never_its_value(agent):
+    server = agent  # Another test sends the usual one more unknown names than are logged.
     others = {
         "/tokenize": {"prompt": "a"},
         "/detokenize": {"tokens": [5]},

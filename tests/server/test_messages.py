@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from nybble.core.errors import EngineError
 from nybble.frontend.checks import checked
 from nybble.frontend.pieces import Piece
-from nybble.server.apis.messages.history import read_history
+from nybble.server.apis.messages.history import Turn, read_history
 from nybble.server.apis.messages.request import CountTokensBody
 from nybble.server.apis.messages.speller import MessageSpeller
 from tests.server.test_refusals import NO_SECOND_TOKEN
@@ -168,6 +168,14 @@ def test_blocks_are_spelled_in_order():
     assert spelled(scripted(THOUGHT_TEXT_AND_CALLS), shows_thinking=False).content[0].thinking == ""
 
 
+def test_an_omitted_thought_still_reaches_the_model_when_its_block_is_sent_back():
+    shown, omitted = (
+        spelled(scripted(THOUGHT_TEXT_AND_CALLS), shows_thinking=each).content[0] for each in (True, False)
+    )
+    turns = [Turn("user", "Hello"), Turn("assistant", [omitted.to_dict()])]
+    assert omitted.thinking == "" != shown.thinking == read_history("", turns).messages[1]["reasoning"]
+
+
 def test_a_call_that_breaks_off_is_never_a_reason_to_use_tools():
     steps = [[Piece("call", '{"city": "Oslo", "day": "Mon', FIRST)]]
     messages = [
@@ -250,7 +258,6 @@ REFUSED = [
     (turn("user", type="image", source={"type": "file"}), "`messages[1].content[0].source` has the type 'file'"),
     (turn("user", type="image", source={"type": "url", "url": "data:,"}), "`messages[1].content[0]` is not text"),
     (turn("user", type="tool_result", tool_use_id="a"), "`messages[1].content[0]` answers the call 'a'"),
-    (turn("assistant", type="redacted_thinking"), "has the type 'redacted_thinking'"),
     (turn("assistant", type="tool_use", id="a", name="b", input={}), "`messages` ends with an assistant's turn"),
     (turn("user", type="text", text="~" * 33_000), "prompt is too long"),
 ]

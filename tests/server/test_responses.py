@@ -8,13 +8,14 @@ from pydantic import BaseModel
 
 from nybble.core.errors import EngineError
 from nybble.server.apis.responses.history import read_history
+from nybble.server.apis.responses.request import ResponsesRequest
 from nybble.server.apis.responses.speller import ResponseSpeller
 from nybble.server.apis.responses.tools import read_tools
 from tests.server.test_refusals import NO_SECOND_TOKEN
 from tests.support.replies import THOUGHT_TEXT_AND_CALLS, named_events, scripted, streamed_text, validated, whole_reply
 
 # OpenAI sends these too, though its client's types lack them.
-UNTYPED = ("store", "name", "error")
+UNTYPED = ("store", "name", "error", "status")
 CITY = {
     "type": "object",
     "properties": {"city": {"const": "Oslo"}},
@@ -22,6 +23,8 @@ CITY = {
     "additionalProperties": False,
 }
 WEATHER = {"type": "function", "name": "weather", "description": "Says the weather.", "parameters": CITY}
+PATCH = {"type": "custom", "name": "apply_patch", "description": "Edits files."}
+LARK = {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin Patch"'}
 OPENS_A_THOUGHT = {"chat_template_kwargs": {"opens": True}}
 
 
@@ -56,6 +59,8 @@ def essence(response):
 
 
 def text_of(item):
+    if item.type == "custom_tool_call":
+        return item.input
     return item.arguments if item.type == "function_call" else item.content[0].text
 
 
@@ -112,6 +117,28 @@ def test_a_function_in_a_namespace_is_called_by_both_names(agent):
     assert (call.namespace, call.name) == ("sky", "weather")
     replayed = read_history(None, [call.to_dict()]).messages[0]["tool_calls"][0]
     assert replayed["function"]["name"] == "sky__weather"
+
+
+def test_a_custom_tool_is_called_with_text_which_comes_back_as_a_functions_argument(agent):
+    tool = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": 'say "[ab]"'}}
+    asked = {"tools": [tool], "reasoning": {"effort": "none"}}
+    response = respond(agent, input="Go", tool_choice={"type": "custom", "name": "apply_patch"}, **asked)
+    [call] = response.output
+    assert (call.type, call.name) == ("custom_tool_call", "apply_patch") and call.input in ('say "a"', 'say "b"')
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
+    chat = ResponsesRequest(
+        {"input": [call.to_dict(), result], "tools": [PATCH | {"format": LARK}]}
+    ).translation._fields
+    assert chat["messages"][0]["tool_calls"][0]["function"]["arguments"] == json.dumps({"input": call.input})
+    assert chat["messages"][1]["content"] == [{"type": "text", "text": "Done"}]
+    assert LARK["definition"] in chat["tools"][0]["function"]["description"]
+
+
+def test_reasoning_of_the_current_turn_leaves_out_earlier_thoughts():
+    turns = [[{"role": "user", "content": "a"}, {"type": "reasoning", "content": [{"text": text}]}] for text in "xy"]
+    chat = ResponsesRequest({"input": turns[0] + turns[1], "reasoning": {"context": "current_turn"}}).translation
+    assert [message.get("reasoning") for message in chat._fields["messages"]] == [None, None, None, "y"]
 
 
 def test_parse_and_stream_give_the_model_and_no_effort_closes_the_thought(agent):
@@ -227,11 +254,12 @@ REFUSED = [
     ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "`text.format.schema` is required"),
     ({"include": ["message.output_text.logprobs"]}, "`include` cannot"),
     ({"response_format": {"type": "json_object"}}, "`response_format` is not supported"),
-    ({"tools": [WEATHER, {"type": "custom"}]}, "`tools[1]` has the type 'custom'"),
+    ({"tools": [WEATHER, {"type": "other"}]}, "`tools[1]` has the type 'other'"),
     ({"tools": [{"type": "namespace", "name": "a", "tools": [WEATHER | {"name": "?"}]}]}, "`tools[0].tools[0].name`"),
     ({"text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": "b"}}}}, "`text.format`"),
     ({"tool_choice": {"type": "function", "name": "a"}}, "`tool_choice` names 'a'"),
     ({"tool_choice": {"type": "mcp"}}, "`tool_choice` forces a built-in tool"),
+    ({"tool_choice": "required", "tools": [PATCH | {"format": LARK}]}, "its Lark grammar"),
     ({"max_output_tokens": 40_000}, "`max_output_tokens` is 40000"),
     ({"max_tokens": 1, "max_output_tokens": 2}, "`max_tokens` and `max_output_tokens`"),
     ({"input": []}, "`input` is empty"),
@@ -240,7 +268,6 @@ REFUSED = [
     ({"input": [{"type": "item_reference", "id": "a"}]}, "`input[0]` has the type 'item_reference'"),
     ({"input": [{"type": ["message"]}]}, "`input[0]` has the type ['message']"),
     ({"input": [{"role": "tool", "content": ""}]}, "Invalid `input[0].role`"),
-    ({"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "`input[0]` has only `encrypted_content`"),
     ({"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]}, "`input[0]` answers the call 'a'"),
     (user({"type": "input_file"}), "`input[0].content[0]` has the type 'input_file'"),
     (user({"type": "input_image", "file_id": "a"}), "`input[0].content[0]` needs an `image_url`"),

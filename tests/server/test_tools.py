@@ -105,7 +105,7 @@ def function(**fields):
 @pytest.mark.parametrize(
     ("field", "body"),
     [
-        ("tools", {"tools": [{"type": "web_search"}]}),
+        ("tools", {"tools": [{"type": "custom", "custom": {"name": "a"}}]}),
         ("tools", {"tools": function(name='a"b')}),
         ("tools", {"tools": function() * 2}),
         ("tools", {"tools": function(parameters=[])}),

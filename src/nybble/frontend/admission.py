@@ -60,12 +60,17 @@ class Frontend:
         options: Options,
         reserve: Reserve | None = None,
         adapter: Adapter | None = None,
+        tenant: int | None = None,
     ) -> list[Choice]:
-        """Returns `options.n` choices for each prompt, in order. Each is one request to the engine."""
+        """Returns `options.n` choices for each prompt, in order. Each is one request to the engine.
+
+        `tenant` numbers the caller's API key. It keeps apart the grammars that are remembered, as `cache_salt` does.
+        """
         self.check_generates()
         common = self._sampling(options)
         read = [self._read(prompt, options) for prompt in prompts]
-        replies = self._expected_replies(prompts, read, options)
+        salted = options if tenant is None else replace(options, cache_salt=f"{tenant}:{options.cache_salt}")
+        replies = self._expected_replies(prompts, read, salted)
         if reserve and (size := sum(tokenized.pixel_bytes for tokenized in read)):
             reserve(size)
         choices: list[Choice] = []

@@ -77,7 +77,11 @@ class Choice:
         self.request = request
         self.prompt_text = prompt_text  # None if the prompt came as ids, or was truncated.
         self.options = options
-        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens, kept=reply.marks)
+        # A grammar spells the answer out to its first byte, so a space that it asks for stays.
+        begins_text = reply.form.begins_text and options.structured_outputs is None
+        self._detokenizer = Detokenizer(
+            tokenizer, skip_special_tokens=options.skip_special_tokens, kept=reply.marks, begins_text=begins_text
+        )
         self._reader = ReplyReader(reply)
         self._stops = StopScanner(options.stop_strings, keep_stop=options.include_stop_str_in_output)
         asked = options.repetition_detection

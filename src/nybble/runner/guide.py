@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
@@ -10,12 +11,13 @@ import numpy as np
 
 from nybble.core.messages import Request
 from nybble.core.thinking import State, ThoughtReader
-from nybble.runner.matchers import Compiled, next_mask
+from nybble.runner.matchers import Compiled, GrammarError, may_be_ambiguous, next_mask
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 Mask = np.ndarray  # Of bytes, with a bit for each token, lowest first, which is set if the token may come next.
+MASK_SECONDS = 1  # Of the processor, for one token under a grammar that the caller wrote. Every request waits for it.
 
 
 class Guide:
@@ -31,6 +33,8 @@ class Guide:
         self._tokenizer: LLTokenizer = self._compiled.tokenizer
         self._mask_bytes = math.ceil(self._compiled.vocabulary_size / 8)
         self._matcher = self._compiled.start()
+        self._mask_seconds = MASK_SECONDS if may_be_ambiguous(grammar.source) else math.inf
+        self._answer: list[int] = []  # What the matcher has consumed.
         self._thought = grammar.thinking and ThoughtReader(grammar.thinking)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._thought_tokens = 0
@@ -62,8 +66,20 @@ class Guide:
         beside = self._opening[:1] if self._state == "possible" else self._line_breaks
         if beside and self._matcher.is_error():  # Part of the opening mark is out, and no answer begins so.
             return self._only(beside)
-        mask: Mask = self._allowed_by(self._matcher) | self._only(beside)
+        mask: Mask = self._allowed_in_answer(self._matcher) | self._only(beside)
         return mask
+
+    def _allowed_in_answer(self, matcher: "LLMatcher") -> Mask:
+        began = time.thread_time()
+        try:
+            allowed = self._allowed_by(matcher)
+        except GrammarError:  # Its lexer may be full. A true dead end is reached again.
+            self._matcher = self._compiled.restart()
+            self._matcher.consume_tokens(self._answer)
+            return self._allowed_by(self._matcher)
+        if time.thread_time() - began > self._mask_seconds:
+            raise GrammarError(f"it is so ambiguous that one token takes more than {self._mask_seconds} s")
+        return allowed
 
     def _consume(self, token_id: int) -> None:
         before, is_line_break, self._line_breaks = self._state, token_id in self._line_breaks, []
@@ -73,9 +89,11 @@ class Guide:
         self._thought_tokens += before == "open"
         if before == "open" and self._state == "over":
             self._matcher = self._compiled.start()  # Afresh, since it may have been given part of the opening mark.
+            self._answer.clear()
             self._line_breaks = [self._tokenizer.greedy_tokenize(text)[0] for text in ("\n", "\n\n")]
         elif self._matcher and self._state != "open" and not is_line_break:
             self._matcher.consume_token(token_id)
+            self._answer.append(token_id)
 
     def _mask_in_thought(self, thought: ThoughtReader) -> Mask | None:
         budget = self._grammar.thinking_budget

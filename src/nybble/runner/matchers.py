@@ -6,7 +6,6 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -16,10 +15,12 @@ from nybble.core.grammar import Grammar, Vocabulary
 from nybble.core.messages import Command, Request
 
 if TYPE_CHECKING:  # An engine that is never given a grammar runs without it.
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # Otherwise each mask first spells out all the text that must follow, which for /a{100000}/ holds up every step.
 NO_FORCING = '%llguidance {"no_forcing": true}'
+CALLERS_GRAMMAR = "nested"  # Begins the name of a grammar that the caller wrote, within a source.
+_MOST_ITEMS = 2**26
 _REMEMBERED = 32
 _MASK_THREADS = min(4, ((os.cpu_count() or 1) + 1) // 2)  # They share the cores with the step.
 
@@ -28,15 +29,21 @@ class GrammarError(Exception):
     """llguidance's own words for why a grammar cannot go on."""
 
 
-@dataclass(frozen=True)
 class Compiled:
-    tokenizer: LLTokenizer
-    matcher: LLMatcher | None  # Requests share it, so each advances a copy.
-    threads: ThreadPoolExecutor
-    vocabulary_size: int  # The model's. Masks are cut to it.
+    """A grammar's matcher. Requests share it, so each advances a copy."""
+
+    def __init__(self, tokenizer: LLTokenizer, threads: ThreadPoolExecutor, vocabulary_size: int, source: str) -> None:
+        self.tokenizer, self.threads, self._source = tokenizer, threads, source
+        self.vocabulary_size = vocabulary_size  # The model's. Masks are cut to it.
+        self._matcher = make_matcher(tokenizer, source) if source else None
 
     def start(self) -> LLMatcher | None:
-        return self.matcher and self.matcher.deep_copy()
+        return self._matcher and self._matcher.deep_copy()
+
+    def restart(self) -> LLMatcher:
+        """Compiles it anew. Copies share one lexer, which keeps each state that a mask visits, and fails when full."""
+        self._matcher = matcher = make_matcher(self.tokenizer, self._source)
+        return matcher.deep_copy()
 
     def spelling(self, text: str, pattern: str) -> LLMatcher:
         """For that text, and then what matches the pattern."""
@@ -59,19 +66,20 @@ class Compiler:
         if not isinstance(command, Request) or not (grammar := command.sampling.grammar):
             return command
         try:
-            compiled: Compiled | Exception = self._compile(grammar)
+            compiled: Compiled | Exception = self._compile(grammar, command.cache_salt)
         except Exception as error:  # It is raised again where it ends just this request.
             compiled = error
         return command.with_grammar(replace(grammar, compiled=compiled))
 
-    def _compile(self, grammar: Grammar) -> Compiled:
+    def _compile(self, grammar: Grammar, salt: str) -> Compiled:
+        """A matcher is remembered for each salt apart, or its speed would tell one tenant of another's grammar."""
         self._vocabulary = self._vocabulary or grammar.vocabulary
         assert self._vocabulary
         if self._tokenizer is None:
             self._tokenizer = make_tokenizer(self._vocabulary)
-            self._matcher = lru_cache(_REMEMBERED)(partial(make_matcher, self._tokenizer))
-        matcher = self._matcher(grammar.source) if grammar.source else None
-        return Compiled(self._tokenizer, matcher, self._threads, self._vocabulary.size)
+            compile_source = partial(Compiled, self._tokenizer, self._threads, self._vocabulary.size)
+            self._compiled = lru_cache(_REMEMBERED)(lambda source, _: compile_source(source))
+        return self._compiled(grammar.source, salt)
 
 
 def make_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
@@ -83,11 +91,32 @@ def make_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 
 def make_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
     """Some grammars fail only at their first mask, such as a schema that is nothing but a reference to itself."""
-    from llguidance import LLMatcher, LLParserLimits
+    from llguidance import LLMatcher
 
-    matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(tokenizer, source, log_level=0, limits=_limits(source))
     next_mask(matcher)
     return matcher
+
+
+def _limits(source: str) -> LLParserLimits:
+    """On the work of one mask. llguidance's own are for small grammars, and would end a reply to a wide schema.
+
+    Under a schema that work is bounded by the grammar's size, which compiling has passed.
+    """
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
+        max_items_in_row=_MOST_ITEMS,
+        step_max_items=_MOST_ITEMS,
+        step_lexer_fuel=2**23 + 1024 * len(source),
+        max_lexer_states=2**19,
+        verbose_errors=False,
+    )
+
+
+def may_be_ambiguous(source: str) -> bool:
+    """Under a grammar that the caller wrote, an Earley parser's work can grow with the cube of the reply's length."""
+    return f'"name": "{CALLERS_GRAMMAR}' in source
 
 
 def next_mask(matcher: LLMatcher) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nybble.frontend.grammar.schemas import BadGrammarError, prepare
-from nybble.runner.matchers import NO_FORCING
+from nybble.runner.matchers import CALLERS_GRAMMAR, NO_FORCING
 
 ANY_TEXT = "/(?s:.*)/"
 # Room to indent, but not to pad for ever, which is what a model does when it cannot say what it wanted to.
@@ -16,7 +16,7 @@ MAX_CHARACTERS = 2**20
 
 class Lark:
     def __init__(self, added_tokens: Mapping[str, int], *, compact: bool) -> None:
-        self._added_tokens, self._compact = added_tokens, compact
+        self.added_tokens, self._compact = added_tokens, compact
         self._characters = 0
         self._lines: list[str] = []
         self._others: list[dict[str, str]] = []
@@ -37,7 +37,7 @@ class Lark:
 
     def nested(self, lark: str) -> str:
         """Someone else's grammar, with its own names."""
-        self._others.append({"name": f"nested{len(self._others)}", "lark_grammar": self._counted(lark)})
+        self._others.append({"name": f"{CALLERS_GRAMMAR}{len(self._others)}", "lark_grammar": self._counted(lark)})
         return f"@{self._others[-1]['name']}"
 
     def json(self, schema: Mapping[str, Any], *, one_line: bool = False, whitespace: str | None = None) -> str:
@@ -53,14 +53,14 @@ class Lark:
 
     def spelled(self, text: str) -> str:
         """As the model writes it: a mark that has a token of its own is that token."""
-        marks = sorted((mark for mark in self._added_tokens if mark in text), key=len, reverse=True)
+        marks = sorted((mark for mark in self.added_tokens if mark in text), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, marks))})", text) if marks else [text]
-        return " ".join(f"<[{self._added_tokens[p]}]>" if p in marks else self.quoted(p) for p in parts if p)
+        return " ".join(f"<[{self.added_tokens[p]}]>" if p in marks else self.quoted(p) for p in parts if p)
 
     def up_to(self, mark: str, text: str = ANY_TEXT) -> str:
         """Text, and the first `mark` in it, whether that is its own token or is spelled out."""
         spelled_out = self.lazy(f"{text} {self.quoted(mark)}")
-        if mark not in self._added_tokens:
+        if mark not in self.added_tokens:
             return spelled_out
         return self.rule(f"{spelled_out} | {self.terminal(text)} {self.spelled(mark)}")
 

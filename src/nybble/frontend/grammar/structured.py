@@ -1,18 +1,17 @@
 """The rule for an answer, from `structured_outputs`."""
 
-import re
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
+from nybble.frontend.grammar.gbnf import gbnf_to_lark, is_gbnf
 from nybble.frontend.grammar.lark import ANY_TEXT, Lark, check_length
 from nybble.frontend.grammar.schemas import BadGrammarError, Schema, closed
 from nybble.frontend.json_limits import TooMuchJsonError, decode_json, json_length
 from nybble.frontend.options import StructuredOutputsParams
 
 KINDS = "json", "json_object", "regex", "choice", "grammar", "structural_tag"
-MAX_GBNF_CHARACTERS = 2**17  # It is translated in Python.
 
 
 class _Structure(Struct):
@@ -48,7 +47,8 @@ def answer_rule(lark: Lark, asked: StructuredOutputsParams) -> str:
             raise BadGrammarError("has nothing to choose from.")
         return lark.terminal(" | ".join(map(lark.quoted, asked.choice)))
     if asked.grammar is not None:
-        return lark.nested(_as_lark(asked.grammar))
+        grammar = asked.grammar.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").replace("\r\n", "\n")
+        return lark.nested(gbnf_to_lark(grammar, lark.added_tokens) if is_gbnf(grammar) else grammar)
     if asked.structural_tag is None:
         return json_rule({"type": "object"})
     tag = _read_structural_tag(asked.structural_tag)
@@ -78,19 +78,3 @@ def _read_structural_tag(given: dict[str, Any] | str) -> _StructuralTag:
         return msgspec.convert(_read_object(given), _StructuralTag)
     except msgspec.ValidationError as error:
         raise BadGrammarError(f"must be a structural tag with `structures` and `triggers`: {error}.") from None
-
-
-def _as_lark(grammar: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    grammar = grammar.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").replace("\r\n", "\n")
-    if not re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", grammar):
-        return grammar
-    if len(grammar) > MAX_GBNF_CHARACTERS:
-        raise BadGrammarError(f"has {len(grammar)} characters; the limit for GBNF is {MAX_GBNF_CHARACTERS}.")
-    try:
-        return gbnf_to_lark(grammar)
-    except RecursionError:
-        raise BadGrammarError("is nested too deeply. Flatten it.") from None
-    except Exception as error:  # The translator raises nothing narrower.
-        raise BadGrammarError(f"is not valid GBNF: {str(error).strip()!r:.300}.") from None

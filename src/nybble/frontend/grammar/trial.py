@@ -4,6 +4,7 @@ A few bytes of grammar can ask for any amount of time, memory or stack, and a th
 """
 
 import hashlib
+import random
 import resource
 import signal
 import socket
@@ -14,19 +15,25 @@ import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
+import numpy as np
 import psutil
 
 from nybble.cluster.link import Inbox, frame
 from nybble.core.errors import EngineError, RequestError, first_line
 from nybble.core.grammar import Vocabulary
 from nybble.frontend.grammar.schemas import BadGrammarError
-from nybble.runner.matchers import GrammarError, make_matcher, make_tokenizer
+from nybble.runner.matchers import GrammarError, make_matcher, make_tokenizer, may_be_ambiguous
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 SECONDS = 2  # Of the processor's time, so a busy machine refuses no more than an idle one.
 MEMORY_BYTES = 2**30
 _STACK_BYTES = 2**21  # Less than a rank's threads have.
 _REMEMBERED = 4096
+_WALK_MASKS, _BYTES_A_MASK = 12, 200
 
 
 class Trials:
@@ -36,8 +43,9 @@ class Trials:
         self._faults: OrderedDict[bytes, str] = OrderedDict()  # Empty for a grammar that passed.
         self._turn = threading.Lock()
 
-    def check(self, source: str) -> None:
-        key = hashlib.sha256(source.encode()).digest()
+    def check(self, source: str, salt: str = "") -> None:
+        """What one salt has tried is not remembered for another, which could tell it by the time."""
+        key = hashlib.sha256(f"{salt!r}{source}".encode()).digest()
         if (fault := self._faults.get(key)) is None:
             with self._turn:
                 if (fault := self._faults.get(key)) is None:
@@ -54,7 +62,9 @@ class Trials:
             return fault
         if -self._child.process.wait() not in (signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV):
             raise EngineError("The process that checks grammars was ended. Try again.")
-        return f"takes more than {self._seconds} seconds or {MEMORY_BYTES // 2**20} MiB to compile. Simplify it."
+        return (
+            f"takes more than {self._seconds} seconds or {MEMORY_BYTES // 2**20} MiB to compile and try. Simplify it."
+        )
 
 
 class _Child:
@@ -89,6 +99,21 @@ def _end(process: subprocess.Popen[bytes], link: socket.socket) -> None:
     process.wait()
 
 
+def _walk(matcher: "LLMatcher", tokenizer: "LLTokenizer") -> None:
+    """Follows a long random reply, on which a grammar that slows down as the reply grows runs out of time.
+
+    Each token that it draws is repeated for as long as it fits, so that few masks are needed.
+    """
+    chance = random.Random(0)
+    for _ in range(_WALK_MASKS):
+        allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        allowed[tokenizer.eos_tokens] = 0
+        if matcher.is_stopped() or not allowed.any():
+            return
+        token = int(chance.choice(allowed.nonzero()[0].tolist()))
+        matcher.try_consume_tokens([token] * (1 + _BYTES_A_MASK // max(1, len(tokenizer.decode_bytes([token])))))
+
+
 def _serve(link: socket.socket, seconds: float) -> None:
     questions = iter(Inbox(link, Vocabulary | str))
     try:
@@ -103,7 +128,9 @@ def _serve(link: socket.socket, seconds: float) -> None:
     for source in questions:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            make_matcher(tokenizer, source)
+            matcher = make_matcher(tokenizer, source)
+            if may_be_ambiguous(source):
+                _walk(matcher, tokenizer)
             fault = ""
         except GrammarError as error:
             fault = f"cannot be used: {error}."

@@ -12,7 +12,7 @@ from nybble.server.apis.dialects import (
     GENERATION,
 )
 from nybble.server.apis.fields import fault, renaming
-from nybble.server.apis.tables import Only, no_effect, table
+from nybble.server.apis.tables import Only, no_effect, read, table
 from nybble.server.http.wire import Json
 from nybble.server.service import Service
 
@@ -41,7 +41,7 @@ SAMPLING = table(
     {"stream_options": no_effect("include_usage continuous_usage_stats")},
     {name: Only(*each, remedy="Leave it out, or use /v1/chat/completions.") for name, each in _CHAT_ONLY.items()},
 )
-TRANSLATED = SAMPLING | dict.fromkeys(Conversation.__struct_fields__, "read")
+TRANSLATED = SAMPLING | read(" ".join(Conversation.__struct_fields__))
 
 
 class Image(NamedTuple):

@@ -47,7 +47,7 @@ class FormatFields(Options, kw_only=True):
 
     def one_format(self) -> tuple[str, Format | None]:
         """With the name of the field that gave it."""
-        name, asked = "response_format", self.response_format and self.response_format.as_format()
+        name, asked = "response_format", self.response_format.as_format() if self.response_format else None
         if (own := self.structured_outputs) and own != Format():
             if asked and not (asked.json_object and own.json is not None):  # A schema may say which object.
                 raise RequestError("Give `response_format` or `structured_outputs`, not both.", "structured_outputs")

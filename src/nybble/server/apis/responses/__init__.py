@@ -35,7 +35,7 @@ def respond(service: Service, reserve: Reserve, given: Json) -> BlockExchange:
         choice = request.translation.admit(service, reserve)
     sampling = choice.request.sampling
     settings = request.settings | {"model": service.name, "temperature": sampling.temperature, "top_p": sampling.top_p}
-    speller = ResponseSpeller(len(choice.request.prompt), settings, request.namespaced)
+    speller = ResponseSpeller(len(choice.request.prompt), settings, request.spellings)
     return BlockExchange([choice], request.body.stream, speller)
 
 

@@ -11,7 +11,13 @@ from nybble.server.apis.dialects import (
 )
 from nybble.server.apis.fields import fault, one_of
 from nybble.server.apis.responses import history
-from nybble.server.apis.responses.tools import TOOL_CHOICE_FIELDS, TOOL_FIELDS, read_tools
+from nybble.server.apis.responses.tools import (
+    TOOL_CHOICE_FIELDS,
+    TOOL_FIELDS,
+    CustomCall,
+    as_function_items,
+    read_tools,
+)
 from nybble.server.apis.tables import Only, no_effect, table
 from nybble.server.apis.translation import TRANSLATED, Translation
 from nybble.server.http.wire import Json
@@ -64,7 +70,8 @@ _PART = table(
     no_effect("annotations logprobs parsed file_id"),  # An image needs its URL, with or without a `file_id`.
 )
 _ITEM = table(
-    *(history.Message, history.Reasoning, history.FunctionCall, history.FunctionCallOutput),
+    *(history.Message, history.Reasoning, history.FunctionCall, history.FunctionCallOutput, CustomCall),
+    {"type": frozenset(["custom_tool_call_output"])},
     no_effect("id status phase async caller encrypted_content parsed_arguments"),
     {"content": _PART, "output": _PART, "summary": _THOUGHT},
 )
@@ -98,9 +105,10 @@ class ResponsesRequest:
         self.body = body = checked(values, ResponsesBody)
         if "message.output_text.logprobs" in body.include:
             raise fault("include", "cannot have message.output_text.logprobs. For those, use /v1/chat/completions.")
-        tools, tool_choice, self.namespaced = read_tools(body.tools, body.tool_choice)
+        tools, tool_choice, self.spellings = read_tools(body.tools, body.tool_choice)
 
-        transcript = history.read_history(body.instructions, body.input)
+        items = body.input if isinstance(body.input, str) else as_function_items(body.input)
+        transcript = history.read_history(body.instructions, items)
         if body.reasoning.context == "current_turn":
             transcript.forget_earlier_thoughts()
 

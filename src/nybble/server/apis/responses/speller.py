@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from nybble.core.errors import NybbleError, RequestError
 from nybble.frontend.choice import Delta
 from nybble.frontend.pieces import Piece
-from nybble.server.apis.blocks import BlockSpeller, Events
+from nybble.server.apis.blocks import BlockSpeller, Events, read_arguments
 from nybble.server.http.errors import error_body
 from nybble.server.http.wire import Json
 
@@ -16,11 +16,11 @@ ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
 
 
 class ResponseSpeller(BlockSpeller):
-    def __init__(self, prompt_tokens: int, settings: Json, namespaced: Mapping[str, Json]) -> None:
+    def __init__(self, prompt_tokens: int, settings: Json, spellings: Mapping[str, Json]) -> None:
         super().__init__(prompt_tokens)
         self._head = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), **settings}
         self._state: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
-        self._namespaced = namespaced
+        self._spellings = spellings
         self._output: list[Json] = []
         self._item_id = ""
         self._sequence = itertools.count()
@@ -40,11 +40,15 @@ class ResponseSpeller(BlockSpeller):
             yield self._item_event("content_part.added", content_index=0, part=_part(first, ""))
 
     def _extend(self, piece: Piece) -> Events:
-        yield self._text_event(piece, "delta", delta=piece.text)
+        if not self._is_custom(piece):  # Its text is inside JSON, and is sent when whole.
+            yield self._text_event(piece, "delta", delta=piece.text)
 
     def _close(self, whole: Piece, *, is_complete: bool) -> Events:
         item = self._item(whole, whole.text, "completed" if is_complete else "incomplete")
-        if whole.call:
+        if self._is_custom(whole):
+            yield self._item_event("custom_tool_call_input.delta", delta=item["input"])
+            yield self._item_event("custom_tool_call_input.done", input=item["input"])
+        elif whole.call:
             yield self._text_event(whole, "done", name=item["name"], arguments=whole.text)
         else:
             yield self._text_event(whole, "done", text=whole.text)
@@ -82,12 +86,19 @@ class ResponseSpeller(BlockSpeller):
         """With no `text`, it is the item as it opens."""
         item = {"id": self._item_id, "status": status}
         if call := piece.call:
-            names = self._namespaced.get(call.name, {"name": call.name})
-            return item | {"type": "function_call", "call_id": call.id, **names, "arguments": text or ""}
+            names = {"type": "function_call", "call_id": call.id, "name": call.name} | self._spellings.get(
+                call.name, {}
+            )
+            if self._is_custom(piece):
+                return item | names | {"input": _input(text or "")}
+            return item | names | {"arguments": text or ""}
         content = [] if text is None else [_part(piece, text)]
         if piece.kind == "thinking":
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
+
+    def _is_custom(self, piece: Piece) -> bool:
+        return bool(piece.call and self._spellings.get(piece.call.name, {}).get("type") == "custom_tool_call")
 
     def _text_event(self, piece: Piece, step: str, **fields: object) -> Json:
         match piece.kind:
@@ -103,6 +114,12 @@ class ResponseSpeller(BlockSpeller):
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": kind, "sequence_number": next(self._sequence), **fields}
+
+
+def _input(arguments: str) -> str:
+    """A custom tool's text. If the model wrote other arguments, the tool gets those, and can say what is wrong."""
+    text = (read_arguments(arguments) or {}).get("input")
+    return text if isinstance(text, str) else arguments
 
 
 def _part(piece: Piece, text: str) -> Json:
