@@ -9,6 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 AT_ONCE := --no-print-directory -j 3
 # The Ascend tests read the operators' schemas from the vendor's wheel. It is unpacked aside, and not installed.
 VENDOR := .venv/torch-npu
+# So is the oldest Triton that we allow. The slow tests compile with it too, since later ones hide a race on Hopper.
+OLDEST_TRITON := .venv/triton-3.6
 # Idle PyTorch threads spin by default, and would take the cores from the other worker.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2
 
@@ -58,7 +60,7 @@ test:
 	@$(MAKE) $(AT_ONCE) .venv/kernels lint $(VENDOR)
 	$(PYTEST)
 
-test-slow: ready $(VENDOR)
+test-slow: ready $(VENDOR) $(OLDEST_TRITON)
 	$(PYTEST) -m slow -rP
 
 # Tests of the CPU kernels have an instruction set in their names. Those that measure memory would measure ASan's.
@@ -106,14 +108,17 @@ define install_dependencies
 endef
 
 .venv/packages: pyproject.toml | $(BIN)/pip
-	$(call install_dependencies,video)
+	$(call install_dependencies,video heic)
 
 .venv/tools: .venv/packages
-	$(call install_dependencies,dev ray video)
+	$(call install_dependencies,dev ray video heic)
 
 $(VENDOR): | $(BIN)/pip
 	$(PIP) --no-deps --only-binary :all: --python-version 3.11 \
 		--platform manylinux_2_28_x86_64 --target $@ torch-npu==2.13.0
+
+.venv/triton-%: | $(BIN)/pip
+	$(PIP) --no-deps --only-binary :all: --target $@ triton==$*.0
 
 $(TOOLS)/bin/cmake: | $(BIN)/pip
 	$(BIN)/python -m venv $(TOOLS)

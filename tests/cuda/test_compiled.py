@@ -1,16 +1,24 @@
-"""Real models start and serve on cards that only compile. That takes every kernel through NVIDIA's assembler."""
+"""Real models start and serve on cards that only compile. That takes every kernel through NVIDIA's assembler.
+
+Hopper's kernels are compiled by the oldest Triton that is allowed, since its assembler makes a race that later ones
+hide. `make test-slow` unpacks it aside.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from tests.support.cuda import sass
 from tests.support.rehearsal import shallow
 
 ROOT = Path(__file__).parents[2]
+OLDEST_TRITON = re.search(r'"triton>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 get sm_80's tiles, and have less than its 163 KiB.
 MOST_SPILLED_BYTES = 128
 PRODUCTS = {"_multiply", "_attend", "_attend_segments", "_shrink", "_expand"}
@@ -33,12 +41,22 @@ SOFTMAX_ROUTER = {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForC
 SOFTMAX_ROUTER |= {"scoring_func": "softmax", "topk_method": "group_limited_greedy"}
 
 
-def compile_for(capability, config, options):
-    command = [sys.executable, "-m", "tests.support.cuda.compiled_card", str(capability), config, json.dumps(options)]
+def report_of(program, *arguments, oldest):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(ROOT / ".pytest_cache" / "triton")}
+    if oldest:
+        folder = Path(sys.prefix, f"triton-{OLDEST_TRITON}")
+        assert folder.is_dir(), f"Run `make .venv/{folder.name}` first."
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", f"tests.support.cuda.{program}", *arguments]
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    report = json.loads(result.stdout)
+    assert not oldest or report["triton"].startswith(f"{OLDEST_TRITON}.")
+    return report
+
+
+def compile_for(capability, config, options, *, oldest=False):
+    return report_of("compiled_card", str(capability), config, json.dumps(options), oldest=oldest)
 
 
 def assert_fit_for_the_card(report, capability):
@@ -46,13 +64,20 @@ def assert_fit_for_the_card(report, capability):
     for kernel in report["at_the_start"]:
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
         assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel
+        assert not kernel["hazards"], kernel
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", DEPLOYMENTS)
-@pytest.mark.parametrize("capability", [80, 90])
-def test_cuda_kernels_compile_at_real_shapes_and_never_for_a_request(tmp_path, capability, name):
-    report = compile_for(capability, shallow(name, tmp_path), DEPLOYMENTS[name])
+@pytest.mark.parametrize(
+    ("capability", "triton", "name"),
+    [
+        *((80, "installed", name) for name in DEPLOYMENTS),
+        *((90, "oldest", name) for name in DEPLOYMENTS),
+        (90, "installed", "Qwen2.5-VL-7B-Instruct-AWQ"),
+    ],
+)
+def test_cuda_kernels_compile_at_real_shapes_and_never_for_a_request(tmp_path, capability, triton, name):
+    report = compile_for(capability, shallow(name, tmp_path), DEPLOYMENTS[name], oldest=triton == "oldest")
     assert_fit_for_the_card(report, capability)
     products = [each for each in report["at_the_start"] if each["name"] in PRODUCTS]
     assert products and all(each["tensor_cores"] for each in products)
@@ -68,7 +93,8 @@ def test_cuda_kernels_compile_at_real_shapes_and_never_for_a_request(tmp_path, c
 @pytest.mark.parametrize("capability", [80, 90])
 def test_cuda_kernels_compile_for_an_int8_cache(tmp_path, capability):
     name = "Qwen2.5-VL-7B-Instruct-AWQ"  # Only the cache's kernels are new, so Triton has the others at hand.
-    report = compile_for(capability, shallow(name, tmp_path), DEPLOYMENTS[name] | {"kv_cache_dtype": "int8"})
+    options = DEPLOYMENTS[name] | {"kv_cache_dtype": "int8"}
+    report = compile_for(capability, shallow(name, tmp_path), options, oldest=capability == 90)
     assert_fit_for_the_card(report, capability)
     attention = [each for each in report["at_the_start"] if each["name"] == "_attend"]
     assert attention and all(each["tensor_cores"] for each in attention)
@@ -88,3 +114,34 @@ def test_cuda_kernels_compile_in_their_other_forms(tmp_path, name, options, conf
     path = shallow(name, tmp_path) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     assert_fit_for_the_card(compile_for(80, tmp_path, options | {"max_model_len": 8192}), 80)
+
+
+@pytest.mark.slow
+def test_cuda_kernels_have_no_register_race_in_their_other_forms_and_the_product_has_one_without_its_wait():
+    report = report_of("wgmma_forms", oldest=True)
+    checked = [each for each in report["forms"] if each["hazards"] is not None]
+    assert Counter(each["name"] for each in checked) == {"_multiply": 12, "_attend": 2, "_attend_segments": 1}
+    assert [each for each in checked if each["hazards"]] == []
+    assert report["without_the_wait"]["hazards"] > 100
+
+
+READS_R8_TO_R11 = "HGMMA.64x16x16.F32 R24, R8, gdesc[UR4], R24, gsb0"
+ANOTHER = "HGMMA.64x16x16.F32 R24, gdesc[UR4], R24, gsb0"
+
+
+@pytest.mark.parametrize(
+    ("lines", "unsafe"),
+    [
+        ([READS_R8_TO_R11, "MOV R11, RZ", "MOV R12, RZ", "STS [R0], R8", "WAIT 0", "MOV R8, RZ"], [1]),
+        ([READS_R8_TO_R11, "LDS.128 R4, [R0]", "LDSM.16.M88.2 R7, [R0]", "LOP3.LUT P0, R9, R0, R1, RZ"], [2, 3]),
+        ([READS_R8_TO_R11, "WAIT 1", "MOV R8, RZ", ANOTHER, "WAIT 1", "MOV R8, RZ"], [2]),
+        ([READS_R8_TO_R11.removesuffix(", gsb0"), "WAIT 0", "MOV R8, RZ"], [2]),
+        (["MOV R9, RZ", READS_R8_TO_R11, "@P0 BRA 0x0", "WAIT 0"], [0]),
+        (["MOV R9, RZ", READS_R8_TO_R11, "WAIT 0", "@P0 BRA 0x0"], []),
+        ([READS_R8_TO_R11, "@P0 BRA 0x30", "WAIT 0", "MOV R8, RZ"], [3]),
+    ],
+)
+def test_cuda_hazards_are_the_writes_on_any_path_before_the_wait(lines, unsafe):
+    spelled = (line.replace("WAIT ", "WARPGROUP.DEPBAR.LE gsb0, 0x") for line in [*lines, "EXIT"])
+    code = sass.parse("\n".join(f"/*{16 * number:04x}*/  {line} ;" for number, line in enumerate(spelled)))
+    assert [write // 16 for write, _ in sass.wgmma_hazards(code)] == unsafe

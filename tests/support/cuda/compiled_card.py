@@ -20,6 +20,7 @@ from benchmarks.cuda.lone_rank import LoneRank
 from nybble.backends.cuda import driver
 from nybble.core.devices import Card
 from nybble.runner import encoder, runner, self_check
+from tests.support.cuda import sass
 from tests.support.rehearsal import MetaMemory, NoCrossing, serve_within_the_plan
 
 
@@ -57,7 +58,8 @@ class Compiler:
         saved = Path(next(iter(kernel.metadata_group.values()))).with_name("assembler.log")
         if log.getvalue():  # There is none for a kernel that Triton had cached.
             saved.write_text(log.getvalue())
-        report = saved.read_text()
+        report, cubin = saved.read_text(), kernel.metadata_group[f"{kernel.name}.cubin"]
+        tensor_cores = sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])))
         self.kernels[kernel.hash] = {
             "name": kernel.name,
             "constants": keywords,
@@ -65,15 +67,19 @@ class Compiler:
             "registers": int(re.search(r"Used (\d+) registers", report)[1]),
             "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
             "warnings": re.findall(r"\((C\d+)\)", report),
-            "tensor_cores": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"]))),
-            "cubin": kernel.metadata_group[f"{kernel.name}.cubin"],
+            "tensor_cores": tensor_cores,
+            "hazards": len(sass.wgmma_hazards(sass.disassemble(cubin))) if "wgmma.mma_async" in tensor_cores else None,
+            "cubin": cubin,
         }
+
+
+def card(capability):
+    return Card(index=0, identity="", name="", capability=capability, multiprocessors=132 if capability == 90 else 108)
 
 
 def main(capability, config, options):
     compiler, memory = Compiler(capability), MetaMemory()
-    card = Card(index=0, identity="", name="", capability=capability, multiprocessors=132 if capability == 90 else 108)
-    driver.visible_cards, driver.free_bytes = lambda: [card], lambda card: 79 * 2**30
+    driver.visible_cards, driver.free_bytes = lambda: [card(capability)], lambda card: 79 * 2**30
     driver.open_memory, driver.Recorder, driver.start_triton = lambda card: memory, Recorder, lambda: None
     self_check.compare = self_check.repeat = runner.compare = lambda *_: None
     rank = LoneRank(config, **options)
@@ -92,7 +98,7 @@ def main(capability, config, options):
     memory_used = serve_within_the_plan(rank)
     kernels = list(compiler.kernels.values())
     report = {"at_the_start": kernels[:at_the_start], "for_requests": kernels[at_the_start:]}
-    print(json.dumps(report | {"memory_used": memory_used}))
+    print(json.dumps(report | {"memory_used": memory_used, "triton": triton.__version__}))
 
 
 if __name__ == "__main__":
