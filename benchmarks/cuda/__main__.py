@@ -25,7 +25,8 @@ from nybble.core.settings import Settings  # noqa: E402
 
 STAGES = "tests", "kernels", *MODELS
 _VAST = "tests/cuda/test_offsets.py"  # These take much of a card, so they run one at a time.
-_CARDLESS = "tests/cuda/test_compiled.py", "tests/cuda/test_command.py"  # A card would show nothing more.
+# A card would show nothing more in these.
+_CARDLESS = [f"tests/cuda/test_{name}.py" for name in ("command", "compiled", "refusals")]
 _TESTS_SHARE = 0.45  # Of the time.
 
 

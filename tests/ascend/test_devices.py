@@ -1,5 +1,6 @@
 """Finding cards, planning for their limits, and saying what cannot be done."""
 
+import itertools
 import json
 import os
 import re
@@ -125,8 +126,12 @@ def test_ascend_report_tries_every_operator_and_goes_on_past_failures(npus, caps
         raise RuntimeError("call aclnnGroupedMatmulV5 failed,\ndetail: EZ1001")
 
     vendor.npu_grouped_matmul, vendor.npu_rotary_mul = refuse, lambda x, *_: x
+    swiglu, turns = vendor.npu_swiglu, itertools.cycle([1, 1.01])
+    vendor.npu_swiglu = lambda *arguments: swiglu(*arguments).nan_to_num() * next(turns)
     assert main(["check-kernels", "--device", "npu"]) == 1
     report = capsys.readouterr().out
+    assert re.search(r"NaN through a layer .* FAILED", report)
+    assert re.search(r"Activation: silu .* FAILED Its bits differ from run to run", report)
     assert re.search(r"Experts: floats.* FAILED RuntimeError: call aclnnGroupedMatmulV5 failed, detail: EZ1001", report)
     assert re.search(r"Vision attention: heads of 80 .* FAILED\n", report) and re.search(r"Sampling .* ok\n", report)
 

@@ -1,9 +1,12 @@
 """Tiny checkpoints on the stand-in, from requests to tokens."""
 
 import pytest
+import torch
 
+from nybble.backends.ascend.backend import AscendBackend
 from nybble.core.errors import StartupError
 from tests.cuda.test_engine import assert_right_tokens
+from tests.cuda.test_repeats import make_flaky
 from tests.models.test_vision import error
 from tests.runner.test_faults import poison
 from tests.support.ascend.host import environment
@@ -147,3 +150,23 @@ def test_ascend_start_notices_an_operator_that_differs_from_its_documentation(
     setattr(vendor, operator, real)
     with pytest.raises(StartupError, match=f"{words}.*--kernels reference"):
         start(tmp_path, max_model_len=128, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("operation", "words"),
+    [("linear", "w16a16 kernel"), ("experts", "experts kernel"), ("add_low_rank", "LoRA kernel")],
+)
+def test_ascend_start_refuses_a_flaky_product(npus, tmp_path, monkeypatch, operation, words):
+    npus()
+    write_tiny(tmp_path, "mixtral", "awq", num_hidden_layers=1)
+    make_flaky(monkeypatch, AscendBackend, operation)
+    with pytest.raises(StartupError, match=f"{words} gives different bits"):
+        start(tmp_path, max_model_len=128, enable_lora=True, **SMALL)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_ascend_start_allows_sums_in_any_order_where_the_vendor_does(npus, tmp_path, monkeypatch):
+    npus()
+    write_tiny(tmp_path, "qwen2", "awq", num_hidden_layers=1)
+    make_flaky(monkeypatch, AscendBackend, "linear", lambda *_: not torch.are_deterministic_algorithms_enabled())
+    assert start(tmp_path, max_model_len=128, **SMALL).ready

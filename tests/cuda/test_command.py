@@ -25,7 +25,7 @@ def run(*arguments, cards=(90,), **variables):
 @pytest.mark.slow
 def test_cuda_command_tests_measures_and_writes_a_table(tmp_path):
     """All its tests are collected, and few are run."""
-    long = "engine", "pictures", "products", "ranks", "sampling"
+    long = "engine", "pictures", "products", "ranks", "repeats", "sampling"
     few = "--deselect=tests/backends" + "".join(f" --deselect=tests/cuda/test_{name}" for name in long)
     # This one tests the driver, which the stand-in has replaced throughout that process.
     few += " --deselect=tests/cuda/test_devices.py::test_cuda_driver_faults_become_messages"

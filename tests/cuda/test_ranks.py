@@ -39,17 +39,21 @@ def test_cuda_splits_answer_as_transformers_does(tmp_path, monkeypatch, family, 
 
 
 @pytest.mark.slow
-def test_cuda_ranks_on_ray_fill_one_node_and_see_each_others_cards(interpreted, tmp_path):
+def test_cuda_ranks_on_ray_fill_one_node_and_see_each_others_cards(interpreted, tmp_path, tmp_path_factory):
     from tests.cluster.test_on_ray import ON_RAY, ranks_by_node
     from tests.support.cuda.interpreted_card import environment
     from tests.support.ray_cluster import two_nodes
     from tests.support.server import NYBBLE, serving
 
     write_tiny(tmp_path)
-    with two_nodes(cards=2, **environment(75, 75)) as env:
+    write_tiny(experts := tmp_path_factory.mktemp("experts"), "mixtral")
+    with two_nodes(cards=2, **environment(80, 75)) as env:
         command = [*NYBBLE, "serve", tmp_path, *ON_RAY, "--port", "0", "-tp", "5"]
         refusal = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
         assert "5 ranks need a card each, and the Ray cluster has 4 free" in refusal.stderr
+        command = [*NYBBLE, "serve", experts, *ON_RAY, "--port", "0", "-tp", "2"]
+        refusal = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        assert "joins the sm_80 on" in refusal.stderr and "Traceback" not in refusal.stderr
         with serving(tmp_path, *ON_RAY, "-tp", 2, env=env) as server:
             [ranks] = ranks_by_node()
             assert [rank.environ()["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["0,1"] * 2

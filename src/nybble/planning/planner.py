@@ -8,6 +8,7 @@ from msgspec import structs
 from nybble.core.devices import Device
 from nybble.core.plan import Plan
 from nybble.core.settings import Settings
+from nybble.models.config import bears_on_arithmetic
 from nybble.planning import ascend, pooling, quantization
 from nybble.planning.budget import room_beside_weights
 from nybble.planning.devices import device_notes, refuse_unlike_shards
@@ -24,6 +25,9 @@ _OTHER_CONFIG_KEYS = (
     "model_type",
     "quantization_config",
     "compression_config",
+    "quantization",
+    "quantize",
+    "quantization_bit",
     "eos_token_id",
     "text_config",
 )
@@ -99,7 +103,7 @@ def _surprises(settings: Settings, inventory: Inventory) -> Iterator[str]:
         known |= {*HeadConfig.__struct_fields__, "sentence_transformers", "sbert_ce_default_activation_function"}
     elif settings.pooler_config:
         yield "--pooler-config has no effect: this model generates text. To embed with it, add --convert embed."
-    if unread := settings.hf_overrides.keys() - known:
+    if unread := [key for key in settings.hf_overrides.keys() - known if not bears_on_arithmetic(key)]:
         yield f"These keys of --hf-overrides have no effect: {', '.join(sorted(unread))}."
     if settings.stream_gap_seconds and not settings.enable_chunked_prefill and not inventory.pooling:
         yield "--stream-gap-seconds has no effect without chunked prefill."

@@ -32,9 +32,7 @@ _OUTPUTS = 48
 _PRODUCTS = "table", "experts"  # Among the trials of layers.
 
 
-def check_linear(
-    backend: Backend, weight: Weight, packed: Packed, kernel: str, name: str, *, on_card: bool = False
-) -> None:
+def check_linear(backend: Backend, weight: Weight, packed: Packed, kernel: str, name: str, *, on_card: bool) -> None:
     reference, counts = ReferenceBackend(), [rows for rows in backend.trial_rows if rows <= _MOST_ROWS]
     x = trials.noise(weight.inputs, max(counts))
     first = max(0, weight.outputs - _OUTPUTS)

@@ -109,6 +109,25 @@ def attend(heads: int, spec: CacheSpec, paging: Paging, backend: Backend, *, sli
     return paging.attend(backend, spec, widths, turning or spec.head_size, layer)
 
 
+def pass_on_nan(spec: WeightSpec, kernel: str, paging: Paging, backend: Backend) -> Tensor:
+    """Which tokens a first token of NaN reaches, through a norm, a product, an activation and attention.
+
+    It must reach all of its own sequence and none of another, since that is how a damaged request fails.
+    """
+    weight, cached = backend.pack(_made_up("", spec, bias=False), kernel), CacheSpec(spec.outputs // 128, 128)
+    ones = backend.memory.upload(torch.ones(spec.inputs, dtype=torch.float32))
+
+    def layer(queries: Tensor, keys: Tensor, x: Tensor, turns: Tensor, cache: PagedCache, batch: Batch) -> Tensor:
+        if len(x) == _CONTEXT - _TOKENS:
+            x[0] = math.nan
+        wide = backend.linear(backend.rms_norm(x, ones, 1e-6), weight)
+        rotated = backend.rotate_and_cache(queries, keys, backend.activate(wide, "silu", wide), turns, cache, batch)
+        return backend.paged_attention(rotated, cache, batch, cached.head_size**-0.5, None)
+
+    results = paging.attend(backend, cached, [spec.outputs, spec.outputs, spec.inputs], cached.head_size, layer)
+    return results.isnan().any(1)
+
+
 def attend_latent(heads: LatentHeads, paging: Paging, backend: Backend, *, count: int = _HEADS) -> Tensor:
     latent, rotary = heads.cache.latent_size, heads.cache.rotary_size
     weight = FloatWeight(noise(latent, count * (heads.plain_size + heads.value_size)) / latent**0.5)

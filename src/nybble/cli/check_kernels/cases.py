@@ -54,6 +54,7 @@ def named_trials(device: Device, dtype: FloatType) -> Iterator[tuple[str, Trial]
         )
     yield "Attention: a sliding window", partial(trials.attend, 4, CacheSpec(2, 128), paging, slides=True)
     yield "Attention: NaN in the unused slots", partial(trials.attend, 4, CacheSpec(2, 128), spoiled, slides=False)
+    yield "NaN through a layer", partial(trials.pass_on_nan, _PRODUCTS[name], kernels[name], paging)
     if not device.has_vendors_operators:
         in_bytes = Paging(BLOCK_SIZE, "int8", is_spoiled=True)
         yield "Attention: an int8 cache", partial(trials.attend, 4, CacheSpec(2, 128), in_bytes, slides=False)
