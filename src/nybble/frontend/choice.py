@@ -137,7 +137,8 @@ class Choice:
         return delta
 
     def _add(self, delta: Delta, text: str, *, is_last: bool = False) -> None:
-        pieces = self._reader.add(text, is_last=is_last)
+        is_cut = is_last and (delta.finish_reason != "stop" or isinstance(delta.stop_reason, str))
+        pieces = self._reader.add(text, is_last=is_last, is_cut=is_cut)
         delta.text += text
         delta.pieces += pieces
         if len(delta.pieces) > 1:
