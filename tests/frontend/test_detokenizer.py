@@ -1,7 +1,13 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nybble.core.messages import Output
+from nybble.frontend.conversation import Conversation, Message
 from nybble.frontend.detokenizer import Detokenizer
+from nybble.frontend.options import Options, StructuredOutputsParams
+from nybble.frontend.prompts import Prompt
+from tests.frontend.conftest import write_sentencepiece
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 # Characters of each length in UTF-8. Hypothesis's own would first spend seconds on a table of all Unicode.
@@ -49,6 +55,21 @@ def test_a_character_is_held_only_until_it_is_whole(byte_level):
 
 def test_a_word_keeps_its_space_after_a_skipped_token(sentencepiece):
     assert pieces(sentencepiece, [1, *encode(sentencepiece, "ab")], skip=True) == ["", " ab", ""]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first"), [("chat", "ab"), ("parted", "ab"), ("continued", " ab"), ("grammar", " ab"), ("plain", " ab")]
+)
+def test_only_a_new_message_loses_the_space_before_its_first_word(folder, make_frontend, kind, first):
+    write_sentencepiece(folder)
+    frontend = make_frontend(chat_template="{% for message in messages %}{{ message.content }}{% endfor %}")
+    messages = [Message("user", "a"), *([Message("assistant", "b")] if kind == "continued" else [])]
+    conversation = Conversation(messages=messages, continue_final_message=kind == "continued")
+    prompt = Prompt("a") if kind == "plain" else frontend.prompts.of_conversation(conversation, parted=kind == "parted")
+    options = Options(structured_outputs=StructuredOutputsParams(choice=[" ab ab"]) if kind == "grammar" else None)
+    (choice,) = frontend.admit([prompt], options)
+    output = Output(request_id=choice.request.id, token_ids=encode(frontend.tokenizer, "ab"))
+    assert [choice.advance(output).text for _ in range(2)] == [first, " ab"]
 
 
 def test_every_id_has_a_name_of_its_own(byte_level):
