@@ -20,6 +20,7 @@ COMMIT = "a" * 40
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
 SMALL = ["config.json", "tokenizer.json", "tokenizer.model", "merges.txt", "additional_chat_templates/tool_use.jinja"]
+SMALL += ["tekken.json", "hf_quant_config.json", "quant_model_description.json"]
 UNWANTED = ["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "original/model.safetensors"]
 
 
