@@ -1,7 +1,7 @@
 """Qwen3-Coder's calls, in which each argument is plain text between tags."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nybble.core.errors import RequestError
 from nybble.frontend.grammar.lark import ANY_TEXT, Lark
@@ -10,6 +10,14 @@ from nybble.frontend.tools.json_values import to_json
 from nybble.frontend.tools.marks import CALL_CLOSE, FUNCTION_CLOSE, PARAMETER, PARAMETER_CLOSE
 from nybble.frontend.tools.parameters import Parameters
 from nybble.frontend.tools.toolbox import NAME_LENGTH, Tool
+
+
+class _Run(NamedTuple):
+    """The grammar of some parameters in a row, from the first one's name on."""
+
+    goes_on: str  # Up to the name of a later one.
+    ends: str  # Up to the call's end.
+    is_required: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,22 +43,28 @@ class Tagged(Objects):
             )
         text_and_opening = lark.lazy(ANY_TEXT + " " + lark.quoted(f"\n{PARAMETER}"))
         closing = lark.quoted(f"\n{PARAMETER_CLOSE}")
-        # From the last parameter to the first. `later` is any that may come next, from its name to the call's end.
-        later, may_end, rest = "", True, tail
-        for name in reversed(parameters.listed):
-            if parameters.is_free_text(name):
-                ways = [
-                    f'{closed_text} "\\n" {rest}',
-                    later and f"{text_and_opening} {later}",
-                    may_end and text_and_tail,
-                ]
-                value = f"({' | '.join(way for way in ways if way)})"
+
+        def one(name: str) -> _Run:
+            start, is_required = lark.quoted(f"{name}>\n"), name in parameters.required
+            if is_free_text := parameters.is_free_text(name):
+                value = closed_text
             elif words := parameters.words(name):
-                value = f'({" | ".join(map(lark.quoted, words))}) {closing} "\\n" {rest}'
+                value = lark.rule(f"({' | '.join(map(lark.quoted, words))}) {closing}")
             else:
-                value = f'{lark.json(parameters.schema_of(name), one_line=True)} {closing} "\\n" {rest}'
-            is_required, start = name in parameters.required, lark.quoted(f"{name}>\n")
-            later = lark.rule(f"{start} {value}" + (f" | {later}" if later and not is_required else ""))
-            may_end = may_end and not is_required
-            rest = lark.rule(f"{opening} {later}" + (f" | {tail}" if may_end else ""))
-        return lark.rule(rest)
+                value = f"{lark.json(parameters.schema_of(name), one_line=True)} {closing}"
+            goes_on, ends = f'{value} "\\n" {opening}', f'{value} "\\n" {tail}'
+            if is_free_text:
+                goes_on, ends = f"({goes_on} | {text_and_opening})", f"({ends} | {text_and_tail})"
+            return _Run(f"({start} {goes_on}){'' if is_required else '?'}", f"{start} {ends}", is_required)
+
+        def run(names: list[str]) -> _Run:
+            """By halves, since a chain of hundreds of rules would overflow the compiler's stack."""
+            if len(names) == 1:
+                return one(names[0])
+            first, second = run(names[: len(names) // 2]), run(names[len(names) // 2 :])
+            ends = f"{first.goes_on} {second.ends}" + ("" if second.is_required else f" | {first.ends}")
+            goes_on = f"{first.goes_on} {second.goes_on}"
+            return _Run(lark.rule(goes_on), lark.rule(ends), first.is_required or second.is_required)
+
+        ways = [f"{opening} {run(list(parameters.listed)).ends}"] if parameters.listed else []
+        return lark.rule(" | ".join(ways if parameters.required else [*ways, tail]))
