@@ -96,11 +96,11 @@ class Replies:
 
     def expect(self, form: Form, options: Options) -> ExpectedReply:
         """It has a grammar if the answer has a format, a call must match its schema, or thinking has a budget."""
-        has_format, toolbox = options.structured_outputs is not None, form.toolbox
-        is_held = has_format or (toolbox is not None and any(map(toolbox.holds, toolbox.tools.values())))
+        answer, toolbox = options.structured_outputs, form.toolbox
+        is_held = answer is not None or (toolbox is not None and any(map(toolbox.holds, toolbox.tools.values())))
         openings: Sequence[Opening] = ()
         if toolbox and form.syntax:
-            openings = held_openings(form.syntax, toolbox, has_format=has_format) if is_held else form.syntax.openings
+            openings = held_openings(form.syntax, toolbox, answer) if is_held else form.syntax.openings
         thinking = form.thinking if form.thinking and form.thinking.state != "over" else None
         budget = options.thinking_token_budget if thinking and options.thinking_token_budget != -1 else None
         marks = self._marks(thinking, form.syntax)
@@ -127,10 +127,11 @@ class Replies:
         try:
             if options.structured_outputs:
                 answer = answer_rule(lark, options.structured_outputs)
-                self._trials.check(source := lark.source(answer))
+                self._trials.check(source := lark.source(answer), options.cache_salt)
             if form.toolbox and form.syntax:
                 field = "tools"
-                self._trials.check(source := lark.source(calls_rule(lark, form.syntax, form.toolbox, openings, answer)))
+                source = lark.source(calls_rule(lark, form.syntax, form.toolbox, openings, answer))
+                self._trials.check(source, options.cache_salt)
         except BadGrammarError as error:
             raise RequestError(f"`{field}` {error}", field) from None
         return source

@@ -121,19 +121,47 @@ def test_calls_are_held_to_their_schemas(monkey, syntax):
         assert valid_calls(reply) or json.loads(*(piece.text for piece in reply.pieces)) in answers.json["enum"]
 
 
-def recite(monkey, tools, text, choice="required"):
-    """The calls of a model that writes `text`, all of which the grammar must allow."""
-    form = Form(toolbox=make_toolbox(tools, choice, parallel=True), syntax=PARSERS["qwen3_coder"][0])
-    reply = monkey.replies.expect(form, Options())
+def recite(monkey, tools, text, choice="required", parser="qwen3_coder", **options):
+    """The text and the arguments that come of a model's writing `text`, or None if the grammar does not allow it."""
+    form, options = (
+        Form(toolbox=make_toolbox(tools, choice, parallel=True), syntax=PARSERS[parser][0]),
+        Options(**options),
+    )
+    reply = monkey.replies.expect(form, options)
     sampling = Sampling(max_tokens=1000, grammar=reply.grammar, end_token_ids=[TURN_END])
     request = monkey.compiler.prepare(Request(id=0, prompt=[0], sampling=sampling))
     guide, tokens = Guide(request), [*monkey.encode(text), TURN_END]
     for token in tokens:
-        assert np.unpackbits(guide.mask(), bitorder="little")[token]
+        if not np.unpackbits(guide.mask(), bitorder="little")[token]:
+            return None
         guide.advance(token)
-    choice = Choice(0, request, "", Options(), monkey.tokenizer, reply)
+    choice = Choice(0, request, "", options, monkey.tokenizer, reply)
     delta = choice.advance(Output(request_id=0, token_ids=tokens, finish="stop"))
-    return [json.loads(piece.text) for piece in delta.pieces]
+    return [json.loads(piece.text) if piece.call else piece.text for piece in delta.pieces]
+
+
+@pytest.mark.parametrize("monkey", ["tokens"], indirect=True)
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
+def test_a_tool_may_have_hundreds_of_optional_parameters(monkey, parser):
+    properties = {f"p{n}": {"type": "string" if n % 2 else "integer"} for n in range(501)}
+    tools = [{"function": {"name": "wide", "strict": True, "parameters": {"properties": properties}}}]
+    for arguments, is_valid in ({"p1": "a", "p8": 2, "p500": 3}, True), ({}, True), ({"p8": 2, "p501": 3}, False):
+        called = recite(monkey, tools, PARSERS[parser][0].write([("wide", arguments)]), "auto", parser)
+        assert called == ([arguments] if is_valid else None)
+
+
+def test_llama_calls_without_a_mark_beside_a_format(monkey):
+    def write(text):
+        return recite(
+            monkey, TOOLS, text, "auto", "llama3_json", structured_outputs=StructuredOutputsParams(json=person)
+        )
+
+    person = {"properties": {"name": {"type": "string"}, "age": {}}, "type": "object", "additionalProperties": False}
+    plan = {"note": "a", "unit": "c", "code": "ab", "days": [1], "tags": ["</parameter></function>"], "again": 2}
+    assert write(PARSERS["llama3_json"][0].write([("plan", plan), ("now", {})])) == [plan, {}]
+    assert write('{"name": "plan", "parameters": {}}') is None
+    for answer in '{"name": "now", "age": 3}', '{\n  "name": "Ada"\n}', '{"name":"now"}', '{"age": {"a": 1}}', "{}":
+        assert write(answer) == [answer]
 
 
 @pytest.mark.parametrize("choice", ["required", "auto"])

@@ -4,17 +4,23 @@ import re
 from collections.abc import Sequence
 
 from nybble.frontend.grammar.lark import ANY_TEXT, Lark
+from nybble.frontend.grammar.schemas import standing_alone
+from nybble.frontend.options import StructuredOutputsParams
 from nybble.frontend.tools.cursor import SPACE
+from nybble.frontend.tools.json_syntaxes import ARGUMENT_KEYS
+from nybble.frontend.tools.json_values import to_json
 from nybble.frontend.tools.syntax import Opening, Syntax
 from nybble.frontend.tools.toolbox import Toolbox
 
 
-def held_openings(syntax: Syntax, toolbox: Toolbox, *, has_format: bool) -> list[Opening]:
+def held_openings(syntax: Syntax, toolbox: Toolbox, answer: StructuredOutputsParams | None) -> list[Opening]:
     """Those that count in a reply under `calls_rule`. Any other would let a call slip past its schema."""
     usual = syntax.openings[0]
     marked = [each for each in syntax.openings if not each.only_first and not each.is_slip]
-    if has_format and not toolbox.must_call:  # An answer in JSON may well begin as an unmarked call does.
-        return [each._replace(only_first=True) for each in marked]
+    if answer is not None and not toolbox.must_call:
+        marked = [each._replace(only_first=True) for each in marked]
+        if not _is_unlike_a_call(answer, toolbox):
+            return marked
     return [usual, *marked] if usual.only_first else marked
 
 
@@ -32,7 +38,8 @@ def calls_rule(lark: Lark, syntax: Syntax, toolbox: Toolbox, openings: Sequence[
     if toolbox.must_call:
         return lark.rule(f"{call(openings[0].text)} {rest}")
     if answer:
-        return lark.rule(f"({' | '.join(call(each.text) for each in openings)}) {rest} | {answer}")
+        firsts = [call(each.text) if each.mark != "{" else _bare_call(lark, toolbox) for each in openings]
+        return lark.rule(f"({' | '.join(firsts)}) {rest} | {answer}")
     first_marks = "".join(re.escape(each.mark[0]) for each in openings if each.only_first)
     space = SPACE.encode("unicode_escape").decode()
     text = rf"/[{space}]*([^{space}{first_marks}](?s:.*))?/" if first_marks else ANY_TEXT
@@ -41,3 +48,25 @@ def calls_rule(lark: Lark, syntax: Syntax, toolbox: Toolbox, openings: Sequence[
         for each in openings
     ]
     return lark.rule(f"({' | '.join(firsts)}) {rest} | {lark.terminal(text)}")
+
+
+def _is_unlike_a_call(answer: StructuredOutputsParams, toolbox: Toolbox) -> bool:
+    """Whether Llama 3 may call without a mark: the format asks for no such object, nor lets a strict tool's pass."""
+    schema = {} if answer.json_object else answer.json
+    if not isinstance(schema, dict):
+        return False
+    written, is_closed = to_json(schema), schema.get("additionalProperties") is False
+    is_unlike = not any(f'"{key}"' in written for key in ARGUMENT_KEYS)
+    return is_unlike and (is_closed or not any(map(toolbox.holds, toolbox.tools.values())))
+
+
+def _bare_call(lark: Lark, toolbox: Toolbox) -> str:
+    """Llama 3's, as JSON. The lexer cannot go back from a literal `{"name": ` to the first tokens of a JSON answer."""
+    rules = []
+    for name, tool in toolbox.tools.items():
+        schema = tool.schema if toolbox.holds(tool) else {"type": "object"}
+        arguments = standing_alone(schema, schema)
+        definitions, properties = arguments.pop("$defs"), {"name": {"const": name}, "parameters": arguments}
+        call = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+        rules.append(lark.json(call | {"$defs": definitions}))
+    return lark.rule(" | ".join(rules))

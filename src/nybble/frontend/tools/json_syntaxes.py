@@ -16,7 +16,7 @@ CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END = map(
     marks.deepseeks, ("calls begin", "call begin", "sep", "call end", "calls end")
 )
 _NAME_KEYS = "name", "function", "tool", "tool_name"
-_ARGUMENT_KEYS = "arguments", "parameters", "args", "params"
+ARGUMENT_KEYS = "arguments", "parameters", "args", "params"
 _OTHER_KEYS = "id", "type", "index"
 
 
@@ -133,11 +133,11 @@ def _read_object(cursor: Cursor, listener: Listener, start: _Start) -> Reading[N
             is_sure = is_marked or (start is _Start.BARE and tool.name in toolbox.tools)
             if not (is_sure or tool.name in toolbox.tools or (start is _Start.BARE and _is_like_a_tool(tool, toolbox))):
                 raise NotACallError
-        elif name in _ARGUMENT_KEYS and tool and is_sure and (yield from cursor.sees("{")):
+        elif name in ARGUMENT_KEYS and tool and is_sure and (yield from cursor.sees("{")):
             yield from stream_arguments(cursor, listener, tool)
             yield from _finish_object(cursor, toolbox.expected(tool).names)
             return
-        elif name in _ARGUMENT_KEYS:
+        elif name in ARGUMENT_KEYS:
             arguments = yield from read_member(cursor)
         elif is_marked or name in _OTHER_KEYS:
             others[key] = yield from read_member(cursor)
