@@ -252,6 +252,12 @@ def test_a_thought_reaches_the_template_in_the_form_that_it_reads(subject, sourc
     assert "[THINK]Let me see.[/THINK]" in prompt and prompt.count("Let me see.") == prompt.count("Yes") == 1
 
 
+def test_an_open_thought_is_not_closed_behind_the_callers_back(subject):
+    begun = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Let me", "closed": False}]}
+    with pytest.raises(RequestError, match="Send it as text"):
+        subject(THINKS_IN_PARTS).render([*conversation("U"), begun], continue_final_message=True)
+
+
 def test_a_thinking_part_in_a_system_prompt_stays_in_its_sentence(subject):
     parts = [text("Think "), {"type": "thinking", "thinking": "like this"}, text(" first.")]
     messages = [{"role": "system", "content": parts}, *conversation("U")]

@@ -3,7 +3,7 @@
 On the way in:
 
 checks     A caller's values become records: `options`, and for a chat a `conversation`.
-chat       The template makes that a prompt.
+chat       The template makes that a prompt. `trials` find what it cannot show, and `rewrites` work around that.
 prompts    A prompt becomes tokens, and through `media`, pictures.
 replies    What the reply may hold, and the `grammar` that keeps it to that.
 admission  Puts these together: a `Request` to the engine for each choice. The way in.

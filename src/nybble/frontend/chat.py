@@ -69,6 +69,11 @@ class ChatTemplate:
             raise RequestError(
                 "`add_generation_prompt` and `continue_final_message` cannot both be true.", "continue_final_message"
             )
+        if conversation.continue_final_message and conversation.messages[-1].ends_in_open_thought:
+            raise RequestError(
+                "A thinking part with `closed: false` cannot be continued. Send it as text, after its opening mark.",
+                "messages",
+            )
         conversation.check_size()
         variables, rewriter = self._variables_for(conversation), self._rewriter(source)
         trials, toolbox, tools = rewriter.trials, conversation.toolbox, conversation.tools

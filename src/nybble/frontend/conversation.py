@@ -38,6 +38,7 @@ class ContentPart(Part):
     refusal: str | None = None
     thinking: str | list[_Chunk] | None = None  # Text for vLLM and Anthropic, and chunks of it for Mistral.
     reasoning: str | None = None
+    closed: bool | None = None  # False in a thought that is to be continued.
 
     @property
     def words(self) -> str:
@@ -98,6 +99,10 @@ class Message(Struct):
         if beside := self.reasoning or self.reasoning_content or self.thinking:
             return beside
         return "\n".join(filter(None, (part.words for part in self._thoughts))) if self.role == "assistant" else ""
+
+    @property
+    def ends_in_open_thought(self) -> bool:
+        return any(part.closed is False for part in self._listed[-1:])
 
     @property
     def calls(self) -> list[ToolCall]:

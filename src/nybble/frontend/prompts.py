@@ -55,8 +55,7 @@ class Prompts:
             content = interleave(text, self._marks, attachments)
         if content is None:
             raise RequestError(
-                "The chat template does not show each image and video once. Put them in a user's message, "
-                "or start with a --chat-template that shows them.",
+                "The chat template does not show each image and video once. Start with a --chat-template that does.",
                 "messages",
             )
         form = self._template.form_after(conversation, text, reads_calls=parted)

@@ -49,7 +49,7 @@ def shapes_of(turns: Iterable[Turn]) -> list[Shape]:
     for turn in turns:
         role, content, calls = turn["role"], turn["content"], turn.get("tool_calls", ())
         if isinstance(content, str):
-            parts: tuple[str, ...] = ("text",) if content else ()
+            parts: tuple[str, ...] = ("text",) if content and not content.isspace() else ()
         else:
             parts = tuple(_at_most_twice(part["type"] for part in content))
         if role != "tool":
@@ -154,7 +154,7 @@ class Trials:
         return [self._formatted(turn) for turn in turns]
 
     def _formatted(self, turn: Turn) -> Turn:
-        if "reasoning" in turn and self._needs_thinking_parts:
+        if "reasoning" in turn and turn["role"] == "assistant" and self._needs_thinking_parts:
             return turn | {"content": [{"type": "thinking", "thinking": turn["reasoning"]}, *as_parts(turn["content"])]}
         return turn | {"content": as_parts(turn["content"])} if self._needs_parts(turn["role"]) else turn
 
