@@ -108,6 +108,15 @@ def subject(byte_level):
     return lambda source: Subject(byte_level, QUIRKS.get(source, source))
 
 
+@pytest.fixture
+def renders(byte_level, monkeypatch):
+    """The options of each rendering."""
+    kind, seen = type(byte_level.require("messages")), []
+    apply = kind.apply_chat_template
+    monkeypatch.setattr(kind, "apply_chat_template", lambda *a, **options: seen.append(options) or apply(*a, **options))
+    return seen
+
+
 def test_every_text_and_picture_reaches_the_model_in_any_order(quirky):
     quirky.check_all_is_shown(seed=0, number=40)
 
@@ -164,6 +173,22 @@ def test_only_the_tool_that_a_template_fails_on_is_respelled(subject):
     assert json.dumps(TOOLS[0]) in prompt and '"port": {"type": "string", "nullable": true' in prompt
 
 
+def test_many_such_tools_cost_few_failures_and_then_none(subject, renders):
+    schema = {"type": "object", "properties": {"port": {"type": ["string", "null"]}}}
+    tools = [tool(f"mark{number}z", description="Sails", parameters=schema) for number in range(1, 51)]
+    fragile = subject("fails on a list of types, and without tools")
+    assert not missing(first := fragile.render(conversation("U"), tools), tools)
+    assert sum('"null"' in json.dumps(options["tools"]) for options in renders) == 4
+    renders.clear()
+    assert fragile.render(conversation("U"), tools) == first and len(renders) == 1
+
+
+@pytest.mark.parametrize("source", ["none", "refuses any system", template(before="{{ documents }}")])
+def test_documents_are_shown_once(subject, source):
+    prompt = subject(source).render(conversation("SU"), documents=[{"title": "mark8z", "text": "mark9z"}])
+    assert sorted(MARKER.findall(prompt)) == ["mark0z", "mark1z", "mark8z", "mark9z"]
+
+
 def test_a_template_with_no_place_for_a_history_gets_it_in_one_turn(subject):
     assert not missing(subject("Q: {{ messages[-1].content }}").render(messages := conversation("SUCTAU")), messages)
 
@@ -180,13 +205,12 @@ def test_a_rewritten_conversation_can_be_continued(subject):
 
 
 @pytest.mark.parametrize("quirk", ["none", "drops a later system"])
-def test_a_growing_conversation_is_soon_rendered_just_once(subject, byte_level, monkeypatch, quirk):
-    growing, pretrained, renders = subject(quirk), byte_level.require("messages"), []
-    apply = pretrained.apply_chat_template
+def test_a_growing_conversation_is_soon_rendered_just_once(subject, renders, quirk):
+    growing = subject(quirk)
     exchange = "UCTSWTPTTTCTCTA"
     for times in range(1, 5):
         growing.render(conversation("S" + exchange * times + "UCT"), TOOLS)
-    monkeypatch.setattr(pretrained, "apply_chat_template", lambda *a, **k: renders.append(a) or apply(*a, **k))
+    renders.clear()
     growing.render(conversation("S" + exchange * 30 + "UCT"), TOOLS)
     assert len(renders) == 1
 

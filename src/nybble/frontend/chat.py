@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,10 @@ from nybble.frontend.media.parts import KINDS
 from nybble.frontend.rewrites import Rewriter, Setting
 from nybble.frontend.tokenizer import Tokenizer
 from nybble.frontend.tools.families import HERMES, check_parser, find_syntax
-from nybble.frontend.tools.showing import renderable
+from nybble.frontend.tools.json_values import to_json
 from nybble.frontend.tools.syntax import Syntax
 from nybble.frontend.tools.toolbox import Toolbox
-from nybble.frontend.trials import LONGEST_ROLE, ROLES, USER, Tools, Trials, Turn, trial_of
+from nybble.frontend.trials import LONGEST_ROLE, ROLES, USER, Tools, Trials, Turn, trial_of, with_instruction
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,8 @@ class ChatTemplate:
         variables, rewriter = self._variables_for(conversation), self._rewriter(source)
         trials, toolbox, tools = rewriter.trials, conversation.toolbox, conversation.tools
         turns = [self._turn(message, place, trials) for place, message in enumerate(conversation.messages)]
+        if conversation.documents and trials.drops_documents:
+            turns = with_instruction(turns, "\n".join(["Documents:", *map(to_json, conversation.documents)]))
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             turns, tools = rewriter.showing.adapt(turns, tools if toolbox else []), rewriter.showing.complete(tools)
         for placeholder, mark in (marks or {}).items():
@@ -86,7 +88,7 @@ class ChatTemplate:
         opens_a_reply = conversation.add_generation_prompt is not False and not continues
         setting = Setting(bool(tools), opens_a_reply, continues, tuple(marks or ()))
 
-        def apply(turns: list[Turn]) -> str:
+        def apply(tools: Tools, turns: list[Turn]) -> str:
             text: str = pretrained.apply_chat_template(
                 trials.in_its_format(turns),
                 tools=tools or trials.no_tools,
@@ -101,10 +103,9 @@ class ChatTemplate:
 
         try:
             with suppress(Exception):
-                return rewriter.render(turns, setting, apply)
+                return rewriter.render(turns, setting, partial(apply, rewriter.speller.remembered(tools)))
             # It failed on what the trial left out: a tool's schema, or how often something is repeated.
-            tools = renderable(tools, trials)
-            return rewriter.render(turns, setting, apply, in_outline=False)
+            return rewriter.render(turns, setting, partial(apply, rewriter.speller.found(tools)), in_outline=False)
         except Exception as error:  # A template is a program, and odd messages can make it raise anything.
             place = traceback.extract_tb(error.__traceback__)[-1]  # The error's own text may quote the prompt.
             log.debug("The chat template failed: %s in %s, line %s", type(error).__name__, place.filename, place.lineno)
@@ -143,9 +144,9 @@ class ChatTemplate:
     def _make_rewriter(self, source: str) -> Rewriter:
         pretrained = self._tokenizer.require("messages")
 
-        def apply(turns: list[Turn], tools: Tools | None, opens_a_reply: bool) -> str:
+        def apply(turns: list[Turn], tools: Tools | None, opens_a_reply: bool, **options: Any) -> str:
             with suppress(Exception):  # If the template cannot render at all, `render` says why.
-                options = {"tools": tools, "chat_template": source, "add_generation_prompt": opens_a_reply}
+                options |= {"tools": tools, "chat_template": source, "add_generation_prompt": opens_a_reply}
                 return str(pretrained.apply_chat_template(turns, tokenize=False, **options, **self._variables))
             return ""
 

@@ -10,10 +10,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import dropwhile, groupby, takewhile
+from itertools import dropwhile, groupby
 from typing import Any, NamedTuple
 
-from nybble.frontend.tools.showing import Showing
+from nybble.frontend.tools.showing import Showing, Speller
 from nybble.frontend.tools.syntax import Syntax
 from nybble.frontend.trials import (
     ASSISTANT,
@@ -26,6 +26,7 @@ from nybble.frontend.trials import (
     Trials,
     Turn,
     joined,
+    opening_of,
     outline,
     shapes_of,
     shows,
@@ -54,6 +55,7 @@ class Rewriter:
 
     def __init__(self, trials: Trials, syntax: Syntax | None) -> None:
         self.trials = trials
+        self.speller = Speller(trials)
         self._syntax = syntax
         self._remembered = lru_cache(maxsize=1024)(self._choose)
 
@@ -170,14 +172,14 @@ def _pictures_from_user(turns: list[Turn], work: _Work) -> Iterator[Turn]:
 
 
 def _one_system_prompt(turns: list[Turn], work: _Work) -> Iterator[Turn]:
-    if opening := _opening(turns):
+    if opening := opening_of(turns):
         yield _merged(opening)
     yield from turns[len(opening) :]
 
 
 def _later_instructions_in_place(turns: list[Turn], work: _Work) -> Iterator[Turn]:
     """They become the user's. Where that would change earlier turns, they join the tool's result before them."""
-    opening = _opening(turns)
+    opening = opening_of(turns)
     yield from opening
     runs: list[list[Turn]] = []
     for turn in turns[len(opening) :]:
@@ -192,7 +194,7 @@ def _later_instructions_in_place(turns: list[Turn], work: _Work) -> Iterator[Tur
 
 def _system_prompt_from_user(turns: list[Turn], work: _Work) -> Iterator[Turn]:
     """It opens the first user's turn, or the last if that is where the template puts it when it does show it."""
-    opening = _opening(turns)
+    opening = opening_of(turns)
     rest = turns[len(opening) :]
     if opening:
         prompt = _user(_merged(opening)["content"])
@@ -265,7 +267,7 @@ def _text_before_calls(turns: list[Turn], work: _Work) -> Iterator[Turn]:
 
 
 def _user_first(turns: list[Turn], work: _Work) -> Iterator[Turn]:
-    opening = _opening(turns)
+    opening = opening_of(turns)
     rest = turns[len(opening) :]
     yield from opening
     if rest[0]["role"] != "user" if rest else not work.continues:
@@ -318,10 +320,6 @@ _COSTS: dict[_Rewrite, int] = {
     _one_turn: 4,
     _one_text_a_turn: 1,
 }
-
-
-def _opening(turns: list[Turn]) -> list[Turn]:
-    return list(takewhile(lambda turn: turn["role"] in INSTRUCTING, turns))
 
 
 def _user(content: Any) -> Turn:

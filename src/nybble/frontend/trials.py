@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import count
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 Turn = dict[str, Any]  # A message, as a template takes it.
@@ -140,8 +140,8 @@ def shows(text: str, trial: Sequence[Turn]) -> bool:
 class Trials:
     """What one template does with roles and content. Each fact is found when it is first needed."""
 
-    def __init__(self, apply: Callable[[list[Turn], Tools | None, bool], str], content_format: str) -> None:
-        """`apply` takes turns, tools and whether to open a reply. It gives nothing if the template fails."""
+    def __init__(self, apply: Callable[..., str], content_format: str) -> None:
+        """`apply` takes turns, tools, whether to open a reply, and any `documents`. It gives nothing if it fails."""
         self._apply = apply
         self._content_format = content_format
         self.knows = lru_cache(maxsize=64)(self._knows)
@@ -163,6 +163,12 @@ class Trials:
         """What stands for having none. A template that is made for tools loops over them unasked."""
         question = trial_of([USER])
         return [] if not self._apply(question, None, False) and self._apply(question, [], False) else None
+
+    @cached_property
+    def drops_documents(self) -> bool:
+        documents = [{"title": "a document", "text": "a document"}]
+        text = self._apply(self.in_its_format(trial_of([USER])), self.no_tools, False, documents=documents)
+        return bool(text) and "a document" not in text
 
     @cached_property
     def shows_later_system(self) -> bool:
@@ -232,6 +238,17 @@ def as_parts(content: Any) -> Any:
 
 def _dumps_parts(text: str) -> bool:
     return "{'type': 't" in text or '{"type": "t' in text
+
+
+def opening_of(turns: Iterable[Turn]) -> list[Turn]:
+    """The instructions before anyone speaks."""
+    return list(takewhile(lambda turn: turn["role"] in INSTRUCTING, turns))
+
+
+def with_instruction(turns: list[Turn], instruction: str) -> list[Turn]:
+    """It joins the opening ones into one system message. Later ones stay where they are."""
+    said = [turn["content"] for turn in opening_of(turns)]
+    return [{"role": "system", "content": joined("\n\n", [*said, instruction])}, *turns[len(said) :]]
 
 
 def joined(separator: str, contents: Iterable[Any]) -> Any:

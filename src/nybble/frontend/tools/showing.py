@@ -4,10 +4,10 @@ Templates differ in what they can show, and none says so. Granite's drops calls,
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any, Self
 
 import msgspec
@@ -16,7 +16,7 @@ from nybble.frontend.json_limits import TooMuchJsonError, decode_json
 from nybble.frontend.tools.families import HERMES
 from nybble.frontend.tools.json_values import to_json
 from nybble.frontend.tools.syntax import Syntax
-from nybble.frontend.trials import INSTRUCTING, TRIAL_TOOL, TRIAL_TOOLS, Tools, Trials, Turn, joined
+from nybble.frontend.trials import TRIAL_TOOL, TRIAL_TOOLS, Tools, Trials, Turn, joined, with_instruction
 
 _TRIAL_ID = "trial1234"
 _QUESTION: Turn = {"role": "user", "content": "Hello"}
@@ -78,12 +78,7 @@ class Showing:
             else:
                 wrapped = (joined("", ["<tool_response>\n", turn["content"], "\n</tool_response>"]) for turn in run)
                 adapted.append({"role": "user", "content": joined("\n", wrapped)})
-        return self._with_tools(adapted, offered) if offered and not self.tools else adapted
-
-    def _with_tools(self, turns: list[Turn], offered: Sequence[dict[str, Any]]) -> list[Turn]:
-        """They join the opening instructions into one system message. Later ones stay where they are."""
-        said = [turn["content"] for turn in takewhile(lambda turn: turn["role"] in INSTRUCTING, turns)]
-        return [{"role": "system", "content": joined("\n\n", [*said, self._describe(offered)])}, *turns[len(said) :]]
+        return with_instruction(adapted, self._describe(offered)) if offered and not self.tools else adapted
 
     def _with_calls(self, turn: Turn) -> Turn:
         functions = [call["function"] for call in turn["tool_calls"]]
@@ -119,22 +114,44 @@ def _decoded(arguments: str | dict[str, Any] | None) -> dict[str, Any]:
     return {"invalid_json": arguments}
 
 
-def renderable(tools: Tools, trials: Trials) -> Tools:
-    """Each tool in the first of its spellings that the template does not fail on."""
+class Speller:
+    """Respells the tools that a template fails on. A failure can take 50 ms, so it risks few, and remembers them."""
 
-    def first(tool: dict[str, Any]) -> dict[str, Any]:
-        spellings = (tool | {"function": function} for function in _spellings(tool["function"]))
-        return next((each for each in spellings if trials.render([_QUESTION], [each])), tool)
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self._chosen: dict[int, list[int]] = {}  # By the hash of a list of tools, the spelling of each.
 
-    return list(map(first, tools)) if trials.render([_QUESTION], TRIAL_TOOLS) else tools
+    def remembered(self, tools: Tools) -> Tools:
+        if self._chosen and (chosen := self._chosen.get(hash(repr(tools)))):
+            return [_spelled(tool, spelling) for tool, spelling in zip(tools, chosen, strict=True)]
+        return tools
+
+    def found(self, tools: Tools) -> Tools:
+        """Each tool gets the first spelling that renders. After three failures, a spelling is not tried again."""
+        if not tools or not self._trials.render([_QUESTION], TRIAL_TOOLS):
+            return tools
+        chosen, failures = [], [0] * (last := len(_SPELLINGS) - 1)
+        for tool in tools:
+            for spelling in range(last):
+                if failures[spelling] < 3 and self._trials.render([_QUESTION], [_spelled(tool, spelling)]):
+                    break
+                failures[spelling] += 1
+            else:
+                spelling = last
+            chosen.append(spelling)
+        if any(chosen):
+            self._chosen = (self._chosen if len(self._chosen) < 256 else {}) | {hash(repr(tools)): chosen}
+        return [_spelled(tool, spelling) for tool, spelling in zip(tools, chosen, strict=True)]
 
 
-def _spellings(function: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    yield function
+def _spelled(tool: dict[str, Any], spelling: int) -> dict[str, Any]:
+    return tool | {"function": _SPELLINGS[spelling](tool["function"])}
+
+
+def _filled(function: dict[str, Any]) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}} | (function.get("parameters") or {})
-    yield (filled := function | {"description": function.get("description") or "", "parameters": parameters})
-    yield filled | {"parameters": _plain(parameters, is_parameter=False)}
-    yield _described(function)
+    plain = _plain(parameters, is_parameter=False)
+    return function | {"description": function.get("description") or "", "parameters": plain}
 
 
 def _plain(schema: Any, *, is_parameter: bool = True) -> Any:
@@ -172,3 +189,6 @@ def _described(function: dict[str, Any]) -> dict[str, Any]:
     schema = f"Its arguments follow this JSON Schema: {to_json(function.get('parameters') or {})}"
     description = f"{function.get('description') or ''}\n{schema}".lstrip()
     return function | {"description": description, "parameters": {"type": "object", "properties": {}, "required": []}}
+
+
+_SPELLINGS: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = (dict, _filled, _described)
