@@ -45,6 +45,14 @@ class Event(Struct):
     error: Any = None
 
 
+class EndpointError(NybbleError):
+    """A request failed. `status` is that of HTTP if the server refused it."""
+
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def connect(api_key: str | None, *, through_proxy: bool = False) -> httpx.Client:
     """`through_proxy` follows the environment's variables, for a server that is not on this machine."""
     try:
@@ -90,9 +98,11 @@ class Endpoint:
 
     @contextmanager
     def _request(self, method: str, route: str, body: Mapping[str, Any] | None = None) -> Iterator[httpx.Response]:
+        status = None
         try:
             with self._http.stream(method, self.url + route, json=body) as response:
                 if not response.is_success:
+                    status = response.status_code
                     raise NybbleError(self._explain_refusal(response))
                 yield response
             return
@@ -104,7 +114,7 @@ class Endpoint:
             reason = f"the answer is not in OpenAI's format ({error})."
         except NybbleError as error:
             reason = str(error)
-        raise NybbleError(f"{self._title or self.url + route}: {reason}")
+        raise EndpointError(f"{self._title or self.url + route}: {reason}", status)
 
     def _explain_refusal(self, response: httpx.Response) -> str:
         response.read()

@@ -31,6 +31,7 @@ class Scripted(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         said = body["messages"][-1]["content"]
+        said = said if isinstance(said, str) else said[-1]["text"]
         if said == "refuse":
             self.begin(400, {"error": {"message": f"Past the context length {HOSTILE}"}})
             return
@@ -149,6 +150,23 @@ def test_a_session_at_a_terminal(server, tmp_path):
     last = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "one\ntwo\nthree"}]
     assert long == ["Hello", f"\n\nAnswer 1{HOSTILE}\t👩‍🔬", "endless", "\n\nAnswer 2", last]
     assert short == ["Be brief.", "one\ntwo\nthree"]
+
+
+def test_a_refused_message_keeps_its_text_and_pictures_and_is_not_blamed_alone(server, tmp_path):
+    noise(8, 8).save(file := tmp_path / "photo.png")
+    with chatting(server.url, "--api-key", "key", "--system-prompt", "s" * 5000, "--image", file) as terminal:
+        terminal.at_prompt("refuse\r")
+        shown = terminal.until("still attached")
+        assert "system prompt (5,000 characters" in shown and "/clear" not in shown
+        terminal.at_prompt("")
+        terminal.until(">>>")  # The history has been read.
+        terminal.press(f"{UP} not\r")
+        terminal.at_prompt(f"/image {file}\r")
+        terminal.at_prompt("/image\r")
+        terminal.at_prompt("Plain\r")
+        terminal.until("Answer 3")
+    refused, again, plain = (body["messages"][-1]["content"] for body in server.bodies)
+    assert (again, plain) == ([refused[0], {"type": "text", "text": "refuse not"}], "Plain")
 
 
 @pytest.fixture(scope="module")

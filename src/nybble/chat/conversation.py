@@ -24,17 +24,18 @@ class Conversation:
     def say(self, text: str) -> None:
         """What was shown of the answer is remembered, even if it was cut short.
 
-        A message that got none is forgotten, with its pictures, since it would be refused again at every turn.
+        A message that got none is left out, since it would be refused again at every turn. Its pictures stay attached.
         """
         parts = [{"type": "image_url", "image_url": {"url": url}} for url in self.pictures]
         question = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
-        self.pictures, answer = [], list[str]()
+        answer: list[str] = []
         try:
             finish_reason = self._stream(question, answer)
         finally:
             self._screen.end_passage()
             if said := "".join(answer):
                 self.turns += [question, {"role": "assistant", "content": said}]
+                self.pictures = []
         if finish_reason == "length":
             self._screen.note("(Cut off at --max-tokens, or at the end of the context.)")
 

@@ -14,10 +14,12 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from nybble.chat.conversation import Conversation
 from nybble.chat.pictures import picture_url
 from nybble.chat.screen import Screen
+from nybble.client import EndpointError
 from nybble.core.errors import NybbleError
 
 _HELP = """\
 /image FILE...   Attach pictures, as files or URLs, to the next message
+/image           Remove the pictures that are attached
 /system [TEXT]   Set the system prompt, or remove it
 /clear           Begin a new conversation
 /exit            Leave, as Ctrl-D does
@@ -33,8 +35,7 @@ def converse(conversation: Conversation, screen: Screen) -> None:
             try:
                 _take(session.prompt(">>> "), conversation, screen)
             except NybbleError as error:
-                remedy = " /clear begins a new conversation." if "context length" in str(error) else ""
-                screen.note(f"error: {error}{remedy}", "red")
+                screen.note(f"error: {error}", "red")
             except KeyboardInterrupt:
                 screen.note("(Stopped. Ctrl-D leaves.)")
 
@@ -56,11 +57,13 @@ def _new_session() -> PromptSession[str]:
 def _take(line: str, conversation: Conversation, screen: Screen) -> None:
     if not (command := re.fullmatch(r"/([a-z]+)(\s.*)?", line, re.DOTALL)):
         if line.strip():
-            conversation.say(line)
-            screen.note("")
+            _say(line, conversation, screen)
         return
     match command[1], (command[2] or "").strip():
-        case "image", names if names:
+        case "image", "":
+            conversation.pictures = []
+            screen.note("No picture is attached to the next message.")
+        case "image", names:
             conversation.pictures += [picture_url(name) for name in _split(names)]
             screen.note(f"Pictures for the next message: {len(conversation.pictures)}.")
         case "system", text:
@@ -75,6 +78,32 @@ def _take(line: str, conversation: Conversation, screen: Screen) -> None:
             screen.note(_HELP)
         case _:
             raise NybbleError(f"That is not a command. These are:\n{_HELP}")
+
+
+def _say(line: str, conversation: Conversation, screen: Screen) -> None:
+    before = len(conversation.turns)
+    try:
+        conversation.say(line)
+    except EndpointError as error:
+        screen.note(f"error: {error}", "red")
+        if error.status in (400, 413) and (conversation.system_prompt or conversation.turns):
+            screen.note(_what_was_sent(line, conversation))
+    except KeyboardInterrupt:
+        screen.note("(Stopped. Ctrl-D leaves.)")
+    if len(conversation.turns) == before:
+        pictures = " Its pictures are still attached, and /image removes them." if conversation.pictures else ""
+        screen.note(f"(That message got no answer, and is not in the conversation. Up brings it back.{pictures})")
+    screen.note("")
+
+
+def _what_was_sent(line: str, conversation: Conversation) -> str:
+    """A server speaks of "the prompt", which is more than the message. Only some can count the tokens of each part."""
+    parts = [f"The request held this message ({len(line):,} characters)"]
+    if system := conversation.system_prompt:
+        parts.append(f"the system prompt ({len(system):,} characters; /system changes it)")
+    if turns := conversation.turns:
+        parts.append(f"{len(turns)} earlier messages (/clear begins a new conversation)")
+    return f"{' and '.join(parts)}."
 
 
 def _split(names: str) -> list[str]:
