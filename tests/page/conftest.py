@@ -1,8 +1,14 @@
-import json
 import shutil
 
 import pytest
 
+from tests.page.tab import KEY, OTHER_KEY, Tab
+from tests.support.adapters import write_adapter
+from tests.support.agent import MARKS, TEMPLATE, add_marks
+from tests.support.checkpoints import write_tiny
+from tests.support.server import serving
+
+CONTEXT = 32768  # Long enough that a reply that fills it never ends by itself during a test.
 PATIENCE_MS = 60_000
 QUIET = "--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"
 
@@ -18,48 +24,67 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
 
 
-class Tab:
-    """The page in a browser. A random model says nothing of use, so `extra` adds fields to the page's requests."""
+@pytest.fixture(scope="package")
+def adapter(tmp_path_factory):
+    return tmp_path_factory.mktemp("adapter")
 
-    def __init__(self, page, url):
-        self.page, self.extra, self.sent, self.addresses, self.errors = page, {}, [], [], []
-        page.on("pageerror", lambda error: self.errors.append(error))
-        page.on("console", lambda line: "Content Security Policy" in line.text and self.errors.append(line.text))
-        page.on("request", lambda request: self.addresses.append(request.url))
-        page.route("**/v1/chat/completions", self._steer)
-        page.goto(url)
-        self.message = page.get_by_role("textbox", name="Message")
-        self.reply = page.locator(".reply").last
 
-    def _steer(self, route):
-        self.sent.append(route.request.post_data_json)
-        route.continue_(post_data=json.dumps(self.sent[-1] | self.extra))
+@pytest.fixture(scope="package")
+def thinker(browser, adapter, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("thinker")
+    write_adapter(adapter, write_tiny(folder, "llama", vocab_size=400, max_position_embeddings=CONTEXT))
+    add_marks(folder, MARKS, TEMPLATE)
+    flags = "--served-model-name", "<b>tiny</b>", "--override-generation-config", '{"top_p": 0.75}'
+    env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with serving(folder, *flags, "--max-num-seqs", 1, "--lora-modules", f"poet={adapter}", env=env) as server:
+        yield server
+        assert "Traceback" not in server.log
 
-    def button(self, name):
-        return self.page.get_by_role("button", name=name, exact=True)
 
-    def send(self, text, answer=None, **extra):
-        self.extra = extra | ({"structured_outputs": {"choice": [answer]}} if answer else {})
-        self.message.fill(text)
-        self.message.press("Enter")
-
-    def wait_for_reply(self):
-        self.reply.get_by_role("button", name="Retry").wait_for()
+@pytest.fixture(scope="package")
+def guarded(browser, tmp_path_factory):
+    """It takes pictures, has a short context, needs a key, and is published under a path."""
+    write_tiny(folder := tmp_path_factory.mktemp("seer"), "qwen2_5_vl")
+    with serving(folder, "--api-key", KEY, OTHER_KEY, "--root-path", "/llm", "--max-model-len", 256) as server:
+        yield server
 
 
 @pytest.fixture
 def visit(browser):
-    """Opens a tab. No script of it may fail, and it may ask for nothing outside the address that it was opened at."""
+    """Opens a tab. No script of it may fail, and it may ask for nothing outside the address that it was opened at.
+
+    It is in a browser profile of its own, unless it is `beside` another tab. `script` runs before each of its pages.
+    """
     opened = []
 
-    def open_tab(url, **device):
-        context = browser.new_context(**device)
+    def open_tab(url, beside=None, script=None, **device):
+        context = beside.page.context if beside else browser.new_context(**device)
         context.set_default_timeout(PATIENCE_MS)
-        opened.append((tab := Tab(context.new_page(), url), url))
+        page = context.new_page()
+        if script:
+            page.add_init_script(script)
+        opened.append((tab := Tab(page, url), url))
         return tab
 
     yield open_tab
-    for tab, url in opened:
+    for tab, _ in opened:
         tab.page.context.close()
+    for tab, url in opened:
         assert not tab.errors
         assert [address for address in tab.addresses if not address.startswith((url, "data:"))] == []
+
+
+@pytest.fixture
+def tab(visit, thinker):
+    tab = visit(thinker.url)
+    tab.page.get_by_role("heading", name="<b>tiny</b>").wait_for()
+    return tab
+
+
+@pytest.fixture
+def seeing(visit, guarded):
+    """A tab whose model takes pictures."""
+    tab = visit(f"{guarded.url}/llm")
+    tab.enter_key(KEY)
+    tab.page.locator("#model-name:not(:empty)").wait_for()
+    return tab

@@ -1,7 +1,6 @@
 """The chat page, in Chromium, before real servers of tiny models."""
 
 import base64
-import io
 import json
 import re
 
@@ -9,60 +8,15 @@ import httpx
 import pytest
 from playwright.sync_api import Error, expect
 
-from tests.support.adapters import write_adapter
-from tests.support.agent import MARKS, TEMPLATE, add_marks
+from tests.page.tab import GIVE_FILE, KEY, png
+from tests.support.agent import add_marks
 from tests.support.checkpoints import write_tiny
 from tests.support.server import eventually, serving
-from tests.support.vision import noise
 
 pytestmark = pytest.mark.slow
 
-KEY = "kéy"
-CONTEXT = 32768  # Long enough that a reply that fills it never ends by itself during a test.
 PHONE = {"viewport": {"width": 360, "height": 640}, "has_touch": True, "is_mobile": True}
 MARKDOWN = "# Plan\n\n3. **one**\n4. `two`\n\n| a | b |\n|--:|---|\n| 1 | 2 |\n\n```python\nif a < b:\n    pass\n```"
-GIVE_FILE = """(node, [kind, type, content]) => {
-  const data = new DataTransfer();
-  data.items.add(new File([Uint8Array.from(content)], "given", { type }));
-  const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
-  node.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
-}"""
-
-
-@pytest.fixture(scope="module")
-def thinker(browser, tmp_path_factory):
-    folder, adapter = map(tmp_path_factory.mktemp, ("thinker", "adapter"))
-    write_adapter(adapter, write_tiny(folder, "llama", vocab_size=400, max_position_embeddings=CONTEXT))
-    add_marks(folder, MARKS, TEMPLATE)
-    flags = "--served-model-name", "<b>tiny</b>", "--override-generation-config", '{"top_p": 0.75}'
-    with serving(folder, *flags, "--max-num-seqs", 1, "--lora-modules", f"poet={adapter}") as server:
-        yield server
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
-def guarded(browser, tmp_path_factory):
-    """It takes pictures, has a short context, needs a key, and is published under a path."""
-    write_tiny(folder := tmp_path_factory.mktemp("seer"), "qwen2_5_vl")
-    with serving(folder, "--api-key", KEY, "--root-path", "/llm", "--max-model-len", 256) as server:
-        yield server
-
-
-@pytest.fixture
-def tab(visit, thinker):
-    tab = visit(thinker.url)
-    expect(tab.page.get_by_role("heading", name="<b>tiny</b>")).to_be_visible()
-    return tab
-
-
-def enter_key(tab, key):
-    tab.page.get_by_label("API key").fill(key)
-    tab.page.keyboard.press("Enter")
-
-
-def png(seed):
-    noise(56, 56, seed=seed).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
 
 
 def test_a_conversation_by_keyboard_alone(tab):
@@ -192,9 +146,9 @@ def test_a_failure_loses_nothing(tab):
 def test_pictures_behind_a_key_and_a_proxys_path(visit, guarded):
     tab = visit(f"{guarded.url}/llm")
     page, pictures = tab.page, [png(seed) for seed in range(4)]
-    enter_key(tab, "wrong")
+    tab.enter_key("wrong")
     expect(page.get_by_role("alert")).to_contain_text("did not accept")
-    enter_key(tab, KEY)
+    tab.enter_key(KEY)
     with page.expect_file_chooser() as chooser:
         tab.button("Attach a picture").press("Enter")
     chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": pictures[0]})
@@ -214,7 +168,7 @@ def test_pictures_behind_a_key_and_a_proxys_path(visit, guarded):
 def test_a_full_context_on_a_dark_phone(visit, guarded):
     tab = visit(f"{guarded.url}/llm", color_scheme="dark", **PHONE)
     page = tab.page
-    enter_key(tab, KEY)
+    tab.enter_key(KEY)
     expect(tab.button("Attach a picture")).to_be_visible()
     tab.send("w" * 100, ignore_eos=True)
     expect(tab.message).to_have_value("w" * 100 + "\n")  # A phone has no Shift+Enter.

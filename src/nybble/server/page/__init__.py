@@ -8,6 +8,7 @@ from pathlib import Path
 from fastapi import Request, Response
 
 from nybble import __version__
+from nybble.server.http.keys import tenant_of
 from nybble.server.http.wire import JsonResponse
 from nybble.server.routes import Routes
 
@@ -43,7 +44,7 @@ def add_routes(routes: Routes) -> None:
         return Response(content, headers=_HEADERS, media_type="text/html")
 
     @app.get("/status", include_in_schema=False)
-    async def status() -> Response:
+    async def status(request: Request) -> Response:
         metrics = service.dispatcher.metrics
         load = {
             "running": metrics.load.running,
@@ -53,7 +54,8 @@ def add_routes(routes: Routes) -> None:
             "seconds": time.time() - service.started,
         }
         about = {"version": __version__, "model": service.profile, "adapters": list(service.adapters.listed)}
-        return JsonResponse(about | {"trouble": service.dispatcher.trouble, "load": load})
+        has_keys = tenant_of(request.scope) is not None
+        return JsonResponse(about | {"has_keys": has_keys, "trouble": service.dispatcher.trouble, "load": load})
 
 
 def _sending(file: Path) -> Callable[[], Awaitable[Response]]:

@@ -1,72 +1,93 @@
 // The message that is being written: its text, and its pictures as data URLs.
 
-import { byId, element, say } from "./dom.js";
+import { byId, changed, element } from "./dom.js";
+import { report } from "./problems.js";
+import { served } from "./server.js";
+
+export const EMPTY = { text: "", pictures: [] };
 
 const [form, message, picker] = [byId("composer"), byId("message"), byId("files")];
 const byTouch = matchMedia("(pointer: coarse)");
+const readings = new Set(); // Each resolves to whether its files were attached.
 let pictures = [];
-let takesImages = false;
-let picturesBeingRead = 0;
 
-export function describeModel(model) {
-  takesImages = model.takes_images;
-  byId("attach").hidden = !takesImages;
-  form.hidden = Boolean(model.why_no_chat);
+const refusesPictures = () => served?.model.takes_images === false; // Until the server has said, none is turned away.
+
+export function showServer() {
+  byId("attach").hidden = refusesPictures();
+  fit();
 }
 
-export const canSend = () => !picturesBeingRead && Boolean(message.value.trim() || pictures.length);
+export const draft = () => ({ text: message.value, pictures });
+export const contents = () => [message.value, ...pictures];
+export const hasDraft = () => Boolean(message.value.trim() || pictures.length);
+export const isReadingPictures = () => readings.size > 0;
+export const arePicturesRead = async () => (await Promise.all(readings)).every(Boolean);
+
+export function joined(first, second) {
+  return { text: [first.text, second.text].filter(Boolean).join("\n\n"), pictures: [...first.pictures, ...second.pictures] };
+}
 
 export function takeDraft() {
-  const draft = { text: message.value, pictures };
-  show("", []);
-  return draft;
+  const taken = draft();
+  show(EMPTY);
+  return taken;
 }
 
 /** Goes before whatever has been written since. */
-export function restoreDraft(draft) {
-  show([draft.text, message.value].filter(Boolean).join("\n\n"), [...draft.pictures, ...pictures]);
+export function restoreDraft(earlier) {
+  show(joined(earlier, draft()));
 }
-
-export const showProblem = (text) => say(byId("problem"), text);
 
 /** Not on a phone, whose keyboard would cover the reply. */
 export function focus() {
   if (!byTouch.matches) message.focus();
 }
 
-function show(text, shown) {
-  if (message.value !== text) message.value = text;
-  pictures = shown;
+function show(shown) {
+  if (message.value !== shown.text) message.value = shown.text;
+  pictures = shown.pictures;
   byId("pictures").replaceChildren(...pictures.map(thumbnail));
   fit();
 }
 
 function thumbnail(url, index) {
   const onclick = () => {
-    show(message.value, pictures.filter((_, other) => other !== index));
+    show({ text: message.value, pictures: pictures.filter((_, other) => other !== index) });
+    changed();
     focus();
   };
   const remove = element("button", { type: "button", ariaLabel: `Remove picture ${index + 1}`, onclick }, "×");
   return element("li", {}, element("img", { src: url, alt: `Picture ${index + 1}` }), remove);
 }
 
+/** A box that is not shown has no height to measure. It is fitted when its view comes back. */
 function fit() {
   message.style.height = "";
-  if (message.value) message.style.height = `${message.scrollHeight}px`;
+  if (message.value && message.scrollHeight) message.style.height = `${message.scrollHeight}px`;
 }
 
-async function attach(files) {
-  showProblem(takesImages ? "" : "This model takes only text, so the file was not attached.");
-  for (const file of takesImages ? files : []) {
-    picturesBeingRead++;
-    try {
-      const url = await readPicture(file);
-      show(message.value, [...pictures, url]);
-    } catch {
-      showProblem(`${file.name} cannot be read as a picture. Attach a JPEG, PNG, WebP, GIF or BMP.`);
-    }
-    picturesBeingRead--;
+function attach(files) {
+  if (refusesPictures()) {
+    report("This model takes only text, so the file was not attached.", () => [refusesPictures(), message.value]);
+    return changed();
   }
+  const reading = attachAll(files).finally(() => readings.delete(reading));
+  readings.add(reading);
+}
+
+async function attachAll(files) {
+  const unread = [];
+  for (const file of files) {
+    const url = await readPicture(file).catch(() => null);
+    if (url) pictures = [...pictures, url];
+    else unread.push(file.name);
+  }
+  const remedy = "Attach a JPEG, PNG, WebP, AVIF, GIF or BMP.";
+  if (unread.length) report(`${unread.join(", ")} cannot be read as a picture by this browser. ${remedy}`, contents);
+  await changed(); // A picture that is seen in the box has been saved.
+  show(draft());
+  return !unread.length;
 }
 
 async function readPicture(file) {
@@ -77,7 +98,11 @@ async function readPicture(file) {
   });
 }
 
-message.oninput = fit;
+new ResizeObserver(fit).observe(byId("chat"));
+message.oninput = () => {
+  fit();
+  changed();
+};
 message.onkeydown = (event) => {
   const isChoosingAWord = event.isComposing || event.keyCode === 229; // Safari ends the composition before the key.
   if (event.key !== "Enter" || event.shiftKey || isChoosingAWord || byTouch.matches) return;
@@ -102,6 +127,6 @@ picker.onchange = () => {
 document.ondragover = document.ondragleave = document.ondrop = (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
-  form.classList.toggle("awaiting-drop", takesImages && event.type === "dragover");
+  form.classList.toggle("awaiting-drop", !refusesPictures() && event.type === "dragover");
   if (event.type === "drop") attach([...event.dataTransfer.files]);
 };

@@ -2,6 +2,12 @@
 
 export const byId = (id) => document.getElementById(id);
 
+let listener = () => {};
+
+/** Whatever changes the draft or the settings calls `changed`, and the chat is then shown and saved. */
+export const changed = () => listener();
+export const onChange = (given) => (listener = given);
+
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);

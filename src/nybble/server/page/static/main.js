@@ -1,16 +1,17 @@
 // Switches between the two views, and keeps both up to date with the server.
 
 import * as chat from "./chat.js";
-import * as composer from "./composer.js";
 import { byId, say } from "./dom.js";
-import { readStatus } from "./server.js";
-import * as settings from "./settings.js";
+import { askForKey, readStatus } from "./server.js";
 import { forgetLoad, showStatus } from "./status.js";
 
 const POLL_SECONDS = { chat: 5, status: 1 };
+const PATIENCE_SECONDS = 2.5;
+const SILENT = "The server is not answering. It may be suspended or overloaded, or the network may be down.";
 
 let view;
 let wake = () => {};
+let lastClicked = null;
 
 function showView(name) {
   view = name;
@@ -23,18 +24,37 @@ function showView(name) {
 }
 
 async function refresh() {
+  const watchdog = setTimeout(showTrouble, 1000 * PATIENCE_SECONDS, SILENT);
   try {
-    const status = await readStatus();
+    const status = await readStatus().finally(() => clearTimeout(watchdog));
     document.title = `${status.model.name} · Nybble`;
-    for (const part of [chat, composer, settings]) part.describeModel(status.model, status.adapters);
+    chat.showServer();
     showStatus(status);
     say(byId("trouble"), status.trouble ?? "");
   } catch (error) {
-    forgetLoad();
-    say(byId("trouble"), error.message);
+    if (error.status !== 401) return showTrouble(error.message);
+    showTrouble("");
+    await askForKey();
+    await refresh();
   }
 }
 
+function showTrouble(text) {
+  forgetLoad();
+  say(byId("trouble"), text);
+}
+
+/** A button may give its place or the focus to another, as Stop does to Send. One gesture must not work both. */
+function ignoreRepeat(event) {
+  const button = event.target.closest("button");
+  const isHeld = event.repeat && event.key === "Enter" && !event.shiftKey && event.target.name !== "system";
+  if (event.detail === 1) lastClicked = button;
+  if (!isHeld && !(event.detail > 1 && button && button !== lastClicked)) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+for (const type of ["click", "keydown"]) document.body.addEventListener(type, ignoreRepeat, { capture: true });
 byId("show-chat").onclick = () => showView("chat");
 byId("show-status").onclick = () => showView("status");
 byId("new-chat").onclick = () => {
@@ -42,9 +62,13 @@ byId("new-chat").onclick = () => {
   chat.startOver();
 };
 window.onhashchange = () => showView(location.hash === "#status" ? "status" : "chat");
-document.onvisibilitychange = () => wake();
+document.onvisibilitychange = () => {
+  forgetLoad(); // Nothing is read while the tab is hidden.
+  wake();
+};
 
 window.onhashchange();
+forgetLoad();
 for (;;) {
   await refresh();
   await new Promise((resolve) => {

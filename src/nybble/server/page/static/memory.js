@@ -1,20 +1,20 @@
-// What outlasts a reload. A browser may forbid storage or have none left, and the page then works without it.
+// Small values that outlast a reload. A browser may forbid storage or have none left, and the page still works then.
+
+export const storageName = (name) => `nybble ${document.baseURI} ${name}`; // Several servers may be behind one proxy.
 
 export function memory(storage, name) {
-  const key = `nybble ${document.baseURI} ${name}`; // Several servers may be behind one proxy.
+  const key = storageName(name);
+  const attempt = (action) => {
+    try {
+      return action(window[storage]);
+    } catch {
+      return null;
+    }
+  };
   return {
-    recall() {
-      try {
-        return JSON.parse(window[storage].getItem(key));
-      } catch {
-        return null;
-      }
-    },
-    keep(value) {
-      try {
-        window[storage].removeItem(key); // If the new value does not fit, a stale one must not come back.
-        window[storage].setItem(key, JSON.stringify(value));
-      } catch {}
-    },
+    recall: () => attempt((items) => JSON.parse(items.getItem(key))),
+    /** Returns whether the value is kept. If it is not, the earlier one stays. */
+    keep: (value) => attempt((items) => items.setItem(key, JSON.stringify(value))) !== null,
+    forget: () => attempt((items) => items.removeItem(key)),
   };
 }

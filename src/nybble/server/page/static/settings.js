@@ -1,44 +1,79 @@
-// The system prompt and the sampling settings. The form is their only copy, and its fields have the API's names.
+// The model, the system prompt and the sampling settings. The form's fields have the API's names.
+// A chat keeps what was set or used in it. Its other fields follow the latest value that was set in any tab.
 
-import { byId, updateChildren } from "./dom.js";
+import { byId, changed, updateChildren } from "./dom.js";
 import { memory } from "./memory.js";
+import { served } from "./server.js";
 
 const dialog = byId("settings");
 const form = dialog.querySelector("form");
 const fields = form.elements;
 const numbers = [...form.querySelectorAll("input")];
-const settingsMemory = memory("localStorage", "settings");
+const allFields = [fields.model, fields.system, ...numbers];
+const shared = memory("localStorage", "settings");
 
-for (const field of [fields.system, ...numbers]) field.value = settingsMemory.recall()?.[field.name] ?? "";
-markIfInUse();
+/** The values that belong to the open chat. */
+export let own = {};
+/** Whether the last change will outlast the tab. */
+export let areKept = true;
 
-form.oninput = () => settingsMemory.keep(Object.fromEntries(new FormData(form)));
-form.onreset = () => settingsMemory.keep({});
-dialog.onclose = markIfInUse;
-byId("show-settings").onclick = () => dialog.showModal();
-dialog.onpointerdown = (event) => event.target === dialog && form.requestSubmit(); // On the backdrop.
+export function use(values) {
+  own = values;
+  show();
+}
 
-export function describeModel({ name, defaults, context_length }, adapters) {
-  for (const field of numbers) field.placeholder = defaults[field.name] ?? field.placeholder;
-  fields.max_tokens.max = context_length;
-  updateChildren(fields.model, [new Option(name, ""), ...adapters.map((each) => new Option(each, each))]);
-  fields.model.parentElement.hidden = !adapters.length;
+/** From here on, no other tab changes this chat's model, or a setting that it has used. */
+export function pin() {
+  const used = allFields.filter((field) => field.value || field === fields.model);
+  own = { ...own, ...Object.fromEntries(used.map((field) => [field.name, field.value])) };
+}
+
+export const modelInUse = () => fields.model.value || (served?.model.name ?? "");
+
+export const isMissing = (name) => Boolean(served) && ![served.model.name, ...served.adapters].includes(name);
+
+export function show() {
+  const values = { ...shared.recall(), ...own };
+  const adapters = [...new Set([...(served?.adapters ?? []), values.model].filter(Boolean))];
+  const option = (name) => new Option(isMissing(name) ? `${name} (not on this server)` : name, name);
+  updateChildren(fields.model, [new Option(served?.model.name ?? "The base model", ""), ...adapters.map(option)]);
+  if (adapters.length || !dialog.open) fields.model.parentElement.hidden = !adapters.length; // Not while in use.
+  for (const field of allFields) {
+    if (field.value !== (values[field.name] ?? "")) field.value = values[field.name] ?? "";
+  }
+  for (const field of numbers) field.placeholder = served?.model.defaults[field.name] ?? field.dataset.default;
+  fields.max_tokens.max = served?.model.context_length ?? "";
+  // Settings outlast the chat that they were made for, and must not act unseen.
+  byId("show-settings").classList.toggle("in-use", allFields.some((field) => field.value));
 }
 
 /** If a setting is out of range, shows it and returns false. */
-export function checkSettings() {
+export function check() {
   if (form.checkValidity()) return true;
   dialog.showModal();
   return form.reportValidity();
 }
 
+/** It names even the base model, so that a server that has come back with another one refuses it. */
 export function requestFor(messages) {
   const system = fields.system.value.trim() ? [{ role: "system", content: fields.system.value }] : [];
   const sampling = numbers.filter((field) => field.value).map((field) => [field.name, field.valueAsNumber]);
-  return { model: fields.model.value, messages: [...system, ...messages], ...Object.fromEntries(sampling) };
+  return { model: modelInUse(), messages: [...system, ...messages], ...Object.fromEntries(sampling) };
 }
 
-/** Settings outlast the chat that they were made for, and must not act unseen. */
-function markIfInUse() {
-  byId("show-settings").classList.toggle("in-use", [...new FormData(form).values()].some(Boolean));
+function set(values) {
+  areKept = shared.keep({ ...shared.recall(), ...values });
+  use({ ...own, ...values });
+  changed();
 }
+
+form.oninput = ({ target }) => set({ [target.name]: target.value });
+form.onreset = () => set(Object.fromEntries(allFields.map((field) => [field.name, ""])));
+window.onstorage = () => {
+  show();
+  changed();
+};
+byId("show-settings").onclick = () => dialog.showModal();
+dialog.onmousedown = (event) => event.target === dialog && event.detail < 2 && form.requestSubmit(); // The backdrop.
+
+show();

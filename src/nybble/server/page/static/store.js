@@ -1,0 +1,153 @@
+// Keeps chats in the browser. IndexedDB has them all, with their pictures, and outlasts the tab. Its writes take a
+// moment and may fail, so a tab also copies its own chat to sessionStorage, which is small but is written at once.
+
+import { memory, storageName } from "./memory.js";
+
+const tabCopy = memory("sessionStorage", "chat");
+const turnsOfOlderPage = memory("sessionStorage", "turns");
+
+let database = null;
+let current = newEntry();
+
+/** What is known of one chat's place in the store. `time` is that of the last version that this tab read or wrote. */
+function newEntry(id = randomId(), time = 0) {
+  return { id, time, pictureIds: new Map(), storedPictures: new Set(), writing: Promise.resolve(), isInTab: true };
+}
+
+/** Later calls of `save` are for another chat. */
+export function beginChat() {
+  current = newEntry();
+}
+
+/** The chat that this tab had before a reload, or null. */
+export async function reopenChat() {
+  const [copy, turns] = [tabCopy.recall(), turnsOfOlderPage.recall()];
+  turnsOfOlderPage.forget();
+  if (turns) return { turns: turns.map(({ question, reply }) => ({ question, replies: [reply], shown: 0 })) };
+  return copy && (copy.text ? unpack(copy) : openChat(copy.id));
+}
+
+/** Returns null if there is no such chat. */
+export async function openChat(id) {
+  const record = await transact("readonly", (chats) => result(chats.get(id))).catch(() => null);
+  return record ? unpack(record) : null;
+}
+
+/** The id, time, title and owner of each chat but the one that is open, the latest first. */
+export async function listChats() {
+  const records = await transact("readonly", (chats) => result(chats.getAll())).catch(() => []);
+  return records.filter(({ id }) => id !== current.id).sort((one, other) => other.time - one.time);
+}
+
+export function deleteChats(ids) {
+  return transact("readwrite", (chats, pictures) => {
+    for (const id of ids) {
+      chats.delete(id);
+      pictures.delete(picturesOf(id));
+    }
+  });
+}
+
+/** Resolves once the write has succeeded or failed. A chat with no title is empty, and only its tab keeps it. */
+export function save(chat) {
+  const [entry, pictures] = [current, new Map()];
+  const idOf = (url) => {
+    if (!entry.pictureIds.has(url)) entry.pictureIds.set(url, randomId());
+    pictures.set(entry.pictureIds.get(url), url);
+    return entry.pictureIds.get(url);
+  };
+  const text = JSON.stringify(chat, (key, value) => (key === "pictures" ? value.map(idOf) : value));
+  if (text !== entry.latest?.text) {
+    const time = Math.max(Date.now(), entry.time + 1);
+    entry.latest = { text, pictures, time, title: chat.title, owner: chat.owner };
+    copyToTab(entry);
+  }
+  return (entry.writing = entry.writing.then(() => write(entry)));
+}
+
+/** What would lose some of the open chat: "reloading" the tab, only "closing" it, or nothing. */
+export function risk() {
+  if (!current.hasFailed || !current.latest.title) return null;
+  return current.isInTab ? "closing" : "reloading";
+}
+
+/** Takes as much as fits: the pictures that IndexedDB lacks and the text, or the text, or only where to find it. */
+function copyToTab(entry) {
+  const { text, time, pictures } = entry.latest;
+  const [id, unstored] = [entry.id, [...pictures].filter(([each]) => !entry.storedPictures.has(each))];
+  entry.isInTab = tabCopy.keep({ id, time, text, unstored });
+  if (!entry.isInTab && !tabCopy.keep({ id, time, text }) && !tabCopy.keep({ id })) tabCopy.forget();
+}
+
+async function write(entry) {
+  const { latest } = entry;
+  if (latest === entry.written) return;
+  try {
+    await transact("readwrite", (chats, pictures) => replace(entry, latest, chats, pictures));
+    Object.assign(entry, { written: latest, time: latest.time, storedPictures: new Set(latest.pictures.keys()) });
+  } catch {}
+  entry.hasFailed = latest !== entry.written;
+  if (entry === current) copyToTab(entry);
+}
+
+async function replace(entry, { pictures: wanted, ...record }, chats, pictures) {
+  const stored = await result(chats.get(entry.id));
+  if (stored?.text === record.text) return;
+  if (stored?.time > entry.time) entry.id = randomId(); // Another tab has gone on with this chat, and both are kept.
+  const { id } = entry;
+  const present = (await result(pictures.getAllKeys(picturesOf(id)))).map(([, each]) => each);
+  for (const each of present) if (!wanted.has(each)) pictures.delete([id, each]);
+  for (const [each, url] of wanted) if (!present.includes(each)) pictures.put(url, [id, each]);
+  if (record.title) chats.put({ ...record, id }, id);
+  else chats.delete(id);
+}
+
+/** Makes a stored chat the open one. It gains `lostPictures`, the number of its pictures that are gone. */
+async function unpack({ id, time, text, unstored = [] }) {
+  const [entry, urls, lists] = [newEntry(id, time), new Map(unstored), []];
+  const chat = JSON.parse(text, (key, value) => (key === "pictures" && lists.push(value), value));
+  const needed = lists.flat().filter((each) => !urls.has(each));
+  const fetchAll = async (_, pictures) => {
+    for (const each of needed) urls.set(each, await result(pictures.get([id, each])));
+  };
+  if (needed.length) await transact("readonly", fetchAll).catch(() => {});
+  for (const list of lists) list.splice(0, list.length, ...list.map((each) => urls.get(each)).filter(Boolean));
+  for (const [each, url] of urls) entry.pictureIds.set(url, each);
+  const lostPictures = needed.filter((each) => !urls.get(each)).length;
+  current = lostPictures ? newEntry() : entry; // If the store failed only for now, its version must stay as it is.
+  current.storedPictures = new Set(needed);
+  return { ...chat, lostPictures };
+}
+
+/** Runs `work` on the two object stores, and resolves with its result once the transaction is complete. */
+async function transact(mode, work) {
+  try {
+    const transaction = (await (database ??= connect())).transaction(["chats", "pictures"], mode);
+    const complete = new Promise((oncomplete, onabort) => Object.assign(transaction, { oncomplete, onabort }));
+    const working = (async () => work(transaction.objectStore("chats"), transaction.objectStore("pictures")))();
+    working.catch(() => transaction.abort()).catch(() => {}); // It may have aborted by itself.
+    return (await Promise.all([working, complete]))[0];
+  } catch (error) {
+    database = null; // Clearing the site's data closes the connection.
+    throw error;
+  }
+}
+
+function connect() {
+  const request = indexedDB.open(storageName("chats"));
+  request.onupgradeneeded = () => ["chats", "pictures"].forEach((name) => request.result.createObjectStore(name));
+  return result(request);
+}
+
+function result(request) {
+  return new Promise((resolve, onerror) => Object.assign(request, { onsuccess: () => resolve(request.result), onerror }));
+}
+
+function picturesOf(id) {
+  return IDBKeyRange.bound([id], [id, []]); // An array sorts after every string.
+}
+
+/** `crypto.randomUUID` exists only on HTTPS and localhost, and many servers are on neither. */
+function randomId() {
+  return crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+}
