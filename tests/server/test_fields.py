@@ -198,6 +198,13 @@ def test_llama_cpps_grammar_and_schema_hold_the_answer(server, path):
     assert "`grammar` or `json_schema`, not both" in ask(server, path, grammar='root ::= "a"', json_schema={}).text
 
 
+def test_a_schema_with_501_optional_properties_is_streamed_to_its_end(server):
+    properties = {f"p{number}": {"const": number} for number in range(501)}
+    schema = {"type": "object", "properties": properties, "required": ["p500"], "additionalProperties": False}
+    choices = [chunk["choices"][0] for chunk in chunks(server, TEXT, json_schema=schema, max_tokens=20_000)]
+    assert json.loads("".join(choice["text"] for choice in choices))["p500"] == 500
+
+
 def test_other_spellings_are_honoured(server):
     schema = {"const": {"a": 1}}
     for fields in (
