@@ -5,7 +5,7 @@ import signal
 import socket
 import struct
 import zlib
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
 import numpy as np
@@ -17,7 +17,15 @@ from PIL import Image
 from nybble import LLM, RequestError, SamplingParams
 from nybble.server.limits.workers import TEXT_THREADS
 from tests.support.checkpoints import write_tiny
-from tests.support.media import image_file, loopback_server, media_workers, numbered_frames, reply, video_file
+from tests.support.media import (
+    image_file,
+    loopback_server,
+    media_workers,
+    numbered_frames,
+    reply,
+    suspend_busy_workers,
+    video_file,
+)
 from tests.support.server import eventually, is_gone, serving
 from tests.support.tiny_tokenizer import IMAGE_PAD, VIDEO_PAD
 from tests.support.vision import VisionOracle, data_url, noise, user
@@ -198,22 +206,6 @@ def silent_host():
         yield f"http://127.0.0.1:{listener.getsockname()[1]}/", lambda: listener.accept()[0]
 
 
-def stop_decoding(server, count):
-    """Waits for so many workers to be deep in large frames, and suspends them. They then stay busy for minutes."""
-    stopped = []
-
-    def catch():
-        for worker in media_workers(server.process.pid):
-            with suppress(psutil.Error):
-                if worker not in stopped and worker.memory_info().rss > 4 * 6000**2:
-                    worker.suspend()
-                    stopped.append(worker)
-        return len(stopped) == count
-
-    eventually(catch, 60)
-    return stopped
-
-
 def test_stalled_downloads_hold_up_nobody_and_end_with_their_clients(server, client):
     with silent_host() as (url, accept), loopback_server({"/": reply(PNG)}) as site, ExitStack() as hosts:
         spellings = [at(url), at(f" {url.upper()}"), {"type": "image", "url": url}, {"type": "video", "video": [url]}]
@@ -232,7 +224,7 @@ def test_stalled_downloads_hold_up_nobody_and_end_with_their_clients(server, cli
 
 def test_large_frames_hold_up_no_small_image_and_end_with_their_clients(server, client):
     with client_that_waits(server, LARGE_FRAMES), client_that_waits(server, LARGE_FRAMES):
-        workers = stop_decoding(server, 2)
+        workers = suspend_busy_workers(server.process.pid, 2)
         assert ask(client, user(PICTURE)).usage.completion_tokens
         assert not any(map(is_gone, workers))
     eventually(lambda: all(map(is_gone, workers)), 60)
@@ -240,7 +232,7 @@ def test_large_frames_hold_up_no_small_image_and_end_with_their_clients(server, 
 
 def test_a_crash_in_a_decoder_fails_only_its_own_request(server, client):
     with client_that_waits(server, LARGE_FRAMES) as connection:
-        [worker] = stop_decoding(server, 1)
+        [worker] = suspend_busy_workers(server.process.pid, 1)
         worker.send_signal(signal.SIGSEGV)
         worker.resume()
         refusal = connection.getresponse()
@@ -270,7 +262,7 @@ def test_the_end_of_the_server_waits_for_no_media_and_leaves_no_worker(oracle, e
         client_that_waits(server, at(url)) as fetching,
         accept(),
     ):
-        [worker] = stop_decoding(server, 1)
+        [worker] = suspend_busy_workers(server.process.pid, 1)
         server.process.send_signal(ending)
         if ending != signal.SIGKILL:
             assert [each.getresponse().status for each in (decoding, fetching)] == [503, 503]

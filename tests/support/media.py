@@ -16,6 +16,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from nybble.frontend.media.decoders import Decoders
+from tests.support.server import eventually
 
 DECODERS = Decoders()  # Tests share its workers, which end with their process.
 RED, GREEN, BLUE, YELLOW = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)
@@ -77,6 +78,24 @@ def media_workers(parent=None):
         with suppress(psutil.Error):
             found += [child] if "nybble.frontend.media.worker" in child.cmdline() else []
     return found
+
+
+def suspend_busy_workers(parent, count):
+    """Waits for so many workers to be deep in a frame of 6000 by 6000, and suspends them. They then stay busy."""
+    caught = []
+
+    def catch():
+        for worker in set(media_workers(parent)).difference(caught):
+            with suppress(psutil.Error):
+                worker.suspend()
+                if worker.memory_info().rss > 200 * 2**20:  # No idle worker is so large.
+                    caught.append(worker)
+                else:
+                    worker.resume()
+        return len(caught) >= count
+
+    eventually(catch, 60)
+    return caught
 
 
 def reply(body=b"", status=200, **headers):

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import closing
 
-import psutil
 import pytest
 from PIL import Image
 
@@ -16,7 +15,16 @@ from nybble.frontend.media.images import open_image
 from nybble.frontend.media.scaling import Scaling
 from nybble.frontend.media.video import open_video
 from tests.support.checkpoints import write_tiny
-from tests.support.media import has_corners, heic_file, image_file, media_workers, numbered_frames, picture, video_file
+from tests.support.media import (
+    has_corners,
+    heic_file,
+    image_file,
+    media_workers,
+    numbered_frames,
+    picture,
+    suspend_busy_workers,
+    video_file,
+)
 from tests.support.server import eventually, is_gone
 
 MIB = 2**20
@@ -132,15 +140,7 @@ def test_ctrl_c_in_a_script_kills_the_worker_and_leaves_the_llm_usable(tmp_path)
     with subprocess.Popen([sys.executable, script, tmp_path], stdin=-1, stdout=-1, text=True) as process:
         try:
             assert process.stdout.readline() == "0 1\n"
-
-            def busy_worker():
-                try:
-                    return [each for each in media_workers(process.pid) if each.memory_info().rss > 4 * 6000**2]
-                except psutil.Error:
-                    return []
-
-            [worker] = eventually(busy_worker, 60)
-            worker.suspend()
+            [worker] = suspend_busy_workers(process.pid, 1)
             process.send_signal(signal.SIGINT)
             assert process.stdout.readline() == "interrupted\n" and is_gone(worker)
             assert process.communicate("\n", timeout=60)[0] == "1\n0\n"

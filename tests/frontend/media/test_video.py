@@ -211,9 +211,21 @@ def test_a_truncated_file_wherever_it_is_cut(format, tmp_path):
             for packet in list(old.demux())[:-1]:
                 packet.stream = stream
                 new.mux(packet)
-        data = path.read_bytes()
+        data = re.sub(b"(?s)....mdat", b"\0\0\0\0mdat", path.read_bytes())  # As long as the file is.
     assert len(open_video(data + b"A camera's own notes").times) == 6
     assert_cut_short(data, [start + part for start, size in packet_places(data)[:-1] for part in (0, size // 2, size)])
+
+
+@pytest.mark.parametrize("format", ["matroska", "avi"])
+def test_a_download_that_left_zeros_for_the_rest(format):
+    data = video_file(noise(6), format)
+    with pytest.raises(MediaError, match="cut short"):
+        open_video(data[: packet_places(data)[3][0]].ljust(len(data), b"\0"))
+
+
+def test_an_avi_that_was_written_to_a_pipe():
+    data = re.sub(b"(?s)(RIFF|LIST)....(AVI |movi)", b"\\1\xff\xff\xff\xff\\2", video_file(noise(6), "avi"))
+    assert_cut_short(data, [start + part for start, _ in packet_places(data)[1:] for part in (-3, 0, 9)])
 
 
 def test_fragments_are_cut_short_inside_one_or_before_the_end_of_their_index():
@@ -224,13 +236,11 @@ def test_fragments_are_cut_short_inside_one_or_before_the_end_of_their_index():
     assert_cut_short(data[: boxes[0]] + index + data[boxes[0] :], [start + len(index) for start in boxes[::2]])
 
 
-def test_a_matroska_file_that_declares_more_than_it_holds():
+def test_a_live_matroska_file_that_declares_more_than_it_holds():
     data = video_file(noise(6), "webm", "libvpx", options={"g": "1"}, muxing={"cluster_size_limit": "1"})
     clusters = [found.start() for found in re.finditer(b"\x1f\x43\xb6\x75", data)]
     size_at = data.index(b"\x18\x53\x80\x67") + 4
     assert_cut_short(data[:size_at] + b"\x01" + b"\xff" * 7 + data[size_at + 8 :], clusters[2:5])
-    with pytest.raises(MediaError, match="cut short"):
-        open_video(data[: clusters[3]].ljust(len(data), b"\0"))
 
 
 @pytest.mark.parametrize(

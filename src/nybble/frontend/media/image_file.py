@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from itertools import accumulate
 
-from PIL import Image, ImageFile, PngImagePlugin
+from PIL import AvifImagePlugin, Image, ImageFile, PngImagePlugin
 
 from nybble.core.errors import MediaError
 from nybble.frontend.media import truncation
@@ -25,6 +25,7 @@ def configure_pillow() -> None:
     """Sets what Pillow keeps in globals, so it is only for a worker."""
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # It refuses at twice this, even for a later frame.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = sys.maxsize  # The worker's own limits bound it.
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # The other cores are the engine's.
     Image.preinit()
 
 
@@ -34,15 +35,8 @@ def image_header(data: bytes) -> Header:
 
 
 def image(data: bytes, scaling: Scaling) -> Image.Image:
-    file = _open(data)
-    turn = turn_of(file)
-    try:
-        file.load()
-    except OSError:
-        if image_format(data) != "JPEG" or not truncation.jpeg_has_every_scan(data):
-            raise
-        file = _without_end_marker(data)
-    return scaled(file, turn, scaling)
+    turn = turn_of(_open(data))
+    return scaled(_loaded(data), turn, scaling)  # No name here holds the stored pixels, so `scaled` can let them go.
 
 
 def animation_header(data: bytes, fps: float) -> Header:
@@ -87,6 +81,8 @@ def _open(data: bytes) -> ImageFile.ImageFile:
         raise MediaError(f"is not a {FORMATS} image. Convert it to one of those.")
     if format == "HEIF":
         _add_heif()
+    if format == "AVIF" and not AvifImagePlugin.SUPPORTED:
+        raise MediaError("is an AVIF image, and Pillow was built without AVIF. Install PyPI's, or convert it to JPEG.")
     ImageFile.LOAD_TRUNCATED_IMAGES = True  # For the header alone, so that damaged metadata is passed over.
     try:
         file = Image.open(io.BytesIO(data), formats=[format])
@@ -100,9 +96,20 @@ def _open(data: bytes) -> ImageFile.ImageFile:
     return file
 
 
+def _loaded(data: bytes) -> ImageFile.ImageFile:
+    file = _open(data)
+    try:
+        file.load()
+    except OSError:
+        if image_format(data) != "JPEG" or not truncation.jpeg_has_every_scan(data):
+            raise
+        return _without_end_marker(data)
+    return file
+
+
 def _add_heif() -> None:
     try:
-        import_module("pillow_heif").register_heif_opener()
+        import_module("pillow_heif").register_heif_opener(decode_threads=1)
     except ModuleNotFoundError:
         raise MediaError(
             "is a HEIC image, which needs Nybble's `heic` extra. Install that, or run `pip install pillow-heif`, "

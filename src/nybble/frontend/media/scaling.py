@@ -32,7 +32,8 @@ class Scaling(NamedTuple):
 
 def scaled(image: Image.Image, turn: Transpose | None, scaling: Scaling) -> Image.Image:
     """A new RGB image, as a viewer shows the stored one. Pillow scales it in one call, as it does for transformers."""
-    image = to_rgb(to_eight_bits(image))
+    image = to_eight_bits(image)
+    image = to_rgb(image)
     if turn is not None:
         image = image.transpose(turn)
     if scaling.via:

@@ -86,17 +86,21 @@ def _mp4_is_cut_short(data: bytes) -> bool:
 
 def _avi_is_cut_short(data: bytes) -> bool:
     """Whether it ends inside a chunk. A file that was written to a pipe gives no size for its lists."""
-    at = 0
-    while at < len(data) and data[at]:
+    at = end = 0
+    while (at < end or data.startswith(b"RIFF", at)) and any(data[at : at + 4]):
         kind, size = struct.unpack_from("<4sI", data, at)
         is_unsized = kind in (b"RIFF", b"LIST") and size in (0, 2**32 - 1)
-        end = at + (12 if is_unsized else 8 + size)
-        if end > len(data):
-            return True
-        at = end + end % 2
-        if kind == b"RIFF" and not is_unsized and data[at : at + 4] != b"RIFF":
-            break
-    return False
+        if not is_unsized and at + 8 + size > len(data):
+            return kind == b"RIFF" or end > len(data)  # Inside a whole RIFF it is only damage.
+        if kind == b"RIFF":
+            end = len(data) + 1 if is_unsized else at + 8 + size
+        at += 12 if is_unsized or kind == b"RIFF" else 8 + size + size % 2
+    return end <= len(data) and _ends_in_zeros(data, at, end)
+
+
+def _ends_in_zeros(data: bytes, start: int, end: int) -> bool:
+    """A download that stopped may leave them where the rest of the file belongs."""
+    return start < end and data.count(0, start, end) == end - start
 
 
 def _matroska_is_cut_short(data: bytes) -> bool:
@@ -124,7 +128,7 @@ def _matroska_is_cut_short(data: bytes) -> bool:
         if name not in (_SEGMENT, _INFO, _CLUSTER, _BLOCK_GROUP):  # Otherwise its children come next.
             at += size
     if not is_live:
-        return at < end and not any(data[at:end])  # A download that stopped leaves zeros where the rest belongs.
+        return _ends_in_zeros(data, at, end)
     longest = max([block_duration, *(later - earlier for earlier, later in pairwise(sorted(times)))])
     return longest > 0 and duration > max(times) + 2 * longest
 

@@ -53,7 +53,11 @@ class Timing(NamedTuple):
 def check_whole(data: bytes) -> None:
     with _open(data) as (container, stream):
         demuxer = container.format.name
-        if video_is_cut_short(data, demuxer) or (demuxer == "mpegts" and _ends_in_a_frame(container, stream)):
+        if (
+            video_is_cut_short(data, demuxer)
+            or (demuxer.startswith("mov") and any(each.pos + each.size > len(data) for each in stream.index_entries))
+            or (demuxer == "mpegts" and _ends_in_a_frame(container, stream))
+        ):
             raise MediaError(CUT_SHORT)
 
 
