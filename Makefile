@@ -117,8 +117,8 @@ $(VENDOR): | $(BIN)/pip
 	$(PIP) --no-deps --only-binary :all: --python-version 3.11 \
 		--platform manylinux_2_28_x86_64 --target $@ torch-npu==2.13.0
 
-.venv/triton-%: | $(BIN)/pip
-	$(PIP) --no-deps --only-binary :all: --target $@ triton==$*.0
+$(OLDEST_TRITON): | $(BIN)/pip
+	$(PIP) --no-deps --only-binary :all: --target $@ triton==$(@:.venv/triton-%=%).0
 
 $(TOOLS)/bin/cmake: | $(BIN)/pip
 	$(BIN)/python -m venv $(TOOLS)

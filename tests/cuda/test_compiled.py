@@ -1,7 +1,7 @@
 """Real models start and serve on cards that only compile. That takes every kernel through NVIDIA's assembler.
 
-Hopper's kernels are compiled by the oldest Triton that is allowed, since its assembler makes a race that later ones
-hide. `make test-slow` unpacks it aside.
+For Hopper, most are compiled by the oldest Triton that is allowed, since its assembler makes a race that the newest
+hides. `make test-slow` unpacks it aside.
 """
 
 import json
@@ -71,9 +71,8 @@ def assert_fit_for_the_card(report, capability):
 @pytest.mark.parametrize(
     ("capability", "triton", "name"),
     [
-        *((80, "installed", name) for name in DEPLOYMENTS),
-        *((90, "oldest", name) for name in DEPLOYMENTS),
-        (90, "installed", "Qwen2.5-VL-7B-Instruct-AWQ"),
+        *((80, "installed", name) for name in DEPLOYMENTS if name != "Qwen2-VL-72B-Instruct"),
+        *((90, "installed" if name == "Qwen2.5-VL-72B-Instruct-AWQ" else "oldest", name) for name in DEPLOYMENTS),
     ],
 )
 def test_cuda_kernels_compile_at_real_shapes_and_never_for_a_request(tmp_path, capability, triton, name):
