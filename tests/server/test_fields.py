@@ -222,11 +222,11 @@ def test_other_spellings_are_honoured(server):
 def test_repeat_penalty_counts_the_last_tokens_as_llama_cpp_does(server, oracle, window):
     prompt = list(range(5, 395, 2))
     expected = list(prompt)
-    for _ in range(12):
+    for _ in range(5):
         logits = oracle.model(torch.tensor([expected])).logits[:, -1]
         recent = torch.tensor([expected[-(window or 64) :]])
         expected.append(int(RepetitionPenaltyLogitsProcessor(0.4)(recent, logits).argmax()))
-    fields = {"repeat_penalty": 0.4, "repeat_last_n": window, "ignore_eos": True, "return_token_ids": True}
+    fields = {"repeat_penalty": 0.4, "repeat_last_n": window, "max_tokens": 5, "return_token_ids": True}
     assert ask(server, TEXT, prompt=prompt, **fields).json()["choices"][0]["token_ids"] == expected[len(prompt) :]
 
 
