@@ -173,6 +173,24 @@ def test_free_text_may_lack_its_closing_tag_under_a_grammar_too(monkey, choice):
     assert called == [{"port": "Oban", "days": 2, "note": "a\n<parameter=port>\nb"}]
 
 
+@pytest.mark.parametrize(
+    ("finish", "stop", "arguments"),
+    [
+        ("stop", [], '{"note": "rm -r /tmp"}'),
+        ("length", [], '{"note": "rm -r /tmp'),
+        ("stop", ["tmp"], '{"note": "rm -r /'),
+    ],
+)
+def test_only_the_models_own_end_closes_a_call(monkey, finish, stop, arguments):
+    tools = [{"function": {"name": "plan", "parameters": SCHEMAS["plan"]}}]
+    form = Form(toolbox=make_toolbox(tools, "auto", parallel=True), syntax=PARSERS["qwen3_coder"][0])
+    options, request = Options(stop=stop), Request(id=0, prompt=[0], sampling=Sampling(max_tokens=1000))
+    choice = Choice(0, request, "", options, monkey.tokenizer, monkey.replies.expect(form, options))
+    tokens = [*monkey.encode("<tool_call>\n<function=plan>\n<parameter=note>\nrm -r /tmp"), TURN_END]
+    [piece] = choice.advance(Output(request_id=0, token_ids=tokens, finish=finish)).pieces
+    assert piece.text == arguments
+
+
 @pytest.mark.parametrize("budget", [0, 1, 7])
 def test_a_grammar_starts_where_thinking_ends_and_that_is_within_the_budget(monkey, budget):
     options = {"structured_outputs": StructuredOutputsParams(regex="[0-9]{3}"), "thinking_token_budget": budget}

@@ -180,7 +180,14 @@ SLIPS = [
     # Closing tags that are missing, doubled or misspelled.
     *(
         ("qwen3_coder", tagged(f"<parameter=text>\nOban\n{closing}{PARAMETER}"), [TWO])
-        for closing in ("", "</parameter>\n</parameter>\n", "</parameter\n", "</parameter1>\n", "</text>\n")
+        for closing in (
+            "",
+            "</parameter>\n</parameter>\n",
+            "</parameter\n",
+            "</parameter1>\n",
+            "</parameter>,\n",
+            "</text>\n",
+        )
     ),
     ("qwen3_coder", tagged("<parameter=text>Oban<parameter=count>2") + "\nDone.", [TWO, "\nDone."]),
     *(
@@ -188,6 +195,8 @@ SLIPS = [
         for closing in ("", "</parameter>\n", "</function>\n", "</tool_call>\n", "</parameter>\n</tool_call>\n")
         for then, more in [("", []), (tagged(PARAMETER), [ONE])]
     ),
+    ("qwen3_coder", tagged(PARAMETER).replace("</function>", "</invoke>"), [ONE]),
+    ("qwen3_coder", f"<tool_call>\n<function=write>\n{PARAMETER}\nDone.", [ONE, "Done."]),
     ("qwen3_coder", tagged(f"{PARAMETER}\n</function>") + "\n</tool_call>", [ONE]),
     (
         "qwen3_coder",

@@ -17,7 +17,7 @@ _PARAMETERS = PARAMETER, "<parameter name="
 _AFTER_PARAMETERS = FUNCTION_CLOSE, CALL_CLOSE, CALL, FUNCTION
 _TAGS = PARAMETER, PARAMETER_CLOSE, *_AFTER_PARAMETERS
 _SHORT = 128  # A value whose type is in doubt is held back for so many characters.
-_LONGEST_EXAMPLE = 4096
+_LOOKAHEAD = 4096  # The most characters that are read to tell whether a tag is part of a value.
 
 
 def read_function(cursor: Cursor, listener: Listener, *, is_marked: bool) -> Reading[None]:
@@ -149,11 +149,9 @@ class _Arguments:
         """Takes the value's closing tags if it ends here. Otherwise it reads nothing, or a call quoted in the value."""
         cursor, start = self._cursor, self._cursor.at
         if (yield from self._take_closing_tag()):
-            yield from self._take_closing_tag()
-            end = cursor.at
-            ends = (yield from cursor.sees(*_PARAMETERS, *_AFTER_PARAMETERS)) or (yield from cursor.take_last(*_TAGS))
-            cursor.at = end if ends else start
-            return bool(ends)
+            ends = yield from self._take_up_to_the_next_tag()
+            cursor.at = cursor.at if ends else start
+            return ends
         if (yield from cursor.sees(CALL, FUNCTION)):
             return (yield from self._is_the_last_call())
         begins_a_line, ends = cursor.between(start - 1, start) == "\n", False
@@ -163,10 +161,27 @@ class _Arguments:
                 ends = (begins_a_line or self._is_on_one_line) and self._may_follow_unclosed(name, start)
         elif tag := (yield from cursor.take(FUNCTION_CLOSE, CALL_CLOSE)):
             has_both = tag == FUNCTION_CLOSE and (yield from cursor.take(CALL_CLOSE))
-            ends = (has_both and begins_a_line) or (yield from cursor.sees(CALL, FUNCTION))
+            ends = bool((has_both and begins_a_line) or (yield from cursor.sees(CALL, FUNCTION)))
             ends = ends or (yield from cursor.take_last(CALL_CLOSE))
         cursor.at = start
-        return bool(ends)
+        return ends
+
+    def _take_up_to_the_next_tag(self) -> Reading[bool]:
+        """Whether a closing tag is followed by what may follow one, after any stray punctuation and closing tag."""
+        cursor = self._cursor
+        for may_be_stray in True, False:
+            yield from cursor.run(f"[,;>{SPACE}]")
+            end = cursor.at
+            if (yield from cursor.sees(*_PARAMETERS, *_AFTER_PARAMETERS)) or (yield from cursor.take_last(*_TAGS)):
+                cursor.at = end
+                return True
+            if not (may_be_stray and (yield from cursor.take("</"))):
+                break
+            yield from cursor.run(NAME_CHARACTER, NAME_LENGTH)
+        yield from cursor.run("[^<]", _LOOKAHEAD)  # With no other tag to come, these are the model's last words.
+        is_last = yield from cursor.is_finished()
+        cursor.at = end
+        return is_last
 
     def _may_follow_unclosed(self, name: str, tag: int) -> bool:
         """A parameter that the schema lacks is believed only after one short line, which is hardly a document."""
@@ -195,8 +210,8 @@ class _Arguments:
         if not ((yield from cursor.take(">")) and (yield from cursor.sees(PARAMETER, FUNCTION_CLOSE))):
             cursor.at = start
             return False
-        while cursor.at - start < _LONGEST_EXAMPLE:
-            yield from cursor.run("[^<]", _LONGEST_EXAMPLE)
+        while cursor.at - start < _LOOKAHEAD:
+            yield from cursor.run("[^<]", _LOOKAHEAD)
             if (yield from cursor.take(FUNCTION_CLOSE)):
                 end = cursor.at
                 yield from cursor.take(CALL_CLOSE)
