@@ -2,14 +2,18 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import pytest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from nybble.core.errors import BusyError
+from nybble.frontend.media.allowance import Allowance
+from nybble.frontend.media.loader import read_file
+from nybble.frontend.media.waiting import FairSemaphore
 from nybble.server.limits.intake import MAX_BODY_BYTES, Intake
-from nybble.server.limits.workers import LONG_TEXT_THREADS, Workers
+from nybble.server.limits.workers import LONG_TEXT_THREADS, TEXT_THREADS, Workers
 
 MIB = 2**20
 
@@ -46,6 +50,39 @@ def test_large_bodies_share_one_room_and_small_ones_always_pass(large):
         receive(intake, third, [b" " * MIB] * 4)
         with intake.visit() as fourth, pytest.raises(BusyError):  # Nothing was given back twice.
             receive(intake, fourth, [large])
+
+
+def test_the_files_that_a_body_names_count_as_the_body_does(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(3 * MIB))
+    intake = Intake(4 * MIB)
+
+    def read(body):
+        return asyncio.run(
+            Workers().run(lambda: read_file(tmp_path / "file", Allowance()), 0, partial(intake.add, body))
+        )
+
+    for _ in range(2):
+        with intake.visit() as first, intake.visit() as second:
+            read(first)
+            with pytest.raises(BusyError, match="4 MiB"):
+                read(second)
+
+
+def test_requests_that_wait_give_up_their_turns_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr("nybble.server.limits.workers.MOST_WAITING", TEXT_THREADS)
+    (taken := FairSemaphore(1)).acquire()
+
+    async def run():
+        workers = Workers()
+        waiting = [asyncio.create_task(workers.run(taken.acquire)) for _ in range(TEXT_THREADS + 1)]
+        [refused], _ = await asyncio.wait(waiting, timeout=60, return_when=asyncio.FIRST_COMPLETED)
+        assert "are waiting for images" in str(refused.exception())
+        assert await workers.run(lambda: "text") == "text"
+        workers.stop(BusyError("Stopped."))
+        errors = await asyncio.gather(*waiting, return_exceptions=True)
+        assert list(map(str, errors)).count("Stopped.") == TEXT_THREADS
+
+    asyncio.run(run())
 
 
 def test_long_texts_hold_up_neither_the_loop_nor_short_ones_nor_parsing():
