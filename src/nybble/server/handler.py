@@ -6,6 +6,7 @@ Each thing that it takes is held by a `with` block, so however it ends, it gives
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from functools import partial
 
 from msgspec import Struct
@@ -43,7 +44,7 @@ class Handler:
             service.dispatcher.check_room()  # Before the work of admitting it.
             with self._room.visit() as reserve:
                 exchange = await self._work_on(body, partial(admit, service, reserve))
-                with service.dispatcher.generating(exchange.choices, arrival, tenant_of(request.scope)) as deltas:
+                with service.dispatcher.generating(exchange.choices, arrival, service.tenant) as deltas:
                     await send_reply(exchange, deltas, request, send)
 
         with self._intake.visit() as body:
@@ -60,12 +61,13 @@ class Handler:
             await _while_connected(respond(service, body), request.receive)
 
     async def _read(self, request: Request, body: Body) -> Service:
-        """Returns the service that the body names."""
+        """Returns the service that the body names, for the caller's API key."""
         data = await self._intake.receive(request, body)
 
         def parse() -> Service:
             body.values = parse_body(data)
-            return self._service.for_model(checked(body.values, _Addressed).model)
+            service = self._service.for_model(checked(body.values, _Addressed).model)
+            return replace(service, tenant=tenant_of(request.scope))
 
         return await self._workers.look_through(parse, body.size)
 

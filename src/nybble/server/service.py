@@ -28,6 +28,7 @@ class Service:
     profile: Profile
     adapters: Adapters
     adapter: Adapter | None = None  # The one that a request has chosen.
+    tenant: int | None = None  # The number of the request's API key.
     started: int = field(default_factory=lambda: int(time.time()))
     workers: Workers = field(default_factory=Workers)
 
@@ -53,7 +54,7 @@ class Service:
         self.workers.stop(reason)
 
     def admit(self, prompts: Sequence[Prompt], options: Options, reserve: Reserve) -> list[Choice]:
-        return self.frontend.admit(prompts, options, reserve, self.adapter)
+        return self.frontend.admit(prompts, options, reserve, self.adapter, self.tenant)
 
     def chat(self, conversation: Conversation, options: Options, reserve: Reserve) -> list[Choice]:
         """The one request that every chat API is a spelling of. The deltas of its choices have `pieces`."""
