@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load, save
+from safetensors.numpy import load, save
 from torch import Tensor
 
 from nybble.checkpoint.config import read_config
@@ -74,7 +74,7 @@ def fetch_file(files: ModelFiles, name: str, download_dir: str | None) -> None:
 
 def write_folds(folder: Path, folds: Mapping[str, Tensor]) -> str:
     """The keys are a matrix's name and a field of `Scales`, joined by a dot. Returns the file's SHA-256."""
-    content = save({name: scales.clone() for name, scales in folds.items()})
+    content = save({name: scales.contiguous().numpy() for name, scales in folds.items()})
     (folder / FOLDS_FILE).write_bytes(content)
     return hashlib.sha256(content).hexdigest()
 
@@ -91,7 +91,7 @@ def read_folds(files: ModelFiles, record: Record, download_dir: str | None) -> d
             f"It needs the scales that calibration folded into the model, but {path} {fault}. Copy or download that "
             "file again, or quantize the model again."
         )
-    return load(content)
+    return {name: torch.tensor(scales) for name, scales in load(content).items()}
 
 
 def recorded_scales(folds: Mapping[str, Tensor], matrix: str, inputs: int, outputs: int) -> Scales:
