@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors.numpy import load, save
+from safetensors import deserialize
+from safetensors.torch import save
 from torch import Tensor
 
 from nybble.checkpoint.config import read_config
@@ -74,7 +75,7 @@ def fetch_file(files: ModelFiles, name: str, download_dir: str | None) -> None:
 
 def write_folds(folder: Path, folds: Mapping[str, Tensor]) -> str:
     """The keys are a matrix's name and a field of `Scales`, joined by a dot. Returns the file's SHA-256."""
-    content = save({name: scales.contiguous().numpy() for name, scales in folds.items()})
+    content = save({name: scales.clone() for name, scales in folds.items()})
     (folder / FOLDS_FILE).write_bytes(content)
     return hashlib.sha256(content).hexdigest()
 
@@ -91,7 +92,8 @@ def read_folds(files: ModelFiles, record: Record, download_dir: str | None) -> d
             f"It needs the scales that calibration folded into the model, but {path} {fault}. Copy or download that "
             "file again, or quantize the model again."
         )
-    return {name: torch.tensor(scales) for name, scales in load(content).items()}
+    entries = deserialize(content)  # type: ignore[no-untyped-call]
+    return {name: torch.frombuffer(entry["data"], dtype=torch.float32) for name, entry in entries}
 
 
 def recorded_scales(folds: Mapping[str, Tensor], matrix: str, inputs: int, outputs: int) -> Scales:
