@@ -8,7 +8,7 @@ import llguidance
 import pytest
 import sentencepiece
 import tiktoken
-from tokenizers import Tokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer, processors
 
 from nybble.core.errors import StartupError
 from nybble.frontend.tokenizer import load_tokenizer
@@ -104,6 +104,40 @@ def test_tokenizer_json_wins_over_a_class_of_another_kind(tmp_path, write, named
     tokenizer, oracle = load_tokenizer(tmp_path, required=True), Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert encode(tokenizer, CORPUS) == oracle.encode(CORPUS).ids
     assert tokenizer.decode(encode(tokenizer, CORPUS, special=False)) == CORPUS
+
+
+def write_byte_level(folder, post_processor):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([CORPUS], 300, show_progress=False, special_tokens=["<s>", "<pad>", "</s>", "<unk>"])
+    tokenizer.post_processor = post_processor
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer.encode("the", add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize(
+    ("post_processor", "asked", "opening"),
+    [
+        (processors.ByteLevel(), True, [0]),  # As DeepSeek-R1 and its distills have it.
+        (processors.ByteLevel(), False, []),
+        (processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)]), True, [0]),
+    ],
+)
+def test_a_bos_that_the_settings_ask_for_is_added_once(tmp_path, post_processor, asked, opening):
+    word = write_byte_level(tmp_path, post_processor)
+    names = {"bos_token": "<s>", "eos_token": "</s>"}
+    write_settings(tmp_path, tokenizer_class="LlamaTokenizerFast", add_bos_token=asked, **names)
+    tokenizer = load_tokenizer(tmp_path, required=True)
+    assert (encode(tokenizer, "the"), encode(tokenizer, "the", special=False)) == ([*opening, *word], word)
+    assert tokenizer.opening == opening
+
+
+@pytest.mark.parametrize(("config", "ends"), [({"model_type": "roberta"}, {2}), ({"model_type": "gpt2"}, set())])
+def test_special_tokens_that_only_the_class_names_count_if_the_file_has_them(tmp_path, config, ends):
+    write_byte_level(tmp_path, processors.RobertaProcessing(("</s>", 2), ("<s>", 0)))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tokenizer = load_tokenizer(tmp_path, required=True)
+    assert tokenizer.end_token_ids == ends
+    assert tokenizer.require("").pad_token_id == (1 if ends else None)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.model", "tekken.json"])

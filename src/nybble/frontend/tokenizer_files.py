@@ -7,6 +7,7 @@ its conversions of `tokenizer.model` and `tekken.json` give other ids than the l
 import base64
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,30 +42,48 @@ class _Pipeline(Struct):
 
 def read_pretrained(path: Path) -> Any:
     """`path` is one of `TOKENIZER_FILES`."""
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # Takes seconds, so only when it is needed.
-
     refuse_lfs_pointer(path)
-    folder = path.parent
+    settings_file = path.with_name("tokenizer_config.json")
+    settings = read_json(settings_file) if settings_file.exists() else {}
     if path.name in ("tekken.json", "tokenizer.model"):
-        return _read_converted(path)
+        return _read_converted(path, settings)
     if path.name != "tokenizer.json":
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    # A class keeps only the file's vocabulary, and splits text in its own way. So byte-level BPE is read as the file
-    # has it. Other kinds need a class that fits them, for options such as BERT's do_lower_case and Llama's legacy.
+        return _read_by_class(path.parent)
+    pretrained = _read_tokenizer_json(path)
+    # transformers 5 drops this setting beside a tokenizer.json, though DeepSeek's models get their BOS from it alone.
+    if settings.get("add_bos_token") and not pretrained.num_special_tokens_to_add():
+        _frame_texts(pretrained, bos=True, eos=False)
+    return pretrained
+
+
+def _read_by_class(folder: Path) -> Any:
+    from transformers import AutoTokenizer  # Takes seconds, so only when it is needed.
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+def _read_tokenizer_json(path: Path) -> Any:
+    """A class keeps only the file's vocabulary, and splits text in its own way. So byte-level BPE is read as the file
+    has it. Other kinds need a class that fits them, for options such as BERT's do_lower_case and Llama's legacy.
+    """
+    from transformers import PreTrainedTokenizerFast
+
     if b'"ByteLevel"' not in bytes(msgspec.json.decode(path.read_bytes(), type=_Pipeline).decoder):
-        by_class = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        by_class = _read_by_class(path.parent)
         is_backed = isinstance(by_class, PreTrainedTokenizerFast)  # Not if an installed mistral-common took over.
         if is_backed and not isinstance(by_class.backend_tokenizer.decoder, decoders.ByteLevel):
             return by_class
-    return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    pretrained = PreTrainedTokenizerFast.from_pretrained(path.parent, local_files_only=True)
+    if pretrained.eos_token is None:  # RoBERTa's and GPT-2's files leave it to the class to name the special tokens.
+        with suppress(ValueError):  # No class is known.
+            _name_special_tokens(pretrained, _read_by_class(path.parent).special_tokens_map)
+    return pretrained
 
 
-def _read_converted(path: Path) -> Any:
+def _read_converted(path: Path, settings: Mapping[str, Any]) -> Any:
     """transformers is shown a folder with the converted file, so that it reads the settings and templates as ever."""
     from transformers import PreTrainedTokenizerFast
 
-    settings_file = path.with_name("tokenizer_config.json")
-    settings = read_json(settings_file) if settings_file.exists() else {}
     tokenizer, roles = _from_tekken(path) if path.name == "tekken.json" else _from_sentencepiece(path, settings)
     with tempfile.TemporaryDirectory() as temporary:
         tokenizer.save(f"{temporary}/tokenizer.json", pretty=False)
@@ -72,17 +91,27 @@ def _read_converted(path: Path) -> Any:
             if (source := path.with_name(name)).exists():
                 Path(temporary, name).symlink_to(source.absolute())
         pretrained = PreTrainedTokenizerFast.from_pretrained(temporary, local_files_only=True)
+    _name_special_tokens(pretrained, roles)
+    _frame_texts(pretrained, bos=settings.get("add_bos_token", True), eos=settings.get("add_eos_token", False))
+    return pretrained
+
+
+def _name_special_tokens(pretrained: Any, roles: Mapping[str, str]) -> None:
+    """Fills the roles, such as `eos_token`, that the settings leave empty, with tokens that the vocabulary has."""
     for role, token in roles.items():
-        if getattr(pretrained, role) is None:
+        if getattr(pretrained, role, None) is None and pretrained.backend_tokenizer.token_to_id(token) is not None:
             setattr(pretrained, role, token)
-    before = [pretrained.bos_token] if pretrained.bos_token and settings.get("add_bos_token", True) else []
-    after = [pretrained.eos_token] if pretrained.eos_token and settings.get("add_eos_token") else []
+
+
+def _frame_texts(pretrained: Any, *, bos: bool, eos: bool) -> None:
+    """Has the tokenizer put its BOS before each text and its EOS after it, as far as it has them."""
+    before = [pretrained.bos_token] if bos and pretrained.bos_token else []
+    after = [pretrained.eos_token] if eos and pretrained.eos_token else []
     pretrained.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
         pair=[*before, "$A", *after, *before, "$B", *after],
         special_tokens=[(token, pretrained.convert_tokens_to_ids(token)) for token in {*before, *after}],
     )
-    return pretrained
 
 
 def _from_tekken(path: Path) -> tuple[Tokenizer, dict[str, str]]:
