@@ -19,6 +19,7 @@ from tests.models.test_configs import NO_USABLE_DEFAULT
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 CHUNKS = {"chunk_size": 1024, "local_size": 128, "original_max_position_embeddings": 1024}
+AUTO_ROUND_FP8 = {"autoround_version": "0.16.1", "iters": 0, "bits": 8, "data_type": "fp", "sym": True, "act_bits": 8}
 VISION = {"model_type": "qwen2_vl"}
 
 
@@ -67,6 +68,9 @@ def advised_override(error):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"causal_attention": False}, "causal_attention"),
         ({"use_rope": False}, "use_rope"),
+        ({"softmax_scale": 1.0}, "softmax_scale"),
+        ({"model_type": "deepseek_v3", "mla_scale_kv_lora": True}, "mla_scale_kv_lora"),
+        ({"quantization_config": FP8 | {"data_type": "mx_fp"}}, "data_type"),
         ({"clip_qkv": 8}, "clip_qkv"),
         ({"dual_chunk_attention_config": CHUNKS | {"new": 1}}, "dual_chunk_attention_config.new"),
         ({"model_type": "bert", "is_causal": True}, "is_causal"),
@@ -114,6 +118,10 @@ def test_a_decoder_that_attends_both_ways_is_refused_whatever_its_task(plan, arc
         {"rope_scaling": {"type": "mrope", "rope_type": "default", "mrope_section": [16, 24, 24]}},
         {"model_type": "bert", "pooler_num_attention_heads": 12, "add_cross_attention": False},
         {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]},
+        {"model_type": "joyai_llm_flash", "architectures": ["DeepseekV3ForCausalLM"]},
+        {"model_type": "ministral", "architectures": ["MistralForCausalLM"]},
+        {"quantization_config": ct(provider="auto-round")},
+        {"quantization_config": FP8 | AUTO_ROUND_FP8 | {"group_size": FP8["weight_block_size"]}},
         {"quantization_config": GPTQ | {"method": "gptq", "lm_head": False, "meta": {"mse": 0}, "rotation": None}},
         {"quantization_config": GPTQ | {"autoround_version": "0.4", "iters": 200, "data_type": "int", "act_bits": 16}},
         {"quantization_config": AWQ | {"do_fuse": False, "backend": "autoawq", "fuse_max_seq_len": 2048}},

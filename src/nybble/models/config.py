@@ -28,7 +28,8 @@ ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", 
 _ARITHMETIC_WORDS = re.compile(
     r"(^|_)(attention|attn|causal|bidirectional|window|sliding|swa|qk|qkv|kv_shared|sinks?|layer_types"
     r"|m?rope|rotary|nope|yarn|ntk|logn|alibi|position_embedding_type|interpolate_factor|llama_4_scaling"
-    r"|softcap(ping)?|logits?_scal(e|ing)|(embedding|residual)_multiplier|scale_(emb|depth)|swiglu_limit)(_|$)"
+    r"|softcap(ping)?|(logits?|softmax)_scal(e|ing)|(embedding|residual)_multiplier|scale_(emb|depth|(q|kv)_lora)"
+    r"|swiglu_limit)(_|$)"
 )
 _HARMLESS_NAMES = re.compile(
     r"dropout|pdrop"  # Training.

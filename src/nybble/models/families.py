@@ -80,7 +80,8 @@ ENCODERS = (
     Family("xlm-roberta", "XLMRobertaModel", XlmRobertaConfig, Roberta),
 )
 
-_OTHER_MODEL_TYPES = {"kimi_k2": "deepseek_v3"}  # Published names that mean a family's arithmetic exactly.
+# Published names that mean a family's arithmetic exactly.
+_OTHER_MODEL_TYPES = {"kimi_k2": "deepseek_v3", "joyai_llm_flash": "deepseek_v3", "ministral": "mistral"}
 
 
 class _Identity(msgspec.Struct):

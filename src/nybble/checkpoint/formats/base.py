@@ -70,16 +70,16 @@ _NOTE_KEYS = """
     backend disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length modules_to_fuse use_cuda_fp16
     use_exllama
 """
-# How to round activations, which is idle while act_bits is 16.
+# How to round activations, which Nybble never does. Whether the model needs it is a key of each format's.
 _ACTIVATION_KEYS = """
     act_data_type act_dynamic act_group_size act_sym static_attention_granularity static_kv_granularity
 """
+# A quantizer such as AutoRound leaves the same notes in every format that it writes.
+QUANTIZERS_NOTES = frozenset(f"{_CALIBRATION_KEYS} {_MODULE_KEYS} {_NOTE_KEYS} {_ACTIVATION_KEYS}".split())
 
 
 class _Rounding(Section, frozen=True, kw_only=True):
-    harmless_keys: ClassVar[frozenset[str]] = frozenset(
-        f"{_CALIBRATION_KEYS} {_MODULE_KEYS} {_NOTE_KEYS} {_ACTIVATION_KEYS} sym zero_point".split()
-    )
+    harmless_keys: ClassVar[frozenset[str]] = QUANTIZERS_NOTES | {"sym", "zero_point"}
 
     def neutral_values(self) -> Mapping[str, Any]:
         return {"data_type": "int", "act_bits": 16}

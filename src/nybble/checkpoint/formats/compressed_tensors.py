@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nybble.checkpoint.formats.base import (
+    QUANTIZERS_NOTES,
     GroupSize,
     IntegerFormat,
     Scheme,
@@ -59,13 +60,11 @@ class _Config(Section, frozen=True):
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
-    harmless_keys: ClassVar[frozenset[str]] = frozenset(
-        {
-            *("quant_method", "version", "global_compression_ratio"),
-            *("ignore", "quantization_status"),  # The tensors say that too.
-            *("run_compressed", "dequantize", "use_optimized_inference"),  # How transformers should run it.
-        }
-    )
+    harmless_keys: ClassVar[frozenset[str]] = QUANTIZERS_NOTES | {
+        *("version", "global_compression_ratio"),
+        *("ignore", "quantization_status"),  # The tensors say that too.
+        *("run_compressed", "dequantize", "use_optimized_inference"),  # How transformers should run it.
+    }
 
 
 class CompressedTensors(IntegerFormat):

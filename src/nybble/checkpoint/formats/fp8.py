@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta
 
-from nybble.checkpoint.formats.base import QuantizedFormat, group_count, unsupported
+from nybble.checkpoint.formats.base import QUANTIZERS_NOTES, QuantizedFormat, group_count, unsupported
 from nybble.checkpoint.tensors import FLOATS, FP8, Tensors
 from nybble.core.config_sections import Section
 from nybble.core.specs import Part, WeightSpec
@@ -21,16 +21,24 @@ class _Config(Section, frozen=True):
     fmt: str | None = None
     activation_scheme: str | None = None
 
-    harmless_keys: ClassVar[frozenset[str]] = frozenset(
-        {
-            *("quant_method", "dequantize"),
-            *("modules_to_not_convert", "modules_to_convert", "ignored_layers"),  # The tensors say that too.
-            "scale_fmt",  # Whether the scales are powers of two. Their stored type is checked.
-        }
-    )
+    harmless_keys: ClassVar[frozenset[str]] = QUANTIZERS_NOTES | {
+        "dequantize",
+        *("modules_to_convert", "ignored_layers", "extra_config"),  # The tensors say that too.
+        "scale_fmt",  # Whether the scales are powers of two. Their stored type is checked.
+    }
 
     def neutral_values(self) -> Mapping[str, Any]:
-        return {"expert_dtype": "fp8", "weight_per_tensor": False, "act_per_tensor": False}
+        return {
+            "expert_dtype": "fp8",
+            "weight_per_tensor": False,
+            "act_per_tensor": False,
+            # The format again, in AutoRound's words.
+            "bits": 8,
+            "act_bits": 8,
+            "data_type": "fp",
+            "sym": True,
+            "group_size": list(self.weight_block_size or ()),
+        }
 
 
 class Fp8(QuantizedFormat):
