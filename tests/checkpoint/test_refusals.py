@@ -1,11 +1,16 @@
 """Damaged and mismatched checkpoints: each gives one message, which names the file or tensor."""
 
+import json
 import re
+import resource
 import shutil
 
+import psutil
 import pytest
 import torch
+from safetensors import SafetensorError, safe_open
 
+from nybble.checkpoint.tensors import Tensors
 from nybble.core.errors import StartupError
 
 UP = "model.layers.0.mlp.up_proj"
@@ -64,6 +69,43 @@ def test_a_truncated_file(tiny, length):
     model.path.write_bytes(model.path.read_bytes()[:length])
     with refused("model.safetensors is truncated", "download it again"):
         model.open()
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        [],
+        {"a": {"dtype": "F32", "shape": [2]}},
+        {"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}},
+        {"a": {"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]}},
+        {"a": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}},
+        {"a": {"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]}},
+        {name: {"dtype": "I64", "shape": [], "data_offsets": [0, 8]} for name in "ab"},
+    ],
+)
+def test_a_header_that_safetensors_refuses(tiny, header):
+    model, text = tiny(), json.dumps(header).encode()
+    model.path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
+    with pytest.raises(SafetensorError):
+        safe_open(model.path, framework="numpy")
+    with refused("model.safetensors is truncated or damaged"):
+        model.open()
+
+
+def test_a_file_that_is_too_large_to_map_is_read_a_tensor_at_a_time(tmp_path):
+    size = 2**36  # The file is sparse.
+    parts = {"small": ("F32", [2], [0, 8]), "large": ("I8", [size], [8, 8 + size])}
+    keys = "dtype", "shape", "data_offsets"
+    text = json.dumps({name: dict(zip(keys, part, strict=True)) for name, part in parts.items()}).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + 8 + size)
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + size // 2, before[1]))
+    try:
+        assert Tensors(tmp_path).read("small").tolist() == [0, 0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json"])

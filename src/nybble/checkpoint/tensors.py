@@ -1,18 +1,16 @@
 """The tensors of a checkpoint's safetensors files: checked by their headers, and mapped one at a time."""
 
 import errno
-import json
 import mmap
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nybble.checkpoint.config import refuse_lfs_pointer
-from nybble.checkpoint.headers import Header, Shape, unstacked
+from nybble.checkpoint.headers import Header, Shape, read_headers, unstacked
 from nybble.checkpoint.modules import read_modules
 from nybble.checkpoint.shards import find_shards
 from nybble.core.errors import StartupError
@@ -111,19 +109,12 @@ def _each_once(named: Iterable[tuple[str, Header]]) -> dict[str, Header]:
 
 
 def _read_headers(path: Path, prefix: str) -> list[Header]:
-    """safetensors checks the file, but its own tensors would map all of it, which fails if it is larger than memory."""
     with _explaining_errors(path):
         refuse_lfs_pointer(path)
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            base = file.tell()
-    entries.pop("__metadata__", None)
-    return [
-        Header(
-            prefix + name, path, entry["dtype"], tuple(entry["shape"]), tuple(base + at for at in entry["data_offsets"])
-        )
-        for name, entry in sorted(entries.items())
-    ]
+        try:
+            return read_headers(path, prefix)
+        except ValueError as error:
+            raise StartupError(f"{path} is truncated or damaged ({error}). Delete it and download it again.") from error
 
 
 @contextmanager
@@ -134,5 +125,3 @@ def _explaining_errors(path: Path) -> Iterator[None]:
         if error.errno == errno.ENOMEM:  # The file is not to blame.
             raise
         raise StartupError(f"Cannot read {path}: {error.strerror or error}. Check the file's permissions.") from error
-    except SafetensorError as error:
-        raise StartupError(f"{path} is truncated or damaged ({error}). Delete it and download it again.") from error
