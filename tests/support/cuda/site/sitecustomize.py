@@ -5,8 +5,10 @@ import sys
 
 sys.modules |= dict.fromkeys(os.environ.get("NYBBLE_TEST_ABSENT", "").split())
 
-from nybble.runner import trials  # noqa: E402
-from tests.support.cuda import interpreted_card  # noqa: E402
+# Ray's own processes use no card, and a node gives up on them if they are slow to start.
+if not any("/ray/" in word for word in sys.orig_argv):
+    from nybble.runner import trials
+    from tests.support.cuda import interpreted_card
 
-interpreted_card.plug_in(setattr, *map(int, os.environ[interpreted_card.VARIABLE].split(",")))
-trials.is_repeatable = lambda run: True  # The interpreter runs one program at a time, so repeats only cost time.
+    interpreted_card.plug_in(setattr, *map(int, os.environ[interpreted_card.VARIABLE].split(",")))
+    trials.is_repeatable = lambda run: True  # The interpreter runs one program at a time, so repeats only cost time.
