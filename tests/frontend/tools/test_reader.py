@@ -29,6 +29,8 @@ PROPERTIES = {
     "legs": {"type": "array", "items": {"allOf": [{"$ref": "#/$defs/leg"}], "description": "One leg"}},
     "lines": {"type": "array"},
     "any": {},
+    "loose": {"anyOf": [{"$ref": "#/$defs/leg"}, {"type": "array", "items": {"type": "integer"}}, {}]},
+    "counts": {"type": "object", "additionalProperties": {"type": "integer"}},
 }
 LEG = {"type": "object", "properties": {"days": {"type": "integer"}, "next": {"$ref": "#/$defs/leg"}}}
 SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"unit": {"enum": ["1", "c"]}, "leg": LEG}}
@@ -114,6 +116,11 @@ SLIPS_IN_JSON = [
         {"any": [[1, -2.5], [], ["a"], ["b", "c"], {"1": False}]},
     ),
     ("{'any': [1_000, .5, +3, 0x10, 007, NaN]}", {"any": [1000, 0.5, 3, 16, 7, "NaN"]}),
+    (r"""{'text': r'\d\n\'', 'code': r"\\"}""", {"text": r"\d\n\'", "code": r"\\"}),
+    (r'{"text": "C:\x64\Users"}', {"text": r"C:\x64\Users"}),
+    ('{"any": [{"a": 1}{"b": [2]"c": 3}]}', {"any": [{"a": 1}, {"b": [2], "c": 3}]}),
+    ('{"loose": {"days": "2"}, "counts": {"a": "2"}}', {"loose": {"days": "2"}, "counts": {"a": 2}}),
+    ('{"loose": ["2"]}', {"loose": ["2"]}),
     ('{"text": """a "b"\nc"""}', {"text": 'a "b"\nc'}),
     ("{'text': 'it's here', 'count': 1}", {"text": "it's here", "count": 1}),
     ('{"any": [1, 2,], "count": 3,}', {"any": [1, 2], "count": 3}),
@@ -164,6 +171,7 @@ BARE_VALUES = [
     ("legs", repr([{"days": 2, "rest": True}] * 9), [{"days": 2, "rest": True}] * 9),
     ("legs", f"{[1] * 50} or so", f"{[1] * 50} or so"),
     ("maybe", "x" * 200, "x" * 200),
+    ("maybe", "NULL", "NULL"),
     ("text", "Write <parameter=count> here.", "Write <parameter=count> here."),
     ("text", "a\n<parameter=text>\n<parameter=other>\nb", "a\n<parameter=text>\n<parameter=other>\nb"),
     ("text", "<function>\n</function>\n<text>a</text>.", "<function>\n</function>\n<text>a</text>."),
@@ -177,6 +185,24 @@ SLIPS = [
         ("qwen3_coder", tagged(f"<parameter={n}>\n{text}\n</parameter>"), [("write", {n: v})])
         for n, text, v in BARE_VALUES
     ),
+    # Files whose own elements are like the call's tags.
+    *(
+        (
+            "qwen3_coder",
+            tagged(form.format(f"<parameter=text>\n{xml}\n</parameter>")),
+            [("write", {"text": xml} | more)],
+        )
+        for form, more in [("{}", {}), (f"{{}}\n{PARAMETER}", ONE[1])]
+        for xml in (
+            "<parameters>\n  <a/>\n</parameters>",
+            "  <a/>\n</parameterMap>",
+            '<bean>\n  <parameter name="count">1</parameter>\n  <parameter name="b">2</parameter>\n</bean>',
+            '<suite>\n<parameter name="a" value="b"/>\n</suite>',
+            '<parameter name="count">1</parameter>',
+            "<function>\n<parameter>x</parameter>\n</function>\n<b/>",
+            "Each <parameter> has a name.",
+        )
+    ),
     # Closing tags that are missing, doubled or misspelled.
     *(
         ("qwen3_coder", tagged(f"<parameter=text>\nOban\n{closing}{PARAMETER}"), [TWO])
@@ -187,6 +213,7 @@ SLIPS = [
             "</parameter1>\n",
             "</parameter>,\n",
             "</text>\n",
+            "</parameter>\nand then\n",
         )
     ),
     ("qwen3_coder", tagged("<parameter=text>Oban<parameter=count>2") + "\nDone.", [TWO, "\nDone."]),
@@ -195,6 +222,9 @@ SLIPS = [
         for closing in ("", "</parameter>\n", "</function>\n", "</tool_call>\n", "</parameter>\n</tool_call>\n")
         for then, more in [("", []), (tagged(PARAMETER), [ONE])]
     ),
+    ("qwen3_coder", tagged(f"{PARAMETER}\nThat is all."), [ONE]),
+    ("qwen3_coder", tagged("<parameter=text=Oban</parameter>\n<parameter=count=2\n</parameter>"), [TWO]),
+    ("qwen3_coder", tagged('<parameter name="text">Oban\n<parameter name="count">2</parameter>'), [TWO]),
     ("qwen3_coder", tagged(PARAMETER).replace("</function>", "</invoke>"), [ONE]),
     ("qwen3_coder", f"<tool_call>\n<function=write>\n{PARAMETER}\nDone.", [ONE, "Done."]),
     ("qwen3_coder", tagged(f"{PARAMETER}\n</function>") + "\n</tool_call>", [ONE]),
@@ -252,8 +282,10 @@ SLIPS = [
             '{"name": "write", "why": "to see", "arguments": {"count": 2}, "id": 1, "note": [1]}',
             '{"type": "function", "function": {"name": "write", "arguments": "{\\"count\\": 2}"}, "id": "a"}',
             '{"name": "write", "count": 2}',
+            '{"type": "tool_use", "name": "write", "input": {"count": 2}}',
         )
     ),
+    ("hermes", '<tool_call>{"name": "write", "nested": {"a": 2}}', [("write", {"nested": {"a": 2}})]),
     # Tools that were not offered.
     *(
         (
@@ -396,7 +428,13 @@ def test_arguments_with_no_likely_meaning_are_not_guessed_at(written):
         ("hermes", '<tool_call>{"arguments": {"any": ', "["),
         *(
             ("qwen3_coder", "<function=write><parameter=any>", each)
-            for each in ("\n", "</parameter>", "<function=a><parameter=b>")
+            for each in (
+                "\n",
+                "</parameter>",
+                "</parameter>a\n",
+                "<parameter></parameter>",
+                "<function=a><parameter=b>",
+            )
         ),
     ],
 )

@@ -149,9 +149,19 @@ def _read_object(cursor: Cursor, listener: Listener, start: _Start) -> Reading[N
     if not (is_sure or (yield from _stands_alone(cursor, listener))):
         raise NotACallError
     listed = toolbox.expected(tool).names
-    beside = (f"{k} {value}" for k, value in others.items() if name_of(k) in listed or name_of(k) not in _OTHER_KEYS)
-    give_arguments(listener, tool, arguments or f"{{{', '.join(beside)}}}")
+    give_arguments(listener, tool, arguments or _arguments_among(others, listed))
     yield from _finish_object(cursor, listed)
+
+
+def _arguments_among(members: dict[str, str], listed: set[str]) -> str:
+    """They stand beside the name, or in one object under a key that is no parameter, such as `input`."""
+    members = {
+        key: value for key, value in members.items() if name_of(key) in listed or name_of(key) not in _OTHER_KEYS
+    }
+    match list(members.items()):
+        case [(key, value)] if listed and name_of(key) not in listed and value.startswith("{"):
+            return value
+    return f"{{{', '.join(f'{key} {value}' for key, value in members.items())}}}"
 
 
 def _is_like_a_tool(tool: Tool, toolbox: Toolbox) -> bool:

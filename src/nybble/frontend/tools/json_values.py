@@ -21,9 +21,10 @@ from nybble.frontend.tools.toolbox import NAME_LENGTH
 
 QUOTES = '"', "'"
 BRACKETS = {"{": "}", "[": "]", "(": ")"}
-_WORDS = {"true": "true", "false": "false", "null": "null", "None": "null"}
+_WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _COMMENTS = "//", "#", "/*"
+_RAW = 'r"', "r'"
 
 Write = Callable[[str], None]
 
@@ -34,13 +35,14 @@ class Mender:
     def __init__(self, cursor: Cursor, write: Write) -> None:
         self._cursor, self._write = cursor, write
         self._open: list[str] = []  # The bracket that each open container awaits, or ":" for an object.
+        self._is_python = False  # There has been a single quote. Otherwise the \x of C:\x64 is no escape.
         self.has_guessed = False  # The text was neither JSON nor Python.
 
     def value(self, expected: Parameter) -> Reading[None]:
         first = yield from self._cursor.peek()
         if first in BRACKETS:
             yield from self._container(first, expected)
-        elif first not in QUOTES:
+        elif first not in QUOTES and not (yield from self._cursor.sees(*_RAW)):
             yield from self._bare(expected)
         elif expected.allows("string"):
             yield from self._string(self._write)
@@ -65,9 +67,10 @@ class Mender:
         self._open.append(":" if is_object else BRACKETS[bracket])
         is_first = True
         while (yield from self._to_next_item(is_first)):
+            self._is_python |= (yield from cursor.peek()) == "'"
             if not is_object:
                 yield from self.value(expected.item)
-            elif key := (yield from read_key(cursor)):
+            elif key := (yield from read_key(cursor, is_python=self._is_python)):
                 self._write(key + (yield from cursor.space()))
                 yield from self.value(expected.member(name_of(key)))
             else:
@@ -98,7 +101,8 @@ class Mender:
         if (yield from cursor.sees(*outer)) or (not (is_first or comma) and (yield from cursor.is_finished())):
             cursor.at, self.has_guessed = start, True
             return False
-        if not (yield from cursor.peek()) or not (is_first or comma or before):
+        is_apart = is_first or comma or before or cursor.between(start - 1, start) in "]}"
+        if not (yield from cursor.peek()) or not is_apart:
             raise NotACallError
         self.has_guessed |= is_first == bool(comma)
         self._write(before + ("" if is_first else ",") + after)
@@ -122,14 +126,17 @@ class Mender:
     def _string(self, write: Write) -> Reading[None]:
         """Quotes that the model has not escaped are taken to come in pairs."""
         cursor = self._cursor
+        is_raw = bool((yield from cursor.take("r")))
         quote = yield from cursor.peek()
         if (yield from cursor.sees(quote * 3)):
             quote *= 3
+        self._is_python |= quote != '"'
         cursor.at += len(quote)
         write('"')
         is_within_quotes, is_plain = False, True  # A plain string has no braces or quotes so far.
         while True:
-            yield from _characters(cursor, write, rf"[^\\{quote[0]}{'{}' if is_plain else ''}]")
+            ordinary = rf"[^\\{quote[0]}{'{}' if is_plain else ''}]"
+            yield from _characters(cursor, write, ordinary, is_python=self._is_python, is_raw=is_raw)
             if not (character := (yield from cursor.peek())):
                 raise NotACallError
             if character == "}" and (yield from self._sees_the_calls_end()):
@@ -182,12 +189,12 @@ class Mender:
         return is_closed
 
 
-def read_key(cursor: Cursor) -> Reading[str]:
+def read_key(cursor: Cursor, *, is_python: bool = False) -> Reading[str]:
     """A key and its colon, as JSON. If there is none it returns nothing, and stays where that became clear."""
     if (quote := (yield from cursor.after_space())) in QUOTES:
         parts: list[str] = []
         cursor.at += 1
-        yield from _characters(cursor, parts.append, rf"[^\\{quote}\n]")
+        yield from _characters(cursor, parts.append, rf"[^\\{quote}\n]", is_python=is_python)
         if (yield from cursor.peek()) != quote:
             return ""
         cursor.at += 1
@@ -269,7 +276,8 @@ def _other_than_a_string(text: str, expected: Parameter, *, is_code: bool = Fals
         return to_json(text == "1")
     if is_code and _NUMBER.fullmatch(text) and (expected.allows("number") or not may_be_text):
         return text
-    literal = _WORDS.get(text) or _WORDS.get(text.lower()) or (text if _NUMBER.fullmatch(text) else None)
+    word = text if text in _WORDS or (may_be_text and not is_code) else text.lower()
+    literal = _WORDS.get(word) or (text if _NUMBER.fullmatch(text) else None)
     with suppress(NotACallError):
         is_a_container = text.startswith(("{", "[")) or (text.startswith("(") and "," in text)
         if is_a_container or (text.startswith(("(", FENCE)) and not may_be_text):
@@ -289,7 +297,7 @@ def _python_number(text: str) -> str | None:
     return None
 
 
-def _characters(cursor: Cursor, write: Write, ordinary: str) -> Reading[None]:
+def _characters(cursor: Cursor, write: Write, ordinary: str, *, is_python: bool, is_raw: bool = False) -> Reading[None]:
     """Passes on a string's `ordinary` characters and its escapes. A backslash that begins no escape is itself."""
     while True:
         if text := (yield from cursor.some(ordinary)):
@@ -301,7 +309,10 @@ def _characters(cursor: Cursor, write: Write, ordinary: str) -> Reading[None]:
         if not (letter := (yield from cursor.peek())):
             raise NotACallError
         cursor.at += 1
-        length = {"u": 4, "x": 2, "U": 8}.get(letter, 0)
+        if is_raw:
+            write(to_json(f"\\{letter}")[1:-1])
+            continue
+        length = ({"u": 4, "x": 2, "U": 8} if is_python else {"u": 4}).get(letter, 0)
         digits = (yield from cursor.run("[0-9a-fA-F]", length)) if length else ""
         if letter in '"\\/bfnrt' or (letter == "u" and len(digits) == length):
             write(f"\\{letter}{digits}")

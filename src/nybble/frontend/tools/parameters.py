@@ -18,7 +18,7 @@ class Parameter:
         self._cases, types = _cases(schemas, root)
         self.types = set() if None in types else set(filter(None, types))  # Empty if the schema does not say.
         self.words = [word for case in self._cases for word in _listed(case) if isinstance(word, str)]
-        self._members: dict[str, Parameter] = {}
+        self._members: dict[str | None, Parameter] = {}  # None stands for every name that is not listed.
 
     def allows(self, kind: str) -> bool:
         return not self.types or kind in self.types or (kind == "integer" and "number" in self.types)
@@ -29,17 +29,26 @@ class Parameter:
         return {name for case in self._cases for name in _properties(case)}
 
     def member(self, name: str) -> "Parameter":
-        if name not in self.names:
-            return ANYTHING
-        if name not in self._members:
-            schemas = [_properties(case)[name] for case in self._cases if name in _properties(case)]
-            self._members[name] = Parameter(schemas, self._root)
-        return self._members[name]
+        """A case that lists no properties, as `dict` in a union, takes the name too."""
+        if (key := name if name in self.names else None) not in self._members:
+            schemas = []
+            for case in self._cases:
+                if name in _properties(case):
+                    schemas.append(_properties(case)[name])
+                elif "patternProperties" in case:
+                    schemas.append({})
+                elif isinstance(others := case.get("additionalProperties"), dict) or _takes_any(case, "object"):
+                    schemas.append(others)
+            self._members[key] = self._matching(schemas)
+        return self._members[key]
 
     @cached_property
     def item(self) -> "Parameter":
-        arrays = (case for case in self._cases if "array" in _types_of(case))
-        return Parameter([{} if "prefixItems" in case else case.get("items") for case in arrays], self._root)
+        arrays = (case for case in self._cases if "array" in _types_of(case) or _takes_any(case, "array"))
+        return self._matching([{} if "prefixItems" in case else case.get("items") for case in arrays])
+
+    def _matching(self, schemas: list[Any]) -> "Parameter":
+        return Parameter(schemas, self._root) if any(schemas) else ANYTHING
 
 
 class Parameters:
@@ -99,6 +108,11 @@ def _cases(schemas: list[Any], root: Schema) -> tuple[list[Schema], set[str | No
                 types.update(own or ([] if parts else [None]), ["null"] if own and case.get("nullable") else [])
             unread += ((part, is_typed or bool(own)) for part in parts)
     return list(cases.values()), types
+
+
+def _takes_any(schema: Schema, kind: str) -> bool:
+    """Whether a schema asks nothing of the contents of an object or an array."""
+    return constraints(schema) <= {"type", "additionalProperties"} and kind in (_types_of(schema) or [kind])
 
 
 def _types_of(schema: Schema) -> list[str | None]:

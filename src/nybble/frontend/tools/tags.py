@@ -49,9 +49,10 @@ class _Arguments:
         self._expected = Parameter([tool.parameters], tool.parameters or {})
         self._is_held = listener.toolbox.holds(tool)
         self._seen: set[str] = set()
-        self._name = ""
+        self._opening = self._name = ""  # Of the parameter's tag.
         self._start = 0  # Of the value.
         self._is_on_one_line = False  # The value began on the line of its tag.
+        self._has_elements = False  # The value is XML with elements such as <parameter> of its own.
 
     @cached_property
     def _held(self) -> Parameters:
@@ -62,7 +63,8 @@ class _Arguments:
         self._listener.begin(self._tool)
         write("{")
         yield from cursor.take(PARAMETER_CLOSE)
-        while (yield from cursor.take(*_PARAMETERS)):
+        while opening := (yield from cursor.take(*_PARAMETERS)):
+            self._opening, self._has_elements = opening, False
             self._name = yield from self._read_parameters_name()
             write(f"{', ' if self._seen else ''}{to_json(self._name)}: ")
             self._seen.add(self._name)
@@ -73,8 +75,15 @@ class _Arguments:
         self._listener.end()
 
     def _read_parameters_name(self) -> Reading[str]:
-        name = yield from _read_name(self._cursor)
-        return name if name in self._expected.names else _unquoted(name)
+        """Models also write `<parameter=NAME=VALUE`."""
+        cursor, start = self._cursor, self._cursor.at
+        name = yield from _read_name(cursor)
+        if name in self._expected.names:
+            return name
+        if (first := name.partition("=")[0]) in self._expected.names:
+            cursor.at = start + len(first) + 1
+            return first
+        return _unquoted(name)
 
     def _read_value(self) -> Reading[None]:
         """A value streams as soon as its type is settled: by the schema, or by its being long."""
@@ -149,16 +158,22 @@ class _Arguments:
         """Takes the value's closing tags if it ends here. Otherwise it reads nothing, or a call quoted in the value."""
         cursor, start = self._cursor, self._cursor.at
         if (yield from self._take_closing_tag()):
-            ends = yield from self._take_up_to_the_next_tag()
+            is_exact = cursor.between(start, cursor.at) == PARAMETER_CLOSE
+            if self._has_elements:
+                ends = yield from self._sees_what_no_xml_has()
+            elif not is_exact and (yield from cursor.sees(PARAMETER_CLOSE)):
+                ends = False
+            else:
+                ends = yield from self._take_up_to_the_next_tag()
             cursor.at = cursor.at if ends else start
             return ends
         if (yield from cursor.sees(CALL, FUNCTION)):
             return (yield from self._is_the_last_call())
         begins_a_line, ends = cursor.between(start - 1, start) == "\n", False
-        if (yield from cursor.take(*_PARAMETERS)):
-            with suppress(NotACallError):
-                name = yield from self._read_parameters_name()
-                ends = (begins_a_line or self._is_on_one_line) and self._may_follow_unclosed(name, start)
+        if (yield from cursor.sees(PARAMETER, self._opening)):
+            ends = (begins_a_line or self._is_on_one_line) and (yield from self._sees_another_parameter())
+        elif (yield from cursor.sees(PARAMETER[:-1])):
+            self._has_elements = True
         elif tag := (yield from cursor.take(FUNCTION_CLOSE, CALL_CLOSE)):
             has_both = tag == FUNCTION_CLOSE and (yield from cursor.take(CALL_CLOSE))
             ends = bool((has_both and begins_a_line) or (yield from cursor.sees(CALL, FUNCTION)))
@@ -166,8 +181,19 @@ class _Arguments:
         cursor.at = start
         return ends
 
+    def _sees_what_no_xml_has(self) -> Reading[bool]:
+        """Whether the next parameter or the call's end follows, so that a closing tag was not an element's."""
+        cursor, start = self._cursor, self._cursor.at
+        ends = yield from cursor.sees(self._opening)
+        yield from cursor.take(FUNCTION_CLOSE)
+        is_last = not ends and (
+            (yield from cursor.sees(CALL_CLOSE, CALL, FUNCTION)) or (yield from cursor.is_finished())
+        )
+        cursor.at = start
+        return bool(ends or is_last)
+
     def _take_up_to_the_next_tag(self) -> Reading[bool]:
-        """Whether a closing tag is followed by what may follow one, after any stray punctuation and closing tag."""
+        """Whether a closing tag is followed by what may follow one, after a stray closing tag or stray words."""
         cursor = self._cursor
         for may_be_stray in True, False:
             yield from cursor.run(f"[,;>{SPACE}]")
@@ -178,15 +204,24 @@ class _Arguments:
             if not (may_be_stray and (yield from cursor.take("</"))):
                 break
             yield from cursor.run(NAME_CHARACTER, NAME_LENGTH)
-        yield from cursor.run("[^<]", _LOOKAHEAD)  # With no other tag to come, these are the model's last words.
-        is_last = yield from cursor.is_finished()
+        words = yield from cursor.run("[^<]", _LOOKAHEAD)
+        if words.endswith("\n") and (
+            (yield from cursor.sees(LAST_TAGS)) or (yield from self._sees_another_parameter())
+        ):
+            return True
+        is_last = yield from cursor.is_finished()  # With no other tag to come, those are the model's last words.
         cursor.at = end
         return is_last
 
-    def _may_follow_unclosed(self, name: str, tag: int) -> bool:
+    def _sees_another_parameter(self) -> Reading[bool]:
         """A parameter that the schema lacks is believed only after one short line, which is hardly a document."""
-        is_one_line = tag - self._start < _SHORT and "\n" not in self._cursor.between(self._start, tag)[:-1]
-        return name not in self._seen and (name in self._expected.names or not self._expected.names or is_one_line)
+        cursor, tag, listed, name = self._cursor, self._cursor.at, self._expected.names, None
+        with suppress(NotACallError):
+            yield from cursor.expect(PARAMETER, self._opening)
+            name = yield from self._read_parameters_name()
+        cursor.at = tag
+        is_one_line = tag - self._start < _SHORT and "\n" not in cursor.between(self._start, tag)[:-1]
+        return name is not None and name not in self._seen and (name in listed or not listed or is_one_line)
 
     def _take_closing_tag(self) -> Reading[bool]:
         """Models also write it with the parameter's name, with something added, or without its bracket."""
