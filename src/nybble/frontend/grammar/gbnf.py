@@ -2,18 +2,23 @@
 
 GBNF is about characters, whereas llguidance first cuts text into the longest lexemes that it can, and never goes back.
 So if `[a-z]+` were a lexeme, nothing could match `[a-z]+ "s"`. To keep the language as it is, a grammar without
-recursion becomes a single lexeme, and in any other, each character is one.
+recursion becomes a single lexeme, and in any other, each character is one. A mask within a quoted string is then far
+slower, so such a string stays whole where that cannot change the language.
 """
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from graphlib import CycleError, TopologicalSorter
+from operator import or_
+from typing import NamedTuple, TypeAlias
 
 from nybble.frontend.grammar.lark import Lark
 from nybble.frontend.grammar.schemas import BadGrammarError
 
 MAX_CHARACTERS = 2**17
 MAX_DEPTH = 128
+_NARROW = 32  # Characters in a class.
 
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\[-trn\\\"\[\]]|[^\\]"
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"}
@@ -29,6 +34,31 @@ _SYMBOL = re.compile(
     re.VERBOSE,
 )
 Rules = dict[str, list[re.Match[str]]]
+# A set of characters is a number with a bit for each one of ASCII, and one more bit for any of the others.
+_NOT_ASCII = 128
+_ANY = (2 << _NOT_ASCII) - 1
+
+
+class _Terminal(NamedTuple):
+    """A literal, a class of characters or a token."""
+
+    whole: str  # In Lark.
+    apart: str  # In Lark, with each character a lexeme.
+    first: int  # The characters that it may begin with,
+    every: int  # and those that it may hold.
+
+
+class _Repeat(NamedTuple):
+    node: "_Node"
+    times: str
+
+
+class _Choice(NamedTuple):
+    ways: tuple[tuple["_Node", ...], ...]
+
+
+_Node: TypeAlias = _Terminal | _Repeat | _Choice | str  # The last is a rule's name.
+_NOTHING = _Terminal('""', '""', 0, 0)
 
 
 def is_gbnf(grammar: str) -> bool:
@@ -38,7 +68,12 @@ def is_gbnf(grammar: str) -> bool:
 def gbnf_to_lark(grammar: str, added_tokens: Mapping[str, int]) -> str:
     if len(grammar) > MAX_CHARACTERS:
         raise BadGrammarError(f"has {len(grammar)} characters; the limit for GBNF is {MAX_CHARACTERS}.")
-    return _Writer(_rules_in_use(_read_rules(grammar)), added_tokens).lark()
+    symbols = _rules_in_use(_read_rules(grammar))
+    rules = {name: _read_choice(iter(body), [], added_tokens) for name, body in symbols.items()}
+    if _is_regular(symbols):
+        return _Writer(rules).lark(in_lexeme=True)
+    lark = (writer := _Writer(rules, joins_strings=True)).lark()
+    return lark if writer.is_exact else _Writer(rules).lark()
 
 
 def _invalid(problem: str, symbol: re.Match[str]) -> BadGrammarError:
@@ -82,70 +117,63 @@ def _is_regular(rules: Rules) -> bool:
     return not any(symbol["token"] for body in rules.values() for symbol in body)
 
 
-class _Writer:
-    """Each group and repetition gets a definition of its own, since llguidance allows little nesting within one."""
-
-    def __init__(self, rules: Rules, added_tokens: Mapping[str, int]) -> None:
-        self._rules, self._added_tokens, self._is_one_lexeme = rules, added_tokens, _is_regular(rules)
-        self._prefix = "T" if self._is_one_lexeme else "r"  # In Lark, capitals make a lexeme.
-        self._names = {name: f"{self._prefix}{number}" for number, name in enumerate(rules)}
-        self._lines: list[str] = []
-
-    def lark(self) -> str:
-        named = [f"{self._names[name]}: {self._choice(iter(body), [])}" for name, body in self._rules.items()]
-        return "\n".join([f"start: {self._names['root']}", *named, *self._lines])
-
-    def _define(self, body: str) -> str:
-        name = f"{self._prefix}_{len(self._lines)}"
-        self._lines.append(f"{name}: {body}")
-        return name
-
-    def _choice(self, symbols: Iterator[re.Match[str]], opened: list[re.Match[str]]) -> str:
-        """Reads to the end of the rule, or of the last group that was `opened`."""
-        if len(opened) > MAX_DEPTH:
-            raise BadGrammarError(f"is nested too deeply: the limit is {MAX_DEPTH}. Flatten it.")
-        ways: list[list[str]] = [[]]
-        for symbol in symbols:
-            if symbol["mark"] == ")" and opened:
-                break
-            if symbol["mark"] == "|":
-                ways.append([])
-            elif symbol["mark"] == "(":
-                ways[-1].append(self._define(self._choice(symbols, [*opened, symbol])))
-            elif symbol["repeat"] and ways[-1]:
-                count = re.sub(r"\s", "", symbol["repeat"])
-                ways[-1][-1] = '""' if count in ("{0}", "{0,0}") else self._define(f"({ways[-1][-1]}){count}")
-            else:
-                ways[-1].append(self._item(symbol))
+def _read_choice(
+    symbols: Iterator[re.Match[str]], opened: list[re.Match[str]], added_tokens: Mapping[str, int]
+) -> _Choice:
+    """Reads to the end of the rule, or of the last group that was `opened`."""
+    if len(opened) > MAX_DEPTH:
+        raise BadGrammarError(f"is nested too deeply: the limit is {MAX_DEPTH}. Flatten it.")
+    ways: list[list[_Node]] = [[]]
+    for symbol in symbols:
+        if symbol["mark"] == ")" and opened:
+            break
+        if symbol["mark"] == "|":
+            ways.append([])
+        elif symbol["mark"] == "(":
+            ways[-1].append(_read_choice(symbols, [*opened, symbol], added_tokens))
+        elif symbol["repeat"] and ways[-1]:
+            times = re.sub(r"\s", "", symbol["repeat"])
+            ways[-1][-1] = _NOTHING if times in ("{0}", "{0,0}") else _Repeat(ways[-1][-1], times)
         else:
-            if opened:
-                raise _invalid("this group is not closed", opened[-1])
-        return " | ".join(" ".join(way) or '""' for way in ways)
+            ways[-1].append(symbol["name"] or _read_terminal(symbol, added_tokens))
+    else:
+        if opened:
+            raise _invalid("this group is not closed", opened[-1])
+    return _Choice(tuple(tuple(way) or (_NOTHING,) for way in ways))
 
-    def _item(self, symbol: re.Match[str]) -> str:
-        if symbol["name"]:
-            return self._names[symbol["name"]]
-        if symbol["literal"] is not None:
-            text = "".join(_character(each, symbol) for each in re.findall(_CHARACTER, symbol["literal"]))
-            return Lark.quoted(text) if self._is_one_lexeme or not text else " ".join(map(Lark.quoted, text))
-        if symbol["set"]:
-            negation = "^" * symbol["set"].startswith("^")
-            spans = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", symbol["set"].removeprefix(negation))
-            members = ("-".join(f"\\x{{{ord(_character(end, symbol)):x}}}" for end in span if end) for span in spans)
-            return f"/[{negation}{''.join(members)}]/"
-        if symbol["token"]:
-            return self._token(symbol)
-        if symbol["mark"] == ".":
-            return "/(?s:.)/"
-        raise _invalid("this is out of place", symbol)
 
-    def _token(self, symbol: re.Match[str]) -> str:
-        negation, spelling = "^" * symbol["token"].startswith("!"), symbol["token"].removeprefix("!")
-        if re.fullmatch(r"<\[[0-9,-]+\]>", spelling):
-            return f"<[{negation}{spelling[2:]}"
-        if spelling not in self._added_tokens:
-            raise _invalid("the model has no such token", symbol)
-        return f"<[{negation}{self._added_tokens[spelling]}]>"
+def _read_terminal(symbol: re.Match[str], added_tokens: Mapping[str, int]) -> _Terminal:
+    if symbol["literal"] is not None:
+        if not (text := "".join(_character(each, symbol) for each in re.findall(_CHARACTER, symbol["literal"]))):
+            return _NOTHING
+        sets = [_between(ord(each), ord(each)) for each in text]
+        return _Terminal(Lark.quoted(text), " ".join(map(Lark.quoted, text)), sets[0], reduce(or_, sets))
+    if symbol["set"]:
+        negation = "^" * symbol["set"].startswith("^")
+        found = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", symbol["set"].removeprefix(negation))
+        spans = [(ord(_character(low, symbol)), ord(_character(high or low, symbol))) for low, high in found]
+        lark = f"/[{negation}" + "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in spans) + "]/"
+        members = reduce(or_, (_between(*span) for span in spans), 0)
+        members = _ANY & ~members | 1 << _NOT_ASCII if negation else members
+        return _Terminal(lark, lark, members, members)
+    if symbol["token"]:
+        return _Terminal(lark := _token(symbol, added_tokens), lark, 0, _ANY)
+    if symbol["mark"] == ".":
+        return _Terminal("/(?s:.)/", "/(?s:.)/", _ANY, _ANY)
+    raise _invalid("this is out of place", symbol)
+
+
+def _between(low: int, high: int) -> int:
+    return max(0, (2 << min(high, _NOT_ASCII)) - (1 << min(low, _NOT_ASCII)))
+
+
+def _token(symbol: re.Match[str], added_tokens: Mapping[str, int]) -> str:
+    negation, spelling = "^" * symbol["token"].startswith("!"), symbol["token"].removeprefix("!")
+    if re.fullmatch(r"<\[[0-9,-]+\]>", spelling):
+        return f"<[{negation}{spelling[2:]}"
+    if spelling not in added_tokens:
+        raise _invalid("the model has no such token", symbol)
+    return f"<[{negation}{added_tokens[spelling]}]>"
 
 
 def _character(spelling: str, symbol: re.Match[str]) -> str:
@@ -154,3 +182,89 @@ def _character(spelling: str, symbol: re.Match[str]) -> str:
     if (code := int(spelling[2:], 16)) > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
         raise _invalid(f"{spelling} is not a character", symbol)
     return chr(code)
+
+
+class _Writer:
+    """Each group and repetition gets a definition of its own, since llguidance allows little nesting within one."""
+
+    def __init__(self, rules: Mapping[str, _Choice], *, joins_strings: bool = False) -> None:
+        self._rules, self._joins_strings = rules, joins_strings
+        self._names: dict[tuple[str, bool], str] = {}
+        self._unwritten: list[tuple[str, _Node, bool]] = []
+        self._beginnings: dict[str, int] = {}  # By rule.
+        self._strings: dict[tuple[_Node, ...], int] = {}  # Those that are one lexeme, and what each begins with.
+        self._loose = 0  # The characters that are lexemes.
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the lexemes form a prefix code. If none is the beginning of another, the lexer has no choice."""
+        return _disjoint_union([self._loose, *self._strings.values()]) > 0
+
+    def lark(self, *, in_lexeme: bool = False) -> str:
+        lines = [f"start: {self._item('root', in_lexeme)}"]
+        for name, node, is_lexeme in self._unwritten:  # The list grows meanwhile.
+            if isinstance(node, _Repeat):
+                lines.append(f"{name}: ({self._item(node.node, is_lexeme)}){node.times}")
+            elif isinstance(node, _Choice):
+                lines.append(f"{name}: {' | '.join(' '.join(self._items(way, is_lexeme)) for way in node.ways)}")
+        return "\n".join(lines)
+
+    def _items(self, way: tuple[_Node, ...], in_lexeme: bool) -> Iterator[str]:
+        place = 0
+        while place < len(way):
+            if (
+                self._joins_strings
+                and not in_lexeme
+                and (first := self._string_begins(three := way[place : place + 3]))
+            ):
+                self._strings[three] = first
+                yield self._item(_Choice((three,)), True)
+                place += 3
+            else:
+                yield self._item(way[place], in_lexeme)
+                place += 1
+
+    def _item(self, node: _Node, in_lexeme: bool) -> str:
+        if isinstance(node, _Terminal):
+            self._loose |= 0 if in_lexeme else node.every
+            return node.whole if in_lexeme else node.apart
+        name = f"{'T' if in_lexeme else 'r'}_{len(self._unwritten)}"  # In Lark, capitals make a lexeme.
+        if isinstance(node, str):
+            if (known := self._names.setdefault((node, in_lexeme), name)) != name:
+                return known
+            node = self._rules[node]
+        self._unwritten.append((name, node, in_lexeme))
+        return name
+
+    def _string_begins(self, nodes: tuple[_Node, ...]) -> int:
+        """The first characters of a quoted string that can end in only one place, or 0 if these nodes are not one."""
+        match nodes:
+            case _Terminal() as opening, _Repeat(letter, _), _Terminal() as closing if closing.first:
+                first = self._begins(letter)
+                # Few tokens fit a narrow class such as spaces, so its masks are quick anyway.
+                if first.bit_count() > _NARROW and not first & closing.first:
+                    return opening.first
+        return 0
+
+    def _begins(self, node: _Node, depth: int = 0) -> int:
+        """Its first characters, if it plainly has no recursion and no text that begins another. Otherwise 0."""
+        if depth > 16:
+            return 0
+        match node:
+            case _Terminal():
+                return node.first
+            case _Repeat(inner, times):
+                return self._begins(inner, depth + 1) if re.fullmatch(r"\{0*[1-9]\d*\}", times) else 0
+            case _Choice(ways):
+                sets = [[self._begins(each, depth + 1) for each in way] for way in ways]
+                return _disjoint_union([way[0] for way in sets]) if all(map(all, sets)) else 0
+        if node not in self._beginnings:
+            self._beginnings[node] = 0  # A rule that comes back to itself finds this.
+            self._beginnings[node] = self._begins(self._rules[node], depth + 1)
+        return self._beginnings[node]
+
+
+def _disjoint_union(sets: list[int]) -> int:
+    """0 if two of them overlap."""
+    union = reduce(or_, sets)
+    return union if union == sum(sets) else 0
