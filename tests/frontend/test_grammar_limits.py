@@ -8,6 +8,7 @@ import pytest
 
 from nybble.core.grammar import Grammar, Vocabulary
 from nybble.core.messages import Request, Sampling
+from nybble.frontend.grammar.gbnf import gbnf_to_lark
 from nybble.frontend.grammar.lark import Lark
 from nybble.frontend.grammar.schemas import BadGrammarError
 from nybble.frontend.grammar.structured import answer_rule
@@ -130,6 +131,17 @@ def test_a_long_reply_does_not_run_out_of_lexer_states(vocabulary, monkeypatch):
             matcher.consume_token(token), next_mask(matcher)
 
 
+def test_choices_that_reach_a_dead_end_do_not_compile_the_grammar_again(vocabulary, monkeypatch):
+    grammar = Grammar(source=source(grammar='start: "a" NONE\nNONE: /a/ & /b/'), vocabulary=vocabulary)
+    request = Compiler().prepare(Request(id=0, prompt=[1], sampling=Sampling(max_tokens=9, grammar=grammar)))
+    monkeypatch.delattr(matchers, "make_matcher")
+    guide = Guide(request)
+    guide.mask()
+    guide.advance(*make_tokenizer(vocabulary).tokenize_str("a"))
+    with pytest.raises(matchers.GrammarError, match="nothing can match"):
+        guide.mask()
+
+
 def test_a_grammar_that_slows_down_as_the_reply_grows_is_refused_and_right_recursion_is_not(vocabulary):
     trials, plain = Trials(vocabulary, seconds=0.5), source(grammar='root ::= [a-z] root | "."')
     trials.check(plain)
@@ -211,6 +223,31 @@ def test_random_gbnf_matches_just_the_texts_that_it_derives(vocabulary, seed):
         expected |= derive(expected)
     texts = ["".join(each) for size in range(longest + 1) for each in itertools.product("ab", repeat=size)]
     assert matches(vocabulary, f'root ::= "a" | {body}', texts) == expected
+
+
+@pytest.mark.parametrize(
+    ("string", "others", "is_lexeme"),
+    [
+        ('"q" [^q]* "q"', '"a"', True),
+        ('"q" ([^qb] | "b" [qb]){1,3} "q" "a"?', '"a"', True),
+        ('"q" letter* "b"', '"a"', True),
+        ('"q" [^q]* "q"', '"q" [^q]* "q" "a"', True),
+        ('"q" [^q]* "q"', '"qa"', False),  # Something else begins as it does.
+        ('"q" [^q]* "q"', "[^a]", False),
+        ('"q" [^q]* "q"', '"q" [^b]* "b"', False),
+        ('"q" .* "q"', '"a"', False),  # It may go on past its closing.
+        ('"q" ([^q] | "bq")* "q"', '"a"', False),
+        ('"q" ([^b] "b"?)* "b"', '"a"', False),
+        ('"q" ([^q] root)* "q"', '"a"', False),
+    ],
+)
+def test_a_quoted_string_is_one_lexeme_only_where_that_keeps_the_language(vocabulary, string, others, is_lexeme):
+    grammar = f"root ::= | (string | {others}) root\nstring ::= {string}\nletter ::= [^qb]"
+    texts = ["".join(each) for size in range(7) for each in itertools.product("qab", repeat=size)]
+    by_characters = grammar.replace('"q"', '("q")')
+    assert "T_" not in gbnf_to_lark(by_characters, {})
+    assert matches(vocabulary, grammar, texts) == matches(vocabulary, by_characters, texts)
+    assert ("T_" in gbnf_to_lark(grammar, {})) == is_lexeme
 
 
 def test_gbnf_may_name_tokens(vocabulary):

@@ -69,14 +69,16 @@ class Guide:
         mask: Mask = self._allowed_in_answer(self._matcher) | self._only(beside)
         return mask
 
-    def _allowed_in_answer(self, matcher: "LLMatcher") -> Mask:
+    def _allowed_in_answer(self, matcher: "LLMatcher", restarts: int = 2) -> Mask:
         began = time.thread_time()
         try:
             allowed = self._allowed_by(matcher)
-        except GrammarError:  # Its lexer may be full. A true dead end is reached again.
+        except GrammarError:  # Its lexer may be full, and this answer may fill the next. A dead end is reached again.
+            if not restarts:
+                raise
             self._matcher = self._compiled.restart()
             self._matcher.consume_tokens(self._answer)
-            return self._allowed_by(self._matcher)
+            return self._allowed_in_answer(self._matcher, restarts - 1)
         if time.thread_time() - began > self._mask_seconds:
             raise GrammarError(f"it is so ambiguous that one token takes more than {self._mask_seconds} s")
         return allowed

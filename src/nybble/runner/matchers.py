@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -36,14 +37,24 @@ class Compiled:
         self.tokenizer, self.threads, self._source = tokenizer, threads, source
         self.vocabulary_size = vocabulary_size  # The model's. Masks are cut to it.
         self._matcher = make_matcher(tokenizer, source) if source else None
+        self._restarting = threading.Lock()
 
     def start(self) -> LLMatcher | None:
         return self._matcher and self._matcher.deep_copy()
 
     def restart(self) -> LLMatcher:
-        """Compiles it anew. Copies share one lexer, which keeps each state that a mask visits, and fails when full."""
-        self._matcher = matcher = make_matcher(self.tokenizer, self._source)
-        return matcher.deep_copy()
+        """As `start`, but with a lexer that works.
+
+        Copies share one lexer, which keeps each state that a mask visits. Once it is full they all fail, and the first
+        to come here compiles the grammar anew.
+        """
+        assert self._matcher
+        with self._restarting:
+            try:
+                next_mask(self._matcher.deep_copy())
+            except GrammarError:
+                self._matcher = make_matcher(self.tokenizer, self._source)
+            return self._matcher.deep_copy()
 
     def spelling(self, text: str, pattern: str) -> LLMatcher:
         """For that text, and then what matches the pattern."""
