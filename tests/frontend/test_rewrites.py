@@ -239,6 +239,13 @@ def test_a_role_is_refused_unless_the_template_knows_it(subject, source):
             render(role)
 
 
+def test_roles_cost_few_renderings_however_many_messages_have_them(subject, renders):
+    lenient = subject(template(unless("m.role.startswith('critic')", "Review: {{ m.content }}")))
+    with pytest.raises(RequestError, match="more than 64 different roles"):
+        lenient.render([{"role": f"critic{number}", "content": "Too long"} for number in range(2000)])
+    assert len(renders) < 500
+
+
 def test_a_developer_is_known_by_what_is_rendered_and_not_by_the_source(subject):
     assert subject("{# developer #}" + template()).render(conversation("DU")).startswith("[system]")
     assert subject("developer only first").render(conversation("DU")).startswith("# mark0z")
@@ -267,9 +274,11 @@ def reply(*thoughts):
         reply({"type": "thinking", "thinking": "Let me see.", "signature": "a"}),
         reply({"type": "thinking", "thinking": [text("Let me "), {"type": "reference"}, text("see.")]}),
         reply({"type": "redacted_thinking", "data": "a"}, {"type": "reasoning", "text": "Let me see."}),
+        reply({"type": "reasoning", "summary": [{"type": "summary_text", "text": "Let me see."}]}),
+        {"content": "Yes", "thinking": {"content": "Let me see.", "signature": "a"}},
         *({"content": "Yes", name: "Let me see."} for name in ("reasoning", "reasoning_content", "thinking")),
     ],
-    ids=["vLLM", "Anthropic", "Mistral", "reasoning part", "reasoning", "reasoning_content", "thinking"],
+    ids=["vLLM", "Anthropic", "Mistral", "part", "summary", "signed", "reasoning", "reasoning_content", "thinking"],
 )
 def test_a_thought_reaches_the_template_in_the_form_that_it_reads(subject, source, fields):
     prompt = subject(source).render([*conversation("U"), {"role": "assistant"} | fields, *conversation("U")])
@@ -298,6 +307,11 @@ def test_refusals_and_the_older_spelling_of_a_call_are_shown(subject):
         {"role": "function", "name": "mark3z", "content": "mark5z"},
     ]
     assert not missing(prompt := subject("none").render(messages), messages) and "[tool]mark5z" in prompt
+
+
+def test_an_empty_function_call_is_no_call(subject):
+    plain, messages = subject("none"), conversation("UAU")
+    assert plain.render([each | {"function_call": {"name": ""}} for each in messages]) == plain.render(messages)
 
 
 STRICT = "roles alternate around calls, which hide their text"

@@ -27,7 +27,17 @@ from nybble.frontend.tools.families import HERMES, check_parser, find_syntax
 from nybble.frontend.tools.json_values import to_json
 from nybble.frontend.tools.syntax import Syntax
 from nybble.frontend.tools.toolbox import Toolbox
-from nybble.frontend.trials import LONGEST_ROLE, ROLES, USER, Tools, Trials, Turn, trial_of, with_instruction
+from nybble.frontend.trials import (
+    LONGEST_ROLE,
+    MOST_ROLES,
+    ROLES,
+    USER,
+    Tools,
+    Trials,
+    Turn,
+    trial_of,
+    with_instruction,
+)
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +87,8 @@ class ChatTemplate:
         conversation.check_size()
         variables, rewriter = self._variables_for(conversation), self._rewriter(source)
         trials, toolbox, tools = rewriter.trials, conversation.toolbox, conversation.tools
-        turns = [self._turn(message, place, trials) for place, message in enumerate(conversation.messages)]
+        roles = _roles_for(trials, conversation.messages)
+        turns = [self._turn(message, roles[message.role]) for message in conversation.messages]
         if conversation.documents and trials.drops_documents:
             turns = with_instruction(turns, "\n".join(["Documents:", *map(to_json, conversation.documents)]))
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
@@ -152,8 +163,8 @@ class ChatTemplate:
 
         return Rewriter(Trials(apply, self._content_format), find_syntax(source, self._tool_parser))
 
-    def _turn(self, message: Message, place: int, trials: Trials) -> Turn:
-        turn: Turn = {"role": _role_for(trials, message.role, place), "content": message.text}
+    def _turn(self, message: Message, role: str) -> Turn:
+        turn: Turn = {"role": role, "content": message.text}
         if isinstance(message.content, list):
             if any(part.type != "text" for part in message.parts):
                 turn["content"] = [
@@ -187,6 +198,17 @@ class ChatTemplate:
         if reserved := variables.keys() & self._reserved:
             raise RequestError(f"`chat_template_kwargs` cannot set `{min(reserved)}`.", "chat_template_kwargs")
         return variables
+
+
+def _roles_for(trials: Trials, messages: list[Message]) -> dict[str, str]:
+    """What the template calls each role. Finding that out takes renderings, so there may be only so many."""
+    roles: dict[str, str] = {}
+    for place, message in enumerate(messages):
+        if message.role not in roles:
+            if len(roles) == MOST_ROLES:
+                raise RequestError(f"`messages` has more than {MOST_ROLES} different roles. Use fewer.", "messages")
+            roles[message.role] = _role_for(trials, message.role, place)
+    return roles
 
 
 def _role_for(trials: Trials, role: str, place: int) -> str:

@@ -32,18 +32,25 @@ class _Chunk(Struct):
     text: str = ""  # A citation has none.
 
 
+class _SignedThought(Struct):
+    """An Anthropic thinking block, as gateways such as claude-code-router put it in a chat."""
+
+    content: str | None = None
+
+
 class ContentPart(Part):
     """A part that may also be a refusal or a thought."""
 
     refusal: str | None = None
     thinking: str | list[_Chunk] | None = None  # Text for vLLM and Anthropic, and chunks of it for Mistral.
     reasoning: str | None = None
+    summary: list[_Chunk] | None = None  # LangChain keeps a thought as the Responses API gave it.
     closed: bool | None = None  # False in a thought that is to be continued.
 
     @property
     def words(self) -> str:
         if self.type in _THOUGHTS:
-            thought = self.thinking or self.reasoning or self.text or ""
+            thought = self.thinking or self.reasoning or self.text or self.summary or ""
             return thought if isinstance(thought, str) else "".join(chunk.text for chunk in thought)
         if self.type not in _TEXTS:
             raise RequestError(
@@ -66,7 +73,7 @@ class Message(Struct):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    thinking: str | None = None
+    thinking: str | _SignedThought | None = None
 
     @property
     def parts(self) -> list[Part]:
@@ -96,7 +103,8 @@ class Message(Struct):
 
     @property
     def thought(self) -> str:
-        if beside := self.reasoning or self.reasoning_content or self.thinking:
+        thinking = self.thinking.content if isinstance(self.thinking, _SignedThought) else self.thinking
+        if beside := self.reasoning or self.reasoning_content or thinking:
             return beside
         return "\n".join(filter(None, (part.words for part in self._thoughts))) if self.role == "assistant" else ""
 
@@ -106,7 +114,8 @@ class Message(Struct):
 
     @property
     def calls(self) -> list[ToolCall]:
-        return self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
+        older = self.function_call  # Some clients send an empty one with every message.
+        return self.tool_calls or ([ToolCall(function=older)] if older and older.name else [])
 
     @property
     def _listed(self) -> list[ContentPart]:

@@ -17,6 +17,7 @@ Tools = list[dict[str, Any]]
 ROLES = ("system", "user", "assistant", "tool")
 INSTRUCTING = ("system", "developer")
 LONGEST_ROLE = 100
+MOST_ROLES = 64  # In one conversation.
 
 _TOOL_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}
 TRIAL_TOOL = {"name": "a_tool", "description": "A tool", "parameters": _TOOL_SCHEMA}
@@ -144,8 +145,8 @@ class Trials:
         """`apply` takes turns, tools, whether to open a reply, and any `documents`. It gives nothing if it fails."""
         self._apply = apply
         self._content_format = content_format
-        self.knows = lru_cache(maxsize=64)(self._knows)
-        self._needs_parts = lru_cache(maxsize=64)(self._find_format)
+        self.knows = lru_cache(maxsize=MOST_ROLES)(self._knows)
+        self._needs_parts = lru_cache(maxsize=MOST_ROLES)(self._find_format)
 
     def render(self, turns: list[Turn], tools: Tools | None = None, *, opens_a_reply: bool = False) -> str:
         return self._apply(self.in_its_format(turns), tools or self.no_tools, opens_a_reply)
