@@ -136,6 +136,7 @@ def test_neutral_values_and_hints_change_nothing(server, path):
 def test_what_would_change_the_answer_is_refused_by_name(rules):
     samplers = {"mirostat": 2, "dry_multiplier": 0.8, "typical_p": 0.9, "xtc_probability": 0.5, "top_n_sigma": 1}
     others = {"samplers": "tk", "lora": [{"id": 0, "scale": 1}], "n_probs": 3, "repetition_ngram_size": 3}
+    others |= {"do_preprocess": False, "with_cache": True}
     for name, value in (samplers | others | {"vllm_xargs": {"a": 1}, "moderation": {"model": "a"}}).items():
         with (
             pytest.raises(RequestError, match=f"`{name}` is not supported") as raised,
@@ -218,6 +219,14 @@ def test_other_spellings_are_honoured(server):
     assert set(reply["choices"][0]["token_ids"]) == {70}
 
 
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n_predict"])
+def test_a_limit_of_minus_one_is_none(server, path, name):
+    ends = {"allowed_token_ids": [70], "repetition_detection": {"max_pattern_size": 1, "min_count": 20}}
+    reply = ask(server, path, **{"max_tokens": None, name: -1}, **ends, truncate_prompt_tokens=-1)
+    assert reply.json()["usage"]["completion_tokens"] == 20
+
+
 @pytest.mark.parametrize("window", [None, 3])
 def test_repeat_penalty_counts_the_last_tokens_as_llama_cpp_does(server, oracle, window):
     prompt = list(range(5, 395, 2))
@@ -252,13 +261,14 @@ def test_named_tokens_get_their_logprobs_and_the_prompt_comes_back(server, oracl
 
 def test_a_loop_ends_the_reply_on_every_api(server):
     loop = {"allowed_token_ids": [70], "repetition_detection": {"max_pattern_size": 2, "min_count": 4}}
+    before = server.metric("request_success_total", finished_reason="repetition")
     whole, streamed = ask(server, CHAT, **loop).json(), chunks(server, TEXT, **loop)
     assert whole["usage"]["completion_tokens"] == len(streamed) == 4
     for [choice] in whole["choices"], streamed[-1]["choices"]:
         assert (choice["finish_reason"], choice["stop_reason"]) == ("repetition", "repetition_detected")
     assert ask(server, RESPONSES, **loop).json()["status"] == "incomplete"
     assert ask(server, MESSAGES, **loop).json()["stop_reason"] == "max_tokens"
-    assert server.metric("request_success_total", finished_reason="repetition") == 4
+    assert server.metric("request_success_total", finished_reason="repetition") == before + 4
 
 
 def test_an_unknown_field_is_logged_once_on_every_route_and_never_its_value(agent):

@@ -11,7 +11,7 @@ NO_SECOND_TOKEN = {"structured_outputs": {"regex": "a"}, "min_tokens": 2}
 BAD_ANYWHERE = [
     *({"temperature": value} for value in (-1, 2.5, NAN, INFINITY, HUGE, "hot")),
     *({"n": value} for value in (0, 10**6)),
-    *({"max_tokens": value} for value in (0, -1, 40_000, HUGE, 1.5)),
+    *({"max_tokens": value} for value in (0, -2, 40_000, HUGE, 1.5)),
     *({"logit_bias": value} for value in ({"400": 1}, {"-1": 1}, {"a": 1}, {"1": NAN})),
     *({"allowed_token_ids": value} for value in ([], [400], [HUGE])),
     *({"stop": value} for value in ("", [""], ["x"] * 65, "\ud800", 5)),

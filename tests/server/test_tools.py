@@ -93,6 +93,17 @@ def test_thinking_is_kept_apart_and_within_its_budget(agent, opener):
     assert message.content.startswith(thought[: len(thought) // 4] * 3) and not hasattr(message, "reasoning")
 
 
+def test_llama_cpps_reasoning_format_of_none_leaves_thinking_in_the_text(agent):
+    likes = {token(agent, "<think>"): 100}
+    fields = {"enable_thinking": True, "logit_bias": likes, "reasoning_format": "none", "thinking_token_budget": 1}
+    message = both_ways(agent, **fields, guided_choice=["yes"]).message
+    assert message.content.replace("\n", "") == "<think><think></think>yes" and not hasattr(message, "reasoning")
+    reply = agent.post(
+        "/v1/chat/completions", fields | {"messages": [{"role": "user", "content": "a"}], "tools": TOOLS}
+    )
+    assert reply.json()["param"] == "reasoning_format"
+
+
 def test_with_thinking_off_the_marks_are_text(agent):
     message = both_ways(agent, logit_bias={token(agent, "<think>"): 100}, max_tokens=2).message
     assert message.content == "<think><think>" and not hasattr(message, "reasoning")

@@ -32,6 +32,7 @@ class Prompt:
 class Prompts:
     def __init__(self, assets: Assets, settings: Settings, plan: Plan) -> None:
         self._tokenizer, self._template = assets.tokenizer, assets.template
+        self.has_thinking_marks = assets.template.thinking_marks is not None
         self._expander = None
         self._why_only_text = "this model takes only text"
         if plan.vision and assets.tokenizer.exists:

@@ -96,7 +96,9 @@ _LMDEPLOY = table(
         "min_new_tokens": Alias("min_tokens", lambda count: count or None),
         "repetition_ngram_size": Only(0, remedy="Use `repetition_detection`."),
         "return_logprob": Only(False, remedy="Use `logprobs`, on /v1/chat/completions or /v1/completions."),
-        "return_routed_experts": Only(False),
+        **dict.fromkeys(("return_routed_experts", "with_cache", "preserve_cache"), Only(False)),
+        "migration_request": Only({}),
+        "do_preprocess": Only(True, remedy="Send text that needs no chat template to /v1/completions."),
         "input_ids": Only(remedy="Send token ids to /generate, or as the `prompt` of /v1/completions."),
         "image_data": Only([], remedy="Put images in messages, or use /generate."),
     },
@@ -137,7 +139,7 @@ CACHE_MARKS = no_effect("cache_control prompt_cache_breakpoint")  # The prefix c
 DIRECT_CALLS: Table = {"allowed_callers": Only(test=lambda callers: isinstance(callers, list) and "direct" in callers)}
 _PART = table(
     CACHE_MARKS,
-    no_effect("uuid signature closed data annotations"),
+    no_effect("id uuid signature closed data annotations"),
     dict.fromkeys(("image_url", "video_url"), table(Part)),
     {"input_audio": Only(remedy="Send text, images or video."), "file": Only(remedy="Send its text.")},
 )
@@ -145,6 +147,7 @@ _CALL = table(no_effect("index"), {"function": no_effect("id parsed_arguments"),
 _MESSAGE = table(
     CACHE_MARKS,
     no_effect("annotations parsed"),  # Clients send back all that a reply's message had.
+    {"thinking": no_effect("signature")},
     {"content": _PART, "tool_calls": _CALL, "audio": Only(), "tools": Only([]), "task": Only()},
 )
 _TOOL = table(

@@ -17,10 +17,7 @@ from nybble.frontend.options import INT32_MAX, Options
 from nybble.frontend.prompts import Prompt
 from nybble.frontend.tokenizer import check_characters
 from nybble.server.apis.completions.envelope import chunks_then_done
-from nybble.server.apis.dialects import (
-    BOOKKEEPING,
-    PROMPT,
-)
+from nybble.server.apis.dialects import BOOKKEEPING, PROMPT
 from nybble.server.apis.fields import renaming
 from nybble.server.apis.tables import Only, read, reading, table
 from nybble.server.apis.translation import SAMPLING

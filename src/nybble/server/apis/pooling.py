@@ -19,12 +19,7 @@ from nybble.frontend.pooling.options import PoolingOptions
 from nybble.frontend.pooling.vectors import Vectors
 from nybble.frontend.prompts import Prompt
 from nybble.frontend.tokenizer import check_characters
-from nybble.server.apis.dialects import (
-    BOOKKEEPING,
-    CONVERSATION,
-    PROMPT,
-    read_conversation,
-)
+from nybble.server.apis.dialects import BOOKKEEPING, CONVERSATION, PROMPT, read_conversation
 from nybble.server.apis.tables import Only, no_effect, reading, table
 from nybble.server.http.wire import Json
 from nybble.server.reply import Exchange

@@ -6,10 +6,7 @@ from nybble.frontend.checks import checked
 from nybble.frontend.conversation import Conversation
 from nybble.frontend.prompts import Prompt
 from nybble.server.apis.completions.chat import CHAT_FIELDS
-from nybble.server.apis.dialects import (
-    BOOKKEEPING,
-    read_conversation,
-)
+from nybble.server.apis.dialects import BOOKKEEPING, read_conversation
 from nybble.server.apis.tables import Alias, Only, reading, table
 from nybble.server.http.wire import Json
 from nybble.server.routes import Routes

@@ -8,9 +8,7 @@ from nybble.frontend.checks import checked
 from nybble.frontend.choice import Choice
 from nybble.frontend.conversation import Conversation
 from nybble.frontend.options import Options
-from nybble.server.apis.dialects import (
-    GENERATION,
-)
+from nybble.server.apis.dialects import GENERATION
 from nybble.server.apis.fields import fault, renaming
 from nybble.server.apis.tables import Only, no_effect, read, table
 from nybble.server.http.wire import Json

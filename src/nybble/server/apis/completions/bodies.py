@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from nybble.core.errors import RequestError
-from nybble.frontend.options import CountOrAll, Options, TokenCount
+from nybble.frontend.options import CountOrAll, Options
 from nybble.server.apis.completions.formats import FormatFields
 
 
@@ -24,15 +24,16 @@ class GenerationBody(FormatFields, kw_only=True):
     return_tokens_as_token_ids: bool = False
     request_id: Annotated[str, Meta(max_length=256)] = ""
     best_of: int | None = None
-    max_completion_tokens: TokenCount | None = None
-    n_predict: CountOrAll | None = None  # llama.cpp's, where -1 is no limit.
+    # For llama.cpp these three are one field, and -1 sets no limit.
+    max_tokens: CountOrAll | None = None
+    max_completion_tokens: CountOrAll | None = None
+    n_predict: CountOrAll | None = None
 
-    def limit(self, context_length: int) -> tuple[str, int | None]:
-        """The most tokens to generate, if the body says, and the field that does."""
-        for name in "n_predict", "max_completion_tokens", "max_tokens":
-            if (count := getattr(self, name)) not in (None, -1):
-                return name, count
-        return "max_tokens", context_length if self.n_predict == -1 else None
+    def limit(self, default: int | None = None) -> tuple[str, int | None]:
+        """The field that limits the output, and its limit. None leaves that to the model's config and the context."""
+        counts = {name: getattr(self, name) for name in ("n_predict", "max_completion_tokens", "max_tokens")}
+        limits = ((name, count) for name, count in counts.items() if count not in (None, -1))
+        return next(limits, ("max_tokens", None if -1 in counts.values() else default))
 
     def options(self, *, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None) -> Options:
         """Each API has its own way to say these three."""

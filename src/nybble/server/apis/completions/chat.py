@@ -1,5 +1,7 @@
 """`/v1/chat/completions`."""
 
+from typing import Literal
+
 from nybble.core.errors import RequestError
 from nybble.core.messages import TokenLogprobs
 from nybble.frontend.admission import Reserve
@@ -12,13 +14,9 @@ from nybble.frontend.tokenizer import check_characters
 from nybble.server.apis.completions.bodies import GenerationBody
 from nybble.server.apis.completions.envelope import OpenAIExchange
 from nybble.server.apis.completions.formats import FORMAT_FIELDS
-from nybble.server.apis.dialects import (
-    CONVERSATION,
-    GENERATION,
-    read_conversation,
-)
+from nybble.server.apis.dialects import CONVERSATION, GENERATION, read_conversation
 from nybble.server.apis.fields import renaming
-from nybble.server.apis.tables import reading, table
+from nybble.server.apis.tables import read, reading, table
 from nybble.server.http.wire import Json
 from nybble.server.service import Service
 
@@ -29,9 +27,10 @@ class ChatBody(GenerationBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: CountOrAll = 0
     include_reasoning: bool = True
+    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"  # llama.cpp's. "none" leaves thinking in the text.
 
 
-CHAT_FIELDS = table(ChatBody, GENERATION, FORMAT_FIELDS, CONVERSATION)
+CHAT_FIELDS = table(ChatBody, GENERATION, FORMAT_FIELDS, CONVERSATION, read("reasoning_format"))
 
 
 class ChatCompletion(OpenAIExchange):
@@ -45,7 +44,13 @@ class ChatCompletion(OpenAIExchange):
             frontend = service.frontend
             if body.top_logprobs and not body.logprobs:
                 raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-            limit, max_tokens = body.limit(frontend.context_length)
+            shows_thinking = body.include_reasoning and frontend.prompts.has_thinking_marks
+            self._is_raw = shows_thinking and body.reasoning_format == "none"
+            if self._is_raw and conversation.toolbox:
+                raise RequestError(
+                    '`reasoning_format` cannot be "none" with `tools`. Leave it out.', "reasoning_format"
+                )
+            limit, max_tokens = body.limit()
             options = body.options(
                 max_tokens=max_tokens,
                 logprobs=frontend.logprob_count(body.top_logprobs, "top_logprobs") if body.logprobs else None,
@@ -66,6 +71,8 @@ class ChatCompletion(OpenAIExchange):
 
     def _message(self, delta: Delta) -> Json:
         thought, text = ("".join(p.text for p in delta.pieces if p.kind == kind) for kind in ("thinking", "text"))
+        if self._is_raw:
+            thought, text = "", delta.text
         message: Json = {"role": "assistant", "content": self._echoed + text} if delta.is_first else {"content": text}
         if thought and self._shows_thinking:
             message |= {"reasoning": thought, "reasoning_content": thought}

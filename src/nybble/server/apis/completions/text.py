@@ -15,9 +15,7 @@ from nybble.frontend.tokenizer import check_characters
 from nybble.server.apis.completions.bodies import GenerationBody
 from nybble.server.apis.completions.envelope import OpenAIExchange
 from nybble.server.apis.completions.formats import FORMAT_FIELDS
-from nybble.server.apis.dialects import (
-    GENERATION,
-)
+from nybble.server.apis.dialects import GENERATION
 from nybble.server.apis.fields import renaming
 from nybble.server.apis.tables import reading, table
 from nybble.server.http.wire import Json
@@ -61,12 +59,8 @@ class Completion(OpenAIExchange):
             prompt_logprobs = body.prompt_logprobs
             if body.echo and self._top_count is not None:
                 prompt_logprobs = max(self._top_count, frontend.logprob_count(prompt_logprobs, "prompt_logprobs") or 0)
-            limit, max_tokens = body.limit(frontend.context_length)
-            options = body.options(
-                max_tokens=max(frontend.completion_tokens, body.min_tokens) if max_tokens is None else max_tokens,
-                logprobs=body.logprobs,
-                prompt_logprobs=prompt_logprobs,
-            )
+            limit, max_tokens = body.limit(max(frontend.completion_tokens, body.min_tokens))
+            options = body.options(max_tokens=max_tokens, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs)
             with renaming({"structured_outputs": body.one_format()[0], "max_tokens": limit}):
                 super().__init__(service, body, service.admit(body.prompts(), options, reserve))
         self._offsets: dict[int, _Offsets] = {}

@@ -6,12 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from nybble.frontend.options import TokenCount
-from nybble.server.apis.dialects import (
-    CACHE_MARKS,
-    DIRECT_CALLS,
-    built_in_is_forced,
-    is_built_in,
-)
+from nybble.server.apis.dialects import CACHE_MARKS, DIRECT_CALLS, built_in_is_forced, is_built_in
 from nybble.server.apis.fields import fault, one_of
 from nybble.server.apis.messages.history import BLOCKS, Base64Source, Turn, UrlSource, read_history
 from nybble.server.apis.tables import Only, no_effect, table

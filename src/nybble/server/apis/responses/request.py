@@ -6,9 +6,7 @@ from msgspec import Meta, Struct, field
 
 from nybble.frontend.checks import checked
 from nybble.frontend.options import INT32_MAX
-from nybble.server.apis.dialects import (
-    CACHE_MARKS,
-)
+from nybble.server.apis.dialects import CACHE_MARKS
 from nybble.server.apis.fields import fault, one_of
 from nybble.server.apis.responses import history
 from nybble.server.apis.responses.tools import (

@@ -10,12 +10,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct, field
 
 from nybble.frontend.tokenizer import check_characters
-from nybble.server.apis.dialects import (
-    DIRECT_CALLS,
-    built_in_is_forced,
-    check_allowed,
-    is_built_in,
-)
+from nybble.server.apis.dialects import DIRECT_CALLS, built_in_is_forced, check_allowed, is_built_in
 from nybble.server.apis.fields import each_of, fault, one_of
 from nybble.server.apis.tables import no_effect, table
 from nybble.server.apis.translation import function_tool, named_tool
