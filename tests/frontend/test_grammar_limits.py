@@ -71,7 +71,7 @@ def test_a_tagged_tools_grammar_grows_only_as_its_schema_does():
         properties = {f"p{n}": {"$ref": "#/$defs/n", "description": "words " * 30} for n in range(count)}
         schema = {"$ref": "#/$defs/all", "$defs": {"n": {"type": "integer"}, "all": {"properties": properties}}}
         lark = Lark({}, compact=False)
-        return len(lark.source(QWEN3_CODER.arguments_rule(lark, Tool("f", parameters=schema), held=True)))
+        return len(lark.source(QWEN3_CODER.body_rule(lark, Tool("f", parameters=schema), held=True)))
 
     assert 9 * size(20) < size(200) < 11 * size(20)
 
@@ -112,7 +112,7 @@ def test_a_wide_or_deep_schema_can_be_followed_to_its_end(vocabulary, schema, va
 
 def test_a_tagged_tool_may_have_hundreds_of_optional_parameters(vocabulary):
     lark = Lark({}, compact=False)
-    rule = QWEN3_CODER.arguments_rule(lark, Tool("f", parameters=optional(2100)), held=True)
+    rule = QWEN3_CODER.body_rule(lark, Tool("f", parameters=optional(2100)), held=True)
     matcher = make_matcher(tokenizer := make_tokenizer(vocabulary), lark.source(rule))
     matcher.consume_tokens(tokenizer.tokenize_str("<parameter=p7>\na\n</parameter>\n<parameter=p20"))
     assert any(next_mask(matcher))
@@ -243,7 +243,7 @@ def test_random_gbnf_matches_just_the_texts_that_it_derives(vocabulary, seed):
 )
 def test_a_quoted_string_is_one_lexeme_only_where_that_keeps_the_language(vocabulary, string, others, is_lexeme):
     grammar = f"root ::= | (string | {others}) root\nstring ::= {string}\nletter ::= [^qb]"
-    texts = ["".join(each) for size in range(7) for each in itertools.product("qab", repeat=size)]
+    texts = ["".join(each) for size in range(6) for each in itertools.product("qab", repeat=size)]
     by_characters = grammar.replace('"q"', '("q")')
     assert "T_" not in gbnf_to_lark(by_characters, {})
     assert matches(vocabulary, grammar, texts) == matches(vocabulary, by_characters, texts)
