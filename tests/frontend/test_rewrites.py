@@ -285,6 +285,22 @@ def test_a_thought_reaches_the_template_in_the_form_that_it_reads(subject, sourc
     assert "[THINK]Let me see.[/THINK]" in prompt and prompt.count("Let me see.") == prompt.count("Yes") == 1
 
 
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"content": "Put <think> and </think> around it."}, "Put <think> and </think> around it."),
+        ({"content": "Split at `</think>` first."}, "Split at `</think>` first."),
+        ({"content": "End with </think> always.", "reasoning": "Hmm."}, "End with </think> always."),
+        ({"content": "<think>Hmm.</think>End with </think> always."}, "End with </think> always."),
+        ({"content": "Hmm.\n</think>Yes"}, "Yes"),
+    ],
+)
+def test_a_mark_of_thinking_that_an_answer_mentions_is_text(subject, fields, kept):
+    splitting = subject("{# <think> #}" + template("[{{ m.role }}]{{ m.content.split('</think>')[-1] }}[end]"))
+    prompt = splitting.render([*conversation("U"), {"role": "assistant"} | fields, *conversation("U")])
+    assert f"[assistant]{kept}[end]" in prompt
+
+
 def test_an_open_thought_is_not_closed_behind_the_callers_back(subject):
     begun = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Let me", "closed": False}]}
     with pytest.raises(RequestError, match="Send it as text"):

@@ -21,7 +21,7 @@ from nybble.core.thinking import Thinking
 from nybble.frontend import thinking
 from nybble.frontend.conversation import Conversation, Message
 from nybble.frontend.media.parts import KINDS
-from nybble.frontend.rewrites import Rewriter, Setting
+from nybble.frontend.rewrites import Rewriter, Setting, with_mentions_hidden, with_mentions_shown
 from nybble.frontend.tokenizer import Tokenizer
 from nybble.frontend.tools.families import HERMES, check_parser, find_syntax
 from nybble.frontend.tools.json_values import to_json
@@ -89,6 +89,8 @@ class ChatTemplate:
         trials, toolbox, tools = rewriter.trials, conversation.toolbox, conversation.tools
         roles = _roles_for(trials, conversation.messages)
         turns = [self._turn(message, roles[message.role]) for message in conversation.messages]
+        if self.thinking_marks:
+            turns = [with_mentions_hidden(turn, self.thinking_marks) for turn in turns]
         if conversation.documents and trials.drops_documents:
             turns = with_instruction(turns, "\n".join(["Documents:", *map(to_json, conversation.documents)]))
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
@@ -110,7 +112,7 @@ class ChatTemplate:
                 tokenize=False,
                 **variables,
             )
-            return text
+            return with_mentions_shown(text, self.thinking_marks) if self.thinking_marks else text
 
         try:
             with suppress(Exception):

@@ -13,6 +13,7 @@ from functools import cached_property, lru_cache
 from itertools import dropwhile, groupby
 from typing import Any, NamedTuple
 
+from nybble.core.thinking import Thinking
 from nybble.frontend.tools.showing import Showing, Speller
 from nybble.frontend.tools.syntax import Syntax
 from nybble.frontend.trials import (
@@ -35,6 +36,7 @@ from nybble.frontend.trials import (
 
 _LONGEST_SEARCH = 200  # In turns. A longer trial is not rendered once for each rewrite, nor remembered.
 _CALL_MARK = secrets.token_hex()  # Before the name of a call whose turn has text to be placed. Nobody can type it.
+_OPENING, _CLOSING = secrets.token_hex(), secrets.token_hex()  # They stand in for the marks of thinking.
 
 
 class _UnplacedTextError(Exception):
@@ -320,6 +322,26 @@ _COSTS: dict[_Rewrite, int] = {
     _one_turn: 4,
     _one_text_a_turn: 1,
 }
+
+
+def with_mentions_hidden(turn: Turn, marks: Thinking) -> Turn:
+    """Hides the marks of thinking that an answer only mentions, or the template would drop the text before them."""
+    text = turn["content"]
+    if turn["role"] != "assistant" or not isinstance(text, str):
+        return turn
+    if marks.opening not in text and marks.closing not in text:
+        return turn
+    thought, closing, answer = text.partition(marks.closing)
+    # If the prompt opened a thought, the reply has only its closing mark.
+    is_quoted = marks.opening in thought or thought.endswith(("`", '"', "'"))
+    if not text.lstrip().startswith(marks.opening) and (is_quoted or "reasoning" in turn):
+        thought, closing, answer = "", "", text
+    hidden = answer.replace(marks.opening, _OPENING).replace(marks.closing, _CLOSING)
+    return turn | {"content": thought + closing + hidden}
+
+
+def with_mentions_shown(prompt: str, marks: Thinking) -> str:
+    return prompt.replace(_OPENING, marks.opening).replace(_CLOSING, marks.closing)
 
 
 def _user(content: Any) -> Turn:
