@@ -173,6 +173,22 @@ def test_a_chat_outlasts_its_tab_for_its_own_key_alone_until_it_is_deleted(seein
     assert [word for word in ("Mine", "Secret", "data:image", KEY, OTHER_KEY) if word in kept] == ["Mine"]
 
 
+def test_a_tab_that_is_closed_during_a_write_keeps_its_last_words(tab, visit, thinker):
+    occupy = """async () => {
+      const request = indexedDB.open((await indexedDB.databases())[0].name);
+      await new Promise((resolve) => (request.onsuccess = resolve));
+      const chats = request.result.transaction("chats", "readwrite").objectStore("chats");
+      (function again() { chats.count().onsuccess = again; })();
+    }"""
+    tab.page.evaluate(occupy)
+    tab.message.fill("Last words")
+    tab.page.close()
+    second = visit(thinker.url, beside=tab)
+    second.earlier.click()
+    expect(second.message).to_have_value("Last words")
+    assert "Last words" not in second.page.evaluate("JSON.stringify(localStorage)")
+
+
 def test_a_chat_that_goes_on_in_two_tabs_becomes_two(tab, visit, thinker):
     tab.exchange("Hello", "Root")
     second = visit(thinker.url, beside=tab)

@@ -47,6 +47,17 @@ def test_a_send_that_fails_behind_status_is_readable_and_the_outage_ends_with_it
     expect(tab.page.locator("#problem")).to_have_text("")
 
 
+def test_a_server_that_comes_back_asking_for_a_key_is_not_called_unreachable(tab):
+    tab.page.clock.install()
+    tab.page.route(CHAT, lambda route: route.abort())
+    tab.send("Hello")
+    expect(tab.alert).to_contain_text("cannot be reached")
+    tab.page.clock.fast_forward(3000)
+    tab.page.route("**/status", lambda route: route.fulfill(status=401))
+    expect(tab.page.get_by_label("API key")).to_be_visible()
+    expect(tab.page.locator("#problem, #trouble")).to_have_text(["", ""])
+
+
 def test_what_overflows_the_context_is_what_is_blamed(seeing):
     tab, short, half, long = seeing, "Hi", "w" * 150, "w" * 300
     for system, text, words in [

@@ -6,7 +6,7 @@ import { byId, figure, onChange, setText } from "./dom.js";
 import { showEarlier } from "./earlier.js";
 import { dismiss, explain, report, showProblems } from "./problems.js";
 import { follow } from "./scrolling.js";
-import { readStatus, served, streamChat } from "./server.js";
+import { answeredAt, readStatus, served, streamChat } from "./server.js";
 import * as settings from "./settings.js";
 import * as store from "./store.js";
 import { showTurns, shownReply } from "./transcript.js";
@@ -22,7 +22,7 @@ let turns = [];
 let owner = 0;
 let pending = null; // While a reply is on its way: its `stopper`, and which reply was `shownBefore` it.
 let isOpening = true;
-let [redrawing, savedAt, leavingAt, answeredAt] = [0, 0, -Infinity, 0];
+let [redrawing, savedAt, leavingAt] = [0, 0, -Infinity];
 
 /** To be called when the server has given its status. */
 export function showServer() {
@@ -30,7 +30,6 @@ export function showServer() {
   const takes = takes_images ? "Text and pictures" : "Text";
   setText(byId("model-name"), name);
   setText(byId("model-about"), why_no_chat ?? `${takes}, with a context of ${figure(context_length)} tokens`);
-  answeredAt = performance.now();
   settings.show();
   composer.showServer();
   update();
@@ -48,6 +47,7 @@ export async function startOver() {
   turns = [];
   dismiss();
   composer.focus();
+  byId("scroller").scrollTop = 0;
   await update();
   offerEarlier();
 }
@@ -227,8 +227,9 @@ function show() {
   redrawing = 0;
   showTurns(turns, { retry, showNextReply });
   showProblems(lastReply());
-  const [used, limit] = [lastReply()?.contextTokens, served?.model.context_length];
-  setText(byId("context-use"), used && limit ? `${figure(used)} of ${figure(limit)} tokens` : "");
+  const { contextTokens, base = served?.model.name } = lastReply() ?? {};
+  const isCounted = contextTokens && served && base === served.model.name; // Another model has other tokens.
+  setText(byId("context-use"), isCounted ? `${figure(contextTokens)} of ${figure(served.model.context_length)} tokens` : "");
   setText(byId("model-in-use"), settings.modelInUse());
   byId("composer").hidden = Boolean(served?.model.why_no_chat) && !turns.length && !composer.hasDraft();
   if (!pending && document.activeElement === byId("stop")) composer.focus();
@@ -249,6 +250,9 @@ window.onbeforeunload = (event) => {
   update();
   if (store.risk() || composer.isReadingPictures()) event.preventDefault(); // The browser asks whether to leave.
 };
-window.onpagehide = leave;
+window.onpagehide = () => {
+  leave();
+  store.handOver();
+};
 
 let opening = open(store.reopenChat());

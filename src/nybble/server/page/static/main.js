@@ -1,7 +1,7 @@
 // Switches between the two views, and keeps both up to date with the server.
 
 import * as chat from "./chat.js";
-import { byId, say } from "./dom.js";
+import { byId, changed, say } from "./dom.js";
 import { askForKey, readStatus } from "./server.js";
 import { forgetLoad, showStatus } from "./status.js";
 
@@ -34,6 +34,7 @@ async function refresh() {
   } catch (error) {
     if (error.status !== 401) return showTrouble(error.message);
     showTrouble("");
+    changed();
     await askForKey();
     await refresh();
   }

@@ -12,10 +12,11 @@ let lastTop = 0;
 const distanceToEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
 
 export function follow(wanted = true) {
+  const isEmpty = !byId("transcript").hasChildNodes(); // The list of earlier chats is read from its top.
   isFollowing = wanted;
-  if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
+  if (isFollowing && !isEmpty) scroller.scrollTop = scroller.scrollHeight;
   lastTop = scroller.scrollTop;
-  byId("to-latest").hidden = isFollowing || distanceToEnd() < NEAR_PIXELS;
+  byId("to-latest").hidden = isFollowing || isEmpty || distanceToEnd() < NEAR_PIXELS;
 }
 
 scroller.onscroll = () => {

@@ -14,6 +14,9 @@ let asking = null; // All requests that are refused meanwhile wait for the one a
 /** The last answer to `readStatus`, or null. Its `owner` stands for the key that was accepted, and is 0 for none. */
 export let served = null;
 
+/** When the server last took a request, or asked for a key. */
+export let answeredAt = 0;
+
 /** `status` is HTTP's, or 0 if the connection failed. `field` is the part of the request that the server blames. */
 export class ServerError extends Error {
   constructor(message, status = 0, field = null) {
@@ -72,6 +75,7 @@ async function request(path, options) {
   // A header holds bytes. This one leaves `Authorization` to a proxy's own login.
   const headers = { ...options.headers, "x-api-key": String.fromCharCode(...new TextEncoder().encode(offered)) };
   const response = await fetch(path, { ...options, headers }).catch(() => Promise.reject(new ServerError(UNREACHABLE)));
+  if (response.ok || response.status === 401) answeredAt = performance.now();
   if (response.ok) return response;
   if (response.status === 401 && offered !== key) return request(path, options); // The new key has not been refused.
   const refusal = (await response.json().catch(() => null))?.error; // A proxy's is not JSON.

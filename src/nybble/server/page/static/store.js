@@ -4,6 +4,7 @@
 import { memory, storageName } from "./memory.js";
 
 const tabCopy = memory("sessionStorage", "chat");
+const unwritten = memory("localStorage", "unwritten");
 const turnsOfOlderPage = memory("sessionStorage", "turns");
 
 let database = null;
@@ -23,6 +24,7 @@ export function beginChat() {
 export async function reopenChat() {
   const [copy, turns] = [tabCopy.recall(), turnsOfOlderPage.recall()];
   turnsOfOlderPage.forget();
+  finishWrites().catch(() => {}); // Transactions run in the order in which they are begun, so this one is first.
   if (turns) return { turns: turns.map(({ question, reply }) => ({ question, replies: [reply], shown: 0 })) };
   return copy && (copy.text ? unpack(copy) : openChat(copy.id));
 }
@@ -35,17 +37,13 @@ export async function openChat(id) {
 
 /** The id, time, title and owner of each chat but the one that is open, the latest first. */
 export async function listChats() {
+  await finishWrites().catch(() => {});
   const records = await transact("readonly", (chats) => result(chats.getAll())).catch(() => []);
   return records.filter(({ id }) => id !== current.id).sort((one, other) => other.time - one.time);
 }
 
 export function deleteChats(ids) {
-  return transact("readwrite", (chats, pictures) => {
-    for (const id of ids) {
-      chats.delete(id);
-      pictures.delete(picturesOf(id));
-    }
-  });
+  return transact("readwrite", (chats, pictures) => ids.forEach((id) => remove(id, chats, pictures)));
 }
 
 /** Resolves once the write has succeeded or failed. A chat with no title is empty, and only its tab keeps it. */
@@ -63,6 +61,27 @@ export function save(chat) {
     copyToTab(entry);
   }
   return (entry.writing = entry.writing.then(() => write(entry)));
+}
+
+/** A write that is under way ends with the page. So its text is left in localStorage, for a later page to write. */
+export function handOver() {
+  const { id, latest, written, hasFailed } = current;
+  if (latest === written || hasFailed) return;
+  unwritten.keep({ ...unwritten.recall(), [id]: { ...latest, id, pictures: undefined } });
+}
+
+async function finishWrites() {
+  const records = Object.values(unwritten.recall() ?? {});
+  if (!records.length) return;
+  await transact("readwrite", async (chats, pictures) => {
+    for (const record of records) {
+      if ((await result(chats.get(record.id)))?.time >= record.time) continue;
+      if (record.title) chats.put(record, record.id);
+      else remove(record.id, chats, pictures);
+    }
+  });
+  const isLeft = ([id, { time }]) => !records.some((record) => record.id === id && record.time === time);
+  unwritten.keep(Object.fromEntries(Object.entries(unwritten.recall() ?? {}).filter(isLeft)));
 }
 
 /** What would lose some of the open chat: "reloading" the tab, only "closing" it, or nothing. */
@@ -95,11 +114,16 @@ async function replace(entry, { pictures: wanted, ...record }, chats, pictures) 
   if (stored?.text === record.text) return;
   if (stored?.time > entry.time) entry.id = randomId(); // Another tab has gone on with this chat, and both are kept.
   const { id } = entry;
+  if (!record.title) return remove(id, chats, pictures);
   const present = (await result(pictures.getAllKeys(picturesOf(id)))).map(([, each]) => each);
   for (const each of present) if (!wanted.has(each)) pictures.delete([id, each]);
   for (const [each, url] of wanted) if (!present.includes(each)) pictures.put(url, [id, each]);
-  if (record.title) chats.put({ ...record, id }, id);
-  else chats.delete(id);
+  chats.put({ ...record, id }, id);
+}
+
+function remove(id, chats, pictures) {
+  chats.delete(id);
+  pictures.delete(picturesOf(id));
 }
 
 /** Makes a stored chat the open one. It gains `lostPictures`, the number of its pictures that are gone. */
