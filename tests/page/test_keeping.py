@@ -1,6 +1,7 @@
 """Nothing that the user typed, attached or chose is lost, and nothing is sent that the user did not send."""
 
 import base64
+import hashlib
 import io
 import json
 
@@ -52,7 +53,10 @@ def test_a_photo_too_large_for_session_storage_outlasts_a_reload(seeing):
     seeing.wait_for_reply()
     seeing.page.reload()
     expect(seeing.page.locator(".question")).to_have_text("What?")
-    assert content_of(seeing.page.locator(".question img")) == photo
+    digest = """async ({ src }) =>
+      [...new Uint8Array(await crypto.subtle.digest('SHA-1', new TextEncoder().encode(src)))]"""
+    expected = hashlib.sha1(b"data:image/png;base64," + base64.b64encode(photo)).digest()
+    assert bytes(seeing.page.locator(".question img").evaluate(digest)) == expected
     assert not asks_before_leaving(seeing)
 
 

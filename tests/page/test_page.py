@@ -145,7 +145,8 @@ def test_a_failure_loses_nothing(tab):
 
 def test_pictures_behind_a_key_and_a_proxys_path(visit, guarded):
     tab = visit(f"{guarded.url}/llm")
-    page, pictures = tab.page, [png(seed) for seed in range(4)]
+    page, pictures = tab.page, [png(seed) for seed in range(10, 14)]  # No other test sends these.
+    encoded = guarded.metric("encoded_pictures_total")
     tab.enter_key("wrong")
     expect(page.get_by_role("alert")).to_contain_text("did not accept")
     tab.enter_key(KEY)
@@ -162,7 +163,7 @@ def test_pictures_behind_a_key_and_a_proxys_path(visit, guarded):
     expect(tab.reply.locator(".answer")).to_have_text("Noise")
     *parts, text = tab.sent[0]["messages"][0]["content"]
     assert [base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in parts] == pictures[:3]
-    assert (text["text"], guarded.metric("encoded_pictures_total")) == ("What?", 3)
+    assert (text["text"], guarded.metric("encoded_pictures_total")) == ("What?", encoded + 3)
 
 
 def test_a_full_context_on_a_dark_phone(visit, guarded):

@@ -151,13 +151,13 @@ async function reportFailure(error, request) {
     return report(error.message, () => [answeredAt > until]);
   }
   const asked = turns.at(-1);
-  const causes = () => [JSON.stringify([served?.model, served?.adapters, settings.requestFor([])]), ...composer.contents()];
+  const setup = () => JSON.stringify([served?.model, served?.adapters, settings.requestFor([])]);
   await readStatus().then(showServer, () => {}); // The server may have come back with another model.
   const isExplained = settings.isMissing(settings.modelInUse()) || served?.model.why_no_chat;
   const isReplaced = error.status === 404 && request.model !== settings.modelInUse();
-  const replaced = `Nothing was sent, because “${request.model}” is gone. Send it again to ask “${settings.modelInUse()}”.`;
+  const replaced = `“${request.model}” is gone from this server. Try again to ask “${settings.modelInUse()}”.`;
   const text = isReplaced ? replaced : await explain(error, request);
-  if (!isExplained && !pending && turns.at(-1) === asked) report(text, causes);
+  if (!isExplained && !pending && turns.at(-1) === asked) report(text, () => [setup(), ...composer.contents()]);
   show();
 }
 
@@ -229,7 +229,8 @@ function show() {
   showProblems(lastReply());
   const { contextTokens, base = served?.model.name } = lastReply() ?? {};
   const isCounted = contextTokens && served && base === served.model.name; // Another model has other tokens.
-  setText(byId("context-use"), isCounted ? `${figure(contextTokens)} of ${figure(served.model.context_length)} tokens` : "");
+  const use = isCounted ? `${figure(contextTokens)} of ${figure(served.model.context_length)} tokens` : "";
+  setText(byId("context-use"), use);
   setText(byId("model-in-use"), settings.modelInUse());
   byId("composer").hidden = Boolean(served?.model.why_no_chat) && !turns.length && !composer.hasDraft();
   if (!pending && document.activeElement === byId("stop")) composer.focus();

@@ -25,7 +25,8 @@ export const isReadingPictures = () => readings.size > 0;
 export const arePicturesRead = async () => (await Promise.all(readings)).every(Boolean);
 
 export function joined(first, second) {
-  return { text: [first.text, second.text].filter(Boolean).join("\n\n"), pictures: [...first.pictures, ...second.pictures] };
+  const text = [first.text, second.text].filter(Boolean).join("\n\n");
+  return { text, pictures: [...first.pictures, ...second.pictures] };
 }
 
 export function takeDraft() {

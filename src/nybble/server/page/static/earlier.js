@@ -22,7 +22,6 @@ export async function showEarlier(open) {
 function row({ title, time }, open, remove) {
   const date = new Date(time).toLocaleDateString("en", { month: "short", day: "numeric" });
   const name = element("button", { onclick: open }, element("span", { dir: "auto" }, title), element("time", {}, date));
-  const cross = element("button", { className: "quiet", ariaLabel: `Delete “${title}”`, title: "Delete", onclick: remove });
-  cross.append("×");
-  return element("li", {}, name, cross);
+  const cross = { className: "quiet", ariaLabel: `Delete “${title}”`, title: "Delete", onclick: remove };
+  return element("li", {}, name, element("button", cross, "×"));
 }

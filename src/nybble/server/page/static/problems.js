@@ -19,24 +19,26 @@ export function dismiss() {
 }
 
 export function showProblems(lastReply) {
-  const now = problem?.causes();
-  if (problem && (now.length !== problem.before.length || now.some((each, at) => each !== problem.before[at]))) dismiss();
-  const lines = [aboutTheModel(lastReply) || "", problem?.text, aboutStorage()];
+  if (problem && !areSame(problem.causes(), problem.before)) dismiss();
+  const lines = [aboutTheModel(lastReply), problem?.text, aboutStorage()];
   say(byId("problem"), lines.filter(Boolean).join("\n"));
 }
+
+const areSame = (one, other) => one.length === other.length && one.every((each, index) => each === other[index]);
 
 function aboutTheModel(lastReply) {
   if (!served) return "";
   const [{ name, why_no_chat }, chosen] = [served.model, settings.modelInUse()];
   if (why_no_chat) return why_no_chat;
-  if (settings.isMissing(chosen)) return `This server does not have the adapter “${chosen}”. Choose a model in the settings.`;
+  if (settings.isMissing(chosen)) {
+    return `This server does not have the adapter “${chosen}”. Choose a model in the settings.`;
+  }
   if (!lastReply?.base || lastReply.base === name) return "";
   return `The server now runs “${name}”. The last reply came from “${lastReply.base}”.`;
 }
 
 function aboutStorage() {
-  if (risk() === "reloading") return `${NO_STORAGE}, so reloading or closing this tab would lose some or all of this chat.`;
-  if (risk()) return `${NO_STORAGE}, so closing this tab would lose some or all of this chat.`;
+  if (risk()) return `${NO_STORAGE}, so ${risk()} this tab would lose some or all of this chat.`;
   return settings.areKept ? "" : `${NO_STORAGE}, so the settings are not kept for other tabs.`;
 }
 

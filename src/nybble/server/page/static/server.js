@@ -59,7 +59,8 @@ export function askForKey() {
 }
 
 async function post(path, body, signal) {
-  const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body), signal };
+  const headers = { "content-type": "application/json" };
+  const options = { method: "POST", headers, body: JSON.stringify(body), signal };
   for (;;) {
     try {
       return await request(path, options);

@@ -84,10 +84,10 @@ async function finishWrites() {
   unwritten.keep(Object.fromEntries(Object.entries(unwritten.recall() ?? {}).filter(isLeft)));
 }
 
-/** What would lose some of the open chat: "reloading" the tab, only "closing" it, or nothing. */
+/** What would lose some of the open chat: "reloading or closing" the tab, only "closing" it, or nothing. */
 export function risk() {
   if (!current.hasFailed || !current.latest.title) return null;
-  return current.isInTab ? "closing" : "reloading";
+  return current.isInTab ? "closing" : "reloading or closing";
 }
 
 /** Takes as much as fits: the pictures that IndexedDB lacks and the text, or the text, or only where to find it. */
@@ -164,7 +164,10 @@ function connect() {
 }
 
 function result(request) {
-  return new Promise((resolve, onerror) => Object.assign(request, { onsuccess: () => resolve(request.result), onerror }));
+  return new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = reject;
+  });
 }
 
 function picturesOf(id) {

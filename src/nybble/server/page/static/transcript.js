@@ -78,7 +78,7 @@ class TurnView {
 /** How a reply ended if it is not whole, and what to do about that while it is the last one. */
 function endingOf({ ending, cutBy, tokens, contextTokens }) {
   const limit = `limit of ${figure(tokens)} token${tokens === 1 ? "" : "s"}`;
-  if (cutBy === "setting") return [`Cut off at the ${limit}.`, "For more, retry with a higher “Max tokens” in the settings."];
+  if (cutBy === "setting") return [`Cut off at the ${limit}.`, "For more, retry with a higher “Max tokens”."];
   if (cutBy === "server") return [`Cut off at the server's ${limit}.`];
   if (cutBy !== "context") return [ending];
   if (contextTokens < served?.model.context_length) return ["Cut off, because the model's context was full."];
