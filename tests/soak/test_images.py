@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import write_tiny
-from tests.support.media import image_file
+from tests.support.media import image_file, media_workers
 from tests.support.server import eventually, serving
 from tests.support.vision import noise, user
 
@@ -42,7 +42,10 @@ def test_memory_levels_off(tmp_path):
         for first in range(0, IMAGES, ROUND):
             list(pool.map(send, [f"{server.url}/v1/chat/completions"] * ROUND, range(first, first + ROUND)))
             eventually(lambda: not server.metric("num_requests_running") + server.metric("num_requests_waiting"))
-            sizes.append(sum(each.memory_info().rss for each in (parent, *parent.children())))
+            sizes.append(sum(each.memory_info().rss for each in (parent, *server.ranks)))
+            # Workers come and go with the clients that hang up, so they have a bound of their own.
+            workers = [each.memory_info().rss for each in media_workers(parent.pid)]
+            assert len(workers) <= 6 and max(workers, default=0) < 100 * MIB
         print(f"MiB after each {ROUND} images:", *(size // MIB for size in sizes))
         assert server.metric("encoded_pictures_total") >= 0.8 * IMAGES
         assert server.metric("request_success_total", finished_reason="abort") >= 0.2 * IMAGES
