@@ -236,6 +236,17 @@ def test_fragments_are_cut_short_inside_one_or_before_the_end_of_their_index():
     assert_cut_short(data[: boxes[0]] + index + data[boxes[0] :], [start + len(index) for start in boxes[::2]])
 
 
+def test_fragments_that_end_before_their_declared_duration():
+    data = video_file(
+        noise(6), rate=1, options={"bf": "0"}, muxing={"movflags": "empty_moov+frag_every_frame+default_base_moof"}
+    )
+    data = bytearray(data.replace(b"mvex", b"mvex" + struct.pack(">I4s4xI", 16, b"mehd", 6000)))
+    for box in b"moov", b"mvex":
+        at = data.index(box) - 4
+        data[at : at + 4] = (int.from_bytes(data[at : at + 4]) + 16).to_bytes(4)
+    assert_cut_short(bytes(data), [found.start() - 4 for found in re.finditer(b"moof", data)][1:])
+
+
 def test_a_live_matroska_file_that_declares_more_than_it_holds():
     data = video_file(noise(6), "webm", "libvpx", options={"g": "1"}, muxing={"cluster_size_limit": "1"})
     clusters = [found.start() for found in re.finditer(b"\x1f\x43\xb6\x75", data)]

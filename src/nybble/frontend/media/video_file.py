@@ -19,10 +19,11 @@ from nybble.core.errors import MediaError
 from nybble.frontend.media.colours import tone_mapped
 from nybble.frontend.media.jobs import Header
 from nybble.frontend.media.scaling import MOST_PIXELS, Scaling, check_size, scaled, turned_size
-from nybble.frontend.media.truncation import CUT_SHORT, video_is_cut_short
+from nybble.frontend.media.truncation import CUT_SHORT, fragmented_mp4_seconds, video_is_cut_short
 
 MOST_FRAMES = 500_000
 ASSUMED_FRAME_RATE = 25
+_SLACK_SECONDS = 0.25  # A declared duration may count an encoder's delay, or be rounded.
 FORMATS = "MP4, MOV, Matroska, WebM, AVI, MPEG-TS or GIF"
 # Other formats, such as playlists, name files and URLs for FFmpeg to open.
 CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts", "protocol_whitelist": "none"}
@@ -55,7 +56,7 @@ def check_whole(data: bytes) -> None:
         demuxer = container.format.name
         if (
             video_is_cut_short(data, demuxer)
-            or (demuxer.startswith("mov") and any(each.pos + each.size > len(data) for each in stream.index_entries))
+            or (demuxer.startswith("mov") and _lacks_declared_samples(data, container, stream))
             or (demuxer == "mpegts" and _ends_in_a_frame(container, stream))
         ):
             raise MediaError(CUT_SHORT)
@@ -154,6 +155,16 @@ def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise
         except (av.FFmpegError, OSError, ValueError):  # The last two are BytesIO's, for a seek to nowhere.
             raise MediaError(UNDECODABLE) from None
+
+
+def _lacks_declared_samples(data: bytes, container: InputContainer, stream: av.VideoStream) -> bool:
+    """Whether an MP4 ends before the samples that its index lists, or before the time that its header declares."""
+    seconds = max(
+        float((max(each.start_time or 0, 0) + (each.duration or 0)) * (each.time_base or 0))
+        for each in container.streams
+    )
+    is_early = 0 < seconds < fragmented_mp4_seconds(data) - _SLACK_SECONDS
+    return is_early or any(each.pos + each.size > len(data) for each in stream.index_entries)
 
 
 def _ends_in_a_frame(container: InputContainer, stream: av.VideoStream) -> bool:
