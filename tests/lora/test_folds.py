@@ -253,14 +253,14 @@ def test_the_folds_of_a_hub_model_are_fetched(case, hub, monkeypatch):
     files = hub(case.folder, "maker/published")
     for name in "nybble.folds", "model.safetensors":
         Path(files.folder, name).unlink()
-    with pytest.raises(RequestError, match=r"nybble\.folds could not be downloaded"):
+    with pytest.raises(RequestError, match=r"maker/published .* could not be downloaded"):
         key(files, case.adapter)
 
     def download(repository, name, revision, cache_dir):
         assert (repository, revision) == ("maker/published", COMMIT)
-        shutil.copy(case.folder / name, files.folder)
+        return shutil.copy(case.folder / name, files.folder)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr("nybble.checkpoint.hub.hf_hub_download", download)
     assert key(files, case.adapter) == key(case.folder, case.adapter)
 
 

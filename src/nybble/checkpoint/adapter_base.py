@@ -18,7 +18,7 @@ from nybble.checkpoint.peft import Fit
 from nybble.checkpoint.peft_config import PeftConfig
 from nybble.checkpoint.reader import open_checkpoint
 from nybble.checkpoint.record import Record, read_record
-from nybble.checkpoint.shards import find_shards, has_weights
+from nybble.checkpoint.shards import Stamp, has_weights, stamp_shards
 from nybble.checkpoint.spelling import Spellings
 from nybble.core.errors import StartupError
 from nybble.core.messages import ModelFiles
@@ -46,7 +46,7 @@ class Fitter:
         self._settings, self._files, self._folder = settings, files, Path(files.folder)
         self.targets, self._spellings, self._downloads = targets, spellings, downloads
         self._fused = {name: rows for _, each in targets.values() for name, rows in each.items() if rows.module != name}
-        self._estimates: tuple[dict[Path, int], Fit] | None = None  # Adapters that come together mostly have one base.
+        self._estimates: tuple[dict[Path, Stamp], Fit] | None = None  # Adapters mostly share one base.
 
     def fit(self, config: PeftConfig, saved_ns: int, trained_on: str | None) -> Fit | None:
         """None says that the adapter fits as it is. `trained_on` overrides its config, which was saved at that time."""
@@ -114,8 +114,8 @@ class Fitter:
         return recorded_scales(folds, matrix, inputs, rows[matrix].outputs)
 
     def _estimated(self, base: Path, folds: dict[str, Tensor], remedies: str) -> Fit:
-        times = {path: path.stat().st_mtime_ns for path in find_shards(base)}
-        if self._estimates and self._estimates[0] == times:
+        stamps = stamp_shards(base)
+        if self._estimates and self._estimates[0] == stamps:
             return self._estimates[1]
         with _comparing(base, remedies):
             before = open_checkpoint(base, read_config(base, {}), dummy=False, spellings=self._spellings)
@@ -141,7 +141,7 @@ class Fitter:
                     return scales
                 raise StartupError(f"Their weights for {matrix} are unrelated.")
 
-        self._estimates = times, estimate
+        self._estimates = stamps, estimate
         return estimate
 
 

@@ -59,6 +59,17 @@ def fetch_weights(files: ModelFiles, download_dir: str | None) -> None:
         fetch_shards(files.repository, commit, folder, download_dir)
 
 
+def fetch_file(files: ModelFiles, name: str, download_dir: str | None) -> None:
+    """Adds one file to the folder of a hub model or adapter, if its repository has that file."""
+    folder = Path(files.folder)
+    if files.repository is None or (folder / name).exists():
+        return
+    from nybble.checkpoint.hub import fetch_if_offered
+
+    with _explaining_errors(files.repository, folder.name):
+        fetch_if_offered(files.repository, name, folder.name, download_dir)
+
+
 @contextmanager
 def _explaining_errors(name: str, revision: str | None) -> Iterator[None]:
     try:

@@ -18,9 +18,10 @@ from safetensors.torch import save
 from torch import Tensor
 
 from nybble.checkpoint.config import read_config
+from nybble.checkpoint.files import fetch_file
 from nybble.checkpoint.formats import detect_format
 from nybble.checkpoint.record import FOLDS_FILE, RECORD_FILE, Record, read_record
-from nybble.core.errors import StartupError, first_line
+from nybble.core.errors import StartupError
 from nybble.core.messages import ModelFiles
 from nybble.core.specs import Part
 
@@ -53,24 +54,6 @@ def has_folds(files: ModelFiles, download_dir: str | None = None) -> bool:
             fetch_file(files, _RECIPE_FILE, download_dir)
         steps = set(re.findall(r"(\w+)Modifier\b", (folder / _RECIPE_FILE).read_text(errors="replace")))
     return method == "awq" or bool(steps - _STEPS_WITHOUT_FOLDS) or (method == "compressed-tensors" and not steps)
-
-
-def fetch_file(files: ModelFiles, name: str, download_dir: str | None) -> None:
-    """Adds one file to the folder of a hub model or adapter, if its repository has that file."""
-    folder = Path(files.folder)
-    if files.repository is None or (folder / name).exists():
-        return
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    try:
-        with suppress(RemoteEntryNotFoundError):  # The cache names each folder after its commit.
-            hf_hub_download(files.repository, name, revision=folder.name, cache_dir=download_dir)
-    except Exception as error:  # Network errors come from the hub's HTTP library, and share no narrower base.
-        raise StartupError(
-            f"{name} could not be downloaded from {files.repository}: {first_line(error)}. Check the network, or give "
-            "a folder."
-        ) from error
 
 
 def write_folds(folder: Path, folds: Mapping[str, Tensor]) -> str:

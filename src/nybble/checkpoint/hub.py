@@ -58,12 +58,18 @@ def fetch_small_files(name: str, revision: str | None, download_dir: str | None)
         log.info("Using the cached copy of %s, since the hub gave none: %s.", name, _cause(error))
         return cached
     # A mirror may name a newer commit than it holds. Like transformers, take the one that a file comes from.
-    with suppress(RemoteEntryNotFoundError):  # A tokenizer needs no config.
-        revision = Path(hf_hub_download(name, "config.json", revision=revision, cache_dir=download_dir)).parent.name
+    if config := fetch_if_offered(name, "config.json", revision, download_dir):  # A tokenizer needs none.
+        revision = config.parent.name
     folder = str(snapshot(revision=revision, tqdm_class=_NoProgressBar))
     if configs := [f"{module.path}/config.json" for module in read_modules(Path(folder)) if module.path]:
         snapshot(revision=revision, allow_patterns=configs, ignore_patterns=None, tqdm_class=_NoProgressBar)
     return folder
+
+
+def fetch_if_offered(name: str, file_name: str, revision: str | None, download_dir: str | None) -> Path | None:
+    with suppress(RemoteEntryNotFoundError):
+        return Path(hf_hub_download(name, file_name, revision=revision, cache_dir=download_dir))
+    return None
 
 
 def fetch_shards(name: str, commit: str, folder: Path, download_dir: str | None) -> None:

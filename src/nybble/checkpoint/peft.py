@@ -11,8 +11,8 @@ from safetensors import SafetensorError, deserialize
 from torch import Tensor
 
 from nybble.checkpoint.config import refuse_lfs_pointer
-from nybble.checkpoint.files import locate
-from nybble.checkpoint.folds import Scales, fetch_file
+from nybble.checkpoint.files import fetch_file, locate
+from nybble.checkpoint.folds import Scales
 from nybble.checkpoint.peft_config import CONFIG_FILE, MERGE, PeftConfig, read_peft_config
 from nybble.checkpoint.tensors import FLOATS
 from nybble.core.adapters import LowRank

@@ -13,6 +13,8 @@ INDEX_SUFFIX = ".safetensors.index.json"
 OTHER_WEIGHTS = ("consolidated", "adapter_model")  # A second copy under Mistral's own tensor names, and LoRA.
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
+Stamp = tuple[int, int] | None  # A file's size and the time of its last write. None for one that is gone.
+
 
 def find_shards(folder: Path) -> list[Path]:
     paths = [*folder.iterdir(), *(path for name in _dense_folders(folder) for path in folder.glob(f"{name}/*"))]
@@ -24,6 +26,17 @@ def has_weights(folder: Path) -> bool:
     with suppress(StartupError):
         return bool(find_shards(folder))
     return False
+
+
+def stamp(path: Path) -> Stamp:
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def stamp_shards(folder: Path) -> dict[Path, Stamp]:
+    return {path: stamp(path) for path in find_shards(folder)}
 
 
 def choose_shards(folder: Path, file_names: Collection[str], model: str) -> list[str]:

@@ -3,7 +3,7 @@
 import errno
 import mmap
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from nybble.checkpoint.config import refuse_lfs_pointer
 from nybble.checkpoint.headers import Header, Shape, read_headers, unstacked
 from nybble.checkpoint.modules import read_modules
-from nybble.checkpoint.shards import find_shards
+from nybble.checkpoint.shards import stamp, stamp_shards
 from nybble.core.errors import StartupError
 from nybble.core.specs import FloatType
 
@@ -28,7 +28,7 @@ class Tensors:
         """The tensors of a sentence-transformers module have its folder in their names: 2_Dense/linear.weight."""
         self._folder = folder
         modules = {folder / module.path: f"{module.path}/" for module in read_modules(folder) if module.path}
-        self._stamps = {path: _stamp(path) for path in find_shards(folder)}
+        self._stamps = stamp_shards(folder)
         stored = (each for path in self._stamps for each in _read_headers(path, modules.get(path.parent, "")))
         self._headers = _each_once(unstacked(_each_once((header.name, header) for header in stored)))
         self._expected: set[str] = set()
@@ -86,16 +86,10 @@ class Tensors:
             self._refuse_change(path)
 
     def _refuse_change(self, path: Path) -> None:
-        if _stamp(path) != self._stamps[path]:
+        with _explaining_errors(path):
+            has_changed = stamp(path) != self._stamps[path]
+        if has_changed:
             raise StartupError(f"{path} changed while it was being read. Start again when it has been written.")
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    """The size and the time of the last write. None for a file that is gone."""
-    with _explaining_errors(path), suppress(FileNotFoundError):
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns
-    return None
 
 
 def _each_once(named: Iterable[tuple[str, Header]]) -> dict[str, Header]:

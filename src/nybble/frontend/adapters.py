@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from nybble.checkpoint.shards import Stamp, has_weights, stamp_shards
 from nybble.core.adapters import LoraModule, parse_lora_module
 from nybble.core.errors import RequestError, StartupError
 from nybble.core.messages import Adapter, ModelFiles
@@ -149,7 +150,7 @@ class Adapters:
         return adapter
 
 
-def _stamps(files: ModelFiles) -> set[tuple[str, int, int]]:
-    """The sizes and times of a local model's weights. A folder of the hub's cache only ever gains files."""
-    paths = [] if files.repository else Path(files.folder).glob("*.safetensors")
-    return {(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()}
+def _stamps(files: ModelFiles) -> dict[Path, Stamp]:
+    """Those of a local model's weights, if it has any. A folder of the hub's cache only ever gains files."""
+    folder = Path(files.folder)
+    return stamp_shards(folder) if not files.repository and has_weights(folder) else {}
