@@ -168,6 +168,16 @@ def test_the_source_is_known_by_its_name_or_by_its_weights(case, adapter, tmp_pa
         assert key(case.folder, naming(adapter, base)) == fitted, base
 
 
+def test_a_base_that_is_known_only_by_its_folders_name_is_never_fitted_silently(case, adapter, caplog):
+    key(case.folder, naming(adapter, case.source))
+    assert not [each for each in caplog.records if each.levelname == "WARNING"]
+    key(case.folder, naming(adapter, "/elsewhere/Tiny-Instruct"))
+    assert re.search(r"WARNING.*'/elsewhere/Tiny-Instruct', is not on this machine.*\"served\"", caplog.text)
+    for parent in "quantized", "models-AWQ", "4bit":
+        with pytest.raises(RequestError, match="is not on this machine"):
+            key(case.folder, naming(adapter, f"/elsewhere/{parent}/Tiny-Instruct"))
+
+
 def test_a_doubtful_base_is_refused_until_the_user_names_it(case, adapter, tmp_path):
     for base in None, "", "maker/another", "/elsewhere/tiny-4bit", "x" * 5000, "~nobody-at-all/x":
         with pytest.raises(RequestError, match=r'"trained_on" to .*"source".*"trained_on": "served"'):
@@ -281,9 +291,13 @@ def worst_error(model, adapter, oracle, trained_on=None):
 def test_another_makers_scales_are_found_from_the_float_model(case, folder, adapter, hub):
     for name in "nybble.json", "nybble.folds":
         (folder / name).unlink()
-    with pytest.raises(RequestError, match=r"'maker/float' is not on this machine.*hf download.*\"served\""):
-        key(folder, naming(adapter, "maker/float"))
-    hub(case.source, "maker/float")
+    keys = set()
+    for base, needed in [("unsloth/float-unsloth-bnb-4bit", "unsloth/float"), ("maker/float", "maker/float")]:
+        with pytest.raises(RequestError, match=f'is not on this machine.*`hf download {needed}`.*"served"'):
+            key(folder, naming(adapter, base))
+        hub(case.source, needed)
+        keys.add(key(folder, adapter))
+    assert len(keys) == 1
     fitted, unfitted = (worst_error(folder, adapter, case.oracles["tuned"], each) for each in (None, "served"))
     assert fitted < 0.1 * unfitted
 
@@ -319,6 +333,7 @@ def test_one_that_was_trained_on_folded_weights_is_fitted_to_float_ones(case, ad
         ("float", "SmoothQuantModifier", True),
         ("awq-old", None, True),
         ("gptq", None, False),
+        ("fp8", None, False),
     ],
 )
 def test_which_checkpoints_may_have_folds(tmp_path, adapter, weight_format, step, has_folds):
@@ -333,6 +348,16 @@ def test_which_checkpoints_may_have_folds(tmp_path, adapter, weight_format, step
             key(folder, naming(adapter, None))
     else:
         assert key(folder, naming(adapter, None)) == key(folder, adapter, "served")
+
+
+def test_a_format_that_only_overrides_make_readable_has_its_folds_too(tmp_path, adapter):
+    write_tiny(folder := tmp_path / "served", "qwen2", "awq")
+    config = config_of(folder)
+    overrides = {"quantization_config": config.pop("quantization_config")}
+    (folder / "config.json").write_text(json.dumps(config))
+    adapters = Adapters(Settings(model=str(folder), enable_lora=True, hf_overrides=overrides), ModelFiles(str(folder)))
+    with pytest.raises(RequestError, match="is not named"):
+        adapters.add(LoraModule("mine", str(naming(adapter, None))))
 
 
 def test_a_source_that_has_folds_of_its_own(case, adapter, tmp_path):

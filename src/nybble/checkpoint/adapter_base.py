@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -29,6 +30,9 @@ SERVED, SOURCE = "served", "source"  # The values of `trained_on` that are not a
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
 _SNAPSHOT = re.compile(r".*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/[^/]+/?")
+# Unsloth's copies in bitsandbytes, which folds nothing. It publishes the float model without that ending.
+_BITSANDBYTES = re.compile(r"(-unsloth)?-bnb-[48]bit$")
+_QUANTIZED = re.compile(r"\b(awq|quant|quantized|4-?bit|int4|w4a16)\b", re.IGNORECASE)
 _IF_SERVED = (
     f'If it was trained on this very checkpoint, say so with "trained_on": "{SERVED}", in the JSON of --lora-modules, '
     "in the body of /v1/load_lora_adapter or in the LoRARequest."
@@ -53,9 +57,11 @@ class Fitter:
         if trained_on == SERVED or self._settings.load_format == "dummy":
             return None
         name, revision = (trained_on, None) if trained_on else (config.base_model_name_or_path, config.revision)
+        if name.startswith("unsloth/") and _BITSANDBYTES.search(name):
+            name, revision = _BITSANDBYTES.sub("", name), None
         base = None if trained_on == SOURCE else self._find(name, revision)
-        base_has_folds = has_folds(ModelFiles(str(base))) if base else "awq" in _short_name(name)
-        if not base_has_folds and not has_folds(self._files, self._settings.download_dir):
+        base_has_folds = "awq" in _short_name(name) or bool(base and has_folds(ModelFiles(str(base)), {}, None))
+        if not base_has_folds and not has_folds(self._files, self._settings.hf_overrides, self._settings.download_dir):
             return None
         record = read_record(self._folder)
         if self._is_served(name, revision, base, record):
@@ -67,7 +73,7 @@ class Fitter:
         if record and (trained_on == SOURCE or (not base_has_folds and self._is_source(name, base, record))):
             return partial(self._recorded, folds)
         if base is None or not has_weights(base):
-            raise StartupError(_without_base("" if trained_on == SOURCE else name, record))
+            raise StartupError(_without_base("" if trained_on == SOURCE else name, revision, record))
         if lacks_weights(self._files) and not self._downloads:
             return None
         return self._estimated(base, folds, _remedies(record))
@@ -96,10 +102,20 @@ class Fitter:
         owner, short = _HUB_NAME.fullmatch(_hub_name(name)), _short_name(name)
         if owner and owner[0] == record.model:
             return True
-        may_be_a_quantized_copy = base is None and (
-            short == _short_name(self._settings.model) or (owner and owner[1] != "unsloth" and "/" in record.model)
+        if short != _short_name(record.model) or record.source_has_folds:
+            return False
+        if base or (owner and owner[1] == "unsloth"):
+            return True
+        is_another_owners = owner and "/" in record.model
+        if is_another_owners or short == _short_name(self._settings.model) or _QUANTIZED.search(Path(name).parent.name):
+            return False
+        log.warning(
+            "An adapter's base model, %.200r, is not on this machine. By its name it is the float model that this "
+            "checkpoint was made from, so the adapter is fitted to the checkpoint's scales. %s",
+            name,
+            _IF_SERVED,
         )
-        return short == _short_name(record.model) and not may_be_a_quantized_copy and not record.source_has_folds
+        return True
 
     def _read_folds(self, record: Record) -> dict[str, Tensor]:
         if record.method == "calibrated" and record.format_version == 1:
@@ -154,8 +170,11 @@ def _comparing(base: Path, remedies: str) -> Iterator[None]:
         raise StartupError(f"{cause}. {error} {remedies}") from None
 
 
-def _without_base(name: str, record: Record | None) -> str:
-    fault = f"{name!r:.200} is not on this machine, where `hf download` would put it" if name else "it is not named"
+def _without_base(name: str, revision: str | None, record: Record | None) -> str:
+    fault = f"{name!r:.200} is not on this machine" if name else "it is not named"
+    if _HUB_NAME.fullmatch(repository := _hub_name(name)):
+        command = shlex.join(["hf", "download", repository, *(["--revision", revision] if revision else [])])
+        fault += f". If it is on the hub, run `{command:.400}` and try again: nothing else is needed"
     return (
         "AWQ and SmoothQuant rescale a model's channels. So the adapter would give wrong answers unless it is fitted, "
         f"by comparing this checkpoint with the model that it was trained on. But {fault}. {_remedies(record)}"
@@ -179,5 +198,5 @@ def _hub_name(name: str) -> str:
 
 
 def _short_name(name: str) -> str:
-    """Without its owner or parent folder, or the ending of Unsloth's copies in bitsandbytes, which has no folds."""
-    return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", Path(_hub_name(name)).name.lower())
+    """Without its owner or parent folder, or the ending of a copy in bitsandbytes."""
+    return _BITSANDBYTES.sub("", Path(_hub_name(name)).name.lower())

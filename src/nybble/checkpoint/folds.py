@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import deserialize
@@ -40,14 +40,14 @@ class Scales(NamedTuple):
     outputs: Tensor
 
 
-def has_folds(files: ModelFiles, download_dir: str | None = None) -> bool:
+def has_folds(files: ModelFiles, overrides: dict[str, Any], download_dir: str | None) -> bool:
     """Whether scales may have been folded into a checkpoint. In compressed-tensors, only the recipe can tell."""
     folder = Path(files.folder)
     if record := read_record(folder):
         return record.method == "calibrated" or record.source_has_folds
     method = None
     with suppress(StartupError):  # Adapters are often trained on a format that is not read here, such as bitsandbytes.
-        method = detect_format(folder, read_config(folder, {})).name
+        method = detect_format(folder, read_config(folder, overrides)).name
     steps: set[str] = set()
     with suppress(StartupError, FileNotFoundError):
         if method == "compressed-tensors":

@@ -43,7 +43,7 @@ class Source:
                 "or FP8 model that it was made from."
             )
         self.model, self.float_type = inventory.model, cast(torch.dtype, getattr(torch, inventory.float_type))
-        self.ties, self.has_folds = inventory.ties, has_folds(self.files, settings.download_dir)
+        self.ties, self.has_folds = inventory.ties, has_folds(self.files, settings.hf_overrides, settings.download_dir)
         self.blocks: list[Layers] = [[] for _ in range(self.model.config.num_hidden_layers)]
         for path, layer in find_layers(self.model, Layer):
             self.blocks[self.model.block_of(path)].append((path, layer))
