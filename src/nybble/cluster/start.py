@@ -23,7 +23,7 @@ from nybble.cluster.survey import measured, survey
 from nybble.cluster.wire import Phase
 from nybble.core import heap
 from nybble.core.devices import Device
-from nybble.core.errors import StartupError
+from nybble.core.errors import EngineError, StartupError, first_line
 from nybble.core.messages import ModelFiles
 from nybble.core.plan import Plan
 from nybble.core.settings import Settings
@@ -78,6 +78,10 @@ def _explaining_lack_of_memory() -> Iterator[None]:
             "The system gave no more memory while starting. Lower --gpu-memory-utilization, or use a smaller model."
             + host.limit_advice()
         ) from None
+    except RuntimeError as error:  # PyTorch's allocator raises nothing narrower, nor does a thread that cannot start.
+        if not isinstance(error, EngineError) and (advice := host.limit_advice()):
+            raise StartupError(f"The start failed, perhaps for lack of memory ({first_line(error)}).{advice}") from None
+        raise
 
 
 def _start(settings: Settings, files: ModelFiles, crew: Crew, first_plan: Plan | None) -> Started:

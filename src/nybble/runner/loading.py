@@ -80,8 +80,12 @@ class _RankLoader:
         return self._tables[source]
 
     def shortlist(self, matrix: Matrix) -> Packed | None:
-        share = self._plan.shortlist
-        return share and self._pack(self._read(matrix, share), matrix, share)
+        """It is rounded from the head's own table, so the largest tensor of the file is not mapped a second time."""
+        if not (share := self._plan.shortlist):
+            return None
+        table = self.table(matrix)
+        assert isinstance(table, FloatWeight)
+        return self._pack(self._round(table, share.spec.bits, share.spec.group_size), matrix, share)
 
     def expansion(self, matrix: Matrix, heads: LatentHeads) -> Packed:
         share = self._shares[matrix.name]
@@ -104,8 +108,7 @@ class _RankLoader:
         shape = matrix.stored_inputs, matrix.outputs, matrix.bias
         source = self._source(matrix)
         weight = self._checkpoint.read_linear(source, *shape, share.part, fused=matrix.fused)
-        if source not in self.digests:  # A head is read again for its shortlist.
-            self.digests[source] = _digest(weight)
+        self.digests[source] = _digest(weight)
         if not share.has_bias:
             weight = replace(weight, bias=None)
         if share.spec.is_integer and not isinstance(weight, IntegerWeight):
