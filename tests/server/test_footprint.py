@@ -23,8 +23,7 @@ def mapped(process, name):
 
 
 def test_a_start_leaves_no_page_of_the_checkpoint_in_memory(fresh):
-    (checkpoint,) = mapped(fresh.ranks[0], "model.safetensors")
-    assert checkpoint.size > 0 and checkpoint.rss == 0
+    assert mapped(fresh.ranks[0], "libtorch") and not mapped(fresh.ranks[0], "model.safetensors")
 
 
 def test_one_rank_is_the_only_other_process(fresh):

@@ -12,6 +12,7 @@ from nybble.core.command_settings import ServerSettings
 from nybble.core.errors import BusyError, EngineError
 from nybble.server import page
 from nybble.server.app import build_app
+from nybble.server.limits.workers import Workers
 
 STATIC = Path(page.__file__).with_name("static")
 PROBES = {"/health", "/ping", "/load", "/metrics", "/version"}
@@ -22,7 +23,7 @@ KEY = {"Authorization": "Bearer key"}
 
 @pytest.fixture
 def service():
-    return Mock()
+    return Mock(workers=Workers())
 
 
 @pytest.fixture
