@@ -201,6 +201,7 @@ SLIPS = [
             '<parameter name="count">1</parameter>',
             "<function>\n<parameter>x</parameter>\n</function>\n<b/>",
             "Each <parameter> has a name.",
+            f"{hermes('{}')}\n{hermes('{}')}",
         )
     ),
     # Closing tags that are missing, doubled or misspelled.

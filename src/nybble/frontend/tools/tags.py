@@ -176,8 +176,10 @@ class _Arguments:
             self._has_elements = True
         elif tag := (yield from cursor.take(FUNCTION_CLOSE, CALL_CLOSE)):
             has_both = tag == FUNCTION_CLOSE and (yield from cursor.take(CALL_CLOSE))
-            ends = bool((has_both and begins_a_line) or (yield from cursor.sees(CALL, FUNCTION)))
-            ends = ends or (yield from cursor.take_last(CALL_CLOSE))
+            ends = bool(has_both and begins_a_line) or (yield from cursor.take_last(CALL_CLOSE, CALL))
+            if not ends:
+                yield from cursor.take(CALL)
+                ends = bool((yield from cursor.sees(*_FUNCTIONS)))
         cursor.at = start
         return ends
 
