@@ -92,6 +92,7 @@ def listing(files):
     ("offered", "needed"),
     [
         (["model.safetensors"], ["model.safetensors"]),
+        (["model.safetensors", "recipe.yaml", "nybble.folds"], ["model.safetensors", "recipe.yaml", "nybble.folds"]),
         ([INDEX, *SHARDS, "other.safetensors"], SHARDS),
         ([INDEX, "model.safetensors"], ["model.safetensors"]),
         (["gptq_model-4bit-128g.safetensors"], ["gptq_model-4bit-128g.safetensors"]),

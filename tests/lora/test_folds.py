@@ -350,6 +350,14 @@ def test_which_checkpoints_may_have_folds(tmp_path, adapter, weight_format, step
         assert key(folder, naming(adapter, None)) == key(folder, adapter, "served")
 
 
+def test_rounding_at_the_start_needs_no_base(case, adapter):
+    settings = Settings(model=str(case.source), enable_lora=True, quantization="int4")
+    request = LoRARequest("mine", 1, naming(adapter, "maker/absent"))
+    assert Adapters(settings, ModelFiles(str(case.source))).requested(request).key == key(
+        case.source, adapter, "served"
+    )
+
+
 def test_a_format_that_only_overrides_make_readable_has_its_folds_too(tmp_path, adapter):
     write_tiny(folder := tmp_path / "served", "qwen2", "awq")
     config = config_of(folder)

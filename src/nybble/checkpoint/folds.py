@@ -20,12 +20,11 @@ from torch import Tensor
 from nybble.checkpoint.config import read_config
 from nybble.checkpoint.files import fetch_file
 from nybble.checkpoint.formats import detect_format
-from nybble.checkpoint.record import FOLDS_FILE, RECORD_FILE, Record, read_record
+from nybble.checkpoint.record import FOLDS_FILE, RECIPE_FILE, RECORD_FILE, Record, read_record
 from nybble.core.errors import StartupError
 from nybble.core.messages import ModelFiles
 from nybble.core.specs import Part
 
-_RECIPE_FILE = "recipe.yaml"  # Where llm-compressor lists its steps.
 _STEPS_WITHOUT_FOLDS = {"Quantization", "GPTQ", "AutoRound", "SparseGPT", "WandaPruning", "ConstantPruning"}
 _SAMPLE = 256  # Each scale is estimated from so many weights.
 _ROUNDS = 3
@@ -51,8 +50,8 @@ def has_folds(files: ModelFiles, overrides: dict[str, Any], download_dir: str | 
     steps: set[str] = set()
     with suppress(StartupError, FileNotFoundError):
         if method == "compressed-tensors":
-            fetch_file(files, _RECIPE_FILE, download_dir)
-        steps = set(re.findall(r"(\w+)Modifier\b", (folder / _RECIPE_FILE).read_text(errors="replace")))
+            fetch_file(files, RECIPE_FILE, download_dir)
+        steps = set(re.findall(r"(\w+)Modifier\b", (folder / RECIPE_FILE).read_text(errors="replace")))
     return method == "awq" or bool(steps - _STEPS_WITHOUT_FOLDS) or (method == "compressed-tensors" and not steps)
 
 

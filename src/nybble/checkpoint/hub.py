@@ -20,7 +20,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from nybble.checkpoint.modules import read_modules
-from nybble.checkpoint.record import FOLDS_FILE
+from nybble.checkpoint.record import FOLDS_FILE, RECIPE_FILE
 from nybble.checkpoint.shards import choose_shards, has_weights
 from nybble.core.errors import first_line
 
@@ -73,8 +73,9 @@ def fetch_if_offered(name: str, file_name: str, revision: str | None, download_d
 
 
 def fetch_shards(name: str, commit: str, folder: Path, download_dir: str | None) -> None:
+    """Also the files that say how adapters fit these weights, so that a later start needs no network."""
     shards = choose_shards(folder, HfApi().list_repo_files(name, revision=commit), name)
-    snapshot_download(name, revision=commit, cache_dir=download_dir, allow_patterns=[*shards, FOLDS_FILE])
+    snapshot_download(name, revision=commit, cache_dir=download_dir, allow_patterns=[*shards, FOLDS_FILE, RECIPE_FILE])
 
 
 def explain(error: Exception, name: str, revision: str | None) -> str:

@@ -11,6 +11,7 @@ from nybble.core.errors import StartupError
 FORMAT_VERSION = 2
 RECORD_FILE = "nybble.json"
 FOLDS_FILE = "nybble.folds"  # It is in safetensors, but other engines would take a file of that ending for weights.
+RECIPE_FILE = "recipe.yaml"  # Where llm-compressor, in its turn, lists its steps.
 
 FormatName = Literal["awq", "compressed-tensors"]
 Method = Literal["calibrated", "rtn"]
