@@ -207,7 +207,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     enable_lora: Annotated[bool | None, about("Make room for LoRA adapters (default: if any are given)")] = None
     lora_modules: Annotated[
-        list[str], about("PEFT adapters that requests may name as their model: name=path, or JSON with those keys")
+        list[str],
+        about(
+            "PEFT adapters that requests may name as their model: name=path, or JSON with those keys "
+            "and perhaps trained_on"
+        ),
     ] = []
     max_loras: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
