@@ -14,6 +14,7 @@ from nybble.frontend.media.decoders import LARGE, SMALL, Decoders
 from nybble.frontend.media.images import open_image
 from nybble.frontend.media.scaling import Scaling
 from nybble.frontend.media.video import open_video
+from nybble.frontend.media.waiting import FairSemaphore
 from tests.support.checkpoints import write_tiny
 from tests.support.media import (
     has_corners,
@@ -92,8 +93,16 @@ def test_a_stream_that_grows_is_held_to_the_limit_on_memory():
 
 
 def test_a_job_that_outgrows_the_small_lane_is_done_in_the_large_one_within_what_is_free(monkeypatch):
-    with closing(Decoders(SMALL._replace(seconds=0))) as pool:
+    others = set(media_workers())
+    with closing(Decoders(SMALL._replace(workers=1, seconds=0), LARGE._replace(workers=1))) as pool:
+        decode(pool, PNG)
+        workers = set(media_workers()) - others
         assert decode(pool, BLANK).getextrema() == ((0, 0),) * 3
+        assert set(media_workers()) - others == workers, "it went on where it was"
+        monkeypatch.setattr(FairSemaphore, "try_acquire", lambda _: False)
+        assert decode(pool, BLANK).getextrema() == ((0, 0),) * 3
+        assert workers.isdisjoint(media_workers()), "with no place free, it started again"
+        monkeypatch.undo()
         monkeypatch.setattr(decoders, "free_bytes", lambda: -MIB)
         with pytest.raises(MediaError, match="all that is free"):
             decode(pool, BLANK)

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class Lane(NamedTuple):
 
 
 SMALL, LARGE = Lane(4, 1.0, 512 * 2**20), Lane(2, 60.0, 2 * 2**30)
-SMALL_PIXELS = 2**24  # Just over a phone's usual photo.
+SMALL_PIXELS = 2**25  # A phone's usual photo has 12 or 24 million.
 _KEPT_BYTES = 192 * 2**20  # A worker that a job has left larger is replaced.
 _WATCH_SECONDS = 0.02
 _TRANSFER_TIMEOUT = struct.pack("ll", 60, 0)  # Seconds and microseconds, for a worker to start or to pass a message.
@@ -49,8 +50,9 @@ class _OverLimitError(MediaError):
 class Decoders:
     """A pool of workers, for use from any thread.
 
-    A job that looks small runs in the small lane, where none can take long. If it outgrows that, it starts again in
-    the large lane. So slow files wait only for each other, and nothing has to predict what a file will take.
+    A job that looks small runs in the small lane, where none can take long. If it outgrows that, it goes on in the
+    large lane, or starts again there if it has to wait for a place. So slow files wait only for each other, and nothing
+    has to predict what a file will take.
     """
 
     def __init__(self, small: Lane = SMALL, large: Lane = LARGE) -> None:
@@ -77,12 +79,21 @@ class Decoders:
             self._end(worker)
 
     def _run_in(self, lane: Lane, places: FairSemaphore, job: Job) -> list[Any]:
+        def move_up() -> Lane | None:
+            nonlocal places
+            large_lane, large_places = self._large
+            if places is large_places or not large_places.try_acquire():
+                return None
+            left, places = places, large_places
+            left.release()
+            return large_lane
+
         places.acquire()
         try:
             worker, is_reusable = self._take(), False
             try:
                 with current_scope().waiting(worker.kill):
-                    *results, end = worker.run(job, lane)
+                    *results, end = worker.run(job, lane, move_up)
                 is_reusable = worker.memory_bytes() <= _KEPT_BYTES
             finally:
                 self._give_back(worker, is_reusable)
@@ -147,8 +158,8 @@ class _Worker:
             self._link.setsockopt(socket.SOL_SOCKET, option, _TRANSFER_TIMEOUT)
         self._usage, self._has_started = psutil.Process(self._process.pid), False
 
-    def run(self, job: Job, lane: Lane) -> list[Any]:
-        """Returns the job's results and its `End`."""
+    def run(self, job: Job, lane: Lane, move_up: Callable[[], Lane | None]) -> list[Any]:
+        """Returns the job's results and its `End`. `move_up` gives a larger lane to go on in, if there is one."""
         if not self._has_started:
             try:
                 self._has_started = receive(self._link, End) == End()
@@ -156,7 +167,7 @@ class _Worker:
                 raise EngineError("The process that decodes media did not start. The log says why.") from None
         try:
             send(self._link, job)
-            return self._watch(lane)
+            return self._watch(lane, move_up)
         except (EOFError, OSError, psutil.Error):
             self.kill()
             cause = signal.strsignal(-code) if (code := self._process.wait()) < 0 else f"exit code {code}"
@@ -165,7 +176,7 @@ class _Worker:
                 "Save it again in a common format, or scale it down."
             ) from None
 
-    def _watch(self, lane: Lane) -> list[Any]:
+    def _watch(self, lane: Lane, move_up: Callable[[], Lane | None]) -> list[Any]:
         """Collects the replies, and looks at the process between them.
 
         It is watched from outside, since decoders that are refused memory report damage, or drop frames in silence.
@@ -179,12 +190,15 @@ class _Worker:
             if (now := time.monotonic()) >= looked + _WATCH_SECONDS:
                 looked, used = now, self.memory_bytes()
                 most_bytes = most_bytes or min(lane.memory_bytes, used + free_bytes())
-                if used > most_bytes:
+                is_late = max(self._seconds() - seconds_before, (now - began) / _CLOCK_FACTOR) > lane.seconds
+                if (is_late or used > most_bytes) and (larger := move_up()):
+                    lane, most_bytes = larger, 0
+                elif used > most_bytes:
                     raise _OverLimitError(
                         f"needs more than {size_text(most_bytes)} of memory to decode, which is "
                         f"{'the limit' if most_bytes == lane.memory_bytes else 'all that is free'}. Scale it down."
                     )
-                if max(self._seconds() - seconds_before, (now - began) / _CLOCK_FACTOR) > lane.seconds:
+                elif is_late:
                     raise _OverLimitError(
                         f"takes more than {lane.seconds:g} s to decode, which is the limit. "
                         "Send a shorter or smaller file."

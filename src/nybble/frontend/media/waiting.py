@@ -84,6 +84,13 @@ class FairSemaphore:
                 self._admit()
         return is_admitted
 
+    def try_acquire(self) -> bool:
+        """Takes a weight of one if that needs no wait."""
+        with self._lock:
+            is_free = not self._queue and self._held < self._capacity
+            self._held += is_free
+        return is_free
+
     def release(self, weight: int = 1) -> None:
         with self._lock:
             self._held -= weight
