@@ -52,6 +52,15 @@ def test_large_bodies_share_one_room_and_small_ones_always_pass(large):
             receive(intake, fourth, [large])
 
 
+def test_what_a_download_reads_after_its_request_has_ended_takes_no_room():
+    intake = Intake(4 * MIB)
+    with intake.visit() as gone:
+        pass
+    intake.add(gone, 3 * MIB)
+    with intake.visit() as body:
+        assert len(receive(intake, body, [b" " * MIB] * 4)) == 4 * MIB
+
+
 def test_the_files_that_a_body_names_count_as_the_body_does(tmp_path):
     (tmp_path / "file").write_bytes(bytes(3 * MIB))
     intake = Intake(4 * MIB)

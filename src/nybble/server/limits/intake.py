@@ -23,6 +23,7 @@ class Body:
     values: Json = field(default_factory=dict)
     size: int = 0  # As it was sent.
     weight: int = 0  # What it counts for in memory.
+    is_released: bool = False
 
 
 class Intake:
@@ -43,7 +44,7 @@ class Intake:
     def release(self, body: Body) -> None:
         with self._lock:
             self._held -= body.weight
-            body.values, body.weight = {}, 0
+            body.values, body.weight, body.is_released = {}, 0, True
 
     async def receive(self, request: Request, body: Body) -> bytes:
         """Bytes count as they arrive, so a client cannot take room by promising them."""
@@ -64,6 +65,8 @@ class Intake:
     def add(self, body: Body, size: int) -> None:
         """Counts `size` more bytes for the body, from any thread."""
         with self._lock:
+            if body.is_released:  # A download that was cancelled may yet read a last piece.
+                return
             self._held += size
             body.weight += size
         if self._held > self._capacity and body.weight > ALWAYS_TAKEN_BYTES:
