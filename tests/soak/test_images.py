@@ -45,7 +45,7 @@ def test_memory_levels_off(tmp_path):
             sizes.append(sum(each.memory_info().rss for each in (parent, *server.ranks)))
             # Workers come and go with the clients that hang up, so they have a bound of their own.
             workers = [each.memory_info().rss for each in media_workers(parent.pid)]
-            assert len(workers) <= 6 and max(workers, default=0) < 100 * MIB
+            assert len(workers) <= 8 and max(workers, default=0) < 100 * MIB
         print(f"MiB after each {ROUND} images:", *(size // MIB for size in sizes))
         assert server.metric("encoded_pictures_total") >= 0.8 * IMAGES
         assert server.metric("request_success_total", finished_reason="abort") >= 0.2 * IMAGES

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -106,6 +107,14 @@ def test_a_job_that_outgrows_the_small_lane_is_done_in_the_large_one_within_what
         monkeypatch.setattr(decoders, "free_bytes", lambda: -MIB)
         with pytest.raises(MediaError, match="all that is free"):
             decode(pool, BLANK)
+
+
+def test_a_tiny_image_waits_for_no_photo():
+    photo = image_file(Image.new("LA", (5700, 5700)), compress_level=1)
+    with ThreadPoolExecutor() as threads, closing(Decoders(SMALL._replace(workers=1, seconds=600))) as pool:
+        slow = threads.submit(decode, pool, photo)
+        suspend_busy_workers(None, 1)
+        assert has_corners(threads.submit(decode, pool, PNG).result(30)) and not slow.done()
 
 
 def test_the_limit_on_time():

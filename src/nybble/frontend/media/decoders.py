@@ -23,7 +23,7 @@ from nybble.backends.host import free_bytes
 from nybble.cluster.child import kill_when_closed
 from nybble.core.errors import BusyError, EngineError, MediaError
 from nybble.core.sizes import size_text
-from nybble.frontend.media.jobs import End, Frame, Header, Job, receive, send
+from nybble.frontend.media.jobs import End, Frame, Header, ImageHeaderJob, ImageJob, Job, receive, send
 from nybble.frontend.media.waiting import FairSemaphore, current_scope
 
 
@@ -35,7 +35,8 @@ class Lane(NamedTuple):
     memory_bytes: int
 
 
-SMALL, LARGE = Lane(4, 1.0, 512 * 2**20), Lane(2, 60.0, 2 * 2**30)
+TINY, SMALL, LARGE = Lane(2, 1.0, 512 * 2**20), Lane(4, 1.0, 512 * 2**20), Lane(2, 60.0, 2 * 2**30)
+TINY_PIXELS = 2**21  # A screenshot in full HD.
 SMALL_PIXELS = 2**25  # A phone's usual photo has 12 or 24 million.
 _KEPT_BYTES = 192 * 2**20  # A worker that a job has left larger is replaced.
 _WATCH_SECONDS = 0.02
@@ -52,11 +53,11 @@ class Decoders:
 
     A job that looks small runs in the small lane, where none can take long. If it outgrows that, it goes on in the
     large lane, or starts again there if it has to wait for a place. So slow files wait only for each other, and nothing
-    has to predict what a file will take.
+    has to predict what a file will take. An image that takes milliseconds has the tiny lane, and waits for no video.
     """
 
     def __init__(self, small: Lane = SMALL, large: Lane = LARGE) -> None:
-        self._small, self._large = ((lane, FairSemaphore(lane.workers)) for lane in (small, large))
+        self._tiny, self._small, self._large = ((lane, FairSemaphore(lane.workers)) for lane in (TINY, small, large))
         self._workers: set[_Worker] = set()
         self._idle: list[_Worker] = []
         self._is_closed = False
@@ -65,8 +66,9 @@ class Decoders:
     def run(self, job: Job, pixels: int = 0) -> list[Any]:
         """Returns the job's results, or raises MediaError. `pixels` is how many its file declares."""
         if pixels <= SMALL_PIXELS:
+            is_tiny = pixels <= TINY_PIXELS and isinstance(job, ImageHeaderJob | ImageJob)
             with suppress(_OverLimitError):
-                return self._run_in(*self._small, job)
+                return self._run_in(*(self._tiny if is_tiny else self._small), job)
         return self._run_in(*self._large, job)
 
     def close(self) -> None:
