@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -104,6 +105,15 @@ def test_a_double_click_or_a_held_key_acts_once(tab):
         keyboard.down("Enter")
     keyboard.up("Enter")
     expect(tab.message).to_have_value("Question\n\nHalf")
+
+    tab.hold_next_request()
+    tab.send("Twice")
+    tab.button("Stop").focus()
+    devtools, now = tab.page.context.new_cdp_session(tab.page), time.time()
+    enter = {"key": "Enter", "text": "\r", "windowsVirtualKeyCode": 13}
+    for kind, delay in ("keyDown", 0), ("keyUp", 0.05), ("keyDown", 0.2), ("keyUp", 0.25):
+        devtools.send("Input.dispatchKeyEvent", enter | {"type": kind, "timestamp": now + delay})
+    expect(tab.message).to_have_value("Twice")
     tab.exchange("Last", "Done")
     assert [request["messages"] for request in tab.sent] == [[{"role": "user", "content": "Last"}]]
 
@@ -220,6 +230,10 @@ def test_a_browser_that_forbids_storage_is_named_and_asks_before_leaving(visit, 
     tab.exchange("Hello", "Yes")
     expect(tab.alert).to_contain_text(warning)
     assert asks_before_leaving(tab)
+    tab.page.once("dialog", lambda dialog: dialog.dismiss())
+    with tab.page.expect_event("dialog"):
+        tab.button("New chat").click()
+    expect(tab.answers).to_have_text(["Yes"])
     tab.page.reload()
     expect(tab.answers).to_have_text([] if "sessionStorage" in blocked else ["Yes"])
 

@@ -16,6 +16,7 @@ const SAVE_MS = 1000; // For a reply that is on its way.
 const READING_MS = 2000; // Even the shortest outage is reported for so long.
 const LEAVING_MS = 5000; // A browser may drop a page's connections so long before it leaves the page.
 const TITLE_LENGTH = 100;
+const CANNOT_KEEP = "This browser cannot keep this chat, so starting a new one would lose it. Start one even so?";
 const STREAMING = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
 
 let turns = [];
@@ -39,6 +40,7 @@ export function showServer() {
 /** The chat that was open goes to the list of earlier ones. What is in the box stays there. */
 export async function startOver() {
   await opening;
+  if (turns.length && store.risk() && !confirm(CANNOT_KEEP)) return;
   close();
   if (turns.length) {
     store.save(snapshot(composer.EMPTY));

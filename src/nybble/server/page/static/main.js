@@ -7,11 +7,13 @@ import { forgetLoad, showStatus } from "./status.js";
 
 const POLL_SECONDS = { chat: 5, status: 1 };
 const PATIENCE_SECONDS = 2.5;
+const DOUBLE_PRESS_MS = 500;
 const SILENT = "The server is not answering. It may be suspended or overloaded, or the network may be down.";
 
 let view;
 let wake = () => {};
 let lastClicked = null;
+let stoppedAt = -Infinity; // When Enter last pressed Stop, unless something has been typed since.
 
 function showView(name) {
   view = name;
@@ -48,14 +50,17 @@ function showTrouble(text) {
 /** A button may give its place or the focus to another, as Stop does to Send. One gesture must not work both. */
 function ignoreRepeat(event) {
   const button = event.target.closest("button");
-  const isHeld = event.repeat && event.key === "Enter" && !event.shiftKey && event.target.name !== "system";
+  const isEnter = event.key === "Enter" && !event.shiftKey && event.target.name !== "system";
+  const isEnterAgain = isEnter && (event.repeat || event.timeStamp < stoppedAt + DOUBLE_PRESS_MS);
+  if (isEnter && button === byId("stop")) stoppedAt = event.timeStamp;
   if (event.detail === 1) lastClicked = button;
-  if (!isHeld && !(event.detail > 1 && button && button !== lastClicked)) return;
+  if (!isEnterAgain && !(event.detail > 1 && button && button !== lastClicked)) return;
   event.preventDefault();
   event.stopPropagation();
 }
 
 for (const type of ["click", "keydown"]) document.body.addEventListener(type, ignoreRepeat, { capture: true });
+document.body.oninput = () => (stoppedAt = -Infinity);
 byId("show-chat").onclick = () => showView("chat");
 byId("show-status").onclick = () => showView("status");
 byId("new-chat").onclick = () => {
