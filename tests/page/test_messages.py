@@ -54,6 +54,7 @@ def test_a_server_that_comes_back_asking_for_a_key_is_not_called_unreachable(tab
     expect(tab.alert).to_contain_text("cannot be reached")
     tab.page.clock.fast_forward(3000)
     tab.page.route("**/status", lambda route: route.fulfill(status=401))
+    tab.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")  # It asks at once, as on a return.
     expect(tab.page.get_by_label("API key")).to_be_visible()
     expect(tab.page.locator("#problem, #trouble")).to_have_text(["", ""])
 
