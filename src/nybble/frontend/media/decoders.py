@@ -42,6 +42,10 @@ _KEPT_BYTES = 192 * 2**20  # A worker that a job has left larger is replaced.
 _WATCH_SECONDS = 0.02
 _TRANSFER_TIMEOUT = struct.pack("ll", 60, 0)  # Seconds and microseconds, for a worker to start or to pass a message.
 _CLOCK_FACTOR = 10  # A worker that is stuck takes no processor time, so it gets this many times as long by the clock.
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # Or NumPy maps buffers for every core.
+    "PILLOW_BLOCKS_MAX": "6",  # Of up to 16 MiB, kept for the next file. Fresh pages add a third to a photo's time.
+}
 
 
 class _OverLimitError(MediaError):
@@ -150,7 +154,7 @@ class _Worker:
                     stdin=lifeline,
                     stdout=subprocess.DEVNULL,
                     pass_fds=[their_link.fileno()],
-                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Or NumPy maps buffers for every core.
+                    env=os.environ | _ENVIRONMENT,
                     start_new_session=True,
                 )
                 kill_when_closed(theirs, self._process.pid)

@@ -19,7 +19,6 @@ from nybble.frontend.media.scaling import MOST_PIXELS, Scaling, check_size, scal
 _OTHER_FILES = {rb"\s*(<\?xml.{0,500})?<svg": "an SVG drawing", rb"%PDF": "a PDF document"}
 _SEQUENCES = ("GIF", "PNG", "WEBP", "AVIF", "TIFF")  # The other images in a JPEG or HEIC are previews and depth maps.
 _SHORTEST_DELAY, _USUAL_DELAY = 10, 100  # In milliseconds. Browsers show a frame of up to the first for the second.
-_KEPT_BLOCKS = 6  # Of up to 16 MiB, for the next file. Faulting in fresh pages adds a third to the time for a photo.
 
 
 def configure_pillow() -> None:
@@ -27,7 +26,6 @@ def configure_pillow() -> None:
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # It refuses at twice this, even for a later frame.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = sys.maxsize  # The worker's own limits bound it.
     AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # The other cores are the engine's.
-    Image.core.set_blocks_max(_KEPT_BLOCKS)
     Image.preinit()
 
 
