@@ -12,7 +12,8 @@ VENDOR := .venv/torch-npu
 # So is the oldest Triton that we allow. The slow tests compile with it too, since later ones hide a race on Hopper.
 OLDEST_TRITON := .venv/triton-3.6
 # Idle PyTorch threads spin by default, and would take the cores from the other worker.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2
+# A worker that runs out of tests takes some of the other one's.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist worksteal
 
 TOOLS := build/tools
 CONFIGURE = $(TOOLS)/bin/cmake -S . -B $(@D) -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(TOOLS))/bin/ninja \

@@ -63,8 +63,9 @@ def test_a_client_that_leaves_cancels_its_choices(server, stream):
     aborted = server.metric("request_success_total", finished_reason="abort")
     computed = server.metric("iteration_tokens_total_sum")
     body = json.dumps({"prompt": "Hello", "n": 2, "max_tokens": 30_000, "ignore_eos": True, "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
     address = urlsplit(server.url)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json"
+    head += f"\r\nContent-Length: {len(body)}"
     with socket.create_connection((address.hostname, address.port)) as connection:
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
         eventually(lambda: server.metric("num_requests_running") == 2)

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 NYBBLE = [sys.executable, "-c", "from nybble.cli.main import main; raise SystemExit(main())"]
 PATIENCE_SECONDS = 600
+_TRUST = ssl.create_default_context()  # Or httpx reads the certificates again for each request, which takes 20 ms.
 
 
 def eventually(condition, seconds=PATIENCE_SECONDS):
@@ -71,10 +73,10 @@ class Server:
         return anthropic.Anthropic(base_url=self.url, api_key=api_key, max_retries=0, timeout=PATIENCE_SECONDS - 1)
 
     def get(self, path, **options):
-        return httpx.get(self.url + path, timeout=PATIENCE_SECONDS, **options)
+        return httpx.get(self.url + path, timeout=PATIENCE_SECONDS, verify=_TRUST, **options)
 
     def post(self, path, body=None, **options):
-        return httpx.post(self.url + path, json=body, timeout=PATIENCE_SECONDS, **options)
+        return httpx.post(self.url + path, json=body, timeout=PATIENCE_SECONDS, verify=_TRUST, **options)
 
     def metric(self, name, **labels):
         """The sum of the samples of `vllm:<name>` that have these labels."""
