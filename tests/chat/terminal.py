@@ -7,7 +7,9 @@ import termios
 from contextlib import contextmanager
 from functools import partial
 
-from tests.support.server import NYBBLE
+import psutil
+
+from tests.support.server import NYBBLE, eventually
 
 UP, LEFT, TAB, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\t", "\x1b\r", "\x03", "\x04"
 
@@ -26,6 +28,11 @@ class Terminal:
             self._unread += os.read(self._device, 2**16)
         shown, _, self._unread = self._unread.partition(text.encode())
         return shown.decode()
+
+    def interrupt(self):
+        """Ctrl-C, once the program waits. Python misses a signal that comes just as it enters a system call."""
+        eventually(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_SLEEPING)
+        self.press(CTRL_C)
 
     def at_prompt(self, keys):
         self.until("\x1b[?2004h")  # A new prompt asks for pastes to be marked.

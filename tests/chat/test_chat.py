@@ -126,7 +126,7 @@ def test_a_session_at_a_terminal(server, tmp_path):
         assert terminal.until("👩").count(SPELLED) == 2
         terminal.at_prompt("endless\r")
         terminal.until("Answer 2")
-        terminal.press(CTRL_C)
+        terminal.interrupt()
         assert server.hung_up.wait(60)
         terminal.at_prompt("refuse\r")
         terminal.until("/clear begins")
