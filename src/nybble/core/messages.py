@@ -67,6 +67,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return self.grammar is not None or any(len(word) > 1 for word in self.bad_words)
 
 
+def tenant_salt(tenant: int | None, cache_salt: str) -> str:
+    """A `cache_salt` that no other API key can send. `tenant` numbers the key, and is None on a server without keys."""
+    return cache_salt if tenant is None else f"{tenant}:{cache_salt}"
+
+
 class Request(Struct, frozen=True, kw_only=True, tag=True):
     """One choice to generate. With `output` it resumes one that was interrupted, and goes on as that would have."""
 
@@ -90,8 +95,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
 
     def isolated(self, tenant: int | None) -> "Request":
         """The request that shares cached blocks and encoded pictures only with its own tenant and `cache_salt`."""
-        salt = self.cache_salt if tenant is None else f"{tenant}:{self.cache_salt}"
-        if not salt:
+        if not (salt := tenant_salt(tenant, self.cache_salt)):
             return self
         digest = sha256(salt.encode(errors="surrogatepass")).digest()
         pictures = [replace(picture, key=sha256(digest + picture.key).digest()) for picture in self.pictures]

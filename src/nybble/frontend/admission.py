@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from nybble.core.errors import RequestError
 from nybble.core.grammar import Grammar
-from nybble.core.messages import Adapter, Request, Sampling
+from nybble.core.messages import Adapter, Request, Sampling, tenant_salt
 from nybble.core.plan import Plan
 from nybble.core.settings import Settings
 from nybble.frontend.assets import Assets
@@ -69,7 +69,7 @@ class Frontend:
         self.check_generates()
         common = self._sampling(options)
         read = [self._read(prompt, options) for prompt in prompts]
-        salted = options if tenant is None else replace(options, cache_salt=f"{tenant}:{options.cache_salt}")
+        salted = options if tenant is None else replace(options, cache_salt=tenant_salt(tenant, options.cache_salt))
         replies = self._expected_replies(prompts, read, salted)
         if reserve and (size := sum(tokenized.pixel_bytes for tokenized in read)):
             reserve(size)
