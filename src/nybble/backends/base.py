@@ -22,15 +22,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nybble.backends import attention, sampling
+from nybble.backends import attention, recurrent, sampling
 from nybble.backends.memory import HostMemory, Memory
 from nybble.backends.sampling import SamplerState
-from nybble.core.batch import Batch, KVCache
-from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec, MLAAttentionSpec
+from nybble.core.batch import Batch, KVCache, States
+from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec, MLAAttentionSpec, StateSpec
 from nybble.core.weights import FloatWeight, Weight
 
 Packed = Any  # A weight in a back end's own layout.
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid", "relu2", "identity"]
 Forward = Callable[[Batch], Tensor]
 Replay = Callable[[int], Tensor]  # Runs the first so many tokens of the batch that it was made for.
 Operation = TypeVar("Operation", bound=Callable[..., Any])
@@ -40,6 +40,9 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "relu2": lambda x: x.relu().square(),
+    "identity": lambda x: x,
 }
 
 
@@ -58,9 +61,12 @@ class Routing:
 
 @dataclass(frozen=True)
 class Expert:
-    """One expert, down(silu(gate(x)) * up(x)). Each weight is as `pack` returned it, and may be of any form."""
+    """One expert: down(silu(gate(x)) * up(x)), or with no gate, down(relu2(up(x))).
 
-    gate: Packed
+    Each weight is as `pack` returned it, and may be of any form. A layer's experts all have a gate, or none has.
+    """
+
+    gate: Packed | None
     up: Packed
     down: Packed
 
@@ -149,6 +155,10 @@ class Backend:
         scales = self.memory.reserve((2, *keys.shape[:3], 1), torch.float32) if dtype == "int8" else None
         return KVCache(keys, values, scales)
 
+    def allocate_states(self, spec: StateSpec, slots: int) -> States:
+        """Allocates one recurrent layer's states. A slot is never read before it is written."""
+        return tuple(self.memory.reserve((slots, *shape), torch.float32) for shape in spec.shapes)
+
     # Matrix products
 
     @reference
@@ -170,14 +180,14 @@ class Backend:
 
     @eager_reference
     def add_low_rank(self, x: Tensor, y: Tensor, updates: LoraSlots, slots: Tensor) -> Tensor:
-        """Multi-LoRA: `y + x @ down.T @ up`, with the matrices in each token's slot. It may overwrite `y`.
+        """Multi-LoRA: adds `x @ down.T @ up` to `y` in place, with the matrices in each token's slot. Returns `y`.
 
         A token whose slot is NO_ADAPTER, or has the rank 0, keeps its bits.
         """
         for slot, rank in enumerate(updates.ranks.tolist()):
             if rank:
                 updated = y + x @ updates.down[slot, :rank].float().T @ updates.up[slot, :rank].float()
-                y = updated.where(slots[:, None] == slot, y)
+                y.copy_(updated.where(slots[:, None] == slot, y))
         return y
 
     # Norms and elementwise operations
@@ -191,6 +201,30 @@ class Backend:
         """Returns the RMSNorm of `x + residual`, and that sum."""
         total = self.add(x, residual)
         return self.rms_norm(total, weight, epsilon), total
+
+    @reference
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, size: int, epsilon: float, *, gate_first: bool
+    ) -> Tensor:
+        """RMSNorm of each run of `size` values, with a weight as wide as a row, times silu(gate) before or after."""
+        y, factor = x.float(), functional.silu(gate.float())
+        runs = (y * factor if gate_first else y).unflatten(1, (-1, size))
+        y = (runs * torch.rsqrt(runs.square().mean(2, keepdim=True) + epsilon)).flatten(1) * weight
+        return (y if gate_first else y * factor).to(x.dtype)
+
+    @reference
+    def square_sums(self, x: Tensor, column: int, columns: int) -> Tensor:
+        """The first half of an RMSNorm whose values lie on several shards. An all-reduce follows it.
+
+        Returns [tokens, columns] in float32: each row's sum of squares in `column`, if that exists, and else zeros.
+        """
+        is_own = torch.arange(columns, device=x.device) == column
+        return x.float().square().sum(1, keepdim=True).where(is_own, 0)
+
+    @reference
+    def divide_by_rms(self, x: Tensor, square_sums: Tensor, weight: Tensor, size: int, epsilon: float) -> Tensor:
+        """The second half, given each token's sum of squares over all `size` values, as [tokens, 1]."""
+        return (x.float() * torch.rsqrt(square_sums / size + epsilon) * weight).to(x.dtype)
 
     @reference
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
@@ -237,7 +271,11 @@ class Backend:
         for number in chosen.unique().tolist():
             if expert := experts[number]:
                 tokens, places = torch.where(chosen == number)
-                wide = self.activate(self.linear(x[tokens], expert.gate), "silu", self.linear(x[tokens], expert.up))
+                up = self.linear(x[tokens], expert.up)
+                if expert.gate is None:
+                    wide = self.activate(up, "relu2")
+                else:
+                    wide = self.activate(self.linear(x[tokens], expert.gate), "silu", up)
                 results[tokens, places] = self.linear(wide, expert.down)
         return (results * weights[:, :, None]).sum(1)
 
@@ -320,6 +358,62 @@ class Backend:
         segments = zip(*(x.split(lengths.tolist(), 2) for x in by_head), strict=True)
         attended = torch.cat([functional.scaled_dot_product_attention(*segment) for segment in segments], 2)
         return attended[0].transpose(0, 1).flatten(1)
+
+    # Recurrent layers. recurrent.py says which slots of `states` are read and written.
+
+    @eager_reference
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, states: Tensor, batch: Batch
+    ) -> Tensor:
+        """A depthwise causal convolution, and then silu or identity.
+
+        `weight` is [length, channels], with the token's own last. `states` is [slots, length - 1, channels].
+        """
+        y = recurrent.scan(partial(recurrent.conv_step, weight), states, batch, x.float())
+        return _ACTIVATIONS[activation](y if bias is None else y + bias).to(x.dtype)
+
+    @eager_reference
+    def gated_delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Gated DeltaNet's recurrence (Yang et al., 2024), on states of [slots, value heads, key size, value size].
+
+        Each group of neighbouring value heads shares a query and a key, which are scaled here to unit length. A head
+        decays by exp(rates * softplus(dt + dt_bias)), where `rates` is -exp(A_log), and learns by sigmoid(beta).
+        """
+        decay = (rates * recurrent.time_steps(dt, dt_bias)).exp()
+        return recurrent.scan(recurrent.delta_step, states, batch, queries, keys, values, decay, beta.float().sigmoid())
+
+    @eager_reference
+    def ssm_scan(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        skip: Tensor,
+        dt_limit: tuple[float, float],
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Mamba-2's selective scan (Dao and Gu, 2024), on states of [slots, heads, state size, head size].
+
+        Each group of neighbouring heads shares `b` and `c`. A head's time step is softplus(dt + dt_bias), clamped to
+        `dt_limit`, and it decays by exp(rates * that). `skip`, the paper's D, has a factor for each head.
+        """
+        steps = recurrent.time_steps(dt, dt_bias).clamp(*dt_limit)
+        return recurrent.scan(partial(recurrent.ssm_step, skip), states, batch, x, b, c, (rates * steps).exp(), steps)
 
     # Sampling, on contiguous float32 logits
 

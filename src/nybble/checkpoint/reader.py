@@ -69,8 +69,8 @@ class Checkpoint(ABC):
         """Whether a weight is stored for the module, in any form."""
 
     @abstractmethod
-    def read_vector(self, name: str, size: int) -> Tensor:
-        """Reads a vector, such as a norm's weight, as float32."""
+    def read_vector(self, name: str, size: int | Shape) -> Tensor:
+        """Reads a small tensor, such as a norm's weight, as float32."""
 
     @abstractmethod
     def _describe(self, rows: Rows, inputs: int | Shape, bias: bool) -> WeightSpec:
@@ -80,7 +80,7 @@ class Checkpoint(ABC):
     def _read(self, module: str, spec: WeightSpec, bias: bool, part: MatrixSlice) -> Weight:
         """Reads a slice of a stored module."""
 
-    def describe_vector(self, name: str, size: int) -> None:  # noqa: B027
+    def describe_vector(self, name: str, size: int | Shape) -> None:  # noqa: B027
         """Checks a vector by its header."""
 
     def refuse_surplus(self, left_out: Iterable[str] = ()) -> None:  # noqa: B027
@@ -106,7 +106,7 @@ class DummyCheckpoint(Checkpoint):
     def has(self, module: str) -> bool:
         return False
 
-    def read_vector(self, name: str, size: int) -> Tensor:
+    def read_vector(self, name: str, size: int | Shape) -> Tensor:
         return torch.ones(size, dtype=torch.float32)
 
     def _describe(self, rows: Rows, inputs: int | Shape, bias: bool) -> WeightSpec:
@@ -141,10 +141,10 @@ class StoredCheckpoint(Checkpoint):
         stored = self.stored_name(module)
         return any(f"{stored}.{part}" in self.tensors for part in ("weight", *(each.marks[0] for each in FORMATS)))
 
-    def describe_vector(self, name: str, size: int) -> None:
-        self.tensors.expect(self.stored_name(name), FLOATS, (size,))
+    def describe_vector(self, name: str, size: int | Shape) -> None:
+        self.tensors.expect(self.stored_name(name), FLOATS, (size,) if isinstance(size, int) else size)
 
-    def read_vector(self, name: str, size: int) -> Tensor:
+    def read_vector(self, name: str, size: int | Shape) -> Tensor:
         self.describe_vector(name, size)
         return self.tensors.read_floats(self.stored_name(name))
 

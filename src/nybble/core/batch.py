@@ -1,12 +1,14 @@
 """One step's tokens, as the layers and the kernels see them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from nybble.core.step import NO_SLOT as NO_SLOT
+
 NO_TOKEN = -1  # In place of a token id, where an image supplies the embedding.
-NO_SLOT = -1
+_BY_TOKEN = "token_ids", "positions", "slot_mapping", "state_writes", "adapter_slots", "mm_embeddings", "hidden_states"
 
 
 class Lengths(NamedTuple):
@@ -30,17 +32,27 @@ class Batch:
     context_lengths: Tensor  # [sequences]: cached and new tokens
     block_tables: Tensor  # [sequences, blocks]
     lengths: list[Lengths]  # The lengths on the host, with none spare. A CUDA graph cannot follow these.
+    # For each sliding window that has blocks of its own, its slot mapping and its block tables.
+    windows: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    state_reads: Tensor | None = None  # [sequences]: the slot of each one's recurrent state, or NO_SLOT for zeros
+    state_writes: Tensor | None = None  # [tokens]: the slot for the recurrent state after each token, or NO_SLOT
     adapter_slots: Tensor | None = None  # [tokens], if there are LoRA slots.
     mm_embeddings: Tensor | None = None  # [tokens, depth, hidden size]: what images add to each token. Zeros for text.
     hidden_states: Tensor | None = None  # [tokens, hidden size]: on a later stage of a pipeline, from the stage before.
 
     def by_token(self) -> dict[str, Any]:
         """The tensors that have a row per token, by name."""
-        names = "token_ids", "positions", "slot_mapping", "adapter_slots", "mm_embeddings", "hidden_states"
-        return {name: x for name in names if (x := getattr(self, name)) is not None}
+        return {name: x for name in _BY_TOKEN if (x := getattr(self, name)) is not None}
 
     def first(self, tokens: int) -> "Batch":
         return replace(self, **{name: x[:tokens] for name, x in self.by_token().items()})
+
+    def for_window(self, window: int | None) -> "Batch":
+        """The batch as a layer with that sliding window sees it."""
+        if window not in self.windows:
+            return self
+        slot_mapping, block_tables = self.windows[window]
+        return replace(self, slot_mapping=slot_mapping[: len(self.token_ids)], block_tables=block_tables)
 
 
 @dataclass(frozen=True)
@@ -50,3 +62,7 @@ class KVCache:
     keys: Tensor
     values: Tensor
     scales: Tensor | None = None  # If the keys and values are integers.
+
+
+States = tuple[Tensor, ...]  # One recurrent layer's states: for each shape of its `StateSpec`, [slots, *shape].
+LayerCache = KVCache | States | None

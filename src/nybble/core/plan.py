@@ -8,7 +8,7 @@ from msgspec import Struct
 from nybble.core.devices import Device, ParallelLayout, Place, Span
 from nybble.core.multimodal import AnyProcessing, MediaKind
 from nybble.core.pooling import PoolingSpec
-from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, MatrixSlice, WeightSpec
+from nybble.core.specs import AttentionSpec, CacheSpec, FloatType, KVCacheDtype, KVCacheSpec, MatrixSlice, WeightSpec
 
 
 class VisionSpec(Struct, frozen=True, kw_only=True):
@@ -52,12 +52,13 @@ class RankPlan(Struct, frozen=True, kw_only=True):
     shard_ranges: dict[str, list[Span]]  # Its heads, widths, experts and vocabulary, by the name of the unit.
     weights: list[WeightShard]
     shortlist: WeightShard | None  # The 4-bit copy of the LM head.
-    kv_caches: list[KVCacheSpec]  # One for each layer. An encoder has none.
+    kv_caches: list[CacheSpec]  # One for each layer. An encoder has none.
     logit_rows: int = 0  # The positions whose logits are computed at once.
     graph_tokens: int = 0  # The largest step that is captured as a CUDA graph, or 0.
     weight_bytes: int = 0
     step_bytes: int = 0  # For the activations and logits of the largest step.
-    cache_bytes: int = 0  # For the KV cache.
+    cache_bytes: int = 0  # For the KV cache and the recurrent states.
+    state_bytes: int = 0  # The part of that for the recurrent states.
     encoder_bytes: int = 0  # For encoding the largest image, and for the encoder cache.
     adapter_bytes: int = 0  # For all the LoRA slots.
     reserved_bytes: int = 0  # For the device's libraries, such as cuBLAS and NCCL.
@@ -81,7 +82,9 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     context_length: int
     block_size: int
-    num_kv_blocks: int
+    num_kv_blocks: int  # For the layers that attend to the whole context.
+    window_blocks: dict[int, int] = {}  # For the layers with each sliding window that is shorter than the context.
+    state_slots: int = 0  # For the recurrent layers: the states of running sequences, of drafts, and snapshots.
     max_num_batched_tokens: int
     max_num_seqs: int
     chunked_prefill: bool = True  # When off, `max_num_batched_tokens` is at least `context_length`.
@@ -96,6 +99,11 @@ class Limits(Struct, frozen=True, kw_only=True):
     adapter_rank: int = 0  # The highest rank of an adapter.
     gap_seconds: float = 0  # A long prompt is read in steps of about so long while others decode. 0 is no limit.
     drafting: DraftLimits | None = None
+
+    def blocks_of(self, cache: KVCacheSpec) -> int:
+        """How many blocks a layer's KV cache has."""
+        window = cache.window if isinstance(cache, AttentionSpec) else None
+        return self.window_blocks.get(window or 0, self.num_kv_blocks)
 
     @property
     def steps_in_flight(self) -> int:

@@ -1,4 +1,4 @@
-"""Weights and KV caches without their values: their shapes, their types, and how they are cut."""
+"""Weights and caches without their values: their shapes, their types, and how they are cut."""
 
 import math
 from collections.abc import Sequence
@@ -94,6 +94,7 @@ class AttentionSpec(Struct, frozen=True, tag=True):
 
     heads: int
     head_size: int
+    window: int | None = None  # A sliding window: each query sees only so many positions, its own included.
 
     @property
     def width(self) -> int:
@@ -111,7 +112,25 @@ class MLAAttentionSpec(Struct, frozen=True, tag=True):
         return self.latent_size + self.rotary_size
 
 
+class StateSpec(Struct, frozen=True, tag=True):
+    """The state of one recurrent layer: for each sequence, however long, float32 tensors of these shapes."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return 4 * sum(map(math.prod, self.shapes))
+
+
+class SharedCacheSpec(Struct, frozen=True, tag=True):
+    """Cross-layer attention (Brandon et al., 2024): a layer that reads an earlier layer's KV cache, and writes none."""
+
+    layer: int
+
+
 KVCacheSpec = AttentionSpec | MLAAttentionSpec
+CacheSpec = KVCacheSpec | StateSpec | SharedCacheSpec | None  # What a decoder layer keeps between steps.
 
 
 def kv_bytes_per_token(spec: KVCacheSpec, dtype: KVCacheDtype) -> int:

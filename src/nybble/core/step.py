@@ -10,6 +10,7 @@ from nybble.core.multimodal import MultiModalItem
 
 # Under async scheduling, stands for a token that the step before is still sampling. The runner fills it in.
 PLACEHOLDER_TOKEN = -2
+NO_SLOT = -1  # In place of a slot of the KV cache or of the recurrent states.
 
 
 class Chunk(Struct, frozen=True, kw_only=True):
@@ -19,6 +20,9 @@ class Chunk(Struct, frozen=True, kw_only=True):
     start: int  # The first token's position; all before it are in the KV cache.
     token_ids: list[int]
     blocks: list[int]  # The block table, from position 0 to at least the chunk's end.
+    window_blocks: dict[int, list[int]] = {}  # The same for each sliding window. Entries behind it are stand-ins.
+    state_read: int = NO_SLOT  # The slot with the recurrent state before the chunk, unless that is all zeros.
+    state_writes: dict[int, int] = {}  # The slot for the state after so many of the request's tokens.
     samples: bool = False  # Whether to sample the token that follows the chunk.
     scored: tuple[int, int] = (0, 0)  # Positions [from, to), within the chunk, that need prompt logprobs.
     adapter_slot: int = NO_ADAPTER

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from nybble.backends.base import LatentHeads
 from nybble.core.batch import Batch, KVCache
-from nybble.core.specs import AttentionSpec, KVCacheSpec
-from nybble.layers.base import Layer, Matrix, Split, Units, WeightLoader
+from nybble.core.devices import Span
+from nybble.core.specs import AttentionSpec, CacheSpec, MLAAttentionSpec
+from nybble.layers.base import CachingLayer, Layer, Matrix, Split, Units, WeightLoader
 from nybble.layers.linear import ColumnLinear, RowLinear
 from nybble.layers.norm import RmsNorm
 
@@ -21,15 +23,6 @@ class AttentionShape:
     query_heads: int
     cache: AttentionSpec
     rotary_size: int  # RoPE applies to so many of a head's first values.
-    window: int | None = None
-
-
-class CachingLayer(Layer):
-    """A layer with a KV cache. A shard keeps only the KV heads that its `query_heads` read."""
-
-    def __init__(self, cache: KVCacheSpec, query_heads: Units) -> None:
-        super().__init__()
-        self.cache, self.query_heads = cache, query_heads
 
 
 class Attention(CachingLayer):
@@ -49,7 +42,8 @@ class Attention(CachingLayer):
             Units("query heads", shape.query_heads, group),
             Units("KV heads", shape.cache.heads, group),
         )
-        super().__init__(shape.cache, queries)
+        super().__init__()
+        self.query_heads, self.kv_heads = queries, kv
         self.shape, self.scale = shape, scale or head_size**-0.5
         projections = {"q_proj": queries, "k_proj": kv, "v_proj": kv}
         widths = {name: units.number * head_size for name, units in projections.items()}
@@ -60,14 +54,19 @@ class Attention(CachingLayer):
         self.q_norm = head_norm(head_size) if head_norm else None
         self.k_norm = head_norm(head_size) if head_norm else None
 
+    def cache_spec(self, span_of: Callable[[Units], Span]) -> CacheSpec:
+        """A shard keeps only the KV heads that its query heads read."""
+        return replace(self.shape.cache, heads=len(range(*span_of(self.kv_heads))))
+
     def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         if not self.o_proj.is_held:
             return self.zeros_like(x)
         queries, keys, values = self.qkv.forward(x)
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
+        batch = batch.for_window(window := self.shape.cache.window)
         queries = self.backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
-        return self.o_proj.forward(self.backend.paged_attention(queries, cache, batch, self.scale, self.shape.window))
+        return self.o_proj.forward(self.backend.paged_attention(queries, cache, batch, self.scale, window))
 
 
 class LatentAttention(CachingLayer):
@@ -77,7 +76,8 @@ class LatentAttention(CachingLayer):
         self, hidden_size: int, count: int, heads: LatentHeads, *, query_rank: int | None, bias: bool, scale: float
     ) -> None:
         """There are `count` heads. With a `query_rank` (q_lora_rank), queries are compressed too."""
-        super().__init__(heads.cache, Units("query heads", count))
+        super().__init__()
+        self.query_heads = Units("query heads", count)
         self.count, self.heads, self.scale = count, heads, scale
         short = {"q_a_proj": query_rank} if query_rank else {}
         self.compress = ColumnLinear(hidden_size, short | {"kv_a_proj_with_mqa": heads.cache.width}, bias=bias)
@@ -86,6 +86,10 @@ class LatentAttention(CachingLayer):
         queries = {"q_b_proj" if query_rank else "q_proj": count * (heads.qk_nope_head_dim + heads.cache.rotary_size)}
         self.queries = ColumnLinear(query_rank or hidden_size, queries, bias=False, units=[self.query_heads])
         self.o_proj = RowLinear("o_proj", count * heads.value_size, hidden_size, bias=bias, units=self.query_heads)
+
+    def cache_spec(self, span_of: Callable[[Units], Span]) -> CacheSpec:
+        """All heads read the one latent, so every shard with a head keeps it."""
+        return self.heads.cache if range(*span_of(self.query_heads)) else MLAAttentionSpec(0, 0)
 
     def matrices(self, path: str) -> list[Matrix]:
         # Decoding multiplies by this one's transpose, across the groups of any quantized form.

@@ -1,6 +1,6 @@
 """What layers tell the planner, and what the runner gives them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
@@ -8,15 +8,18 @@ from torch import Tensor, nn
 
 from nybble.backends.base import Backend, Communicator, LatentHeads, LoraSlots, Packed
 from nybble.core.devices import Span
-from nybble.core.specs import Rows
+from nybble.core.specs import CacheSpec, Rows
 
 
 class Units(NamedTuple):
     """What an axis of a matrix is made of, and so where it may be cut. Matrices of equal units are cut alike."""
 
-    name: Literal["query heads", "KV heads", "MLP width", "expert width", "vocabulary"]
+    # A recurrent layer's value heads share key heads, as query heads share KV heads.
+    name: Literal[
+        "query heads", "KV heads", "value heads", "key heads", "conv width", "MLP width", "expert width", "vocabulary"
+    ]
     number: int
-    group: int = 1  # The query heads that read one KV head.
+    group: int = 1  # The query heads that read one KV head, or the value heads of one key head.
 
 
 class Split(NamedTuple):
@@ -62,6 +65,9 @@ class WeightLoader(Protocol):
     def outputs(self, matrix: Matrix) -> Span | None:
         """Those that this rank holds, if it holds any of the matrix. The methods below take only such matrices."""
 
+    def span_of(self, units: Units) -> Span:
+        """This rank's run of them, which may be empty."""
+
     def linears(self, matrices: list[Matrix]) -> list[PackedRun]: ...
 
     def table(self, matrix: Matrix) -> Packed:
@@ -73,7 +79,8 @@ class WeightLoader(Protocol):
     def kv_b_proj(self, matrix: Matrix, heads: LatentHeads) -> Packed:
         """MLA's matrix that expands latents into keys and values."""
 
-    def vector(self, name: str, size: int) -> Tensor: ...
+    def vector(self, name: str, size: int | tuple[int, ...]) -> Tensor:
+        """A whole small tensor, in float32."""
 
 
 class Layer(nn.Module):
@@ -93,8 +100,8 @@ class Layer(nn.Module):
     def matrices(self, path: str) -> list[Matrix]:
         return []
 
-    def vectors(self, path: str) -> dict[str, int]:
-        """The names and sizes of the other tensors that it needs."""
+    def vectors(self, path: str) -> Mapping[str, int | tuple[int, ...]]:
+        """The names and the sizes or shapes of the other tensors that it needs."""
         return {}
 
     def load(self, path: str, loader: WeightLoader) -> None:
@@ -103,6 +110,14 @@ class Layer(nn.Module):
     def zeros_like(self, x: Tensor) -> Tensor:
         """The partial sum of a shard that holds none of this layer."""
         return self.backend.scale(x, 0)
+
+
+class CachingLayer(Layer):
+    """A layer that mixes tokens, and so keeps something between steps. A decoder layer has one, or none."""
+
+    def cache_spec(self, span_of: Callable[[Units], Span]) -> CacheSpec:
+        """What a shard keeps, given that shard's run of any units."""
+        raise NotImplementedError
 
 
 class AdaptableLayer(Layer):

@@ -47,7 +47,7 @@ class _Projection(AdaptableLayer):
         """Multiplies by each matrix, and adds any LoRA update, which is sharded as its matrix is."""
         ys = [y for run in self.runs for y in self.backend.linear(x, run.weight).split_with_sizes(run.widths, 1)]
         for index, updates in enumerate(self.updates):
-            ys[index] = self.backend.add_low_rank(x, ys[index], updates, self.token_slots[: len(x)])
+            self.backend.add_low_rank(x, ys[index], updates, self.token_slots[: len(x)])
         return ys
 
 
@@ -65,6 +65,12 @@ class ColumnLinear(_Projection):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return self._project(x)
+
+
+def side_by_side(ys: Sequence[Tensor]) -> Tensor:
+    """Neighbouring results of one product as one view. The parts of one stored module are always one product."""
+    first = ys[0]
+    return first.as_strided((len(first), sum(y.shape[1] for y in ys)), first.stride(), first.storage_offset())
 
 
 class RowLinear(_Projection):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from nybble.core.batch import Batch, KVCache
+from nybble.core.batch import Batch, LayerCache
 from nybble.core.devices import Span
 from nybble.core.pooling import EncoderSpec
 from nybble.layers.attention import SegmentAttention
@@ -115,7 +115,7 @@ class BertEncoder(ResidualStream):
         self.embedding_norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.num_hidden_layers))
 
-    def forward(self, batch: Batch, kv_caches: Sequence[KVCache], layers: Span) -> Tensor:
+    def forward(self, batch: Batch, kv_caches: Sequence[LayerCache], layers: Span) -> Tensor:
         """Encodes a batch. Each sequence is a whole prompt, and `query_lengths` is on the host."""
         x = self._embed(batch) if batch.hidden_states is None else batch.hidden_states
         for index in range(*layers):

@@ -250,9 +250,10 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
         return AttentionShape(
             hidden_size=self.hidden_size,
             query_heads=self.num_attention_heads,
-            cache=AttentionSpec(self.num_key_value_heads or self.num_attention_heads, self.head_size),
+            cache=AttentionSpec(
+                self.num_key_value_heads or self.num_attention_heads, self.head_size, self.window(layer)
+            ),
             rotary_size=self.rotary_size,
-            window=self.window(layer),
         )
 
     def rotary_axes(self) -> list[int]:

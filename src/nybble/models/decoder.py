@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from nybble.core.batch import Batch, KVCache
+from nybble.core.batch import Batch, LayerCache
 from nybble.core.devices import Span
-from nybble.layers.attention import Attention, CachingLayer
-from nybble.layers.base import Layer
+from nybble.layers.attention import Attention
+from nybble.layers.base import CachingLayer, Layer
 from nybble.layers.mlp import GatedMlp
 from nybble.layers.pooler import Dense
 from nybble.layers.rotary import Rotary
@@ -17,14 +17,24 @@ from nybble.models.config import DecoderConfig
 
 
 class DecoderLayer(ResidualStream):
-    """One transformer layer: attention and then an MLP, each with a norm before it and a residual connection."""
+    """One transformer layer: a mixer of tokens and then an MLP, each with a norm before it and a residual connection.
+
+    The mixer is attention or a recurrent layer, whose tensors are under `mixer_name`.
+    """
 
     def __init__(
-        self, config: DecoderConfig, attention: CachingLayer, mlp: Layer, *, norms_outputs: bool = False
+        self,
+        config: DecoderConfig,
+        mixer: CachingLayer,
+        mlp: Layer,
+        *,
+        mixer_name: str = "self_attn",
+        norms_outputs: bool = False,
     ) -> None:
         super().__init__()
         self.input_layernorm = config.norm(config.hidden_size)
-        self.self_attn = attention
+        self.mixer_name = mixer_name
+        self.add_module(mixer_name, mixer)
         self.attention_output_norm = config.norm(config.hidden_size) if norms_outputs else None
         self.post_attention_layernorm = config.norm(config.hidden_size)
         self.mlp = mlp
@@ -32,18 +42,18 @@ class DecoderLayer(ResidualStream):
         self.scale = config.scales().update
 
     def forward(
-        self, hidden_states: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch, cache: KVCache
+        self, hidden_states: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch, cache: LayerCache
     ) -> tuple[Tensor, Tensor]:
         """Each output is added to the residual stream by the norm that follows it, so a back end can fuse the two."""
         x, residual = self.input_layernorm.after_adding(hidden_states, residual)
-        x = self.self_attn(x, cos_sin, batch, cache)
+        x = getattr(self, self.mixer_name)(x, cos_sin, batch, cache)
         hidden_states = self.all_reduce(x, self.scale, self.attention_output_norm)
         x, residual = self.post_attention_layernorm.after_adding(hidden_states, residual)
         return self.all_reduce(self.mlp(x), self.scale, self.mlp_output_norm), residual
 
 
 class Decoder(ResidualStream):
-    def __init__(self, config: DecoderConfig, layers: Iterable[DecoderLayer]) -> None:
+    def __init__(self, config: DecoderConfig, layers: Iterable[ResidualStream]) -> None:
         super().__init__()
         self.config, self.scales = config, config.scales()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
@@ -58,7 +68,7 @@ class Decoder(ResidualStream):
         self.rotaries = nn.ModuleList(Rotary(each.frequencies(size, context), axes, each.magnitude()) for each in ropes)
         self.rotary_of = [ropes.index(config.rope(layer)) for layer in range(len(self.layers))]
 
-    def forward(self, batch: Batch, kv_caches: Sequence[KVCache], layers: Span) -> Tensor:
+    def forward(self, batch: Batch, kv_caches: Sequence[LayerCache], layers: Span) -> Tensor:
         """Runs some of the layers. Unless they end the model, the result is the next stage's `hidden_states`."""
         first, stop = layers
         cos_sins = [rotary(batch.positions) for rotary in self.rotaries]
@@ -96,7 +106,7 @@ class LanguageModel(Model):
         self.model = Decoder(config, map(self.decoder_layer, range(config.num_hidden_layers)))
         self.lm_head = LMHead(config.vocab_size, config.hidden_size)
 
-    def decoder_layer(self, layer: int) -> DecoderLayer:
+    def decoder_layer(self, layer: int) -> ResidualStream:
         return DecoderLayer(self.config, self.attention(layer), self.mlp(layer))
 
     def attention(self, layer: int) -> CachingLayer:

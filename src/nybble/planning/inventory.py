@@ -15,9 +15,8 @@ from nybble.core.devices import Span
 from nybble.core.errors import StartupError
 from nybble.core.plan import RankPlan
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, MLAAttentionSpec, WeightSpec
-from nybble.layers.attention import CachingLayer
-from nybble.layers.base import Layer, Matrix, find_layers
+from nybble.core.specs import FloatType, MLAAttentionSpec, StateSpec, WeightSpec
+from nybble.layers.base import CachingLayer, Layer, Matrix, find_layers
 from nybble.layers.vocabulary import LMHead, Table
 from nybble.models.base import Model
 from nybble.models.families import build_model
@@ -50,8 +49,12 @@ class Inventory:
         self, model: Model, checkpoint: Checkpoint, float_type: FloatType, pooling: PoolingTask | None
     ) -> None:
         self.model, self.checkpoint, self.float_type, self.pooling = model, checkpoint, float_type, pooling
-        self.attentions = [layer for _, layer in find_layers(model, CachingLayer)]
-        self.has_latent_cache = any(isinstance(layer.cache, MLAAttentionSpec) for layer in self.attentions)
+        mixers = {model.layer_of(path): layer for path, layer in find_layers(model, CachingLayer)}
+        # Each layer's attention or recurrent layer, if it has one. An encoder has no entries.
+        self.mixers = [] if model.encoder else [mixers.get(n) for n in range(model.config.num_hidden_layers)]
+        self.caches = [each and each.cache_spec(lambda units: (0, units.number)) for each in self.mixers]
+        self.has_latent_cache = any(isinstance(cache, MLAAttentionSpec) for cache in self.caches)
+        self.has_states = any(isinstance(cache, StateSpec) for cache in self.caches)
         self.ties = self._find_ties()
         self.draft: Inventory | None = None  # A draft model's, which `add_draft_model` sets.
         groups: dict[tuple[str, WeightSpec], MatrixGroup] = {}

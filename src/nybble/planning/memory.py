@@ -14,7 +14,7 @@ from nybble.backends.registry import kernels_of, platform_of
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, RankPlan, Shortfall
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, KVCacheDtype, float_bytes, kv_bytes_per_token
+from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, float_bytes, kv_bytes_per_token
 from nybble.core.text import size_text
 from nybble.planning.adapters import slot_bytes
 from nybble.planning.inventory import Inventory
@@ -70,8 +70,9 @@ class MemoryBudget:
             self.per_step_token += feature_bytes(model.visual, model.config.hidden_size)
         self.graph_tokens = 0 if model.encoder else kernels.graph_tokens()
 
-        self.per_kv_token = sum(kv_bytes_per_token(kernels.padded_cache(c), kv_cache_dtype) for c in rank.kv_caches)
-        self.max_kv_tokens = min(map(kernels.max_cached_tokens, rank.kv_caches), default=2**31 - 1)
+        paged = [cache for cache in rank.kv_caches if isinstance(cache, KVCacheSpec)]
+        self.per_kv_token = sum(kv_bytes_per_token(kernels.padded_cache(c), kv_cache_dtype) for c in paged)
+        self.max_kv_tokens = min(map(kernels.max_cached_tokens, paged), default=2**31 - 1)
 
     def with_draft_model(self, draft: "MemoryBudget | None") -> "MemoryBudget":
         if not draft:

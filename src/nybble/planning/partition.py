@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from statistics import NormalDist
 
@@ -19,16 +19,7 @@ from nybble.core.devices import Device, Span, owner_of, split_evenly
 from nybble.core.errors import StartupError
 from nybble.core.plan import RankPlan, WeightShard
 from nybble.core.settings import Settings
-from nybble.core.specs import (
-    SMALLEST_GROUP,
-    AttentionSpec,
-    FloatType,
-    KVCacheSpec,
-    MatrixSlice,
-    MLAAttentionSpec,
-    WeightSpec,
-)
-from nybble.layers.attention import CachingLayer
+from nybble.core.specs import SMALLEST_GROUP, CacheSpec, FloatType, MatrixSlice, WeightSpec
 from nybble.layers.base import Matrix, Units
 from nybble.planning.inventory import Inventory, MatrixGroup
 
@@ -81,7 +72,7 @@ class Partitioner:
             shard_ranges=dict(ranges),
             weights=shards,
             shortlist=shortlist,
-            kv_caches=[self._kv_cache(layer, place.shard) for layer in self._inventory.attentions[slice(*layers)]],
+            kv_caches=self._caches(layers, place.shard),
         )
 
     def _layer_sizes(self) -> list[int]:
@@ -128,12 +119,9 @@ class Partitioner:
         is_allowed = self._kernels.has_head_shortlist and self._settings.enable_head_shortlist and not self._exact
         return is_large_head and is_allowed and group.spec.is_float and self._shards == 1
 
-    def _kv_cache(self, layer: CachingLayer, shard: int) -> KVCacheSpec:
-        heads = layer.query_heads
-        _, (start, stop) = split_heads(heads.number // heads.group, heads.group, shard, self._shards)
-        if isinstance(layer.cache, AttentionSpec):
-            return AttentionSpec(stop - start, layer.cache.head_size)
-        return layer.cache if stop > start else MLAAttentionSpec(0, 0)  # All heads read the one latent.
+    def _caches(self, layers: Span, shard: int) -> list[CacheSpec]:
+        span_of = partial(split_units, shard=shard, shards=self._shards)
+        return [mixer and mixer.cache_spec(span_of) for mixer in self._inventory.mixers[slice(*layers)]]
 
 
 def split_layers(sizes: Sequence[int], stages: int) -> list[Span]:
@@ -153,9 +141,9 @@ def split_units(units: Units, shard: int, shards: int) -> Span:
     match units.name:
         case "vocabulary":
             return split_evenly(units.number, shard, shards)
-        case "query heads":
+        case "query heads" | "value heads":
             return split_heads(units.number // units.group, units.group, shard, shards)[0]
-        case "KV heads":
+        case "KV heads" | "key heads":
             return split_heads(units.number, units.group, shard, shards)[1]
         case _:
             return _split_width(units.number, shard, shards)

@@ -10,9 +10,9 @@ from nybble.core.devices import Device
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, Plan, RankPlan
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, KVCacheDtype
+from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec
 from nybble.core.text import size_text
-from nybble.layers.attention import LatentAttention, SegmentAttention
+from nybble.layers.attention import Attention, LatentAttention, SegmentAttention
 from nybble.layers.base import find_layers
 from nybble.models.config import bears_on_arithmetic
 from nybble.planning import drafts, pooling, vision
@@ -151,7 +151,9 @@ def _kernel_notes(kernels: KernelSet, inventory: Inventory, plan: Plan) -> Itera
     for rank in plan.ranks:
         for shard in rank.weights:
             yield from kernels.weight_notes(shard, inventory.local_experts(rank, shard.role))
-        for layer, cache in zip(inventory.attentions[slice(*rank.layers)], rank.kv_caches, strict=True):
+        for layer, cache in zip(inventory.mixers[slice(*rank.layers)], rank.kv_caches, strict=True):
+            if not isinstance(layer, Attention | LatentAttention) or not isinstance(cache, KVCacheSpec):
+                continue
             heads = len(range(*split_units(layer.query_heads, rank.place.shard, plan.layout.shards)))
             size = 0
             if isinstance(layer, LatentAttention):

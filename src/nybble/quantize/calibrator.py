@@ -18,10 +18,10 @@ from nybble.backends.cuda import driver
 from nybble.checkpoint.formats.base import QuantScheme
 from nybble.core.devices import Device, Span
 from nybble.core.errors import StartupError
+from nybble.core.specs import KVCacheSpec
 from nybble.core.step import Chunk
 from nybble.core.text import size_text
-from nybble.layers.base import Matrix, PackedRun
-from nybble.models.decoder import DecoderLayer
+from nybble.layers.base import CachingLayer, Matrix, PackedRun, find_layers
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
 from nybble.quantize.awq import find_previous_ops
 from nybble.quantize.gptq import low_precision_matmuls
@@ -86,8 +86,9 @@ class Calibrator:
         buffers.fill(chunks)
         buffers.send()
         batch = replace(buffers.batch, hidden_states=None if stream is None else backend.memory.upload(stream))
-        attention = cast(DecoderLayer, decoder.layers[block]).self_attn
-        cache = backend.allocate_kv_cache(attention.cache, next(free), _KV_BLOCK_SIZE, "float32")
+        [(_, attention)] = find_layers(decoder.layers[block], CachingLayer)
+        spec = cast(KVCacheSpec, attention.cache_spec(lambda units: (0, units.number)))
+        cache = backend.allocate_kv_cache(spec, next(free), _KV_BLOCK_SIZE, "float32")
         after: Tensor = decoder.forward(batch, [cache], (block, block + 1))
         return after
 

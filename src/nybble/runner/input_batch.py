@@ -1,7 +1,7 @@
 """The input batch: a step's token ids, positions, slot mapping and block tables, in persistent buffers."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -26,6 +26,8 @@ class InputBatch:
         sequences: int,
         context_length: int,
         block_size: int,
+        windows: Iterable[int] = (),
+        with_states: bool = False,
         mm_shape: tuple[int, int] | None = None,
         hidden_size: int = 0,
         with_adapters: bool = False,
@@ -34,23 +36,30 @@ class InputBatch:
     ) -> None:
         """`mm_shape` is that of one token's `mm_embeddings`, if any. Only a later stage has a `hidden_size`."""
         self._block_size, self._memory = block_size, memory or HostMemory()
-        by_token = {
-            "token_ids": np.zeros(tokens, np.int32),
-            "positions": np.zeros((tokens, 3), np.int32),
-            "slot_mapping": np.full(tokens, NO_SLOT, np.int32),
-        }
+        # The names of each cache group's slot mapping and block tables, by its window.
+        self._groups: dict[int | None, tuple[str, str]] = {None: ("slot_mapping", "block_tables")}
+        self._groups |= {window: (f"slot_mapping {window}", f"block_tables {window}") for window in windows}
+        by_token = {"token_ids": np.zeros(tokens, np.int32), "positions": np.zeros((tokens, 3), np.int32)}
+        by_sequence = {name: np.zeros(sequences, np.int32) for name in ("query_lengths", "context_lengths")}
+        tables = {}
+        for slots, table in self._groups.values():
+            by_token[slots] = np.full(tokens, NO_SLOT, np.int32)
+            tables[table] = np.zeros((sequences, math.ceil(context_length / block_size)), np.int32)
+        if with_states:
+            by_token["state_writes"] = np.full(tokens, NO_SLOT, np.int32)
+            by_sequence["state_reads"] = np.full(sequences, NO_SLOT, np.int32)
         if with_adapters:
             by_token["adapter_slots"] = np.full(tokens, NO_ADAPTER, np.int32)
-        self._by_token = list(by_token)
-        self._host = by_token | {
-            "query_lengths": np.zeros(sequences, np.int32),
-            "context_lengths": np.zeros(sequences, np.int32),
-            "block_tables": np.zeros((sequences, math.ceil(context_length / block_size)), np.int32),
-        }
+        self._by_token, self._by_sequence, self._tables = list(by_token), list(by_sequence), list(tables)
+        self._host = by_token | by_sequence | tables
+        self._device = {name: self._memory.upload(torch.from_numpy(x)) for name, x in self._host.items()}
+        fields = dict(self._device)
+        by_window = {key: (fields.pop(slots), fields.pop(table)) for key, (slots, table) in self._groups.items() if key}
         self._mm_rows: list[slice] = []
         self._tokens = self._sent_tokens = self._sequences = self._widest = 0
         self.batch = Batch(
-            **{name: self._memory.upload(torch.from_numpy(x)) for name, x in self._host.items()},
+            **fields,
+            windows=by_window,
             lengths=[],
             mm_embeddings=self._memory.reserve((tokens, *mm_shape), dtype).zero_() if mm_shape else None,
             hidden_states=self._memory.reserve((tokens, hidden_size), dtype).zero_() if hidden_size else None,
@@ -62,14 +71,13 @@ class InputBatch:
         while self._mm_rows and self.batch.mm_embeddings is not None:
             self.batch.mm_embeddings[self._mm_rows.pop()].zero_()
         host, token_ids, positions = self._host, list[int](), list[int]()
-        host["slot_mapping"][: self._tokens], host["query_lengths"][: self._sequences] = NO_SLOT, 0
+        host["query_lengths"][: self._sequences], stale = 0, slice(self._tokens)
         new, contexts = [len(chunk.token_ids) for chunk in chunks], [chunk.stop for chunk in chunks]
         for index, chunk in enumerate(chunks):
             token_ids += chunk.token_ids
             positions += range(chunk.start, contexts[index])
-            host["block_tables"][index, : len(chunk.blocks)] = chunk.blocks
         if "adapter_slots" in host:
-            host["adapter_slots"][: self._tokens] = NO_ADAPTER
+            host["adapter_slots"][stale] = NO_ADAPTER
             host["adapter_slots"][: len(token_ids)] = np.repeat([chunk.adapter_slot for chunk in chunks], new)
         self._tokens, self._sequences = tokens, sequences = len(token_ids), len(chunks)
         self._widest = max([len(chunk.blocks) for chunk in chunks], default=0)
@@ -78,7 +86,17 @@ class InputBatch:
         self.batch.lengths[:] = map(Lengths, new, contexts)
         blocks, offsets = np.divmod(host["positions"][:tokens, 0], self._block_size)
         owners = np.arange(sequences).repeat(host["query_lengths"][:sequences])
-        host["slot_mapping"][:tokens] = host["block_tables"][owners, blocks] * self._block_size + offsets
+        for window, (slots, table) in self._groups.items():
+            for index, chunk in enumerate(chunks):
+                host[table][index, : len(chunk.blocks)] = chunk.window_blocks[window] if window else chunk.blocks
+            host[slots][stale] = NO_SLOT
+            host[slots][:tokens] = host[table][owners, blocks] * self._block_size + offsets
+        if "state_reads" in host:
+            host["state_reads"][:sequences] = [chunk.state_read for chunk in chunks]
+            host["state_writes"][stale] = NO_SLOT
+            for row, chunk in with_rows(chunks):
+                for length, slot in chunk.state_writes.items():
+                    host["state_writes"][row + length - 1 - chunk.start] = slot
         return tokens
 
     def place_tokens(self, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> None:
@@ -109,14 +127,15 @@ class InputBatch:
         """Uploads all that may have changed, in one copy."""
         if self._is_shared:
             return
-        changed: dict[str, tuple[slice, ...]] = {"block_tables": (slice(self._sequences), slice(self._widest))}
+        changed: dict[str, tuple[slice, ...]] = {}
+        changed |= dict.fromkeys(self._tables, (slice(self._sequences), slice(self._widest)))
         changed |= dict.fromkeys(self._by_token, (slice(max(self._tokens, self._sent_tokens)),))
-        changed |= dict.fromkeys(("query_lengths", "context_lengths"), (slice(None),))
+        changed |= dict.fromkeys(self._by_sequence, (slice(None),))
         self._sent_tokens = self._tokens
         parts = [self._host[name][where].ravel() for name, where in changed.items()]
         arrived = self._memory.upload(torch.from_numpy(np.concatenate(parts))).split([len(part) for part in parts])
         for (name, where), part in zip(changed.items(), arrived, strict=True):
-            target = getattr(self.batch, name)[where]
+            target = self._device[name][where]
             target.copy_(part.view(target.shape))
 
 

@@ -16,8 +16,9 @@ from nybble.core.errors import StartupError
 from nybble.core.plan import Plan, RankPlan, WeightShard
 from nybble.core.specs import WeightSpec
 from nybble.core.weights import FloatWeight, IntegerWeight, Weight, join
-from nybble.layers.base import Layer, Matrix, PackedRun, find_layers
+from nybble.layers.base import Layer, Matrix, PackedRun, Units, find_layers
 from nybble.models.base import Model
+from nybble.planning.partition import split_units
 from nybble.runner.self_check import check_linear
 
 
@@ -31,7 +32,7 @@ def load_weights(
     on_layer: Callable[[str], None] = lambda path: None,
 ) -> bytes:
     """Gives the layers their weights. Returns a digest of the config and of every value that this rank has read."""
-    loader = _RankLoader(checkpoint, plan.ranks[rank], plan.ties, backend)
+    loader = _RankLoader(checkpoint, plan.ranks[rank], plan.layout.shards, plan.ties, backend)
     model.limit_context(plan.limits.context_length)
     for path, layer in find_layers(model, Layer):
         layer.attach(backend, communicator)
@@ -45,7 +46,10 @@ def load_weights(
 class _RankLoader:
     """The `WeightLoader` of one rank."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: RankPlan, ties: dict[str, str], backend: Backend) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, plan: RankPlan, shards: int, ties: dict[str, str], backend: Backend
+    ) -> None:
+        self._num_shards = shards
         self._checkpoint, self._plan, self._ties, self._backend = checkpoint, plan, ties, backend
         self._shards = {name: shard for shard in plan.weights for name in shard.names}
         self._round = kernels_of(plan.device).create_rounder(plan.device)
@@ -56,6 +60,9 @@ class _RankLoader:
     def outputs(self, matrix: Matrix) -> Span | None:
         shard = self._shards.get(matrix.name)
         return shard.part.outputs if shard else None
+
+    def span_of(self, units: Units) -> Span:
+        return split_units(units, self._plan.place.shard, self._num_shards)
 
     def linears(self, matrices: list[Matrix]) -> list[PackedRun]:
         runs: list[tuple[Matrix, list[Weight]]] = []
@@ -98,7 +105,7 @@ class _RankLoader:
             weight = FloatWeight(weight.dequantize().to(getattr(torch, shard.spec.element)))
         return self._backend.pack_kv_b_proj(weight, heads)
 
-    def vector(self, name: str, size: int) -> Tensor:
+    def vector(self, name: str, size: int | tuple[int, ...]) -> Tensor:
         values = self._checkpoint.read_vector(name, size)
         self.digests[name] = _digest(values)
         return self._backend.memory.upload(values)

@@ -5,16 +5,18 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from nybble.backends.base import Backend, Communicator, Replay
-from nybble.core.batch import Batch
+from nybble.core.batch import Batch, LayerCache
 from nybble.core.errors import StartupError
 from nybble.core.messages import POSITION_BYTES, Fault, Request, Sampling
 from nybble.core.multimodal import MultiModalItem, overlapping
-from nybble.core.plan import Plan, VisionSpec
+from nybble.core.plan import Limits, Plan, RankPlan, VisionSpec
+from nybble.core.specs import KVCacheDtype, KVCacheSpec, StateSpec
 from nybble.core.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
 from nybble.layers.vision import VisionEncoder
 from nybble.models.base import Model
@@ -51,6 +53,8 @@ class ModelRunner:
             sequences=limits.max_num_seqs,
             context_length=limits.context_length,
             block_size=limits.block_size,
+            windows=limits.window_blocks,
+            with_states=limits.state_slots > 0,
             mm_shape=(vision_encoder.depth, hidden_size) if vision_encoder and vision_encoder.reaches(first) else None,
             hidden_size=hidden_size if first else 0,
             with_adapters=limits.adapter_slots > 0,
@@ -60,10 +64,7 @@ class ModelRunner:
         batch = self._inputs.batch
         slots = batch.adapter_slots
         self._adapters = None if slots is None else AdapterSlots(model, plan, rank, backend, slots)
-        kv_caches = [  # One for each layer. The scheduler hands out their blocks.
-            backend.allocate_kv_cache(each, limits.num_kv_blocks, limits.block_size, plan.kv_cache_dtype)
-            for each in own.kv_caches
-        ]
+        kv_caches = allocate_kv_caches(backend, own, limits, plan.kv_cache_dtype)
 
         def forward(batch: Batch) -> Tensor:
             hidden: Tensor = model.model.forward(batch, kv_caches, own.layers)
@@ -222,6 +223,19 @@ class EncoderRunner:
         return features
 
 
+def allocate_kv_caches(backend: Backend, rank: RankPlan, limits: Limits, dtype: KVCacheDtype) -> list[LayerCache]:
+    """Allocates the cache that each of a rank's layers declares. The scheduler hands out their blocks and slots."""
+    caches: list[LayerCache] = []
+    for spec in rank.kv_caches:
+        if isinstance(spec, KVCacheSpec):
+            caches.append(backend.allocate_kv_cache(spec, limits.blocks_of(spec), limits.block_size, dtype))
+        elif isinstance(spec, StateSpec):
+            caches.append(backend.allocate_states(spec, limits.state_slots))
+        else:
+            caches.append(caches[spec.layer - rank.layers[0]] if spec else None)
+    return caches
+
+
 def dummy_mm_item(vision: VisionSpec, tokens: int) -> MultiModalItem:
     """An image that is a strip of noise, one token high."""
     shape = 1, vision.token_side, tokens * vision.token_side
@@ -245,8 +259,9 @@ def _warm_up_steps(plan: Plan) -> list[Step]:
         positions=bytes(POSITION_BYTES * len(prompt) if plan.is_encoder else 0),
         pooling=pooling.methods if pooling else [],
     )
-    prefill = Chunk(request_id=0, start=0, token_ids=prompt, blocks=blocks, samples=not pooling)
-    decode = Chunk(request_id=0, start=len(prompt), token_ids=[0], blocks=blocks, samples=True)
+    chunk = partial(Chunk, request_id=0, blocks=blocks, window_blocks=dict.fromkeys(limits.window_blocks, blocks))
+    prefill = chunk(start=0, token_ids=prompt, state_writes={len(prompt): 0}, samples=not pooling)
+    decode = chunk(start=len(prompt), token_ids=[0], state_read=0, samples=True)  # It keeps no state, so it can repeat.
     first = Step([prefill], [request], encoded=request.mm_items)
     return [first] if pooling else [first, Step([decode])]
 

@@ -177,13 +177,13 @@ def _tests_of_layers(
         if (layer_index := model.layer_of(path)) not in range(*plan.layers):
             continue
         if isinstance(layer, Attention) and isinstance(cache := kv_caches[layer_index], AttentionSpec) and cache.heads:
-            heads, slides = layer.qkv.runs[0].widths[0] // cache.head_size, bool(layer.shape.window)
+            heads, slides = layer.qkv.runs[0].widths[0] // cache.head_size, bool(cache.window)
             where = f"{heads} query and {cache.heads} KV heads of size {cache.head_size}" + ", in a window" * slides
             rotary_size = layer.shape.rotary_size
             yield "attention", where, partial(attend, heads, cache, paging, slides=slides, rotary_size=rotary_size)
         elif isinstance(layer, LatentAttention) and layer.o_proj.is_held:
             heads = layer.queries.runs[0].widths[0] // (layer.heads.qk_nope_head_dim + layer.heads.cache.rotary_size)
-            where = f"{heads} heads and latents of size {layer.cache.width}"
+            where = f"{heads} heads and latents of size {layer.heads.cache.width}"
             yield "latent attention", where, partial(attend_latent, layer.heads, paging, count=heads)
         elif isinstance(layer, SegmentAttention):
             kernel = "encoder attention" if model.encoder else "vision attention"

@@ -61,7 +61,7 @@ class AscendBackend(Backend):
         numbers, rows = (torch.arange(size, dtype=torch.int32, device=x.device) for size in updates.down.shape[:2])
         is_own = ((slots[:, None] == numbers)[:, :, None] & (rows < updates.ranks[:, None])).flatten(1)
         low_rank = (x @ updates.down.flatten(0, 1).T).masked_fill_(~is_own, 0)
-        return torch.addmm(y, low_rank, updates.up.flatten(0, 1)).where(is_own.any(1, keepdim=True), y)
+        return y.copy_(torch.addmm(y, low_rank, updates.up.flatten(0, 1)).where(is_own.any(1, keepdim=True), y))
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         y: Tensor = self._npu.npu_rms_norm(_as_rows(x, len(weight)), self._rounded(weight), epsilon)[0]
