@@ -53,8 +53,8 @@ def video_file(frames, format="mp4", codec="libx264", *, stamps=None, rate=10, o
     file = io.BytesIO()
     with av.open(file, "w", format, container_options=muxing or {}) as container:
         stream = container.add_stream(codec, rate, options={"threads": "1", **(options or {})})
-        stream.width, stream.height = frames[0].size
-        stream.pix_fmt = "yuv420p"
+        stream.codec_context.width, stream.codec_context.height = frames[0].size
+        stream.codec_context.pix_fmt = "yuv420p"
         if setup:
             setup(stream)
         for image, stamp in zip(frames, stamps or range(len(frames)), strict=True):

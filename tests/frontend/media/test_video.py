@@ -79,6 +79,16 @@ def test_a_variable_rate_and_a_late_start(format):
     assert numbers(clip) == list(range(6))
 
 
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_tags_need_not_be_utf8(format):
+    def name(stream):
+        stream.metadata["title"] = stream.container.metadata["title"] = "cafe"
+
+    data = video_file(numbered_frames(3), format, setup=name)
+    assert data.count(b"cafe") == 2
+    assert numbers(open_video(data.replace(b"cafe", "café".encode("latin-1")))) == [0, 1, 2]
+
+
 def test_frames_that_an_avi_dropped_leave_a_gap():
     clip = open_video(video_file(numbered_frames(3), "avi", "mpeg4", stamps=[0, 1, 5]))
     assert (clip.times, numbers(clip)) == (pytest.approx([0, 0.1, 0.5]), [0, 1, 2])

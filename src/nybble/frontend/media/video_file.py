@@ -76,7 +76,7 @@ class VideoFile:
     def __init__(self, data: bytes) -> None:
         self._data = data
         with _open(data) as (container, stream):
-            check_size((stream.width or 1, stream.height or 1))
+            check_size((stream.codec_context.width or 1, stream.codec_context.height or 1))
             # An edit list may hide packets, though later frames refer to them.
             shown = (packet for packet in _packets(container, stream) if not packet.is_discard)
             timings = [_PacketTiming(packet.pts, packet.dts, max(packet.duration or 0, 0)) for packet in shown]
@@ -145,13 +145,7 @@ def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     if not data:
         raise MediaError(f"is empty. Send an {FORMATS} video.")
     try:
-        container = av.open(
-            io.BytesIO(data),
-            "r",
-            options=DECODER_OPTIONS,
-            container_options=CONTAINER_OPTIONS,
-            metadata_errors="replace",
-        )
+        container = av.open(io.BytesIO(data), "r", options=DECODER_OPTIONS, container_options=CONTAINER_OPTIONS)
     except (av.FFmpegError, OSError, ValueError):
         raise MediaError(f"is not a whole {FORMATS} video. Send all of the file, or convert it to MP4.") from None
     with container:
