@@ -63,7 +63,7 @@ def random_shape(rng, family):
         return {}
     cached = rng.choice([1, 2, 3, 5])
     shape = {
-        "num_hidden_layers": 3,
+        "num_hidden_layers": FAMILIES[family].config.get("num_hidden_layers", 3),
         "vocab_size": rng.choice([384, 392, 408]),
         "intermediate_size": 32 * rng.randint(1, 12),
     }
@@ -92,7 +92,7 @@ def assert_covers_each_weight_exactly(plan, model):
     for path, layer in find_layers(model, Layer):
         for matrix in layer.matrices(path):
             parts, counts = held.pop(matrix.name), torch.zeros(matrix.outputs, matrix.inputs)
-            is_repeated = matrix.split and matrix.split.units.name == "KV heads"
+            is_repeated = matrix.split and matrix.split.units.name in ("KV heads", "key heads")
             for outputs, inputs in set(parts) if is_repeated else parts:
                 counts[slice(*outputs), slice(*inputs)] += 1
             assert (counts == (1 if matrix.split else plan.layout.shards)).all(), matrix.name

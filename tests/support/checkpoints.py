@@ -160,7 +160,7 @@ def _store_one(name, parameter, recipe, dtype):
 def _is_quantized(module, recipe):
     if module.endswith(("gate", "router")):
         return recipe.routers
-    if module.endswith(("_proj", "_with_mqa")):
+    if module.endswith(("_proj", "_with_mqa", "put_linear", ".w1", ".w2", ".w3")):
         return "vis" not in module and not re.search(recipe.skipped, module)
     if "encoder.layer." in module:
         return module.endswith(("query", "key", "value", "dense"))
@@ -169,7 +169,7 @@ def _is_quantized(module, recipe):
 
 def _parameters(model):
     """A tied head is not listed."""
-    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_bias")]
     return [*model.named_parameters(), *biases]
 
 

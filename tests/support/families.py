@@ -124,6 +124,27 @@ GEMMA |= {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", 
 GEMMA_KEYS = ("hidden_act", "sliding_window_pattern")
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
+MIXTRAL_EXPERTS = {r"\.gate_proj": ".w1", r"\.up_proj": ".w3", r"\.down_proj": ".w2"}
+GRANITE = {
+    "num_local_experts": 6,
+    "intermediate_size": 64,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+GRANITE_FILES = {
+    "experts": "stacked",
+    "renames": {
+        r"experts\.gate_up_proj": "input_linear.weight",
+        r"experts\.down_proj": "output_linear.weight",
+        r"linear\.weight\.": "linear.",
+        r"\.router\.": ".router.layer.",
+    },
+}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+LFM2_KEYS = ("hidden_act", "rms_norm_eps", "tie_embedding", "block_ff_dim")
+
 
 def longrope(pairs, name="longrope"):
     short, long = ([1 + growth * pair / pairs for pair in range(pairs)] for growth in (1, 30))
@@ -165,27 +186,14 @@ FAMILIES = {
     "mixtral": Family(
         "MixtralForCausalLM",
         {"num_local_experts": 4, "intermediate_size": 160},
-        renames={r"\.mlp\.": ".block_sparse_moe.", r"\.gate_proj": ".w1", r"\.up_proj": ".w3", r"\.down_proj": ".w2"},
+        renames={r"\.mlp\.": ".block_sparse_moe.", **MIXTRAL_EXPERTS},
         variants=[{"sliding_window": 30}],
     ),
     "granitemoe": Family(
         "GraniteMoeForCausalLM",
-        {
-            "num_local_experts": 6,
-            "intermediate_size": 64,
-            "embedding_multiplier": 3.0,
-            "attention_multiplier": 0.1,
-            "residual_multiplier": 0.6,
-            "logits_scaling": 1.5,
-        },
-        experts="stacked",
-        renames={
-            r"experts\.gate_up_proj": "input_linear.weight",
-            r"experts\.down_proj": "output_linear.weight",
-            r"linear\.weight\.": "linear.",
-            r"\.router\.": ".router.layer.",
-        },
+        GRANITE,
         variants=[{"tie_word_embeddings": True, "attention_bias": True}],
+        **GRANITE_FILES,
     ),
     "qwen2_moe": Family(
         "Qwen2MoeForCausalLM",
@@ -300,6 +308,65 @@ FAMILIES = {
         GEMMA,
         renames={r"^model\.language_model": "language_model.model", r"^model\.": "", "^lm_": "language_model.lm_"},
         own_keys=GEMMA_KEYS,
+    ),
+    "lfm2": Family(
+        "Lfm2ForCausalLM",
+        LFM2 | {"intermediate_size": 400, "block_multiple_of": 64},
+        variants=[
+            {"conv_bias": True, "conv_L_cache": 5, "norm_eps": 0.1, "block_auto_adjust_ff_dim": False},
+            {"layer_types": None, "full_attn_idxs": [2], "block_ff_dim": 200, "tie_embedding": True},
+        ],
+        own_keys=LFM2_KEYS,
+    ),
+    "lfm2_moe": Family(
+        "Lfm2MoeForCausalLM",
+        LFM2 | QWEN_EXPERTS | {"num_dense_layers": 1},
+        renames=MIXTRAL_EXPERTS,
+        variants=[{"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 0.7}],
+        own_keys=LFM2_KEYS,
+    ),
+    "granitemoehybrid": Family(
+        "GraniteMoeHybridForCausalLM",
+        GRANITE
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": ["mamba", "attention", "mamba"],
+            "position_embedding_type": "nope",
+            "shared_intermediate_size": 192,
+            "mamba_n_heads": 8,
+            "mamba_d_state": 16,
+            "mamba_chunk_size": 32,
+        },
+        variants=[
+            {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_groups": 2, "mamba_conv_bias": False},
+            {"mamba_proj_bias": True, "mamba_d_conv": 3, "time_step_limit": [0.4, 0.9], "rms_norm_eps": 0.1},
+            {"layer_types": ["attention"] * 3, "position_embedding_type": "rope", "num_local_experts": 0},
+        ],
+        own_keys=("layers_block_type", "mamba_d_head"),
+        **GRANITE_FILES,
+    ),
+    "nemotron_h": Family(
+        "NemotronHForCausalLM",
+        EXPERTS
+        | {
+            "num_hidden_layers": 5,
+            "hybrid_override_pattern": "ME*-M",
+            "head_dim": 32,
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 24,
+            "n_groups": 2,
+            "ssm_state_size": 16,
+            "chunk_size": 32,
+            "n_routed_experts": 8,
+            "moe_shared_expert_intermediate_size": 160,
+            "routed_scaling_factor": 1.5,
+        },
+        renames={r"^model\.": "backbone."},
+        variants=[
+            {"layers_block_type": ["moe", "mamba", "mamba", "attention", "mlp"], "moe_latent_size": 64, "n_groups": 8},
+            {"use_bias": True, "mlp_bias": True, "n_group": 4, "topk_group": 2, "layer_norm_epsilon": 0.1},
+        ],
+        own_keys=("hidden_act", "rms_norm_eps", "layers_block_type"),
     ),
 }
 MIXTURES = [name for name, family in FAMILIES.items() if family.has_experts]

@@ -58,7 +58,7 @@ Fit = Callable[[str], FoldedScales]  # From a matrix's name to the scales for it
 _FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 # Each version of transformers has put a vision model's decoder somewhere else.
-_IN_DECODER = re.compile(r"(?:(?:model|language_model|text_model)\.)*(?P<own>layers\.(?P<layer>\d+)\..+)")
+_IN_DECODER = re.compile(r"(?:(?:model|language_model|text_model|backbone)\.)*(?P<own>layers\.(?P<layer>\d+)\..+)")
 _PARTS = {
     r"(^|\.)(visual|vision_\w+|connector)\.": "the vision encoder",
     r"(^|\.)(embed_tokens|lm_head)\b": "the embedding or the output head",

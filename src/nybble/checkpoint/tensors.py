@@ -26,11 +26,15 @@ _MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 # The tensors in which experts may be stacked, and the projection that each holds.
 _PROJECTIONS = {
     "experts.gate_up_proj": "gate_up_proj",
+    "experts.up_proj": "up_proj",
     "experts.down_proj": "down_proj",
     "input_linear": "gate_up_proj",
     "output_linear": "down_proj",
 }
-_STACK = re.compile(rf"(?P<block>.*)\.(?P<stack>{'|'.join(map(re.escape, _PROJECTIONS))})(?:[._](?P<part>\w+))?")
+# Granite 4's shared MLP has the names of its stacks, but is none.
+_STACK = re.compile(
+    rf"(?P<block>.*)(?<!shared_mlp)\.(?P<stack>{'|'.join(map(re.escape, _PROJECTIONS))})(?:[._](?P<part>\w+))?"
+)
 _PARTS = {None: "weight", "scale_inv": "weight_scale_inv"}
 
 FLOATS: dict[str, FloatType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

@@ -62,6 +62,8 @@ class PackedRun:
 class WeightLoader(Protocol):
     """Gives a layer its rank's share of the weights, ready for the back end."""
 
+    num_shards: int  # Of its pipeline stage.
+
     def outputs(self, matrix: Matrix) -> Span | None:
         """Those that this rank holds, if it holds any of the matrix. The methods below take only such matrices."""
 

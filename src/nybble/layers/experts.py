@@ -9,6 +9,7 @@ from torch import Tensor
 from nybble.backends.base import Expert, Routing
 from nybble.core.specs import stacked
 from nybble.layers.base import Layer, Matrix, Split, Units, WeightLoader
+from nybble.layers.linear import ColumnLinear, RowLinear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class MixtureShape:
     width: int
     routing: Routing
     biased: bool = False  # The router has a bias for choosing.
+    gated: bool = True  # Each expert is a SwiGLU, or else has no gate and squares a ReLU.
 
     def __post_init__(self) -> None:
         routing, (group, rest) = self.routing, divmod(self.experts, self.routing.groups)
@@ -63,10 +65,11 @@ class Experts(Layer):
         return [matrix for projections in self._projections(path) for matrix in projections]
 
     def load(self, path: str, loader: WeightLoader) -> None:
-        experts = [
-            Expert(*(loader.linears([matrix])[0].weight for matrix in three)) if loader.outputs(three[0]) else None
-            for three in self._projections(path)
-        ]
+        def read(projections: list[Matrix]) -> Expert:
+            *gate, up, down = (loader.linears([matrix])[0].weight for matrix in projections)
+            return Expert(gate[0] if gate else None, up, down)
+
+        experts = [read(each) if loader.outputs(each[0]) else None for each in self._projections(path)]
         self.packed = self.backend.pack_experts(experts) if any(experts) else None
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -79,19 +82,44 @@ class Experts(Layer):
         for number in range(count):
             name, expert = (f"{path}.{number}", (number, count)) if self.numbered else (path, None)
             matrix = partial(Matrix, expert=expert, usage=self.shape.routing.top_k / count)
-            gate, up = stacked(f"{name}.gate_up_proj", [wide, wide])
-            yield [
-                matrix(name=f"{name}.gate_proj", inputs=narrow, outputs=wide, split=by_outputs, fused=gate),
-                matrix(name=f"{name}.up_proj", inputs=narrow, outputs=wide, split=by_outputs, fused=up),
-                matrix(name=f"{name}.down_proj", inputs=wide, outputs=narrow, split=by_inputs),
-            ]
+            widening = partial(matrix, inputs=narrow, outputs=wide, split=by_outputs)
+            down = matrix(name=f"{name}.down_proj", inputs=wide, outputs=narrow, split=by_inputs)
+            if self.shape.gated:
+                gate, up = stacked(f"{name}.gate_up_proj", [wide, wide])
+                yield [widening(name=f"{name}.gate_proj", fused=gate), widening(name=f"{name}.up_proj", fused=up), down]
+            else:
+                yield [widening(name=f"{name}.up_proj"), down]
 
 
 class Mixture(Layer):
-    def __init__(self, hidden_size: int, shape: MixtureShape) -> None:
+    """A router and its experts. Every token also passes through the `shared` MLP, if there is one."""
+
+    def __init__(self, hidden_size: int, shape: MixtureShape, shared: Layer | None = None) -> None:
         super().__init__()
         self.gate = MoeRouter(hidden_size, shape)
         self.experts = Experts(hidden_size, shape)
+        self.shared_experts = shared
 
     def forward(self, x: Tensor) -> Tensor:
+        routed = self.routed(x)
+        return self.backend.add(routed, self.shared_experts(x)) if self.shared_experts else routed
+
+    def routed(self, x: Tensor) -> Tensor:
         return self.experts.forward(x, *self.gate.forward(x))
+
+
+class LatentMixture(Mixture):
+    """LatentMoE: the routed experts work on a narrower projection of the hidden states.
+
+    Every shard holds both projections whole. The second has no bias, so it can take a shard's partial sum.
+    """
+
+    def __init__(self, hidden_size: int, shape: MixtureShape, shared: Layer, latent_size: int) -> None:
+        super().__init__(hidden_size, shape, shared)
+        self.experts = Experts(latent_size, shape)
+        self.compress = ColumnLinear(hidden_size, {"fc1_latent_proj": latent_size}, bias=False)
+        self.expand = RowLinear("fc2_latent_proj", latent_size, hidden_size, bias=False)
+
+    def routed(self, x: Tensor) -> Tensor:
+        [latents] = self.compress.forward(x)
+        return self.expand.forward(self.experts.forward(latents, *self.gate.forward(x)))

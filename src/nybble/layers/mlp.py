@@ -43,12 +43,13 @@ class Mlp(Layer):
         outputs: int,
         activation: Activation,
         *,
+        bias: bool = True,
         split: bool = False,
     ) -> None:
         super().__init__()
         units = Units("MLP width", width) if split else None
-        self.up = ColumnLinear(inputs, {names[0]: width}, bias=True, units=[units] if units else [])
-        self.down = RowLinear(names[1], width, outputs, bias=True, units=units)
+        self.up = ColumnLinear(inputs, {names[0]: width}, bias=bias, units=[units] if units else [])
+        self.down = RowLinear(names[1], width, outputs, bias=bias, units=units)
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:

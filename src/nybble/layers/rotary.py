@@ -1,7 +1,7 @@
 """Rotary position embedding (RoPE), and the ways of scaling it past the context that a model was trained on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -9,7 +9,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from nybble.backends.base import Backend, Communicator
-from nybble.core.config_sections import Section
+from nybble.core.config_sections import KeyPath, Section
 from nybble.layers.base import Layer
 
 Positive = Annotated[float, Meta(gt=0)]
@@ -59,6 +59,16 @@ class Rope(Section, frozen=True, kw_only=True, tag_field="rope_type"):
 
 class PlainRope(Rope, frozen=True, tag="default"):
     pass
+
+
+class NoRope(Rope, frozen=True, tag="nope"):
+    """No position embedding (NoPE). Frequencies of zero turn nothing, so attention needs no other kernel."""
+
+    def unapplied(self, given: Mapping[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+        return iter(())
+
+    def _scale(self, frequencies: Tensor) -> Tensor:
+        return torch.zeros_like(frequencies)
 
 
 class LinearRope(Rope, frozen=True, tag="linear"):

@@ -1,7 +1,8 @@
 """What the configs of all models share. Fields are spelled as in config.json, with transformers' defaults."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 import msgspec
@@ -14,11 +15,13 @@ from nybble.core.specs import AttentionSpec
 from nybble.layers.attention import AttentionShape
 from nybble.layers.experts import MixtureShape
 from nybble.layers.norm import RmsNorm
-from nybble.layers.rotary import AnyRope, Rope
+from nybble.layers.rotary import AnyRope, NoRope, Rope
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Depth = Annotated[int, Meta(ge=1, le=4096)]
 ExpertCount = Annotated[int, Meta(ge=1, le=4096)]
+Few = Annotated[int, Meta(ge=0, le=4096)]
+ConvLength = Annotated[int, Meta(ge=2, le=4096)]
 Factor = Annotated[float, Meta(gt=0, lt=1e30)]
 Epsilon = Annotated[float, Meta(ge=0)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -45,6 +48,26 @@ def activation(name: ActivationName) -> Activation:
     if name == "swish":
         return "silu"
     return "gelu_tanh" if name in ("gelu_new", "gelu_pytorch_tanh") else name
+
+
+class Infinity(msgspec.Struct, frozen=True):
+    """JSON has no such number, so transformers 5 writes this object. Earlier versions wrote the bare word."""
+
+    name: Literal["Infinity"] = msgspec.field(name="__float__")
+
+
+TimeStepLimit = tuple[Annotated[float, Meta(ge=0, lt=1e30)], Annotated[float, Meta(gt=0)] | Infinity]
+NO_LIMIT = 0.0, math.inf
+
+
+def bounds(limit: TimeStepLimit | None) -> tuple[float, float]:
+    low, high = limit or NO_LIMIT
+    return low, math.inf if isinstance(high, Infinity) else high
+
+
+def check_layer_types(layer_types: Sequence[str] | None, layers: int) -> None:
+    if layer_types and len(layer_types) < layers:
+        raise ValueError(f"layer_types lists {len(layer_types)} of the {layers} layers")
 
 
 class Multipliers(NamedTuple):
@@ -166,7 +189,7 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
             **dict.fromkeys(("full_attn_mod", "interpolate_factor"), 1),
             "rope_type": self.rope().__struct_config__.tag,
             "no_rope_layers": [1] * self.num_hidden_layers,
-            "position_embedding_type": "rope",
+            "position_embedding_type": "rope" if self.has_rope else "nope",
             "rotary_dim": self.rotary_size,
             "rotary_pct": self.rotary_size / self.head_size,
             "attention_multiplier": self.head_size**-0.5,
@@ -216,6 +239,14 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     @property
     def mlp_activation(self) -> Activation:
         return activation(self.hidden_act)
+
+    @property
+    def mlp_width(self) -> int:
+        return self.intermediate_size
+
+    @property
+    def has_rope(self) -> bool:
+        return True
 
     @property
     def head_size(self) -> int:
@@ -272,6 +303,8 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
         return list(dict.fromkeys(map(self.rope, range(self.num_hidden_layers))))
 
     def rope(self, layer: int = 0) -> Rope:
+        if not self.has_rope:
+            return NoRope(rope_theta=10000)
         defaults = {
             "rope_theta": self.rope_theta,
             "partial_rotary_factor": self.partial_rotary_factor,
@@ -299,8 +332,7 @@ class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def __post_init__(self) -> None:
-        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError(f"layer_types lists {len(self.layer_types)} of the {self.num_hidden_layers} layers")
+        check_layer_types(self.layer_types, self.num_hidden_layers)
         super().__post_init__()
 
     def rope_settings(self, layer: int = 0) -> dict[str, Any]:

@@ -117,7 +117,7 @@ class LanguageModel(Model):
 
     def gated_mlp(self, *, bias: bool) -> GatedMlp:
         config = self.config
-        return GatedMlp(config.hidden_size, config.intermediate_size, bias=bias, activation=config.mlp_activation)
+        return GatedMlp(config.hidden_size, config.mlp_width, bias=bias, activation=config.mlp_activation)
 
     def limit_context(self, length: int) -> None:
         self.model.make_rotaries(length)
@@ -129,7 +129,9 @@ class LanguageModel(Model):
         """Also accepts the tensor names of a model that was saved without a head, which lack `model.`."""
         super().pool_into(layers)
         self.left_out += "lm_head.", "score."
+        aliases = dict(self.name_aliases)
+        aliases.setdefault("model.", ["model."])
         self.name_aliases = {
             own: [*ways, *(way.removeprefix("model.") for way in ways)] if not own.startswith(".") else ways
-            for own, ways in {"model.": ["model."], **self.name_aliases}.items()
+            for own, ways in aliases.items()
         }

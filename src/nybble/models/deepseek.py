@@ -1,9 +1,6 @@
 """DeepSeek V2, V3 and R1: latent attention, and after a few dense layers, routed experts beside shared ones."""
 
-from typing import Annotated, Literal
-
-from msgspec import Meta
-from torch import Tensor
+from typing import Literal
 
 from nybble.backends.base import LatentHeads, Routing
 from nybble.core.specs import MLAAttentionSpec
@@ -12,10 +9,9 @@ from nybble.layers.base import Layer
 from nybble.layers.experts import Mixture, MixtureShape
 from nybble.layers.mlp import GatedMlp
 from nybble.layers.rotary import YarnRope
-from nybble.models.config import DecoderConfig, Depth, ExpertCount, Factor, Size
+from nybble.models.config import DecoderConfig, Depth, ExpertCount, Factor, Few, Size
 from nybble.models.decoder import LanguageModel
 
-Few = Annotated[int, Meta(ge=0, le=4096)]
 Method = Literal["greedy", "group_limited_greedy", "noaux_tc"]
 Scoring = Literal["softmax", "sigmoid"]
 
@@ -87,15 +83,6 @@ class DeepseekV3Config(DeepseekV2Config, frozen=True, kw_only=True):
     num_mtp_layers: Few | None = 1
 
 
-class DeepseekMixture(Mixture):
-    def __init__(self, config: DeepseekV2Config, shared: int) -> None:
-        super().__init__(config.hidden_size, config.mixture())
-        self.shared_experts = GatedMlp(config.hidden_size, shared * config.moe_intermediate_size, bias=config.mlp_bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.backend.add(super().forward(x), self.shared_experts(x))
-
-
 class Deepseek(LanguageModel):
     config: DeepseekV2Config
 
@@ -123,5 +110,6 @@ class Deepseek(LanguageModel):
         config = self.config
         if layer < config.first_k_dense_replace or layer % config.moe_layer_freq:
             return self.gated_mlp(bias=config.mlp_bias)
-        shared = config.n_shared_experts
-        return DeepseekMixture(config, shared) if shared else Mixture(config.hidden_size, config.mixture())
+        width = (config.n_shared_experts or 0) * config.moe_intermediate_size
+        shared = GatedMlp(config.hidden_size, width, bias=config.mlp_bias) if width else None
+        return Mixture(config.hidden_size, config.mixture(), shared)

@@ -14,10 +14,14 @@ from nybble.models.bert import Bert, BertConfig, Roberta, RobertaConfig, XlmRobe
 from nybble.models.config import ModelConfig
 from nybble.models.deepseek import Deepseek, DeepseekV2Config, DeepseekV3Config
 from nybble.models.gemma3 import Gemma3, Gemma3Config
+from nybble.models.granite_hybrid import GraniteHybrid, GraniteHybridConfig
 from nybble.models.granite_moe import GraniteMoe, GraniteMoeConfig
+from nybble.models.lfm2 import Lfm2, Lfm2Config
+from nybble.models.lfm2_moe import Lfm2Moe, Lfm2MoeConfig
 from nybble.models.llama import Llama, LlamaConfig
 from nybble.models.mistral import Mistral, MistralConfig
 from nybble.models.mixtral import Mixtral, MixtralConfig
+from nybble.models.nemotron_h import NemotronH, NemotronHConfig
 from nybble.models.phi3 import Phi3, Phi3Config
 from nybble.models.qwen2 import Qwen2, Qwen2Config
 from nybble.models.qwen2_5_vl import Qwen25VL, Qwen25VLConfig
@@ -67,6 +71,10 @@ FAMILIES = (
     Family("qwen3_moe", "Qwen3MoeForCausalLM", Qwen3MoeConfig, Qwen3Moe),
     Family("deepseek_v2", "DeepseekV2ForCausalLM", DeepseekV2Config, Deepseek),
     Family("deepseek_v3", "DeepseekV3ForCausalLM", DeepseekV3Config, Deepseek),
+    Family("lfm2", "Lfm2ForCausalLM", Lfm2Config, Lfm2),
+    Family("lfm2_moe", "Lfm2MoeForCausalLM", Lfm2MoeConfig, Lfm2Moe),
+    Family("granitemoehybrid", "GraniteMoeHybridForCausalLM", GraniteHybridConfig, GraniteHybrid),
+    Family("nemotron_h", "NemotronHForCausalLM", NemotronHConfig, NemotronH),
     Family("qwen2_vl", "Qwen2VLForConditionalGeneration", Qwen2VLConfig, Qwen2VL),
     Family("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", Qwen25VLConfig, Qwen25VL),
     Family("qwen3_vl", "Qwen3VLForConditionalGeneration", Qwen3VLConfig, Qwen3VL),

@@ -2,6 +2,7 @@
 
 from nybble.backends.base import Routing
 from nybble.layers.attention import Attention
+from nybble.layers.base import Layer
 from nybble.layers.experts import Mixture, MixtureShape
 from nybble.models.config import DecoderConfig, ExpertCount, Factor, Multipliers
 from nybble.models.decoder import LanguageModel
@@ -27,7 +28,10 @@ class GraniteMoeConfig(DecoderConfig, frozen=True, kw_only=True):
     def scales(self) -> Multipliers:
         return Multipliers(self.embedding_multiplier, self.residual_multiplier, 1 / self.logits_scaling)
 
-    def mixture(self) -> MixtureShape:
+    def mixture(self) -> MixtureShape | None:
+        return self.routed_experts() if self.num_local_experts else None
+
+    def routed_experts(self) -> MixtureShape:
         routing = Routing(top_k=self.num_experts_per_tok)  # A softmax over the chosen is one over all, normalized.
         return MixtureShape(experts=self.num_local_experts, width=self.intermediate_size, routing=routing)
 
@@ -40,5 +44,5 @@ class GraniteMoe(LanguageModel):
         bias, scale = self.config.attention_bias, self.config.attention_multiplier
         return Attention(self.config.attention_shape(layer), qkv_bias=bias, output_bias=bias, scale=scale)
 
-    def mlp(self, layer: int) -> Mixture:
-        return Mixture(self.config.hidden_size, self.config.mixture())
+    def mlp(self, layer: int) -> Layer:
+        return Mixture(self.config.hidden_size, self.config.routed_experts())

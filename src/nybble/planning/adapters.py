@@ -24,6 +24,9 @@ def adaptable_shapes(settings: Settings, folder: Path) -> tuple[Targets, NameAli
     for matrix in (matrix for _, matrices in _adaptable(model) for matrix in matrices):
         for rows in filter(None, [Rows(matrix.name, (0, matrix.outputs), matrix.outputs), matrix.fused]):
             targets.setdefault(rows.module, (matrix.inputs, {}))[1][matrix.name] = rows
+    for own, spellings in model.name_aliases.items():  # An adapter spells a layer's modules as its checkpoint does.
+        if own.startswith("."):
+            targets = {name.replace(own, each, 1): targets[name] for name in targets for each in spellings} | targets
     return targets, model.name_aliases
 
 

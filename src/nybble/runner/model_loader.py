@@ -49,7 +49,7 @@ class _RankLoader:
     def __init__(
         self, checkpoint: Checkpoint, plan: RankPlan, shards: int, ties: dict[str, str], backend: Backend
     ) -> None:
-        self._num_shards = shards
+        self.num_shards = shards
         self._checkpoint, self._plan, self._ties, self._backend = checkpoint, plan, ties, backend
         self._shards = {name: shard for shard in plan.weights for name in shard.names}
         self._round = kernels_of(plan.device).create_rounder(plan.device)
@@ -62,7 +62,7 @@ class _RankLoader:
         return shard.part.outputs if shard else None
 
     def span_of(self, units: Units) -> Span:
-        return split_units(units, self._plan.place.shard, self._num_shards)
+        return split_units(units, self._plan.place.shard, self.num_shards)
 
     def linears(self, matrices: list[Matrix]) -> list[PackedRun]:
         runs: list[tuple[Matrix, list[Weight]]] = []
