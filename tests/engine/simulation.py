@@ -10,7 +10,7 @@ from nybble.core.adapters import NO_ADAPTER, LoraWeights
 from nybble.core.messages import Adapter, Fault, Request, Sampling, TokenLogprobs
 from nybble.core.multimodal import MultiModalItem
 from nybble.core.plan import DraftLimits, Limits
-from nybble.core.step import PLACEHOLDER_TOKEN, ChunkResult
+from nybble.core.step import NO_SLOT, PLACEHOLDER_TOKEN, ChunkResult
 from nybble.engine.engine import Engine
 
 VOCABULARY = 12
@@ -122,9 +122,9 @@ def answer_alone(request):
 class Cache:
     """What a paged cache holds. Reading a slot that was never written fails."""
 
-    def __init__(self, limits):
+    def __init__(self, limits, window=None):
         self._size = limits.block_size
-        self._blocks = {block: [UNWRITTEN] * self._size for block in range(limits.num_kv_blocks)}
+        self._blocks = {block: [UNWRITTEN] * self._size for block in range(limits.blocks_in(window))}
 
     def read(self, blocks, length):
         contents = list(itertools.chain.from_iterable(map(self._blocks.__getitem__, blocks)))[:length]
@@ -150,6 +150,8 @@ class SimulatedRunner:
         self.requests = {}
         self._tokens = {}
         self._cache = Cache(limits)
+        self._windows = {window: Cache(limits, window) for window in limits.window_blocks}
+        self._states = dict.fromkeys(range(limits.state_slots), UNWRITTEN) | {NO_SLOT: ()}
         self._features = {}
         self._adapters = {NO_ADAPTER: None}
 
@@ -186,11 +188,31 @@ class SimulatedRunner:
     def _check_writes_are_private(self, chunk):
         """Catches a block that is freed or published before its step returns, which running in order would hide."""
         for other in (other for step in self.queue for other in step.chunks if other.request_id != chunk.request_id):
-            assert self._written(chunk).isdisjoint(other.blocks)
-            assert self._written(other).isdisjoint(chunk.blocks)
+            for one, another in (chunk, other), (other, chunk):
+                assert self._written(one, one.blocks).isdisjoint(another.blocks)
+                assert set(one.state_writes.values()).isdisjoint([another.state_read, *another.state_writes.values()])
+                for window, blocks in one.window_blocks.items():
+                    seen = another.window_blocks[window][max(0, another.start - window + 1) // self.limits.block_size :]
+                    assert self._written(one, blocks).isdisjoint(seen)
 
-    def _written(self, chunk):
-        return set(chunk.blocks[chunk.start // self.limits.block_size :])
+    def _written(self, chunk, blocks):
+        return set(blocks[chunk.start // self.limits.block_size :])
+
+    def _follow_other_groups(self, chunk, context):
+        """Each window and the recurrent state must hold just what full attention holds, in `context`."""
+        for window, cache in self._windows.items():
+            blocks, first = chunk.window_blocks[window], max(0, chunk.start - window + 1)
+            held = cache.read(blocks, chunk.start)
+            assert len(blocks) == len(chunk.blocks) and held[first:] == context[first : chunk.start]
+            assert set(held) <= set(context), "an entry behind the window is of another sequence"
+            for position in range(chunk.start, chunk.stop):
+                cache.write(blocks, position, context[position])
+        if self.limits.state_slots:
+            assert self._states[chunk.state_read] == tuple(context[: chunk.start])
+            assert len(set(chunk.state_writes.values())) == len(chunk.state_writes)
+            for length, slot in chunk.state_writes.items():
+                assert chunk.start < length <= chunk.stop and 0 <= slot < self.limits.state_slots
+                self._states[slot] = tuple(context[:length])
 
     def _compute(self, chunk):
         request, tokens = self.requests[chunk.request_id], self._tokens[chunk.request_id]
@@ -211,6 +233,7 @@ class SimulatedRunner:
         for token in chunk.token_ids:
             context.append(None if is_faulty else digest(request, context, token))
             self._cache.write(chunk.blocks, len(context) - 1, context[-1])
+        self._follow_other_groups(chunk, context)
         if is_faulty:
             tokens += [0] * chunk.samples  # A step that was run ahead still gets some token.
             return ChunkResult(fault=Fault("simulated"))

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from nybble.core.messages import Cancel
-from nybble.engine.kv_cache import BlockPool
+from nybble.engine.block_pool import BlockPool
 from tests.engine.simulation import Simulation, answer_alone, make_request
 
 

@@ -1,4 +1,7 @@
-"""Whatever else is going on, a request gets the answer that it would get alone, and nothing is left behind."""
+"""Whatever else is going on, a request gets the answer that it would get alone, and nothing is left behind.
+
+Each run has a random mix of cache groups, in pools as small as they may be.
+"""
 
 import random
 from collections import Counter
@@ -22,13 +25,17 @@ from tests.engine.simulation import (
 
 CONTEXT = 96
 LARGEST_IMAGE = 9
-SEEDS = range(100)
+SEEDS = range(150)
 
 
 def random_simulation(rng, depth, async_scheduling, drafts):
     block_size = rng.choice([1, 2, 3, 4, 8, 16])
     chunked_prefill = rng.random() < 0.8
     max_num_batched_tokens = rng.choice([1, 2, 3, 7, 16, 50]) if chunked_prefill else CONTEXT
+    num_kv_blocks = -(-rng.choice([1, 1, 1, 2, 8]) * CONTEXT // block_size)
+    # A window's pool may be as small as one sequence's window with one block to write to.
+    windows = rng.sample([1, 2, 5, 16, 33], rng.choice([0, 0, 0, 1, 2]))
+    least = {size: max(1, -(-(size - 1) // block_size)) + 1 if chunked_prefill else num_kv_blocks for size in windows}
     return Simulation(
         depth,
         SimulatedDraftModel(MOSTLY_LOOPS) if drafts == "model" else None,
@@ -39,7 +46,9 @@ def random_simulation(rng, depth, async_scheduling, drafts):
         async_scheduling=async_scheduling,
         context_length=CONTEXT,
         block_size=block_size,
-        num_kv_blocks=-(-rng.choice([1, 1, 1, 2, 8]) * CONTEXT // block_size),
+        num_kv_blocks=num_kv_blocks,
+        window_blocks={size: blocks + rng.choice([0, 1, 8, 100, 100]) for size, blocks in least.items()},
+        state_slots=rng.choice([0, 0, 0, 2, 3, 8, 40, 40]),
         max_num_batched_tokens=max_num_batched_tokens,
         max_num_seqs=rng.choice([1, 3, 8, 8, 8]),
         chunked_prefill=chunked_prefill,
@@ -105,13 +114,15 @@ def run_traffic(seed, depth, async_scheduling, drafts):
     simulation.run()
 
     events = Counter(preemptions=simulation.stats.preemptions, hits=simulation.stats.prefix_hit_tokens)
+    limits, chunks = simulation.limits, [chunk for step in simulation.runner.steps for chunk in step.chunks]
+    events["hits with states"] = events["hits"] * bool(limits.state_slots)
+    events["hits with windows"] = events["hits"] * bool(limits.window_blocks)
+    events["drafts with states"] = sum(chunk.drafted for chunk in chunks if chunk.state_writes)
     events["right"] = simulation.stats.accepted_tokens
     events["wrong"] = simulation.stats.drafted_tokens - simulation.stats.accepted_tokens
     events["evictions"] = sum(len(step.evicted) for step in simulation.runner.steps)
     events["swaps"] = max(0, sum(len(step.adapters) for step in simulation.runner.steps) - len(adapters))
-    events["ahead"] = sum(
-        chunk.token_ids == [PLACEHOLDER_TOKEN] for step in simulation.runner.steps for chunk in step.chunks
-    )
+    events["ahead"] = sum(chunk.token_ids == [PLACEHOLDER_TOKEN] for chunk in chunks)
     for request in requests:
         answer, alone = simulation.answer(request.id), answer_alone(request)
         events[answer.finish or "cancelled"] += 1
@@ -138,5 +149,6 @@ def test_every_request_gets_the_answer_it_would_get_alone(depth, async_schedulin
             raise
     for event in ("preemptions", "hits", "evictions", "swaps", "stop", "length", "error", "cancelled"):
         assert events[event] >= 50, events
+    assert min(events["hits with states"], events["hits with windows"]) >= 500, events
     assert bool(events["ahead"]) == async_scheduling
-    assert min(events["right"], events["wrong"]) >= 500 or not drafts, events
+    assert min(events["right"], events["wrong"], events["drafts with states"]) >= 500 or not drafts, events

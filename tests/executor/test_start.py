@@ -158,7 +158,7 @@ def test_an_allocation_that_fails_names_the_limit(tmp_path, monkeypatch):
     [
         "executor.local.RunnerExecutor.submit",
         "executor.local.RunnerExecutor.collect",
-        "engine.kv_cache.BlockPool.allocate",
+        "engine.block_pool.BlockPool.allocate",
     ],
 )
 def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(model, monkeypatch, place):

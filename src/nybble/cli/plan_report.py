@@ -196,6 +196,8 @@ def _as_data(findings: _Findings) -> dict[str, Any]:
         "weight_format": plan.weight_format,
         "context_length": limits.context_length if fits else 0,
         "cache_tokens": limits.num_kv_blocks * limits.block_size if fits and not plan.is_encoder else 0,
+        "window_tokens": {str(size): each * limits.block_size for size, each in limits.window_blocks.items() if fits},
+        "state_slots": limits.state_slots if fits else 0,
         "concurrency": plan.whole_contexts if fits else 0,
         "decode_bound": None if plan.pooling else round(plan.decode_bound(findings.bandwidth), 2),
         "notes": findings.notes,
@@ -213,6 +215,7 @@ def _rank_as_data(rank: RankPlan, draft_bytes: int) -> dict[str, Any]:
         "adapter_bytes": rank.adapter_bytes,
         "draft_bytes": draft_bytes,
         "cache_bytes": rank.cache_bytes,
+        "state_bytes": rank.state_bytes,
         "reserved_bytes": rank.reserved_bytes,
         "layers": rank.layers,
         "matrices": [

@@ -8,7 +8,7 @@ from msgspec import Struct
 from nybble.core.devices import Device, ParallelLayout, Place, Span
 from nybble.core.multimodal import AnyProcessing, MediaKind
 from nybble.core.pooling import PoolingSpec
-from nybble.core.specs import AttentionSpec, CacheSpec, FloatType, KVCacheDtype, KVCacheSpec, MatrixSlice, WeightSpec
+from nybble.core.specs import CacheSpec, FloatType, KVCacheDtype, MatrixSlice, WeightSpec
 
 
 class VisionSpec(Struct, frozen=True, kw_only=True):
@@ -100,10 +100,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     gap_seconds: float = 0  # A long prompt is read in steps of about so long while others decode. 0 is no limit.
     drafting: DraftLimits | None = None
 
-    def blocks_of(self, cache: KVCacheSpec) -> int:
-        """How many blocks a layer's KV cache has."""
-        window = cache.window if isinstance(cache, AttentionSpec) else None
+    def blocks_in(self, window: int | None) -> int:
+        """How many blocks the KV cache has of a layer with that sliding window, or with none."""
         return self.window_blocks.get(window or 0, self.num_kv_blocks)
+
+    def blocks_behind(self, window: int) -> int:
+        """How many full blocks a sliding window keeps, behind the one that is being written."""
+        return max(1, math.ceil((window - 1) / self.block_size))
 
     @property
     def steps_in_flight(self) -> int:
@@ -153,7 +156,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     def whole_contexts(self) -> int:
         """How many requests can run at once, each with the longest context."""
         limits = self.limits
-        each = min(limits.max_num_seqs, limits.num_kv_blocks // math.ceil(limits.context_length / limits.block_size))
+        blocks = math.ceil(limits.context_length / limits.block_size)
+        in_windows = (
+            held // min(blocks, limits.blocks_behind(size) + 1) for size, held in limits.window_blocks.items()
+        )
+        each = min(limits.max_num_seqs, limits.num_kv_blocks // blocks, limits.state_slots or 2**31, *in_windows)
         return each * self.layout.replicas
 
     def draft_bytes(self, rank: int) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Literal, NamedTuple, get_args
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -106,6 +106,7 @@ class MLAAttentionSpec(Struct, frozen=True, tag=True):
 
     latent_size: int
     rotary_size: int
+    window: ClassVar[None] = None
 
     @property
     def width(self) -> int:

@@ -19,7 +19,7 @@ class Chunk(Struct, frozen=True, kw_only=True):
     request_id: int
     start: int  # The first token's position; all before it are in the KV cache.
     token_ids: list[int]
-    blocks: list[int]  # The block table, from position 0 to at least the chunk's end.
+    blocks: list[int] = []  # The block table, from position 0 to at least the chunk's end.
     window_blocks: dict[int, list[int]] = {}  # The same for each sliding window. Entries behind it are stand-ins.
     state_read: int = NO_SLOT  # The slot with the recurrent state before the chunk, unless that is all zeros.
     state_writes: dict[int, int] = {}  # The slot for the state after so many of the request's tokens.

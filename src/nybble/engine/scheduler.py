@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import ceil
-from operator import attrgetter
+from operator import attrgetter, gt
 
 from msgspec.structs import replace
 
@@ -25,7 +25,7 @@ from nybble.core.multimodal import overlapping
 from nybble.core.plan import Limits
 from nybble.core.step import Chunk, ChunkResult, Executor, Step
 from nybble.engine.encoder_cache import EncoderCacheManager
-from nybble.engine.kv_cache import BlockPool, PrefixHit
+from nybble.engine.kv_cache import KVCacheManager, PrefixHit
 from nybble.engine.lora import LoraSlotManager
 from nybble.engine.prefill_budget import PrefillBudget
 from nybble.engine.sequence import Sequence
@@ -51,7 +51,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits, draft_model: Executor | None, clock: Callable[[], float]) -> None:
         self._limits, self._clock = limits, clock
-        self._pool = BlockPool(limits.num_kv_blocks)
+        self._kv_cache = KVCacheManager(limits)
         self._prefill_budget = PrefillBudget(limits)
         self._speculator = limits.drafting and Speculator(limits.drafting, limits.block_size, draft_model)
         self._encoder_cache = EncoderCacheManager(limits)
@@ -63,6 +63,7 @@ class Scheduler:
         self._running = RequestQueue()  # These hold blocks, and the runner knows them.
         self._released: list[int] = []  # Requests that have stopped running, which the next step tells the runner.
         self._did_not_fit: Sequence | None = None  # It is not tried again until blocks are freed.
+        self._free_then: list[int] = []  # Each pool's free blocks at that time.
         self._num_arrivals = 0
         self._stats = SchedulerStats()
 
@@ -72,7 +73,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Queues a request, which must fit the limits when it runs alone, and have work left."""
-        self._by_id[request.id] = sequence = Sequence(request, self._num_arrivals, self._pool, self._limits)
+        self._by_id[request.id] = sequence = Sequence(request, self._num_arrivals, self._kv_cache, self._limits)
         self._num_arrivals += 1
         self._waiting.add(sequence)
 
@@ -127,7 +128,7 @@ class Scheduler:
             self._stats,
             running=len(self._running),
             waiting=len(self._waiting),
-            cache_usage=self._pool.usage,
+            cache_usage=self._kv_cache.usage,
             step_tokens=step_tokens,
             encoded_mm_items=self._encoder_cache.num_encoded,
         )
@@ -137,7 +138,7 @@ class Scheduler:
     def _allocate_or_preempt(self) -> bool:
         """Allocates KV cache for each running sequence's newest token. Returns False if that has to wait."""
         for sequence in self._running:  # Preemption only shortens the queue from its end, which a loop survives.
-            while not sequence.block_table.allocate_slots(sequence.length):
+            while not sequence.cache.allocate_slots(sequence.length, sequence.num_scheduled):
                 if self.in_flight:
                     return False  # Those steps may be using the victim's blocks, and may free enough by themselves.
                 victim = self._running[-1]
@@ -173,7 +174,7 @@ class Scheduler:
         tokens = min(sequence.num_pending, self._limits.max_num_batched_tokens - step.num_tokens - reserved)
         if is_prefill:
             tokens = min(tokens, self._prefill_budget.allowance(sequence.prefill_length))
-        stop = self._encoder_cache.schedule(sequence.request.mm_items, start, start + tokens)
+        stop = self._encoder_cache.schedule(sequence.request.mm_items, start, sequence.cache.room_for(start + tokens))
         if stop > start:
             step.chunks[sequence] = sequence.next_chunk(stop)
             step.num_tokens += stop - start
@@ -204,20 +205,19 @@ class Scheduler:
 
     def _check_admission(self, sequence: Sequence, budget: int) -> PrefixHit | None:
         """Returns what the prefix cache has of a waiting sequence, or None if that must go on waiting."""
-        if sequence is self._did_not_fit:  # This spares a long prefix being looked up in every step.
-            return None
+        if sequence is self._did_not_fit and not any(map(gt, self._kv_cache.num_free, self._free_then)):
+            return None  # This spares a long prefix being looked up in every step.
         hit = sequence.find_prefix()
-        if any(other.block_table.will_extend(hit) for other in self._running):
+        if any(other.cache.will_extend(hit) for other in self._running):
             return None  # Waiting for a block is cheaper than computing it twice.
         prefill_length = len(sequence.tokens) - hit.length
         if not self._limits.chunked_prefill and prefill_length > budget:
             return None
         if not self._prefill_budget.allowance(prefill_length):
             return None
-        batch = *self._running, sequence
-        needed = sum(each.block_table.blocks_needed(each.length_after(HEADROOM_STEPS)) for each in batch)
-        if needed - hit.used_blocks > self._pool.num_free:
-            self._did_not_fit = sequence
+        others = [(each.cache, each.length_after(HEADROOM_STEPS)) for each in self._running]
+        if not sequence.cache.fits(hit, sequence.length_after(HEADROOM_STEPS), others):
+            self._did_not_fit, self._free_then = sequence, self._kv_cache.num_free
             return None
         return hit
 
@@ -229,8 +229,8 @@ class Scheduler:
         prefill_budget = min(self._prefill_budget.left, self._limits.max_num_batched_tokens)
         for sequence, draft in self._speculator.draft(list(step.chunks), prefill_budget).items():
             if draft:
-                step.chunks[sequence] = sequence.with_draft(step.chunks[sequence], draft)
-                step.num_tokens += len(draft)
+                step.chunks[sequence] = chunk = sequence.cache.place_draft(step.chunks[sequence], draft)
+                step.num_tokens += chunk.drafted
 
     # Moving a sequence between the queues.
 
@@ -261,7 +261,7 @@ class Scheduler:
 
     def _free_unless_in_flight(self, sequence: Sequence) -> None:
         if sequence.num_computed == sequence.num_scheduled:
-            sequence.block_table.free()
+            sequence.cache.free()
             self._did_not_fit = None
 
     def _measure(self, step: ScheduledStep, results: list[ChunkResult]) -> None:

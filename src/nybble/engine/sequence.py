@@ -9,7 +9,7 @@ from nybble.core.adapters import NO_ADAPTER
 from nybble.core.messages import EngineOutput, Request, Sampling, TokenLogprobs
 from nybble.core.plan import Limits
 from nybble.core.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult
-from nybble.engine.kv_cache import BlockPool, BlockTable, PrefixHit
+from nybble.engine.kv_cache import KVCacheManager, PrefixHit, SequenceCache
 
 
 class Sequence:
@@ -23,11 +23,11 @@ class Sequence:
     nothing until then. Those that are accepted are appended, and are in the KV cache already.
     """
 
-    def __init__(self, request: Request, arrival: int, pool: BlockPool, limits: Limits) -> None:
+    def __init__(self, request: Request, arrival: int, kv_cache: KVCacheManager, limits: Limits) -> None:
         self.request, self.arrival = request, arrival
         self.order = (request.priority if limits.by_priority else 0, arrival)  # The lowest is served first.
         self.tokens = request.prompt + request.output
-        self.block_table = BlockTable(pool, limits, self.tokens, request)
+        self.cache = SequenceCache(kv_cache, self.tokens, request)
         self.num_computed = self.num_scheduled = self.num_placeholders = 0
         self.prefill_length = 0  # The tokens that missed the prefix cache when it was last admitted.
         self.adapter_slot = NO_ADAPTER
@@ -70,14 +70,14 @@ class Sequence:
     def find_prefix(self) -> PrefixHit:
         """Looks in the prefix cache, up to the first token whose hidden state is needed to sample, score or pool."""
         if self.request.pooling not in ([], ["lasttoken"]):
-            return self.block_table.find_prefix(0)
+            return self.cache.find_prefix(0)
         scored = len(self._prompt_logprobs)
-        return self.block_table.find_prefix(scored if scored < self._logprobs_wanted else len(self.tokens) - 1)
+        return self.cache.find_prefix(scored if scored < self._logprobs_wanted else len(self.tokens) - 1)
 
     def start(self, hit: PrefixHit) -> Request:
         """Allocates KV cache for all its tokens, and returns the request as the runner needs it, with its output."""
-        self.block_table.share_prefix(hit)
-        self.block_table.allocate_slots(self.length)
+        self.cache.start(hit)
+        self.cache.allocate_slots(self.length, hit.length)
         self.num_computed = self.num_scheduled = hit.length
         self.prefill_length = self.num_pending
         self._pooled.clear()
@@ -95,19 +95,13 @@ class Sequence:
             request_id=self.request.id,
             start=start,
             token_ids=self.tokens[start:stop] or [PLACEHOLDER_TOKEN],
-            blocks=self.block_table.up_to(stop),
             samples=not self.num_pending and self.request.sampling.max_tokens > 0,
             scored=(score_from, score_to) if score_from < score_to else (0, 0),
             adapter_slot=self.adapter_slot,
         )
         if chunk.samples and self._is_async and self.length_after(1) > self.length:
             self.num_placeholders += 1
-        return chunk
-
-    def with_draft(self, chunk: Chunk, draft: list[int]) -> Chunk:
-        """Appends draft tokens to a chunk, for the runner to verify."""
-        blocks = self.block_table.up_to(chunk.stop + len(draft))
-        return replace(chunk, token_ids=chunk.token_ids + draft, blocks=blocks, drafted=len(draft))
+        return self.cache.place(chunk)
 
     def update(self, result: ChunkResult) -> list[EngineOutput]:
         """Takes in the result of the chunk that ends at `num_computed`, and returns the outputs for the caller.
@@ -126,7 +120,7 @@ class Sequence:
                 outputs.append(self._output(result.token_ids[index : index + 1], result.logprobs[index : index + 1]))
         self.num_computed += result.accepted
         self.num_scheduled += result.accepted
-        self.block_table.cache_full_blocks(self.num_computed)
+        self.cache.update(self.num_computed, self.num_scheduled)
         return outputs
 
     def _output(self, token_ids: list[int], logprobs: list[TokenLogprobs]) -> EngineOutput:

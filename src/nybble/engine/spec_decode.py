@@ -59,7 +59,7 @@ class Speculator:
         counts = {
             sequence: allocated
             for sequence, tokens in self._draft_lengths(batch).items()
-            if (allocated := sequence.block_table.allocate_lookahead(sequence.length, tokens, spare_blocks=len(batch)))
+            if (allocated := sequence.cache.allocate_lookahead(sequence.length, tokens, spare_blocks=len(batch)))
         }
         drafts = self.proposer.propose(counts, prefill_budget) if counts else {}
         return {sequence: _before_any_stop(sequence, draft) for sequence, draft in drafts.items()}
@@ -216,8 +216,8 @@ class _DraftState:
 class DraftModelProposer:
     """Drafts greedily with a small model, which has a runner of its own.
 
-    Its KV cache has as many blocks as the target model's, and a sequence has the same block table in both. So nothing
-    is allocated here. It prefills a sequence only once a draft is wanted, so that backing off costs nothing.
+    Each of its layers uses the target model's block table of full attention. So nothing is allocated here. It
+    prefills a sequence only once a draft is wanted, so that backing off costs nothing.
     """
 
     def __init__(self, executor: Executor, limits: DraftLimits, block_size: int) -> None:
@@ -276,14 +276,14 @@ class DraftModelProposer:
 
     def _skip_cached_blocks(self, sequence: Sequence) -> None:
         state = self._states[sequence]
-        for block, block_hash in sequence.block_table.hashed_blocks(state.num_computed, len(sequence.tokens) - 1):
+        for block, block_hash in sequence.cache.hashed_blocks(state.num_computed, len(sequence.tokens) - 1):
             if self._hashes.get(block) != block_hash:
                 break
             state.num_computed += self._block_size - state.num_computed % self._block_size
 
     def _advance(self, sequence: Sequence, num_computed: int) -> None:
         state = self._states[sequence]
-        self._hashes.update(sequence.block_table.hashed_blocks(state.num_computed, num_computed))
+        self._hashes.update(sequence.cache.hashed_blocks(state.num_computed, num_computed))
         state.num_computed = num_computed
 
     def _run(self, runs: Mapping[Sequence, tuple[int, list[int]]]) -> list[Sequence]:
@@ -305,7 +305,7 @@ class DraftModelProposer:
 
     def _chunk(self, dummy: int, sequence: Sequence, start: int, token_ids: list[int]) -> Chunk:
         stop = start + len(token_ids)
-        blocks = sequence.block_table.up_to(stop)
+        blocks = sequence.cache.full.up_to(stop)
         for block in blocks[start // self._block_size :]:
             self._hashes.pop(block, None)
         # One vocabulary may have more special tokens than the other. A substitute can only make a draft worse.

@@ -145,7 +145,7 @@ def _load(settings: Settings, plan: Plan, inventory: Inventory, context: WorkerC
 
 
 def _compare_plans(plan: Plan, context: WorkerContext) -> None:
-    encoded = msgpack.encode((VERSION, plan), order="deterministic")
+    encoded = msgpack.encode((VERSION, plan))
     digests = context.all_gather("plan", hashlib.sha256(encoded).digest())
     if digests[context.rank] != digests[0]:
         raise StartupError(

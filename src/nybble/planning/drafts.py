@@ -20,6 +20,7 @@ from nybble.planning.partition import QUANTIZED_AT_LOAD
 
 _NGRAM_TOKENS, _MODEL_TOKENS = 16, 6  # The default of num_speculative_tokens for each method.
 _SHORTEST_MATCH, _LONGEST_MATCH = 1, 32
+_SLOTS_PER_DRAFT_TOKEN = 4
 _SHARED_SETTINGS = (
     "download_dir",
     "load_format",
@@ -58,6 +59,11 @@ def add_draft_model(settings: Settings, inventory: Inventory, folder: Path, *, f
         draft = take_inventory(_own_settings(settings), folder, from_config=from_config)
         if draft.pooling:
             raise StartupError("it does not generate text. Give a small model of the main one's family.")
+        if draft.has_states:
+            raise StartupError(
+                "it has recurrent layers, whose state only the main model can roll back. Speculate by ngram, or give "
+                "a model with attention in every layer."
+            )
         _check_vocabulary(inventory, draft)
     inventory.draft = draft
 
@@ -87,6 +93,8 @@ def plan_drafting(settings: Settings, inventory: Inventory, plan: Plan) -> Draft
         raise StartupError("Speculative decoding is for a model that generates, and this one pools. Leave it out.")
     step_tokens = min(plan.limits.max_num_batched_tokens, leader.logit_rows)
     draft_tokens = asked.num_speculative_tokens or (_MODEL_TOKENS if plan.draft else _NGRAM_TOKENS)
+    if plan.limits.state_slots:  # Each draft token takes a slot, which may have held a snapshot.
+        draft_tokens = min(draft_tokens, max(1, plan.limits.state_slots // _SLOTS_PER_DRAFT_TOKEN))
     drafting = DraftLimits(
         most_tokens=min(draft_tokens, step_tokens - 1),
         most_streams=min(asked.disable_by_batch_size or step_tokens, step_tokens - 1),
@@ -108,7 +116,8 @@ def plan_drafting(settings: Settings, inventory: Inventory, plan: Plan) -> Draft
 def drafting_notes(settings: Settings, drafting: DraftLimits | None) -> Iterator[str]:
     if drafting and (settings.speculation.num_speculative_tokens or 0) > drafting.most_tokens:
         held = drafting.max_num_batched_tokens
-        yield f"Drafts are cut to {drafting.most_tokens} tokens, since a step with any holds {held}."
+        cause = f"a step with any holds {held}" if drafting.most_tokens == held - 1 else "each needs a recurrent state"
+        yield f"Drafts are cut to {drafting.most_tokens} tokens, since {cause}."
 
 
 def _own_settings(settings: Settings) -> Settings:

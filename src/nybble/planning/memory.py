@@ -6,7 +6,9 @@ before it is downloaded.
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from copy import copy
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,15 +16,18 @@ from nybble.backends.registry import kernels_of, platform_of
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, RankPlan, Shortfall
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, float_bytes, kv_bytes_per_token
+from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, float_bytes
 from nybble.core.text import size_text
 from nybble.planning.adapters import slot_bytes
+from nybble.planning.cache_groups import CacheCosts, divide
 from nybble.planning.inventory import Inventory
 from nybble.planning.vision import feature_bytes
 
 SHORTEST_CONTEXT = 2
 # A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
 _HOST_CACHE_SHARE = 0.25
+_SMALL_CROWD_TOKENS, _SMALL_CROWD_CONTEXT = 16384, 1024
+_MOST_BLOCKS = 2**31 - 1
 
 
 class MemoryBudget:
@@ -71,7 +76,7 @@ class MemoryBudget:
         self.graph_tokens = 0 if model.encoder else kernels.graph_tokens()
 
         paged = [cache for cache in rank.kv_caches if isinstance(cache, KVCacheSpec)]
-        self.per_kv_token = sum(kv_bytes_per_token(kernels.padded_cache(c), kv_cache_dtype) for c in paged)
+        self.cache = CacheCosts.of(rank.kv_caches, kernels, kv_cache_dtype)
         self.max_kv_tokens = min(map(kernels.max_cached_tokens, paged), default=2**31 - 1)
 
     def with_draft_model(self, draft: "MemoryBudget | None") -> "MemoryBudget":
@@ -81,17 +86,14 @@ class MemoryBudget:
         both.weights += draft.weights
         both.per_step += draft.per_step
         both.per_step_token += draft.per_step_token
-        both.per_kv_token += draft.per_kv_token
+        both.cache += draft.cache.without_windows()
         both.loading = max(self.loading, draft.loading)
         both.max_kv_tokens = min(self.max_kv_tokens, draft.max_kv_tokens)
         return both
 
-    @property
-    def asked_cache(self) -> int | None:
+    def asked_cache(self, limits: Limits) -> int | None:
         """The size of the KV cache, if the user has fixed it."""
-        if self.settings.num_gpu_blocks_override:
-            return self.settings.num_gpu_blocks_override * self.settings.block_size * self.per_kv_token
-        return self.settings.kv_cache_memory_bytes
+        return self.cache.size(limits) if self.settings.num_gpu_blocks_override else self.settings.kv_cache_memory_bytes
 
     @property
     def usable(self) -> int:
@@ -114,32 +116,19 @@ class MemoryBudget:
 
     def spare(self) -> int:
         """What is left after the weights, a usual step, and a KV cache whose size the user has fixed."""
-        step = self.step_bytes(self.settings.max_num_batched_tokens or self.platform.default_batched_tokens)
-        return max(0, int(self.allowed) - self.weights - self.adapters - step - (self.asked_cache or 0))
+        settings = self.settings
+        step = self.step_bytes(settings.max_num_batched_tokens or self.platform.default_batched_tokens)
+        asked = self.asked_cache(_CacheSizes([self]).limits(SHORTEST_CONTEXT))
+        return max(0, int(self.allowed) - self.weights - self.adapters - step - (asked or 0))
 
-    def num_kv_blocks(self, context: int) -> int:
-        """How many blocks the KV cache gets. It is 0 if the size that was asked for does not fit."""
-        settings, asked = self.settings, self.asked_cache
-        left = (self.usable if asked else self.allowed) - self._all_but_cache(context)
-        if left < (asked or 0) or self.weights + self.loading > self.usable:
-            return 0
-        most = self.max_kv_tokens // settings.block_size
-        if not self.per_kv_token:  # An encoder, or a shard with no heads.
-            return most
-        blocks = int(asked or left * settings.cache_max_entry_count) // (settings.block_size * self.per_kv_token)
-        if self.platform.shares_host_memory and not asked:
-            one_context = math.ceil(context / settings.block_size)
-            blocks = min(blocks, max(one_context, int(blocks * _HOST_CACHE_SHARE)), settings.max_num_seqs * one_context)
-        return min(blocks, most)
-
-    def missing(self, context: int) -> int:
-        """How many bytes it lacks for a context of this length."""
-        settings, asked, fixed = self.settings, self.asked_cache, self._all_but_cache(context)
-        cache = math.ceil(context / settings.block_size) * settings.block_size * self.per_kv_token
-        if asked:
-            missing = max(fixed + asked - self.usable, cache - asked)
+    def missing(self, limits: Limits, share: float = 1) -> int:
+        """How many bytes it lacks for these limits, if the KV cache may take that share of what is left for it."""
+        fixed = self.weights + self.adapters + self.encoder + self.step_bytes(limits.max_num_batched_tokens)
+        cache = self.cache.size(limits)
+        if asked := self.asked_cache(limits):
+            missing = max(fixed + asked - self.usable, math.ceil(cache / share) - asked)
         else:
-            missing = math.ceil(fixed + cache / settings.cache_max_entry_count - self.allowed)
+            missing = math.ceil(fixed + cache / share / self.settings.cache_max_entry_count - self.allowed)
         return max(missing, self.weights + self.loading - self.usable)
 
     def fill_in(self, rank: RankPlan, limits: Limits) -> RankPlan:
@@ -148,7 +137,8 @@ class MemoryBudget:
             rank,
             weight_bytes=self.weights,
             step_bytes=self.step_bytes(limits.max_num_batched_tokens),
-            cache_bytes=self.per_kv_token * limits.num_kv_blocks * limits.block_size,
+            cache_bytes=self.cache.size(limits),
+            state_bytes=self.cache.per_state * limits.state_slots,
             encoder_bytes=self.encoder,
             adapter_bytes=self.adapters,
             reserved_bytes=self.reserved,
@@ -156,8 +146,49 @@ class MemoryBudget:
             graph_tokens=self.graph_tokens,
         )
 
-    def _all_but_cache(self, context: int) -> int:
-        return self.weights + self.adapters + self.encoder + self.step_bytes(self.max_num_batched_tokens(context))
+
+class _CacheSizes:
+    """Searches for the sizes of the cache groups that fit every rank."""
+
+    def __init__(self, budgets: list[MemoryBudget]) -> None:
+        self._budgets, self._settings = budgets, budgets[0].settings
+        self._total = sum((budget.cache for budget in budgets), CacheCosts())
+        self._exact_blocks = (self._total and self._settings.num_gpu_blocks_override) or 0
+        indexable = min(budget.max_kv_tokens for budget in budgets) // self._settings.block_size
+        self._most_blocks = min(self._exact_blocks or indexable, indexable)
+        is_asked = self._exact_blocks or self._settings.kv_cache_memory_bytes
+        self._spares_host = budgets[0].platform.shares_host_memory and not is_asked
+
+    def limits(self, context: int, crowd_blocks: int = 0) -> Limits:
+        """The limits for one whole context, or for a crowd with so many blocks if that takes more."""
+        most, one_context = _MOST_BLOCKS, math.ceil(context / self._settings.block_size)
+        if self._total and not self._exact_blocks and (self._spares_host or not self._total.grows_with(context)):
+            most = self._settings.max_num_seqs * one_context
+        crowd_blocks = min(self._exact_blocks or crowd_blocks, self._most_blocks)
+        return divide(_limits(self._budgets[0], context), self._total, crowd_blocks, most_blocks=most)
+
+    def fit(self, context: int, crowd_blocks: int, share: float = 1) -> bool:
+        limits = self.limits(context, crowd_blocks)
+        return limits.num_kv_blocks <= self._most_blocks and all(b.missing(limits, share) <= 0 for b in self._budgets)
+
+    def small_crowd(self) -> int:
+        """The blocks for a small crowd, which windows and states get before the context is long, in up to half."""
+        if not self._total.has_bounded_groups:
+            return 0
+        context = min(self._settings.max_model_len or _SMALL_CROWD_CONTEXT, _SMALL_CROWD_CONTEXT)
+        return _largest(_SMALL_CROWD_TOKENS // self._settings.block_size, partial(self.fit, context, share=0.5))
+
+    def largest(self, context: int) -> Limits:
+        blocks = _largest(self._most_blocks, partial(self.fit, context))
+        if self._spares_host:
+            modest = _largest(blocks, partial(self.fit, context, share=_HOST_CACHE_SHARE))
+            blocks = min(blocks, max(modest, self.small_crowd()))
+        return self.limits(context, blocks)
+
+
+def _largest(most: int, fits: Callable[[int], bool]) -> int:
+    """The largest number up to `most` that fits, or 0."""
+    return bisect_left(range(1, most + 1), True, key=lambda number: not fits(number))
 
 
 def fit(settings: Settings, declared: int, budgets: list[MemoryBudget]) -> tuple[Limits, list[str], Shortfall | None]:
@@ -166,30 +197,37 @@ def fit(settings: Settings, declared: int, budgets: list[MemoryBudget]) -> tuple
     Returns the scheduler's limits, notes on them, and any shortfall. With one, the limits are the least that would do.
     """
     wanted, notes = _wanted_context(settings, declared)
-
-    def blocks(context: int) -> int:
-        return min(budget.num_kv_blocks(context) for budget in budgets)
-
+    sizes, least = _CacheSizes(budgets), settings.max_model_len or SHORTEST_CONTEXT
+    crowd_blocks = 0 if settings.max_model_len else sizes.small_crowd()
     # A search, because without chunked prefill a longer context also needs a larger step.
-    context = bisect_left(range(1, wanted + 1), True, key=lambda length: blocks(length) * settings.block_size < length)
-    least = settings.max_model_len or SHORTEST_CONTEXT
+    context = _largest(wanted, lambda length: sizes.fit(length, crowd_blocks))
+    limits = sizes.largest(context) if context >= least else sizes.limits(least)
+    if not settings.enable_chunked_prefill and limits.max_num_batched_tokens < limits.context_length:
+        raise StartupError(
+            f"Without chunked prefill a step must hold a whole context of {limits.context_length:,} tokens, but "
+            f"--max-num-batched-tokens is {limits.max_num_batched_tokens:,}. Raise it, lower --max-model-len, or allow "
+            "chunked prefill."
+        )
     if context < least:
-        fullest = max(budgets, key=lambda budget: budget.missing(least))
+        fullest = max(budgets, key=lambda budget: budget.missing(limits))
         if context < SHORTEST_CONTEXT:
-            cause = _why_nothing_fits(fullest, least)
+            cause = _why_nothing_fits(fullest, sizes.limits(SHORTEST_CONTEXT), limits.max_num_batched_tokens)
         else:
             cause = (
                 f"context does not fit: there is room for {context:,} tokens, and {least:,} need "
-                f"{_needed_for(fullest, least)}. Lower --max-model-len to {context}, or {_how_to_grow(fullest)}."
+                f"{_needed_for(fullest, limits)}. Lower --max-model-len to {context}, or {_how_to_grow(fullest)}."
             )
         where = f"On rank {budgets.index(fullest)}, the" if len(budgets) > 1 else "The"
-        shortfall = Shortfall(f"{where} {cause}", fullest.missing(least))
-        return _limits(fullest, least, math.ceil(least / settings.block_size)), notes, shortfall
+        missing = fullest.missing(limits)
+        if missing <= 0:  # There is memory enough, but the number of blocks is limited.
+            missing = fullest.cache.size(limits) - fullest.cache.size(sizes.limits(context))
+        return limits, notes, Shortfall(f"{where} {cause}", missing)
     if context < wanted:
-        largest = max(budgets, key=lambda budget: (budget.per_kv_token, budget.per_step_token))
-        needed, remedy = _needed_for(largest, wanted), _how_to_grow(largest)
+        whole = sizes.limits(wanted, crowd_blocks)
+        largest = max(budgets, key=lambda budget: (budget.cache.size(whole), budget.per_step_token))
+        needed, remedy = _needed_for(largest, whole), _how_to_grow(largest)
         notes.append(f"The context is cut to {context:,} tokens: {wanted:,} would need {needed}. For more, {remedy}.")
-    return _limits(budgets[0], context, blocks(context)), notes, None
+    return limits, notes, None
 
 
 def _wanted_context(settings: Settings, declared: int) -> tuple[int, list[str]]:
@@ -207,18 +245,14 @@ def _wanted_context(settings: Settings, declared: int) -> tuple[int, list[str]]:
     return wanted, notes
 
 
-def _limits(budget: MemoryBudget, context: int, num_kv_blocks: int) -> Limits:
+def _limits(budget: MemoryBudget, context: int) -> Limits:
+    """The limits, before the cache groups have their sizes."""
     settings, tokens = budget.settings, budget.max_num_batched_tokens(context)
-    if not settings.enable_chunked_prefill and tokens < context:
-        raise StartupError(
-            f"Without chunked prefill a step must hold a whole context of {context:,} tokens, but "
-            f"--max-num-batched-tokens is {tokens:,}. Raise it, lower --max-model-len, or allow chunked prefill."
-        )
     can_overlap = settings.pipeline_parallel_size == 1 and not settings.speculation.is_asked
     return Limits(
         context_length=context,
         block_size=settings.block_size,
-        num_kv_blocks=num_kv_blocks,
+        num_kv_blocks=0,
         max_num_batched_tokens=tokens,
         max_num_seqs=min(settings.max_num_seqs, tokens),
         chunked_prefill=settings.enable_chunked_prefill,
@@ -234,11 +268,10 @@ def _limits(budget: MemoryBudget, context: int, num_kv_blocks: int) -> Limits:
     )
 
 
-def _why_nothing_fits(budget: MemoryBudget, context: int) -> str:
-    """The cause and the remedy, to follow "The"."""
-    settings, asked = budget.settings, budget.asked_cache
-    block_bytes = settings.block_size * budget.per_kv_token
-    if asked and asked < max(block_bytes, SHORTEST_CONTEXT * budget.per_kv_token):
+def _why_nothing_fits(budget: MemoryBudget, least: Limits, tokens: int) -> str:
+    """The cause and the remedy, to follow "The". `least` is for the shortest context, and a step has `tokens`."""
+    settings, asked, cache = budget.settings, budget.asked_cache(least), budget.cache.size(least)
+    if asked and (asked < cache or (settings.num_gpu_blocks_override or least.num_kv_blocks) < least.num_kv_blocks):
         return f"cache is too small for a prompt and a reply: {_how_to_grow(budget)}."
     free = f"the {size_text(budget.free)} of free memory"
     if budget.reserved:
@@ -249,7 +282,6 @@ def _why_nothing_fits(budget: MemoryBudget, context: int) -> str:
     remedy += ", or use " + ("--quantization int4" if budget.shrinks_at_4_bits else "a smaller model")
     if budget.weights + budget.loading > budget.usable:
         return f"model does not fit in {free}: {usage}, and loading them {size_text(budget.loading)} more. {remedy}."
-    tokens = budget.max_num_batched_tokens(context)
     usage += f", a step of {tokens:,} tokens {size_text(budget.step_bytes(tokens))}"
     if budget.encoder:
         usage += f", images {size_text(budget.encoder)} (less with a lower max_pixels in --mm-processor-kwargs)"
@@ -258,25 +290,25 @@ def _why_nothing_fits(budget: MemoryBudget, context: int) -> str:
     if asked:
         lower = f"Lower {_cache_flag(settings)}, or leave it out"
         return f"model does not fit in {free}: {usage}, and the cache {size_text(asked)}. {lower}."
-    if block_bytes:
-        usage += f", and one block of the cache {size_text(block_bytes)}"
+    if cache:
+        usage += f", and the smallest cache {size_text(cache)}"
     if budget.allowed < budget.usable:
         free = f"{size_text(budget.allowed)} ({settings.gpu_memory_utilization:.0%} of the free memory)"
-    lower = "lower --max-num-batched-tokens" + " or --block-size" * bool(block_bytes)
+    lower = "lower --max-num-batched-tokens" + " or --block-size" * bool(cache)
     return f"model does not fit in {free}: {usage}. {remedy}; or raise {_share_flag(settings)}, or {lower}."
 
 
-def _needed_for(budget: MemoryBudget, context: int) -> str:
-    if budget.per_kv_token:
-        return f"{size_text(context * budget.per_kv_token)} of cache"
-    return f"{size_text(budget.step_bytes(budget.max_num_batched_tokens(context)))} for a step"
+def _needed_for(budget: MemoryBudget, limits: Limits) -> str:
+    if budget.cache:
+        return f"{size_text(budget.cache.size(limits))} of cache"
+    return f"{size_text(budget.step_bytes(limits.max_num_batched_tokens))} for a step"
 
 
 def _how_to_grow(budget: MemoryBudget) -> str:
     settings = budget.settings
     if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
         return f"raise {_cache_flag(settings)}"
-    if not budget.per_kv_token:
+    if not budget.cache:
         return f"lower --max-num-seqs, free some memory or raise {_share_flag(settings)}"
     chunking = "" if settings.enable_chunked_prefill else "allow chunked prefill, which makes steps small, "
     return f"{chunking}free some memory or raise {_share_flag(settings)}"

@@ -40,6 +40,8 @@ def overview(plan: Plan) -> list[str]:
         f"Model: {plan.family}; {plan.weight_format}; {size_text(sum(rank.weight_bytes for rank in ranks))} of weights",
         *([_task(plan.pooling)] if plan.pooling else []),
         "Cache: none, since an encoder reads each prompt in one step" if plan.is_encoder else _cache(plan),
+        *(_window(plan, window) for window in limits.window_blocks),
+        *([_states(plan)] if limits.state_slots else []),
         f"Limits: a context of {limits.context_length:,} tokens; {limits.max_num_batched_tokens:,} tokens "
         f"({size_text(sum(rank.step_bytes for rank in ranks))}) and {limits.max_num_seqs:,} sequences a step",
         *([_images(plan.vision, limits, ranks[0])] if plan.vision else []),
@@ -113,6 +115,18 @@ def _cache(plan: Plan) -> str:
         f"up to {size_text(sum(rank.cache_bytes for rank in ranks))}; prefix caching "
         + ("on" if limits.prefix_caching else "off")
     )
+
+
+def _window(plan: Plan, window: int) -> str:
+    tokens = plan.limits.window_blocks[window] * plan.limits.block_size
+    return f"Sliding window: layers that see {window:,} tokens give back the rest, and have room for {tokens:,} in all"
+
+
+def _states(plan: Plan) -> str:
+    slots, size = plan.limits.state_slots, sum(rank.state_bytes for rank in plan.ranks)
+    uses = "running requests" + ", drafts" * bool(plan.limits.drafting) + ", snapshots" * plan.limits.prefix_caching
+    each = size_text(size // slots // plan.layout.replicas)
+    return f"Recurrent states: {slots:,} of {each} ({uses}), which are {size_text(size)} of the cache"
 
 
 def _adapters(plan: Plan) -> str:

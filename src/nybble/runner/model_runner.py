@@ -228,7 +228,7 @@ def allocate_kv_caches(backend: Backend, rank: RankPlan, limits: Limits, dtype: 
     caches: list[LayerCache] = []
     for spec in rank.kv_caches:
         if isinstance(spec, KVCacheSpec):
-            caches.append(backend.allocate_kv_cache(spec, limits.blocks_of(spec), limits.block_size, dtype))
+            caches.append(backend.allocate_kv_cache(spec, limits.blocks_in(spec.window), limits.block_size, dtype))
         elif isinstance(spec, StateSpec):
             caches.append(backend.allocate_states(spec, limits.state_slots))
         else:
