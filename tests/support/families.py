@@ -143,7 +143,7 @@ GRANITE_FILES = {
     },
 }
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
-LFM2_KEYS = ("hidden_act", "rms_norm_eps", "tie_embedding", "block_ff_dim")
+LFM2_KEYS = ("hidden_act", "rms_norm_eps", "tie_embedding", "block_ff_dim", "full_attn_idxs")
 
 
 def longrope(pairs, name="longrope"):
@@ -363,7 +363,7 @@ FAMILIES = {
         },
         renames={r"^model\.": "backbone."},
         variants=[
-            {"layers_block_type": ["moe", "mamba", "mamba", "attention", "mlp"], "moe_latent_size": 64, "n_groups": 8},
+            {"layers_block_type": ["mamba", "mamba", "attention", "moe", "mlp"], "moe_latent_size": 64, "n_groups": 8},
             {"use_bias": True, "mlp_bias": True, "n_group": 4, "topk_group": 2, "layer_norm_epsilon": 0.1},
         ],
         own_keys=("hidden_act", "rms_norm_eps", "layers_block_type"),
