@@ -83,8 +83,9 @@ def find_previous_ops(layers: Layers) -> dict[str, PreviousOp]:
     ops = {}
     for path, layer in layers:
         if isinstance(layer, DecoderLayer):
+            mixer = getattr(layer, layer.mixer_name)
             for name, norm, reader, kind, first in (
-                ("input_layernorm", layer.input_layernorm, layer.self_attn, Attention, "self_attn.q_proj"),
+                ("input_layernorm", layer.input_layernorm, mixer, Attention, "self_attn.q_proj"),
                 ("post_attention_layernorm", layer.post_attention_layernorm, layer.mlp, GatedMlp, "mlp.gate_proj"),
             ):
                 if isinstance(reader, kind):

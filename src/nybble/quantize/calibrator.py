@@ -6,7 +6,7 @@ Only that block's weights are in memory.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count, groupby, islice
 from typing import cast
 
 import torch
@@ -16,12 +16,14 @@ from nybble.backends import host
 from nybble.backends.base import Backend, Communicator, LatentHeads, Packed
 from nybble.backends.cuda import driver
 from nybble.checkpoint.formats.base import QuantScheme
+from nybble.core.batch import LayerCache
 from nybble.core.devices import Device, Span
 from nybble.core.errors import StartupError
-from nybble.core.specs import KVCacheSpec
+from nybble.core.specs import KVCacheSpec, StateSpec
 from nybble.core.step import Chunk
 from nybble.core.text import size_text
-from nybble.layers.base import CachingLayer, Matrix, PackedRun, find_layers
+from nybble.core.weights import join
+from nybble.layers.base import Matrix, PackedRun, Units
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
 from nybble.quantize.awq import find_previous_ops
 from nybble.quantize.gptq import low_precision_matmuls
@@ -81,16 +83,21 @@ class Calibrator:
             sequences=len(chunks),
             context_length=max(map(len, samples)),
             block_size=_KV_BLOCK_SIZE,
+            with_states=True,
             memory=backend.memory,
         )
         buffers.fill(chunks)
         buffers.send()
         batch = replace(buffers.batch, hidden_states=None if stream is None else backend.memory.upload(stream))
-        [(_, attention)] = find_layers(decoder.layers[block], CachingLayer)
-        spec = cast(KVCacheSpec, attention.cache_spec(lambda units: (0, units.number)))
-        cache = backend.allocate_kv_cache(spec, next(free), _KV_BLOCK_SIZE, "float32")
-        after: Tensor = decoder.forward(batch, [cache], (block, block + 1))
+        after: Tensor = decoder.forward(batch, [self._cache(block, next(free))], (block, block + 1))
         return after
+
+    def _cache(self, block: int, kv_blocks: int) -> LayerCache:
+        """Each sample is one chunk, so no recurrent state is read or written. The slot only gives its shape."""
+        spec = self._source.caches[block]
+        if isinstance(spec, KVCacheSpec):
+            return self._backend.allocate_kv_cache(spec, kv_blocks, _KV_BLOCK_SIZE, "float32")
+        return self._backend.allocate_states(spec, 1) if isinstance(spec, StateSpec) else None
 
 
 def _in_batches(samples: Samples) -> Iterator[Samples]:
@@ -118,18 +125,25 @@ def _loaded(layers: Layers, work: BlockWork, backend: Backend) -> Iterator[None]
 class _BlockLoader:
     """The `WeightLoader` that gives a `PairedWeight` for each matrix to be quantized."""
 
+    num_shards = 1
+
     def __init__(self, work: BlockWork, backend: Backend) -> None:
         self._work, self._source, self._backend = work, work.source, backend
 
     def outputs(self, matrix: Matrix) -> Span:
         return 0, matrix.outputs
 
+    def span_of(self, units: Units) -> Span:
+        return 0, units.number
+
     def linears(self, matrices: list[Matrix]) -> list[PackedRun]:
+        runs = (list(run) for _, run in groupby(matrices, self._source.is_quantized))
+        return [PackedRun(self._joined(run), [matrix.outputs for matrix in run]) for run in runs]
+
+    def _joined(self, matrices: list[Matrix]) -> Packed:
         if self._source.is_quantized(matrices[0]):
-            return [PackedRun(PairedWeight(matrices, self._work), [matrix.outputs for matrix in matrices])]
-        return [
-            PackedRun(self._backend.pack(self._source.read(each), "reference"), [each.outputs]) for each in matrices
-        ]
+            return PairedWeight(matrices, self._work)
+        return self._backend.pack(join(list(map(self._source.read, matrices))), "reference")
 
     def table(self, matrix: Matrix) -> Packed:
         return self._source.read(matrix)
@@ -140,7 +154,7 @@ class _BlockLoader:
     def kv_b_proj(self, matrix: Matrix, heads: LatentHeads) -> Packed:
         return self._backend.pack_kv_b_proj(self._source.read(matrix), heads)
 
-    def vector(self, name: str, size: int) -> Tensor:
+    def vector(self, name: str, size: int | tuple[int, ...]) -> Tensor:
         return self._backend.memory.upload(self._source.vector(name).float())
 
 

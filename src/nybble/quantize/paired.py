@@ -109,8 +109,10 @@ class PairedExperts(list[Expert | None]):
     """A layer's float experts. They are quantized one at a time, since hundreds of Hessians would not fit at once."""
 
     def __init__(self, experts: Sequence[Expert]) -> None:
-        joined = (PairedWeight(each.gate.matrices + each.up.matrices, each.gate.work) for each in experts)
-        self._weights = [(gate_up, each.down) for gate_up, each in zip(joined, experts, strict=True)]
+        self._weights = [
+            (PairedWeight(each.gate.matrices + each.up.matrices, each.up.work) if each.gate else each.up, each.down)
+            for each in experts
+        ]
         super().__init__(_expert(gate_up.original, down.original) for gate_up, down in self._weights)
         self._recorded: list[tuple[Tensor, ...]] = []
         self.quantized: list[Expert | None] | None = None
@@ -135,21 +137,24 @@ class PairedExperts(list[Expert | None]):
         for number, (gate_up, down) in enumerate(self._weights):
             for inputs in inputs_of(number, down.work.device):
                 gate_up.statistics.add(*inputs)
-            quantized = gate_up.quantize()
+            quantized, width = gate_up.quantize(), down.original.inputs
             for x, drifted_x, importance in inputs_of(number, down.work.device):
-                down.statistics.add(_gated(x, gate_up.original), _gated(drifted_x, quantized), importance)
+                wide = _activations(x, gate_up.original, width), _activations(drifted_x, quantized, width)
+                down.statistics.add(*wide, importance)
             self.quantized.append(_expert(quantized, down.quantize()))
 
 
 def _expert(gate_up: FloatWeight, down: FloatWeight) -> Expert:
-    gate, up = map(FloatWeight, gate_up.values.chunk(2))
-    return Expert(gate, up, down)
+    *gate, up = map(FloatWeight, gate_up.values.split(down.inputs))
+    return Expert(gate[0] if gate else None, up, down)
 
 
-def _gated(x: Tensor, gate_up: FloatWeight) -> Tensor:
+def _activations(x: Tensor, gate_up: FloatWeight, width: int) -> Tensor:
+    """The inputs of an expert's down projection."""
     with low_precision_matmuls():
-        gate, up = linear(x, gate_up.values.float()).chunk(2, 1)
-    return silu(gate) * up
+        *gate, up = linear(x, gate_up.values.float()).split(width, 1)
+    wide: Tensor = silu(gate[0]) * up if gate else up.relu().square()
+    return wide
 
 
 class NotQuantizedYet(Exception):

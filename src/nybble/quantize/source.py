@@ -46,6 +46,7 @@ class SourceModel:
             )
         self.model, self.float_type = inventory.model, cast(torch.dtype, getattr(torch, inventory.float_type))
         self.ties, self.has_folds = inventory.ties, has_folds(self.files, settings.hf_overrides, settings.download_dir)
+        self.caches = inventory.caches
         self.blocks: list[Layers] = [[] for _ in range(self.model.config.num_hidden_layers)]
         for path, layer in find_layers(self.model, Layer):
             self.blocks[self.model.layer_of(path)].append((path, layer))
