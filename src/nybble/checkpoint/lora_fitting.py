@@ -51,6 +51,7 @@ class LoraFitter:
         self._settings, self._files, self._folder = settings, files, Path(files.folder)
         self.targets, self._aliases, self._downloads = targets, aliases, downloads
         self._fused = {name: rows for _, each in targets.values() for name, rows in each.items() if rows.module != name}
+        self._sizes = {name: (inputs, rows.size) for inputs, each in targets.values() for name, rows in each.items()}
         self._estimates: tuple[dict[Path, Stamp], Fit] | None = None  # Adapters mostly share one base.
 
     def fit(self, config: PeftConfig, saved_ns: int, trained_on: str | None) -> Fit | None:
@@ -130,9 +131,8 @@ class LoraFitter:
         return read_folds(self._files, record, self._settings.download_dir)
 
     def _recorded(self, folds: dict[str, Tensor], matrix: str) -> FoldedScales:
-        inputs, rows = self.targets[matrix]
-        sizes = {"inputs": inputs, "outputs": rows[matrix].outputs}
-        return FoldedScales(*(folds.get(f"{matrix}.{side}", torch.ones(size)) for side, size in sizes.items()))
+        sizes = zip(FoldedScales._fields, self._sizes[matrix], strict=True)
+        return FoldedScales(*(folds.get(f"{matrix}.{side}", torch.ones(size)) for side, size in sizes))
 
     def _estimated(self, base: Path, folds: dict[str, Tensor], remedies: str) -> Fit:
         """Estimates each matrix's scales when they are first asked for, by comparing it with the base model's."""

@@ -137,7 +137,7 @@ def read_updates(
         for matrix, rows in matrices.items():
             if matrix in factors:
                 raise StartupError(f"It updates {matrix} twice, alone and in a fused module. Save it again.")
-            factors[matrix] = down, up[:, slice(*rows.span)]
+            factors[matrix] = down, up[:, rows.indices()]
     fit = fit_for(config, (folder / CONFIG_FILE).stat().st_mtime_ns)  # Last, since it may read two models.
     return {matrix: _update(matrix, *pair, fit(matrix) if fit else None) for matrix, pair in factors.items()}
 

@@ -18,7 +18,7 @@ from nybble.checkpoint.formats.base import QuantizedFormat
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
 from nybble.core.errors import StartupError
 from nybble.core.specs import MatrixSlice, Rows, WeightSpec
-from nybble.core.weights import FloatWeight, Weight, cut
+from nybble.core.weights import FloatWeight, Weight, cut, join
 
 # For a part of a model's weight names, what checkpoints may have in its place, the most specific first. A part that
 # begins with a dot may come anywhere in a name. Any other comes at its start. Parts are replaced in order.
@@ -35,7 +35,9 @@ class Checkpoint(ABC):
 
     def locate(self, module: str, outputs: int, fused: Rows | None = None) -> Rows:
         """Finds the stored module that holds a matrix, and the matrix's rows in it: `fused`, if that is stored."""
-        rows = fused if fused and self.has(fused.module) else Rows(module, (0, outputs), outputs)
+        rows = Rows(module, (0, outputs), outputs)
+        if fused and (fused.is_required or self.has(fused.module)):
+            rows = fused
         return rows._replace(module=self.stored_name(rows.module))
 
     def describe_linear(
@@ -54,11 +56,19 @@ class Checkpoint(ABC):
         *,
         fused: Rows | None = None,
     ) -> Weight:
-        """Reads a slice of a matrix, or by default all. Floats and codes that are still packed are views of a file."""
+        """Reads a slice of a matrix, or by default all.
+
+        Floats and codes that are still packed are views of a file, unless the matrix is interleaved with others.
+        """
         rows = self.locate(module, outputs, fused)
         spec = self._describe(rows, inputs, bias)
-        (start, stop), columns = part or ((0, outputs), (0, spec.inputs))
-        return self._read(rows.module, spec, bias, MatrixSlice((rows.span[0] + start, rows.span[0] + stop), columns))
+        wanted, columns = part or ((0, outputs), (0, spec.inputs))
+        spans = rows.spans(wanted)
+        first, last = spans[0][0], spans[-1][1]
+        weight = self._read(rows.module, spec, bias, MatrixSlice((first, last), columns))
+        if len(spans) == 1:
+            return weight
+        return join([weight.cut_outputs((start - first, stop - first)) for start, stop in spans])
 
     def stored_name(self, name: str) -> str:
         """The checkpoint's own name for a module or tensor of the model."""

@@ -29,16 +29,40 @@ class MatrixSlice(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Where a matrix lies in a module, which may hold other projections of the same input too."""
+    """Where a matrix lies in a module, which may hold other projections of the same input too.
+
+    A module that interleaves its matrices head by head is so many equal `blocks`, and a matrix has a part of each.
+    """
 
     module: str
-    span: Span
+    span: Span  # Within each block.
     outputs: int  # Of the whole module.
+    blocks: int = 1
+    is_required: bool = False  # No checkpoint or adapter has the matrix as a module of its own.
+
+    @property
+    def size(self) -> int:
+        """The matrix's own outputs."""
+        return (self.span[1] - self.span[0]) * self.blocks
+
+    def spans(self, part: Span | None = None) -> list[Span]:
+        """The runs of the module's rows that hold some of the matrix's rows, or by default all, in their order."""
+        (start, stop), run = part or (0, self.size), self.span[1] - self.span[0]
+        spans = []
+        for block in range(start // run, math.ceil(stop / run)):
+            shift = block * (self.outputs // self.blocks - run) + self.span[0]
+            spans.append((max(start, block * run) + shift, min(stop, (block + 1) * run) + shift))
+        return spans
+
+    def indices(self) -> list[int]:
+        """The module's row for each of the matrix's."""
+        return [row for span in self.spans() for row in range(*span)]
 
 
-def stacked(module: str, widths: Sequence[int]) -> list[Rows]:
-    """Where matrices with so many outputs lie, if they are fused one after another in a module."""
-    return [Rows(module, span, sum(widths)) for span in pairwise(accumulate(widths, initial=0))]
+def stacked(module: str, widths: Sequence[int], blocks: int = 1, *, is_required: bool = False) -> list[Rows]:
+    """Where matrices with so many outputs lie, if they are fused one after another in each block of a module."""
+    spans = pairwise(accumulate((width // blocks for width in widths), initial=0))
+    return [Rows(module, span, sum(widths), blocks, is_required) for span in spans]
 
 
 # The modules that an adapter may update: each one's inputs, and the rows in it of each of the model's matrices.

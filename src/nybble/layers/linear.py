@@ -4,37 +4,62 @@ A layer with no `units` belongs to a vision encoder, or compresses the input of 
 of it, and it keeps at least 8 bits, since it is a small part of a model's bytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 from torch import Tensor
 
-from nybble.core.specs import stacked
+from nybble.core.specs import Rows, stacked
 from nybble.layers.base import AdaptableLayer, Matrix, Split, Units, WeightLoader
+
+
+class FusedModule(NamedTuple):
+    """A stored module that holds several projections, which no checkpoint or adapter has apart."""
+
+    name: str
+    parts: Sequence[str]  # The projections, in their stored order.
+    blocks: int = 1  # If they are interleaved: the module is so many blocks, each with a part of every projection.
 
 
 class _Projection(AdaptableLayer):
     def __init__(
-        self, inputs: int, outputs: dict[str, int], bias: bool, splits: list[Split], fused: str | None = None
+        self,
+        inputs: int,
+        outputs: dict[str, int],
+        bias: bool,
+        splits: list[Split],
+        fused: str | Sequence[FusedModule] = (),
+        precise: Collection[str] = (),
     ) -> None:
         super().__init__()
-        self.inputs, self.outputs, self.bias, self.splits, self.fused = inputs, outputs, bias, splits, fused
+        self.inputs, self.outputs, self.bias, self.splits = inputs, outputs, bias, splits
+        self.fused, self.precise = fused, precise
 
     def matrices(self, path: str) -> list[Matrix]:
         parent = path.rpartition(".")[0]
-        fused = stacked(f"{parent}.{self.fused}", list(self.outputs.values())) if self.fused else []
+        fused = self._fused_rows(parent)
         return [
             Matrix(
                 name=f"{parent}.{name}",
                 inputs=self.inputs,
                 outputs=self.outputs[name],
                 bias=self.bias,
-                fused=rows,
+                fused=fused.get(name),
                 split=split,
-                fewest_bits=4 if split else 8,
+                fewest_bits=None if name in self.precise else 4 if split else 8,
             )
-            for name, split, rows in zip_longest(self.outputs, self.splits, fused)
+            for name, split in zip_longest(self.outputs, self.splits)
         ]
+
+    def _fused_rows(self, parent: str) -> dict[str, Rows]:
+        is_required = not isinstance(self.fused, str)
+        modules = [FusedModule(self.fused, list(self.outputs))] if isinstance(self.fused, str) else self.fused
+        rows: dict[str, Rows] = {}
+        for name, parts, blocks in modules:
+            widths = [self.outputs[part] for part in parts]
+            rows |= zip(parts, stacked(f"{parent}.{name}", widths, blocks, is_required=is_required), strict=True)
+        return rows
 
     def load(self, path: str, loader: WeightLoader) -> None:
         self.runs = loader.linears([matrix for matrix in self.matrices(path) if loader.outputs(matrix)])
@@ -55,13 +80,21 @@ class ColumnLinear(_Projection):
     """Several projections of one input, run as one product wherever their stored forms can be joined."""
 
     def __init__(
-        self, inputs: int, outputs: dict[str, int], *, bias: bool, units: Sequence[Units] = (), fused: str | None = None
+        self,
+        inputs: int,
+        outputs: dict[str, int],
+        *,
+        bias: bool,
+        units: Sequence[Units] = (),
+        fused: str | Sequence[FusedModule] = (),
+        precise: Collection[str] = (),
     ) -> None:
         """`outputs` gives each projection's width, by its name under this layer's parent, and `units` its units.
 
-        A file or an adapter may have them all as one module, whose name is `fused`.
+        `fused` is the name under which a file or an adapter may have them all as one module, or else the modules that
+        always hold some of them. Those that are `precise` are never quantized here, only by a checkpoint's maker.
         """
-        super().__init__(inputs, outputs, bias, [Split("outputs", each) for each in units], fused)
+        super().__init__(inputs, outputs, bias, [Split("outputs", each) for each in units], fused, precise)
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return self._project(x)

@@ -22,7 +22,9 @@ def adaptable_shapes(settings: Settings, folder: Path) -> tuple[Targets, NameAli
     choose_task(model, settings, folder, config)
     targets: Targets = {}
     for matrix in (matrix for _, matrices in _adaptable(model) for matrix in matrices):
-        for rows in filter(None, [Rows(matrix.name, (0, matrix.outputs), matrix.outputs), matrix.fused]):
+        is_module = not (matrix.fused and matrix.fused.is_required)
+        own = Rows(matrix.name, (0, matrix.outputs), matrix.outputs) if is_module else None
+        for rows in filter(None, [own, matrix.fused]):
             targets.setdefault(rows.module, (matrix.inputs, {}))[1][matrix.name] = rows
     for own, spellings in model.name_aliases.items():  # An adapter spells a layer's modules as its checkpoint does.
         if own.startswith("."):
