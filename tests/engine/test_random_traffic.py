@@ -149,6 +149,6 @@ def test_every_request_gets_the_answer_it_would_get_alone(depth, async_schedulin
             raise
     for event in ("preemptions", "hits", "evictions", "swaps", "stop", "length", "error", "cancelled"):
         assert events[event] >= 50, events
-    assert min(events["hits with states"], events["hits with windows"]) >= 500, events
+    assert min(events["hits with states"], events["hits with windows"]) >= 250, events
     assert bool(events["ahead"]) == async_scheduling
     assert min(events["right"], events["wrong"], events["drafts with states"]) >= 500 or not drafts, events

@@ -15,8 +15,7 @@ from nybble.backends.platform import KernelSet
 from nybble.core.plan import Limits
 from nybble.core.specs import CacheSpec, KVCacheDtype, KVCacheSpec, StateSpec, kv_bytes_per_token
 
-# States get as many bytes as keys and values do, but at least one slot for so many tokens.
-_MOST_TOKENS_PER_SLOT = 512
+SMALL_CROWD_TOKENS, _SMALL_CROWD_SLOTS = 8192, 32
 _FEWEST_SLOTS = 4  # A request's own, the snapshot that it resumes from, one that it leaves, and one for a draft.
 _SLOTS_PER_SEQUENCE = 16  # More would be snapshots that outlive their keys and values.
 
@@ -77,7 +76,9 @@ def divide(limits: Limits, total: CacheCosts, crowd_blocks: int, *, most_blocks:
     windows = {each: window_blocks(each) for each in total.per_token if each and each < limits.context_length}
     slots = 0
     if total.per_state:
-        tokens_per_slot = min(max(size, total.per_state // max(1, total.per_token.total())), _MOST_TOKENS_PER_SLOT)
-        most = _SLOTS_PER_SEQUENCE * limits.max_num_seqs
-        slots = max(_FEWEST_SLOTS, min(crowd_blocks * size // tokens_per_slot, most))
+        # States get as many bytes as the crowd's keys and values do, and more while the crowd is small.
+        tokens = crowd_blocks * size
+        equal_share = tokens // max(size, total.per_state // max(1, total.per_token.total()))
+        first = _SMALL_CROWD_SLOTS * min(tokens, SMALL_CROWD_TOKENS) // SMALL_CROWD_TOKENS
+        slots = max(_FEWEST_SLOTS, min(max(first, equal_share), _SLOTS_PER_SEQUENCE * limits.max_num_seqs))
     return replace(limits, num_kv_blocks=full, window_blocks=windows, state_slots=slots)

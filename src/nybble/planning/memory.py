@@ -19,14 +19,14 @@ from nybble.core.settings import Settings
 from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, float_bytes
 from nybble.core.text import size_text
 from nybble.planning.adapters import slot_bytes
-from nybble.planning.cache_groups import CacheCosts, divide
+from nybble.planning.cache_groups import SMALL_CROWD_TOKENS, CacheCosts, divide
 from nybble.planning.inventory import Inventory
 from nybble.planning.vision import feature_bytes
 
 SHORTEST_CONTEXT = 2
 # A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
 _HOST_CACHE_SHARE = 0.25
-_SMALL_CROWD_TOKENS, _SMALL_CROWD_CONTEXT = 16384, 1024
+_SMALL_CROWD_CONTEXT = 1024
 _MOST_BLOCKS = 2**31 - 1
 
 
@@ -64,13 +64,13 @@ class MemoryBudget:
         logit_rows = self.platform.sampler_rows(settings, device) if inventory.head in roles else 0
         scratch = max((kernels.scratch_bytes(shard.spec, shard.kernel) for shard in stored), default=0)
         self.per_step = logit_rows * model.config.vocab_size * float_bytes("float32") + scratch
-        # Buffers are reused from layer to layer, so a step needs about one layer's inputs and outputs.
+        # Buffers are reused from layer to layer, so a step needs about the inputs and outputs of one of each kind.
         widths = sum(
-            inventory.matrices[shard.role].usage * len(shard.names) * (shard.spec.inputs + shard.spec.outputs)
-            for shard in in_layers
+            inventory.matrices[role].usage * (inventory.local_experts(rank, role) or 1) * (spec.inputs + spec.outputs)
+            for role, spec in {shard.role: shard.spec for shard in in_layers}.items()
         )
         activation_bytes = float_bytes(dtype if kernels.uses_dtype else "float32")
-        self.per_step_token = round(widths / len(range(*rank.layers))) * activation_bytes
+        self.per_step_token = round(widths) * activation_bytes
         if model.visual and model.visual.reaches(rank.layers[0]):
             self.per_step_token += feature_bytes(model.visual, model.config.hidden_size)
         self.graph_tokens = 0 if model.encoder else kernels.graph_tokens()
@@ -176,7 +176,7 @@ class _CacheSizes:
         if not self._total.has_bounded_groups:
             return 0
         context = min(self._settings.max_model_len or _SMALL_CROWD_CONTEXT, _SMALL_CROWD_CONTEXT)
-        return _largest(_SMALL_CROWD_TOKENS // self._settings.block_size, partial(self.fit, context, share=0.5))
+        return _largest(SMALL_CROWD_TOKENS // self._settings.block_size, partial(self.fit, context, share=0.5))
 
     def largest(self, context: int) -> Limits:
         blocks = _largest(self._most_blocks, partial(self.fit, context))

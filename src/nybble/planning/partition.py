@@ -19,7 +19,7 @@ from nybble.core.devices import Device, Span, owner_of, split_evenly
 from nybble.core.errors import StartupError
 from nybble.core.plan import RankPlan, WeightShard
 from nybble.core.settings import Settings
-from nybble.core.specs import SMALLEST_GROUP, CacheSpec, FloatType, MatrixSlice, WeightSpec
+from nybble.core.specs import SMALLEST_GROUP, CacheSpec, FloatType, MatrixSlice, SharedCacheSpec, WeightSpec
 from nybble.layers.base import Matrix, Units
 from nybble.planning.inventory import Inventory, MatrixGroup
 
@@ -46,7 +46,15 @@ class Partitioner:
             )
         if self._shards > config.vocab_size:
             raise StartupError(f"The vocabulary has only {config.vocab_size} tokens. Lower --tensor-parallel-size.")
-        self._stages = split_layers(self._layer_sizes(), stages)
+        borders = _borders(inventory.caches, config.num_hidden_layers)
+        if stages >= len(borders):
+            raise StartupError(
+                f"--pipeline-parallel-size is {stages}, but layers that share a KV cache must be on one stage. "
+                f"Lower it to {len(borders) - 1}, and use the other devices with --tensor-parallel-size."
+            )
+        sizes = self._layer_sizes()
+        runs = split_layers([sum(sizes[start:stop]) for start, stop in pairwise(borders)], stages)
+        self._stages = [(borders[start], borders[stop]) for start, stop in runs]
 
     def rank_plan(self, rank: int) -> RankPlan:
         """A rank's plan, without the sizes that `memory.py` fills in."""
@@ -122,6 +130,12 @@ class Partitioner:
     def _caches(self, layers: Span, shard: int) -> list[CacheSpec]:
         span_of = partial(split_units, shard=shard, shards=self._shards)
         return [mixer and mixer.cache_spec(span_of) for mixer in self._inventory.mixers[slice(*layers)]]
+
+
+def _borders(caches: Sequence[CacheSpec], layers: int) -> list[int]:
+    """Where a pipeline's stage may begin or end: anywhere but between a layer and one that reads its KV cache."""
+    spans = [range(each.layer + 1, n + 1) for n, each in enumerate(caches) if isinstance(each, SharedCacheSpec)]
+    return [border for border in range(layers + 1) if not any(border in span for span in spans)]
 
 
 def split_layers(sizes: Sequence[int], stages: int) -> list[Span]:
