@@ -101,6 +101,19 @@ QWEN3_VL_FILES = {
     },
     "placeholders": QWEN_PLACEHOLDERS,
 }
+# Value heads are three times the key heads, and of another size.
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "head_dim": 64,
+}
+QWEN3_5_ROPE = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
+QWEN3_5_TEXT = DELTA_NET | {"attn_output_gate": True, "rope_parameters": QWEN3_5_ROPE | {"mrope_interleaved": True}}
+QWEN3_5 = QWEN_TOKENS | {"vision_config": QWEN3_VL_VISION | {"depth": 2, "deepstack_visual_indexes": []}}
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
@@ -108,6 +121,7 @@ DEEPSEEK_YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings
 
 EXPERTS = {"moe_intermediate_size": 96, "num_experts_per_tok": 3}
 QWEN_EXPERTS = EXPERTS | {"num_experts": 10}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 64}
 DEEPSEEK = EXPERTS | {
     "num_hidden_layers": 3,
     "first_k_dense_replace": 1,
@@ -266,6 +280,28 @@ FAMILIES = {
         experts="transposed",
         own_keys=("norm_topk_prob",),
         **QWEN3_VL_FILES,
+    ),
+    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", QWEN3_5, QWEN3_5_TEXT, **QWEN3_VL_FILES),
+    "qwen3_5_text": Family(
+        "Qwen3_5ForCausalLM",
+        QWEN3_5_TEXT,
+        variants=[
+            {"layer_types": None, "full_attention_interval": 3, "attention_bias": True, "tie_word_embeddings": True},
+            {"linear_num_value_heads": 2, "linear_key_head_dim": 40, "linear_conv_kernel_dim": 3, "rms_norm_eps": 0.1},
+        ],
+    ),
+    "qwen3_5_moe": Family(
+        "Qwen3_5MoeForConditionalGeneration",
+        QWEN3_5,
+        QWEN3_5_TEXT | QWEN_EXPERTS | SHARED_EXPERT,
+        experts="stacked",
+        **QWEN3_VL_FILES,
+    ),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", QWEN3_5_TEXT | QWEN_EXPERTS | SHARED_EXPERT),
+    "qwen3_next": Family(
+        "Qwen3NextForCausalLM",
+        DELTA_NET | QWEN_EXPERTS | SHARED_EXPERT,
+        variants=[{"mlp_only_layers": [0], "norm_topk_prob": False, "partial_rotary_factor": 0.5}],
     ),
     "idefics3": Family(
         "Idefics3ForConditionalGeneration",

@@ -8,6 +8,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 import torch
+from msgspec.structs import replace
 
 from nybble.backends import host
 from nybble.backends.registry import create_backend
@@ -19,6 +20,7 @@ from nybble.planning.inventory import take_inventory
 from nybble.planning.planner import make_plan
 from nybble.runner.input_batch import InputBatch
 from nybble.runner.model_loader import load_weights
+from nybble.runner.model_runner import allocate_kv_caches
 
 
 def plan_for(folder, devices=None, **options):
@@ -79,14 +81,15 @@ class Rank:
     def hidden(self, token_ids):
         size, tokens = self.plan.limits.block_size, len(token_ids)
         blocks, width = math.ceil(tokens / size), self.model.config.hidden_size if self.share.place.stage else 0
-        buffers = InputBatch(tokens=tokens, sequences=1, context_length=tokens, block_size=size, hidden_size=width)
-        buffers.fill([Chunk(request_id=0, start=0, token_ids=token_ids, blocks=list(range(blocks)))])
+        buffers = InputBatch(
+            tokens=tokens, sequences=1, context_length=tokens, block_size=size, hidden_size=width, with_states=True
+        )
+        chunk = Chunk(request_id=0, start=0, token_ids=token_ids, blocks=list(range(blocks)), state_writes={tokens: 0})
+        buffers.fill([chunk])
         if width:
             self.communicator.receive(buffers.batch.hidden_states)
-        kv_caches = [
-            self.backend.allocate_kv_cache(spec, blocks, size, self.plan.kv_cache_dtype)
-            for spec in self.share.kv_caches
-        ]
+        limits = replace(self.plan.limits, num_kv_blocks=blocks, window_blocks={}, state_slots=1)
+        kv_caches = allocate_kv_caches(self.backend, self.share, limits, self.plan.kv_cache_dtype)
         return self.model.model(buffers.batch, kv_caches, self.share.layers)
 
     def logits(self, token_ids):

@@ -11,7 +11,7 @@ from nybble.core.batch import Batch, KVCache
 from nybble.core.devices import Span
 from nybble.core.specs import AttentionSpec, CacheSpec, MLAAttentionSpec
 from nybble.layers.base import CachingLayer, Layer, Matrix, Split, Units, WeightLoader
-from nybble.layers.linear import ColumnLinear, RowLinear
+from nybble.layers.linear import ColumnLinear, FusedModule, RowLinear
 from nybble.layers.norm import RmsNorm
 
 _MLA_EPSILON = 1e-6  # MLA's norms do not follow the config.
@@ -26,7 +26,10 @@ class AttentionShape:
 
 
 class Attention(CachingLayer):
-    """Causal grouped-query attention (GQA) with RoPE, optionally over a sliding window."""
+    """Causal grouped-query attention (GQA) with RoPE, optionally over a sliding window.
+
+    In gated attention (Qiu et al., 2025), q_proj also gives each head gates, whose sigmoids multiply its result.
+    """
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class Attention(CachingLayer):
         output_bias: bool = False,
         head_norm: Callable[[int], RmsNorm] | None = None,
         scale: float | None = None,
+        gated: bool = False,
     ) -> None:
         head_size, group = shape.cache.head_size, shape.query_heads // shape.cache.heads
         queries, kv = (
@@ -45,12 +49,12 @@ class Attention(CachingLayer):
         super().__init__()
         self.query_heads, self.kv_heads = queries, kv
         self.shape, self.scale = shape, scale or head_size**-0.5
-        projections = {"q_proj": queries, "k_proj": kv, "v_proj": kv}
+        in_q_proj = ("query_proj", "output_gate_proj") if gated else ("q_proj",)
+        fused = [FusedModule("q_proj", in_q_proj, blocks=queries.number)] if gated else "qkv_proj"
+        projections = dict.fromkeys(in_q_proj, queries) | {"k_proj": kv, "v_proj": kv}
         widths = {name: units.number * head_size for name, units in projections.items()}
-        self.qkv = ColumnLinear(
-            shape.hidden_size, widths, bias=qkv_bias, units=list(projections.values()), fused="qkv_proj"
-        )
-        self.o_proj = RowLinear("o_proj", widths["q_proj"], shape.hidden_size, bias=output_bias, units=queries)
+        self.qkv = ColumnLinear(shape.hidden_size, widths, bias=qkv_bias, units=list(projections.values()), fused=fused)
+        self.o_proj = RowLinear("o_proj", widths[in_q_proj[0]], shape.hidden_size, bias=output_bias, units=queries)
         self.q_norm = head_norm(head_size) if head_norm else None
         self.k_norm = head_norm(head_size) if head_norm else None
 
@@ -61,12 +65,13 @@ class Attention(CachingLayer):
     def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         if not self.o_proj.is_held:
             return self.zeros_like(x)
-        queries, keys, values = self.qkv.forward(x)
+        queries, *gates, keys, values = self.qkv.forward(x)
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         batch = batch.for_window(window := self.shape.cache.window)
         queries = self.backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
-        return self.o_proj.forward(self.backend.paged_attention(queries, cache, batch, self.scale, window))
+        attended = self.backend.paged_attention(queries, cache, batch, self.scale, window)
+        return self.o_proj.forward(self.backend.activate(gates[0], "sigmoid", attended) if gates else attended)
 
 
 class LatentAttention(CachingLayer):

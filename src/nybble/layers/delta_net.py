@@ -41,7 +41,10 @@ class GatedDeltaNet(CachingLayer):
         super().__init__()
         self.shape, self.epsilon, group = shape, epsilon, shape.value_heads // shape.key_heads
         self.value_heads = Units("value heads", shape.value_heads, group)
-        keys, values = (Units("key heads", shape.key_heads, group), shape.key_size), (self.value_heads, shape.value_size)
+        keys, values = (
+            (Units("key heads", shape.key_heads, group), shape.key_size),
+            (self.value_heads, shape.value_size),
+        )
         runs = {_Q: keys, _K: keys, _V: values, _Z: values, _B: (self.value_heads, 1), _A: (self.value_heads, 1)}
         by_key_head = [
             FusedModule("in_proj_qkvz", (_Q, _K, _V, _Z), blocks=shape.key_heads),

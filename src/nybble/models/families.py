@@ -28,7 +28,10 @@ from nybble.models.qwen2_5_vl import Qwen25VL, Qwen25VLConfig
 from nybble.models.qwen2_moe import Qwen2Moe, Qwen2MoeConfig
 from nybble.models.qwen2_vl import Qwen2VL, Qwen2VLConfig
 from nybble.models.qwen3 import Qwen3, Qwen3Config
+from nybble.models.qwen3_5 import Qwen35, Qwen35Config
+from nybble.models.qwen3_5_moe import Qwen35Moe, Qwen35MoeConfig
 from nybble.models.qwen3_moe import Qwen3Moe, Qwen3MoeConfig
+from nybble.models.qwen3_next import Qwen3Next, Qwen3NextConfig
 from nybble.models.qwen3_vl import Qwen3VL, Qwen3VLConfig
 from nybble.models.qwen3_vl_moe import Qwen3VLMoe, Qwen3VLMoeConfig
 from nybble.models.smolvlm import SmolVLM, SmolVLMConfig
@@ -79,6 +82,11 @@ FAMILIES = (
     Family("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", Qwen25VLConfig, Qwen25VL),
     Family("qwen3_vl", "Qwen3VLForConditionalGeneration", Qwen3VLConfig, Qwen3VL),
     Family("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", Qwen3VLMoeConfig, Qwen3VLMoe),
+    Family("qwen3_5", "Qwen3_5ForConditionalGeneration", Qwen35Config, Qwen35),
+    Family("qwen3_5_text", "Qwen3_5ForCausalLM", Qwen35Config, Qwen35),
+    Family("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", Qwen35MoeConfig, Qwen35Moe),
+    Family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", Qwen35MoeConfig, Qwen35Moe),
+    Family("qwen3_next", "Qwen3NextForCausalLM", Qwen3NextConfig, Qwen3Next),
     Family("idefics3", "Idefics3ForConditionalGeneration", SmolVLMConfig, SmolVLM),
     Family("smolvlm", "SmolVLMForConditionalGeneration", SmolVLMConfig, SmolVLM),
 )

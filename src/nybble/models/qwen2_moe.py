@@ -33,13 +33,13 @@ class Qwen2MoeConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
 
 
 class Qwen2Mixture(Mixture):
-    def __init__(self, config: Qwen2MoeConfig) -> None:
-        super().__init__(config.hidden_size, config.mixture())
+    def __init__(self, hidden_size: int, shape: MixtureShape, shared_width: int) -> None:
+        super().__init__(hidden_size, shape)
         # A gated expert is a mixture of one.
         always = Routing(top_k=1, scoring="sigmoid", normalize=False)
-        shared = MixtureShape(experts=1, width=config.shared_expert_intermediate_size, routing=always)
-        self.shared_expert_gate = MoeRouter(config.hidden_size, shared)
-        self.shared_expert = Experts(config.hidden_size, shared, numbered=False)
+        shared = MixtureShape(experts=1, width=shared_width, routing=always)
+        self.shared_expert_gate = MoeRouter(hidden_size, shared)
+        self.shared_expert = Experts(hidden_size, shared, numbered=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.backend.add(super().forward(x), self.shared_expert(x, *self.shared_expert_gate(x)))
@@ -52,4 +52,7 @@ class Qwen2Moe(LanguageModel):
         return Attention(self.config.attention_shape(layer), qkv_bias=self.config.qkv_bias)
 
     def mlp(self, layer: int) -> Layer:
-        return Qwen2Mixture(self.config) if self.config.has_experts(layer) else super().mlp(layer)
+        config = self.config
+        if not config.has_experts(layer):
+            return super().mlp(layer)
+        return Qwen2Mixture(config.hidden_size, config.mixture(), config.shared_expert_intermediate_size)

@@ -20,6 +20,7 @@ from nybble.models.qwen_vl import (
     Placeholders,
     QwenVisionConfig,
     QwenVisionEncoder,
+    Sections,
     sections,
     vision_block,
 )
@@ -57,10 +58,10 @@ class Qwen3VLConfig(Qwen3Config, frozen=True, kw_only=True):
         return interleaved_axes(self)
 
 
-def interleaved_axes(config: DecoderConfig) -> list[int]:
+def interleaved_axes(config: DecoderConfig, counts: Sections | None = None) -> list[int]:
     """Interleaved M-RoPE: the axes alternate, so each has fast and slow pairs. What is left over goes to time."""
-    counts = sections(config, default=(24, 20, 20))
-    return [pair % 3 if pair < 3 * counts[pair % 3] else 0 for pair in range(sum(counts))]
+    counts = counts or sections(config, default=(24, 20, 20))
+    return [pair % 3 if pair < 3 * counts[pair % 3] else 0 for pair in range(config.rotary_size // 2)]
 
 
 class Qwen3VisionEncoder(QwenVisionEncoder):

@@ -23,6 +23,7 @@ NORM_EPSILON = 1e-6
 NAME_ALIASES = {"model.": ("model.language_model.", "model."), "visual.": ("model.visual.", "visual.")}
 
 Pairs = Annotated[int, Meta(ge=0, lt=2**16)]
+Sections = tuple[Pairs, Pairs, Pairs]
 
 
 class AxialRope(Section, frozen=True, kw_only=True):
@@ -67,11 +68,11 @@ class Placeholders(Protocol):
     def video_token_id(self) -> int: ...
 
 
-def sections(config: DecoderConfig, *, default: tuple[int, int, int]) -> tuple[int, int, int]:
+def sections(config: DecoderConfig, *, default: Sections, must_add_up: bool = True) -> Sections:
     """M-RoPE's sections: how many pairs of a head's dimensions encode time, the row and the column."""
     given = config.rope_settings().get("mrope_section") or default
-    counts: tuple[int, int, int] = msgspec.convert(given, tuple[Pairs, Pairs, Pairs])
-    if sum(counts) != (pairs := config.rotary_size // 2):
+    counts: Sections = msgspec.convert(given, Sections)
+    if must_add_up and sum(counts) != (pairs := config.rotary_size // 2):
         raise ValueError(f"mrope_section {list(counts)} does not add up to {pairs}, half of the head size")
     return counts
 
