@@ -113,6 +113,8 @@ def _random_model(config, seed, build=None):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("weight") and parameter.ndim == 1:
             parameter.add_(0.2 * noise)  # A norm's starts at whatever changes nothing.
+        elif name.endswith("A_log"):
+            parameter.copy_(noise - 3)  # So a state lasts for tens of tokens.
         elif name.endswith("bias"):
             parameter.copy_(0.2 * noise)
         else:
@@ -160,7 +162,7 @@ def _store_one(name, parameter, recipe, dtype):
 def _is_quantized(module, recipe):
     if module.endswith(("gate", "router")):
         return recipe.routers
-    if module.endswith(("_proj", "_with_mqa", "put_linear", ".w1", ".w2", ".w3")):
+    if module.endswith(("_proj", "_with_mqa", "put_linear", ".w1", ".w2", ".w3", "_qkv", "_qkvz", "_z")):
         return "vis" not in module and not re.search(recipe.skipped, module)
     if "encoder.layer." in module:
         return module.endswith(("query", "key", "value", "dense"))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from nybble.layers.attention import Attention
 from nybble.layers.delta_net import DeltaNetShape, GatedDeltaNet
 from nybble.layers.norm import RmsNorm
-from nybble.models.config import DecoderConfig, Depth, Size
+from nybble.models.config import ConvLength, DecoderConfig, Depth, Size, check_layer_types
 from nybble.models.decoder import DecoderLayer, LanguageModel
 
 
@@ -22,14 +22,13 @@ class QwenHybridConfig(DecoderConfig, frozen=True, kw_only=True):
     linear_num_value_heads: Size = 32
     linear_key_head_dim: Size = 128
     linear_value_head_dim: Size = 128
-    linear_conv_kernel_dim: Size = 4
+    linear_conv_kernel_dim: ConvLength = 4
     output_gate_type: Literal["silu", "swish"] | None = None  # Of Gated DeltaNet's norm.
 
     has_partial_rope: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError(f"layer_types lists {len(self.layer_types)} of the {self.num_hidden_layers} layers")
+        check_layer_types(self.layer_types, self.num_hidden_layers)
         if self.mlp_activation != "silu":
             raise ValueError(f"Gated DeltaNet runs only with a hidden_act of silu, not {self.hidden_act}")
         self.delta_net()
