@@ -12,7 +12,7 @@ from nybble.core.batch import Batch, States
 from nybble.core.devices import Span
 from nybble.core.specs import StateSpec
 from nybble.layers.base import CachingLayer, Layer, Units, WeightLoader
-from nybble.layers.linear import ColumnLinear, RowLinear, side_by_side
+from nybble.layers.linear import ColumnLinear, FusedModule, RowLinear, side_by_side
 from nybble.layers.recurrent import CausalConv1d, shard_of
 
 
@@ -78,8 +78,8 @@ class Mamba2(CachingLayer):
         by_head, by_group = (heads, shape.head_size), (groups, shape.state_size)
         parts = {"z": by_head, "x": by_head, "b": by_group, "c": by_group, "dt": (heads, 1)}
         widths = {f"in_proj.{name}": units.number * size for name, (units, size) in parts.items()}
-        splits = [units for units, _ in parts.values()]
-        self.in_proj = ColumnLinear(hidden_size, widths, bias=shape.bias, units=splits, fused="in_proj")
+        splits, stored = [units for units, _ in parts.values()], FusedModule("in_proj", list(widths))
+        self.in_proj = ColumnLinear(hidden_size, widths, bias=shape.bias, units=splits, fused=[stored])
         channels = [by_head, by_group, by_group]
         self.conv1d = CausalConv1d(channels, shape.conv_length, bias=shape.conv_bias, activation="silu")
         self.norm = GatedGroupNorm(shape)

@@ -8,7 +8,7 @@ from nybble.core.batch import Batch, States
 from nybble.core.devices import Span
 from nybble.core.specs import StateSpec
 from nybble.layers.base import CachingLayer, Units
-from nybble.layers.linear import ColumnLinear, RowLinear
+from nybble.layers.linear import ColumnLinear, FusedModule, RowLinear
 from nybble.layers.recurrent import CausalConv1d
 
 
@@ -19,7 +19,8 @@ class ShortConv(CachingLayer):
         super().__init__()
         channels = Units("conv width", hidden_size)
         parts = {f"in_proj.{part}": hidden_size for part in ("b", "c", "x")}
-        self.in_proj = ColumnLinear(hidden_size, parts, bias=bias, units=[channels] * 3, fused="in_proj")
+        stored = FusedModule("in_proj", list(parts))
+        self.in_proj = ColumnLinear(hidden_size, parts, bias=bias, units=[channels] * 3, fused=[stored])
         self.conv = CausalConv1d([(channels, 1)], length, bias=bias, activation="identity")
         self.out_proj = RowLinear("out_proj", hidden_size, hidden_size, bias=bias, units=channels)
 
