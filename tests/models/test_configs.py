@@ -44,13 +44,14 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
         elif name not in derived and not name.startswith("rope"):
             assert value == getattr(whole if hasattr(whole, name) else theirs, name), name
     for layer, kind in enumerate(getattr(theirs, "layer_types", None) or [None]):
-        assert ours.rope(layer).rope_theta == theirs.rope_parameters.get(kind, theirs.rope_parameters)["rope_theta"]
+        if ours.has_rope:
+            assert ours.rope(layer).rope_theta == theirs.rope_parameters.get(kind, theirs.rope_parameters)["rope_theta"]
     if hasattr(theirs, "kv_lora_rank"):
         return
-    shape = model.model.layers[-1].self_attn.shape
+    shape = ours.attention_shape(ours.num_hidden_layers - 1)
     head_size = getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads
     assert (shape.cache.heads, shape.cache.head_size) == (theirs.num_key_value_heads, head_size)
-    assert shape.window == (getattr(theirs, "sliding_window", None) or None)
+    assert shape.cache.window == (getattr(theirs, "sliding_window", None) or None)
 
 
 def test_every_family_has_a_tiny_instance():

@@ -40,7 +40,7 @@ def check_split(folder, oracle, shards, stages=1, **options):
         ("lfm2", "fp8", {}, 5, False),  # A shard has no channels.
         ("lfm2_moe", "awq", {}, 2, True),
         (GRANITE, "awq", {"num_local_experts": 0}, 2, False),
-        (GRANITE, "fp8", {"mamba_proj_bias": True}, 3, True),
+        (GRANITE, "fp8", {"mamba_proj_bias": True, "mamba_d_conv": 3}, 3, True),
         (GRANITE, "ct-asymmetric", {"mamba_n_groups": 4}, 3, False),  # Each shard has whole groups.
         (NEMOTRON, "gptq-actorder", LATENT, 2, False),
         (NEMOTRON, "ct-mixed", LATENT, 3, True),  # One group spans two shards, and the other does not.
