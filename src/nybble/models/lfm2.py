@@ -1,7 +1,7 @@
 """LFM2 and LFM2.5: most layers mix tokens with a short convolution, and the others with Qwen3's attention."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -13,7 +13,7 @@ from nybble.layers.short_conv import ShortConv
 from nybble.models.config import ConvLength, DecoderConfig, Epsilon, Size, check_layer_types
 from nybble.models.decoder import DecoderLayer, LanguageModel
 
-NAME_ALIASES = {
+NAME_ALIASES: Mapping[str, Sequence[str]] = {
     "model.norm": ("model.embedding_norm",),
     ".input_layernorm": (".operator_norm",),
     ".post_attention_layernorm": (".ffn_norm",),

@@ -26,9 +26,9 @@ def adaptable_shapes(settings: Settings, folder: Path) -> tuple[Targets, NameAli
         own = Rows(matrix.name, (0, matrix.outputs), matrix.outputs) if is_module else None
         for rows in filter(None, [own, matrix.fused]):
             targets.setdefault(rows.module, (matrix.inputs, {}))[1][matrix.name] = rows
-    for own, spellings in model.name_aliases.items():  # An adapter spells a layer's modules as its checkpoint does.
-        if own.startswith("."):
-            targets = {name.replace(own, each, 1): targets[name] for name in targets for each in spellings} | targets
+    for part, spellings in model.name_aliases.items():  # An adapter spells a layer's modules as its checkpoint does.
+        if part.startswith("."):
+            targets = {name.replace(part, each, 1): targets[name] for name in targets for each in spellings} | targets
     return targets, model.name_aliases
 
 

@@ -129,7 +129,7 @@ class Partitioner:
 
     def _caches(self, layers: Span, shard: int) -> list[CacheSpec]:
         span_of = partial(split_units, shard=shard, shards=self._shards)
-        return [mixer and mixer.cache_spec(span_of) for mixer in self._inventory.mixers[slice(*layers)]]
+        return [mixer.cache_spec(span_of) if mixer else None for mixer in self._inventory.mixers[slice(*layers)]]
 
 
 def _borders(caches: Sequence[CacheSpec], layers: int) -> list[int]:
