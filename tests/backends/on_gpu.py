@@ -11,7 +11,7 @@ from nybble.backends.base import LoraSlots
 from nybble.core.batch import Batch
 
 ACTIVATIONS = {"x", "residual", "a", "b", "times", "up", "queries", "keys", "values", "latents", "rotary_keys"}
-ACTIVATIONS |= {"y", "down"}
+ACTIVATIONS |= {"y", "down", "gate", "c", "dt", "beta"}
 # For a result of size 1: a few roundings to the activations' type, or in float32, a GPU's approximate functions.
 ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
@@ -32,7 +32,11 @@ class OnGpu:
         def call(*arguments, **keywords):
             given = inspect.signature(method).bind(*arguments, **keywords).arguments
             with self.backend.stepping():
-                return fetch(method(**{name: self.send(value, name) for name, value in given.items()}))
+                sent = {name: self.send(value, name) for name, value in given.items()}
+                results = fetch(method(**sent))
+                if "states" in given:
+                    given["states"].copy_(sent["states"])
+                return results
 
         return call
 

@@ -26,8 +26,28 @@ def test_norms_match_the_reference(backend, reference, rows, width, size):
     )
 
 
+@pytest.mark.parametrize("gate_first", [False, True])
+@pytest.mark.parametrize(("rows", "width", "size"), [(1, 384, 128), (70, 300, 300), (5, 216, 72), (2, 6, 3)])
+def test_a_gated_norm_matches_the_reference(backend, reference, rows, width, size, gate_first):
+    x, gate = representable(backend, 3 * torch.randn(rows, 2 * width)).chunk(2, 1)
+    arguments = x, gate, torch.randn(width), size, 0.1
+    found, expected = (kernels.gated_rms_norm(*arguments, gate_first=gate_first) for kernels in (backend, reference))
+    assert_agree(backend, found, expected)
+
+
+@pytest.mark.parametrize(("rows", "widths"), [(1, [64, 64]), (70, [300, 3, 101])])
+def test_the_halves_of_a_sharded_norm_make_a_whole_one(backend, reference, rows, widths):
+    x, weight = representable(backend, 5 * torch.randn(rows, sum(widths))), torch.randn(sum(widths))
+    sums = sum(backend.square_sums(part, 1, 3) for part in x.split(widths, 1))
+    assert sums.shape == (rows, 3) and not sums[:, ::2].any() and not backend.square_sums(x, 2, 2).any()
+    parts = zip(x.split(widths, 1), weight.split(widths), strict=True)
+    found = [backend.divide_by_rms(part, sums[:, 1:2], factors, sum(widths), 0.1) for part, factors in parts]
+    assert_agree(backend, torch.cat(found, 1), reference.rms_norm(x, weight, 0.1))
+
+
 @pytest.mark.parametrize(
-    ("activation", "rows", "width"), [("silu", 1, 8960), ("silu", 40, 1001), ("gelu_tanh", 7, 1001)]
+    ("activation", "rows", "width"),
+    [("silu", 1, 8960), ("silu", 40, 1001), ("gelu_tanh", 7, 1001), ("sigmoid", 7, 1001), ("identity", 7, 1001)],
 )
 def test_a_gate_matches_the_reference(backend, reference, activation, rows, width):
     gate, up = (6 * torch.randn(rows, 2 * width)).chunk(2, 1)
@@ -62,7 +82,8 @@ def test_activations_match_the_reference(backend, reference, activation):
 def test_activations_keep_nan_and_make_none(backend, activation):
     huge = torch.tensor([[200, 1e4, 1e13, 1e20, 3e38, math.inf, math.nan]])
     x = representable(backend, torch.cat([huge, -huge]))
-    assert_agree(backend, backend.activate(x, activation), x.relu(), equal_nan=True)
+    limits = {"sigmoid": x.clamp(0, 1), "relu2": representable(backend, x.relu().square()), "identity": x}
+    assert_agree(backend, backend.activate(x, activation), limits.get(activation, x.relu()), equal_nan=True)
 
 
 def test_a_part_of_a_table_embeds_only_its_own_tokens(backend, reference):

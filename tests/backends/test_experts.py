@@ -41,7 +41,7 @@ def make_layer(forms, count, hidden, width):
 
 
 def pack_each(backend, layer):
-    return [Expert(*(backend.pack(*matrix) for matrix in expert)) for expert in layer]
+    return [Expert(*(matrix and backend.pack(*matrix) for matrix in expert)) for expert in layer]
 
 
 def pack(backend, layer):
@@ -61,6 +61,15 @@ def test_experts_match_the_reference(backend, reference, forms, count, chosen, h
     layer, step = make_layer(forms, count, hidden, width), make_step(30, count, chosen, hidden)
     found, expected = (kernels.experts(*step, pack(kernels, layer)) for kernels in (backend, reference))
     assert relative_error(found, expected) < tolerance(backend, 1e-5 if set(forms) <= set(EXACT) else 0.03)
+
+
+@pytest.mark.parametrize("forms", [["int4"], ["act_order"], EXACT], ids="+".join)
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 128, 64), (30, 75, 101)])
+def test_experts_without_a_gate_match_the_reference(backend, reference, forms, tokens, hidden, width):
+    layer = [[None, up, down] for _, up, down in make_layer(forms, 5, hidden, width)]
+    x, *routed = make_step(tokens, 5, 2, hidden)
+    found, expected = (kernels.experts(x / 4, *routed, pack(kernels, layer)) for kernels in (backend, reference))
+    assert relative_error(found, expected) < tolerance(backend, 1e-5 if forms == EXACT else 0.03)
 
 
 @pytest.mark.parametrize("forms", [["int4"], ["act_order"], list(FORMS)], ids="+".join)
@@ -153,6 +162,7 @@ def test_a_long_step_needs_little_memory(native):
 
 def test_experts_must_be_of_one_shape(cpu):
     [[gate, up, down]] = make_layer(["float"], 1, 8, 16)
-    for layer in [], [[gate, up, up]], [[gate, down, down]], [[gate, up, down], *make_layer(["float"], 1, 8, 17)]:
+    unlike = [[[gate, up, down], other] for other in ([None, up, down], *make_layer(["float"], 1, 8, 17))]
+    for layer in [], [[gate, up, up]], [[gate, down, down]], [[None, up, up]], *unlike:
         with pytest.raises(ValueError, match=r"^experts "):
             pack(cpu, layer)
