@@ -258,6 +258,7 @@ class SimulatedDraftModel:
     def __init__(self, seed):
         self.computed = 0
         self.cache = None
+        self.states = {NO_SLOT: ()}
         self._like = make_request(0, [], seed=seed)
         self.steps = []
         self.draws = {}  # By request. A runner keeps that many tokens.
@@ -284,6 +285,9 @@ class SimulatedDraftModel:
             before, own = context[-1] if context else None, digest(self._like, context, token)
             self.cache.write(chunk.blocks, len(context), (before, own))
             context.append(own)
+        if chunk.state_writes:
+            assert self.states[chunk.state_read] == tuple(context[: chunk.start]) and chunk.stop in chunk.state_writes
+            self.states |= {slot: tuple(context[:length]) for length, slot in chunk.state_writes.items()}
         return ChunkResult(token_ids=[choose(self._like, context)] if chunk.samples else [])
 
 

@@ -36,19 +36,23 @@ def random_simulation(rng, depth, async_scheduling, drafts):
     # A window's pool may be as small as one sequence's window with one block to write to.
     windows = rng.sample([1, 2, 5, 16, 33], rng.choice([0, 0, 0, 1, 2]))
     least = {size: max(1, -(-(size - 1) // block_size)) + 1 if chunked_prefill else num_kv_blocks for size in windows}
+    slots = rng.choice([0, 0, 0, 2, 3, 8, 40, 40])
     return Simulation(
         depth,
         SimulatedDraftModel(MOSTLY_LOOPS) if drafts == "model" else None,
         drafting=drafts
         and make_drafting(
-            max_num_batched_tokens=max_num_batched_tokens, most_streams=max_num_batched_tokens - 1, context_length=80
+            max_num_batched_tokens=max_num_batched_tokens,
+            most_streams=max_num_batched_tokens - 1,
+            context_length=80,
+            has_states=slots > 0,
         ),
         async_scheduling=async_scheduling,
         context_length=CONTEXT,
         block_size=block_size,
         num_kv_blocks=num_kv_blocks,
         window_blocks={size: blocks + rng.choice([0, 1, 8, 100, 100]) for size, blocks in least.items()},
-        state_slots=rng.choice([0, 0, 0, 2, 3, 8, 40, 40]),
+        state_slots=slots,
         max_num_batched_tokens=max_num_batched_tokens,
         max_num_seqs=rng.choice([1, 3, 8, 8, 8]),
         chunked_prefill=chunked_prefill,

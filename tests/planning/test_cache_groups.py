@@ -13,7 +13,6 @@ from nybble.models.llama import Llama
 from nybble.planning.summary import overview
 from nybble.runner.model_runner import allocate_kv_caches
 from tests.support.checkpoints import write_tiny
-from tests.support.engines import start
 from tests.support.ranks import plan_for
 
 GIB = 2**30
@@ -111,11 +110,5 @@ def test_a_layer_may_read_anothers_cache_and_then_stays_on_its_stage(plan, monke
     assert sum(rank.cache_bytes for rank in shared.ranks) == whole.ranks[0].cache_bytes // 2
     own, *readers = allocate_kv_caches(ReferenceBackend(), shared.ranks[1], shared.limits, "float32")
     assert [each is own for each in readers] == [True, True]
-    with pytest.raises(StartupError, match="share a KV cache must be on one stage. Lower it to 2"):
+    with pytest.raises(StartupError, match=r"share a KV cache must be on one stage\. Lower it to 2"):
         plan(llama, 4, ranks=3, pipeline_parallel_size=3)
-
-
-def test_a_recurrent_draft_model_is_refused(tmp_path):
-    write_tiny(tmp_path, "lfm2")
-    with pytest.raises(StartupError, match="recurrent layers.*Speculate by ngram"):
-        start(tmp_path, speculative_config={"model": str(tmp_path)})

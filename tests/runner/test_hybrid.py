@@ -8,9 +8,8 @@ import torch
 from nybble.engine.spec_decode import DraftCost
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
-from tests.support.families import FAMILIES
 
-HYBRIDS = ["lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h", *(n for n in FAMILIES if "3_5" in n or "next" in n)]
+HYBRIDS = ["qwen3_5", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h"]
 OPTIONS = {"dtype": "float32", "max_model_len": 192, "block_size": 4, "language_model_only": True}
 FEW = [70, 71, 72]  # So that a draft is often right, and often wrong.
 
@@ -53,3 +52,13 @@ def test_preempted_and_with_rejected_drafts(model, monkeypatch):
     engine = start(model[0], num_gpu_blocks_override=52, **OPTIONS)
     _, load = check(engine, model[1], prompts(), max_tokens=80)
     assert load.preemptions and load.drafted_tokens - 10 > load.accepted_tokens > 10
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(model, monkeypatch):
+    monkeypatch.setattr(DraftCost, "estimate", lambda *_: 0.05)
+    engine = start(model[0], speculative_config={"model": str(model[0]), "num_speculative_tokens": 3}, **OPTIONS)
+    greedy = [request(n, prompt, temperature=0, max_tokens=20) for n, prompt in enumerate(prompts()[:2])]
+    _, load = run(engine, greedy)
+    assert load.accepted_tokens == load.drafted_tokens > 20
+    _, load = check(engine, model[1], prompts())  # Sampled tokens are seldom its greedy ones.
+    assert load.accepted_tokens < load.drafted_tokens

@@ -16,6 +16,8 @@ MODELS = {
     "float": ("qwen3", "float", {}, {}),
     "experts": ("qwen2_moe", "gptq-actorder", {}, {}),
     "experts in FP8": ("granitemoe", "fp8", {}, {}),
+    "delta rule": ("qwen3_5_text", "awq", {}, {}),
+    "Mamba-2": ("nemotron_h", "float", {}, {"quantization": "int4"}),
     "exact": ("llama", "gptq-actorder", {}, {"dtype": "float32"}),
 }
 CASES = [(name, kernels) for name in MODELS for kernels in instruction_sets()[:1]]
@@ -56,7 +58,7 @@ def test_in_a_crowd_and_from_a_warm_cache(case):
     assert run(engine, traffic())[0] == alone
     warm, _ = run(engine, traffic())
     assert warm == alone
-    assert warm[0].cached_tokens == 272
+    assert warm[0].cached_tokens in (256, 272)  # The snapshot of a recurrent state is a block earlier.
 
 
 def test_in_other_chunks_and_blocks(case):

@@ -75,6 +75,7 @@ class DraftLimits(Struct, frozen=True, kw_only=True):
     match_lengths: tuple[int, int] = (0, 0)  # The shortest n-gram that counts, and the longest that is sought.
     context_length: int = 0  # How far a draft model can read.
     vocabulary_size: int = 0  # The tokens that both a draft model and the main model have.
+    has_states: bool = False  # Whether a draft model has recurrent layers.
 
 
 class Limits(Struct, frozen=True, kw_only=True):

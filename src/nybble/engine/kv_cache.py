@@ -62,8 +62,8 @@ class SequenceCache:
     def __init__(self, manager: KVCacheManager, tokens: list[int], request: Request) -> None:
         """`tokens` is the sequence's own list, to which it only appends."""
         self._limits = limits = manager.limits
-        self._hashes = hashes = BlockHashes(request, tokens, limits.block_size)
-        self._tokens, self._request, self._points = tokens, request, ResumePoints()
+        self.hashes = hashes = BlockHashes(request, tokens, limits.block_size)
+        self._tokens, self._request, self.points = tokens, request, ResumePoints()
         self.full = BlockTable(manager.full, hashes, limits)
         self._windows = {size: SlidingWindowTable(pool, hashes, limits, size) for size, pool in manager.windows.items()}
         self._states = manager.states and StateSlots(manager.states, hashes, limits)
@@ -76,7 +76,7 @@ class SequenceCache:
         prefix = matched = self.full.longest_hit(sought)
         while (shorter := min((group.longest_hit(prefix) for group in self._groups[1:]), default=prefix)) < prefix:
             prefix = shorter
-        return PrefixHit(prefix * self._limits.block_size, matched, sought, self._hashes)
+        return PrefixHit(prefix * self._limits.block_size, matched, sought, self.hashes)
 
     def fits(self, hit: PrefixHit, length: int, others: Sequence[tuple["SequenceCache", int]]) -> bool:
         """Whether it could run from a hit up to `length`, while other sequences run up to theirs."""
@@ -89,9 +89,9 @@ class SequenceCache:
 
     def start(self, hit: PrefixHit) -> None:
         if self._limits.prefix_caching and len(self._groups) > 1:
-            self._points = resume_points(self._request, self._limits.block_size, diverged_at=hit.matched)
+            self.points = resume_points(self._request, self._limits.block_size, diverged_at=hit.matched)
         for group in self._groups:
-            group.start(hit.length // self._limits.block_size, self._points)
+            group.start(hit.length // self._limits.block_size, self.points)
 
     def allocate_slots(self, length: int, num_scheduled: int) -> bool:
         """Allocates for all `length` tokens, but in a window only for the next. False if a pool has too few blocks."""
@@ -137,15 +137,15 @@ class SequenceCache:
         prefix, ahead = hit.length // self._limits.block_size, self._cacheable_blocks(len(self._tokens))
         return any(
             max(prefix, self.full.num_cached) < end <= min(ahead, hit.matched + 1, hit.sought)
-            and self._hashes[end - 1] == hit.hashes[end - 1]
-            for end in (hit.matched + 1, *self._points)
+            and self.hashes[end - 1] == hit.hashes[end - 1]
+            for end in (hit.matched + 1, *self.points)
         )
 
     def hashed_blocks(self, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
         """The blocks of full attention that the tokens from `start` to `stop` complete, each with its hash."""
         indices = range(start // self._limits.block_size, self._cacheable_blocks(stop))
         blocks = self.full.up_to(stop) if indices else []
-        return ((blocks[index], self._hashes[index]) for index in indices)
+        return ((blocks[index], self.hashes[index]) for index in indices)
 
     def _with_tables(self, chunk: Chunk) -> Chunk:
         stop, window_blocks = chunk.stop, {}

@@ -53,7 +53,7 @@ class Scheduler:
         self._limits, self._clock = limits, clock
         self._kv_cache = KVCacheManager(limits)
         self._prefill_budget = PrefillBudget(limits)
-        self._speculator = limits.drafting and Speculator(limits.drafting, limits.block_size, draft_model)
+        self._speculator = limits.drafting and Speculator(limits, limits.drafting, draft_model)
         self._encoder_cache = EncoderCacheManager(limits)
         self._loras = LoraSlotManager(limits.adapter_slots)
 

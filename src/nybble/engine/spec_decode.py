@@ -13,9 +13,13 @@ from operator import itemgetter, mul
 from statistics import median
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from nybble.core.messages import Request, Sampling
-from nybble.core.plan import DraftLimits
+from nybble.core.plan import DraftLimits, Limits
 from nybble.core.step import Chunk, Executor, Step
+from nybble.engine.block_pool import BlockPool
+from nybble.engine.cache_groups import StateSlots
 from nybble.engine.sequence import Sequence, is_stop_token
 
 _PRIOR_WEIGHT = 4  # An acceptance rate's prior counts as so many draft tokens.
@@ -46,10 +50,10 @@ class Proposer(Protocol):
 class Speculator:
     """Dynamic speculation length: drafts as many tokens for each sequence as raise the step's tokens per second."""
 
-    def __init__(self, limits: DraftLimits, block_size: int, draft_model: Executor | None) -> None:
-        self.cost, self._limits = DraftCost(limits.usual_cost), limits
+    def __init__(self, limits: Limits, drafting: DraftLimits, draft_model: Executor | None) -> None:
+        self.cost, self._limits = DraftCost(drafting.usual_cost), drafting
         self.proposer: Proposer = (
-            DraftModelProposer(draft_model, limits, block_size) if draft_model else NgramProposer(*limits.match_lengths)
+            DraftModelProposer(draft_model, limits, drafting) if draft_model else NgramProposer(*drafting.match_lengths)
         )
 
     def draft(self, batch: list[Sequence], prefill_budget: int) -> Drafts:
@@ -211,17 +215,19 @@ class _DraftState:
     num_computed: int = 0  # In the draft model's KV cache, not counting the draft.
     draft: list[int] = field(default_factory=list)  # It follows the computed tokens.
     rate: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(_MODEL_PRIOR))
+    slots: StateSlots | None = None  # If the draft model has recurrent layers.
 
 
 class DraftModelProposer:
     """Drafts greedily with a small model, which has a runner of its own.
 
-    Each of its layers uses the target model's block table of full attention. So nothing is allocated here. It
-    prefills a sequence only once a draft is wanted, so that backing off costs nothing.
+    Each of its layers uses the target model's block table of full attention. So only the slots of any recurrent
+    states are allocated here. It prefills a sequence only once a draft is wanted, so that backing off costs nothing.
     """
 
-    def __init__(self, executor: Executor, limits: DraftLimits, block_size: int) -> None:
-        self._executor, self._limits, self._block_size = executor, limits, block_size
+    def __init__(self, executor: Executor, limits: Limits, drafting: DraftLimits) -> None:
+        self._executor, self._limits, self._drafting, self._block_size = executor, limits, drafting, limits.block_size
+        self._slot_pool = BlockPool(limits.state_slots) if drafting.has_states else None
         self._states: defaultdict[Sequence, _DraftState] = defaultdict(_DraftState)
         self._hashes: dict[int, bytes] = {}  # What each full block holds in this KV cache, if that is known.
         # Greedy sampling needs no history. So the runner gets dummy requests, with ids from 0, that any chunk may use.
@@ -231,19 +237,24 @@ class DraftModelProposer:
         state = self._states[sequence]
         self._check_last_draft(sequence, state)
         state.rate.decay()
-        return repeat(state.rate.value, self._limits.context_length - len(sequence.tokens))
+        return repeat(state.rate.value, self._drafting.context_length - len(sequence.tokens))
 
     def propose(self, counts: Mapping[Sequence, int], prefill_budget: int) -> Drafts:
         """Drafts a token a step. A sequence whose prefill is over the budget gets its first draft later."""
         active = self._prefill(counts, prefill_budget)
-        while active := [each for each in active if len(self._states[each].draft) < counts[each]]:
+        while active := self._with_slots([each for each in active if len(self._states[each].draft) < counts[each]]):
             drafts = {each: self._states[each].draft for each in active}
             active = self._run({each: (len(each.tokens) + len(ids) - 1, ids[-1:]) for each, ids in drafts.items()})
         return {sequence: list(self._states[sequence].draft) for sequence in counts}
 
     def forget(self, sequence: Sequence) -> None:
-        self._states.pop(sequence, None)
+        if (state := self._states.pop(sequence, None)) and state.slots:
+            state.slots.free()
         self._renews_dummies = True  # The runner keeps each token that a dummy has sampled, until that is released.
+
+    def _with_slots(self, sequences: list[Sequence]) -> list[Sequence]:
+        """As many of them as can keep the state after one more draft token."""
+        return sequences[: self._slot_pool.num_free] if self._slot_pool else sequences
 
     def _check_last_draft(self, sequence: Sequence, state: _DraftState) -> None:
         """Compares a draft with the tokens that came. Accepted ones are in the KV cache, except the draft's last."""
@@ -261,10 +272,8 @@ class DraftModelProposer:
 
         Those with the fewest go first, so that a new prompt holds up no other's drafts.
         """
-        for sequence in counts:
-            self._skip_cached_blocks(sequence)
-        runs = {}
-        for sequence in sorted(counts, key=lambda each: len(each.tokens) - self._states[each].num_computed):
+        runs, ready = {}, list(filter(self._resume, counts))
+        for sequence in sorted(ready, key=lambda each: len(each.tokens) - self._states[each].num_computed):
             start = self._states[sequence].num_computed
             if token_ids := sequence.tokens[start : start + budget]:
                 runs[sequence] = start, token_ids
@@ -274,17 +283,30 @@ class DraftModelProposer:
             self._advance(sequence, start + len(token_ids))
         return active
 
-    def _skip_cached_blocks(self, sequence: Sequence) -> None:
+    def _resume(self, sequence: Sequence) -> bool:
+        """Skips the tokens that the draft model has cached. Returns False if there is no slot for their state."""
         state = self._states[sequence]
+        if state.slots:
+            return True
+        if self._slot_pool and self._slot_pool.num_free < 2:
+            return False
         for block, block_hash in sequence.cache.hashed_blocks(state.num_computed, len(sequence.tokens) - 1):
             if self._hashes.get(block) != block_hash:
                 break
             state.num_computed += self._block_size - state.num_computed % self._block_size
+        if self._slot_pool:
+            state.slots = StateSlots(self._slot_pool, sequence.cache.hashes, self._limits)
+            prefix = state.slots.longest_hit(state.num_computed // self._block_size)
+            state.slots.start(prefix, sequence.cache.points)
+            state.num_computed = prefix * self._block_size
+        return True
 
     def _advance(self, sequence: Sequence, num_computed: int) -> None:
         state = self._states[sequence]
         self._hashes.update(sequence.cache.hashed_blocks(state.num_computed, num_computed))
         state.num_computed = num_computed
+        if state.slots:
+            state.slots.update(num_computed, num_computed)
 
     def _run(self, runs: Mapping[Sequence, tuple[int, list[int]]]) -> list[Sequence]:
         """Computes some tokens of each sequence from a position on. Returns those that got another draft token."""
@@ -296,7 +318,7 @@ class DraftModelProposer:
         self._executor.submit(Step(chunks, admitted, released))
         active = []
         for sequence, result in zip(runs, self._executor.collect(), strict=True):
-            if result.token_ids and result.token_ids[0] < self._limits.vocabulary_size:
+            if result.token_ids and result.token_ids[0] < self._drafting.vocabulary_size:
                 self._states[sequence].draft += result.token_ids
                 active.append(sequence)
             elif result.token_ids or result.fault:
@@ -309,6 +331,10 @@ class DraftModelProposer:
         for block in blocks[start // self._block_size :]:
             self._hashes.pop(block, None)
         # One vocabulary may have more special tokens than the other. A substitute can only make a draft worse.
-        known = [token if token < self._limits.vocabulary_size else 0 for token in token_ids]
-        samples = stop >= len(sequence.tokens)
-        return Chunk(request_id=dummy, start=start, token_ids=known, blocks=blocks, samples=samples)
+        known = [token if token < self._drafting.vocabulary_size else 0 for token in token_ids]
+        length, slots = len(sequence.tokens), self._states[sequence].slots
+        chunk = Chunk(request_id=dummy, start=start, token_ids=known, blocks=blocks, samples=stop >= length)
+        if not slots:
+            return chunk
+        writes = slots.allocate_drafts(start, 1) if stop > length else slots.allocate_writes(start, stop, length)
+        return replace(chunk, state_read=slots.read(start), state_writes=writes)

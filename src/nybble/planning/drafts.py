@@ -59,11 +59,6 @@ def add_draft_model(settings: Settings, inventory: Inventory, folder: Path, *, f
         draft = take_inventory(_own_settings(settings), folder, from_config=from_config)
         if draft.pooling:
             raise StartupError("it does not generate text. Give a small model of the main one's family.")
-        if draft.has_states:
-            raise StartupError(
-                "it has recurrent layers, whose state only the main model can roll back. Speculate by ngram, or give "
-                "a model with attention in every layer."
-            )
         _check_vocabulary(inventory, draft)
     inventory.draft = draft
 
@@ -78,7 +73,7 @@ def draft_settings(settings: Settings, draft: Inventory, dtype: FloatType | None
 
 def draft_model_limits(main: Limits) -> Limits:
     """The draft model's limits: the main model's sizes, with none of its features."""
-    sizes = "context_length", "block_size", "num_kv_blocks", "max_num_batched_tokens", "max_num_seqs"
+    sizes = "context_length", "block_size", "num_kv_blocks", "state_slots", "max_num_batched_tokens", "max_num_seqs"
     return Limits(**{name: getattr(main, name) for name in sizes})
 
 
@@ -108,6 +103,7 @@ def plan_drafting(settings: Settings, inventory: Inventory, plan: Plan) -> Draft
             usual_cost=drafting.usual_cost + draft_cost,
             context_length=asked.max_model_len or inventory.draft.model.config.context_length,
             vocabulary_size=min(plan.draft.vocabulary_size, plan.vocabulary_size),
+            has_states=inventory.draft.has_states,
         )
     shortest = asked.prompt_lookup_min or _SHORTEST_MATCH
     return replace(drafting, match_lengths=(shortest, asked.prompt_lookup_max or max(shortest, _LONGEST_MATCH)))
