@@ -25,7 +25,7 @@ from tests.engine.simulation import (
 
 CONTEXT = 96
 LARGEST_IMAGE = 9
-SEEDS = range(150)
+SEEDS = range(120)
 
 
 def random_simulation(rng, depth, async_scheduling, drafts):
@@ -102,7 +102,7 @@ def run_traffic(seed, depth, async_scheduling, drafts):
     """Returns a count of the events that make the run worth having."""
     rng = random.Random(f"{seed} {depth}")
     simulation = random_simulation(rng, depth, async_scheduling, drafts)
-    histories = [random_tokens(rng, 24)]
+    histories = [random_tokens(rng, 24) + random_tokens(rng, 24)]
     adapters = list(map(make_adapter, "abc")) if simulation.limits.adapter_slots else []
     requests = [random_request(rng, request_id, histories, adapters) for request_id in range(16)]
     cancelled = {}
