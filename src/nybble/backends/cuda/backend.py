@@ -10,7 +10,19 @@ from nybble.backends.base import Activation, Backend, Expert, Forward, LatentHea
 from nybble.backends.cuda import packing, tiles
 from nybble.backends.cuda.experts import StackedExperts
 from nybble.backends.cuda.graphs import Graphs
-from nybble.backends.cuda.kernels import attention, elementwise, lora, matmul, mla, moe, quantization, rope, sampling
+from nybble.backends.cuda.kernels import (
+    attention,
+    conv,
+    elementwise,
+    lora,
+    matmul,
+    mla,
+    moe,
+    quantization,
+    rope,
+    sampling,
+    scan,
+)
 from nybble.backends.cuda.packing import Matrices
 from nybble.backends.memory import Memory
 from nybble.backends.sampling import SamplerState
@@ -73,15 +85,25 @@ class CudaBackend(Backend):
         return y
 
     def add_low_rank(self, x: Tensor, y: Tensor, updates: LoraSlots, slots: Tensor) -> Tensor:
-        y = _by_rows(y)
-        lora.add_low_rank(_by_rows(x), y, updates, slots)
-        return y
+        lora.add_low_rank(_by_rows(x), updated := _by_rows(y), updates, slots)
+        return y if updated is y else y.copy_(updated)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return elementwise.norm(_by_rows(x), weight, epsilon)[0]
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         return elementwise.norm(_by_rows(x), weight, epsilon, residual=_by_rows(residual))
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, size: int, epsilon: float, *, gate_first: bool
+    ) -> Tensor:
+        return elementwise.norm(_by_rows(x), weight, epsilon, size=size, gate=_by_rows(gate), gate_first=gate_first)[0]
+
+    def square_sums(self, x: Tensor, column: int, columns: int) -> Tensor:
+        return elementwise.square_sums(_by_rows(x), column, columns)
+
+    def divide_by_rms(self, x: Tensor, square_sums: Tensor, weight: Tensor, size: int, epsilon: float) -> Tensor:
+        return elementwise.divide_by_rms(_by_rows(x), square_sums, weight, size, epsilon)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return elementwise.norm(_by_rows(x), weight, epsilon, bias=bias)[0]
@@ -146,6 +168,42 @@ class CudaBackend(Backend):
             )
             queries, keys = queries.flatten(1), rotated.flatten(1)
         return attention.segment_attention(self._gpu, queries, keys, values, self.memory.upload(lengths), head_size)
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return conv.causal_conv1d(self._gpu, _by_rows(x), weight.contiguous(), bias, activation, states, batch)
+
+    def gated_delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        queries, keys, values, dt, beta = map(_by_rows, (queries, keys, values, dt, beta))
+        return scan.scan(self._gpu, queries, keys, values, dt, rates, dt_bias, states, batch, beta=beta)
+
+    def ssm_scan(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        skip: Tensor,
+        dt_limit: tuple[float, float],
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        x, b, c, dt = map(_by_rows, (x, b, c, dt))
+        return scan.scan(self._gpu, c, b, x, dt, rates, dt_bias, states, batch, skip=skip, dt_limit=dt_limit)
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """PyTorch's selection leaves equals in any order, so each value's bits and its index make one key."""

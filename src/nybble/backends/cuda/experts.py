@@ -27,8 +27,13 @@ class StackedExperts:
 
         self._matmul, self._down = matmul, stacks("down")
         self._is_held = torch.tensor([each is not None for each in experts], dtype=torch.int32).to(device)
-        is_fused = all(_can_join(each.gate, each.up) for each in experts if each)
-        self._gate, self._up = (stacks("gate", "up"), []) if is_fused else (stacks("gate"), stacks("up"))
+        held = [each for each in experts if each]
+        if held[0].gate is None:
+            self._gate, self._up = list[_Stack](), stacks("up")
+        elif all(each.gate and _can_join(each.gate, each.up) for each in held):
+            self._gate, self._up = stacks("gate", "up"), []
+        else:
+            self._gate, self._up = stacks("gate"), stacks("up")
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         by_expert = moe.sort_by_expert(chosen, len(self._is_held))
@@ -43,7 +48,9 @@ class StackedExperts:
                 self._matmul(own, each.weights, y, Grouping(*by_expert, each.slots), gate)
             return y
 
-        if not self._up:
+        if not self._gate:
+            wide = elementwise.apply("relu2", project(x, self._up))
+        elif not self._up:
             wide = project(x, self._gate, "silu")
         else:
             wide = elementwise.apply("silu", project(x, self._gate), project(x, self._up))

@@ -12,16 +12,17 @@ MOST_FUSED_ROWS = 512  # Past this, dequantizing once and calling cuBLAS should 
 MOST_TOLD_APART = 4096  # Steps of more tokens all get the same tiles.
 MOST_FUSED_FLOAT_ROWS = 32  # Past this, cuBLAS should win with float weights.
 MOST_ROWS_TO_SCALE = 32  # Up to here, scaling a group's sums is less work than scaling its weights.
-MOST_DECODE_TOKENS = 8  # A sequence with more new tokens is a prompt to attention.
+MOST_DECODE_TOKENS = 8  # A sequence with more new tokens is a prompt, to attention and to the scan.
 FEWEST_EXPANDED_TOKENS = 128  # MLA expands the context of a prompt with so many new tokens.
 PREFETCHED_BYTES = 16 * 2**20  # Of a weight, into the L2 cache, before its input is ready.
 _REGISTERS = 2**16  # Of a multiprocessor.
 _LARGE_MATRIX = 2**26
+_MOST_WAVES = 8  # A wave is as many programs as the GPU runs at once.
 
 
 class Tile(NamedTuple):
     rows: int
-    columns: int  # Outputs of a product, or positions of attention.
+    columns: int  # Outputs of a product, positions of attention, or channels of a recurrent layer.
     warps: int
     stages: int  # Of the loads that are in flight.
     occupancy: int = 1  # The programs that keep one multiprocessor busy. With fewer, sums are split.
@@ -90,6 +91,29 @@ def decode_attention(gpu: Gpu, value_size: int, *, float32: bool) -> Tile:
 def shortest_split(*, decodes: bool) -> int:
     """The fewest positions of a context that are worth a program of their own, and a merge."""
     return 64 if decodes else 1024
+
+
+def convolution(length: int) -> Tile:
+    """Only a sequence's first tile may reach back into its state, or hold a token that decodes."""
+    return Tile(max(2 * MOST_DECODE_TOKENS, length), 512, 4, 1, 5 if length <= 4 else 1)
+
+
+def decode_scan(key_size: int) -> Tile:
+    """A thread holds 32 values of the state.
+
+    Threads outnumber a key's values. Otherwise Triton lays the state out like the key, and sums it all by shuffles.
+    """
+    return Tile(1, 64, 8, 1, 2) if key_size <= 128 else Tile(1, 64, 16, 1)
+
+
+def prefill_scan(key_size: int) -> Tile:
+    """The rows are a chunk's tokens."""
+    return Tile(32, 32, 4, 1, 2) if key_size <= 128 else Tile(16, 16, 8, 1)
+
+
+def grid_height(gpu: Gpu, tile: Tile, width: int, most_items: int) -> int:
+    """For a grid whose rows take the items of work in turns. A step may have few, and an idle program costs time."""
+    return min(most_items, max(1, _MOST_WAVES * tile.occupancy * gpu.multiprocessors // width))
 
 
 def _is_hopper(gpu: Gpu) -> bool:

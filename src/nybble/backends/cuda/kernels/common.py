@@ -60,6 +60,13 @@ def sum_before(counts: Block, owner: Scalar) -> Scalar:
 
 
 @triton.jit
+def zero_rows(columns: Block, exists: Block, start: Scalar, stop: Scalar, width: Scalar) -> None:
+    """For the rows that pad a CUDA graph. The programs along the grid's second axis take them in turns."""
+    for row in range(start + tl.program_id(1), stop, tl.num_programs(1)):
+        tl.store(columns + tl.cast(row, tl.int64) * width, 0.0, exists)
+
+
+@triton.jit
 def await_dot(sums: Block) -> Block:
     """The result of a `tl.dot`, once the tensor cores have finished it. For a dot whose first operand is in registers.
 

@@ -1,0 +1,63 @@
+"""What the conformance suite's small cases do not reach: several tiles and chunks, graphs, and states far apart."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks.cuda.recurrent import Convolution, DeltaRule, Ssm, step_of
+from nybble.backends.cuda import driver
+from nybble.core.batch import NO_SLOT
+from nybble.core.specs import StateSpec
+from tests.backends.on_gpu import ROUNDING
+from tests.backends.random_weights import relative_error
+
+LAYERS = [Convolution(520, 4), DeltaRule(3, 1, 24, 40), Ssm(2, 2, 16, 72)]
+SLOTS = 10
+# Each sequence's tokens, the slot that it reads, and the slots that it writes, after so many tokens.
+PROMPTS = [(1, 0, {1: 0}), (75, 1, {2: 2, 3: 3, 40: 4, 75: 1}), (3, 5, {1: 5, 3: 6}), (18, NO_SLOT, {18: 7})]
+DRAFTS = [(2, 3, {1: 3, 2: 8}), (1, 1, {1: 9})]
+
+pytestmark = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
+
+
+def assert_rounds_to(found, expected, dtype):
+    """Row by row, or slot by slot, so that one wrong among many shows."""
+    assert max(map(relative_error, found.cpu().float(), expected)) < ROUNDING[dtype]
+
+
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_cuda_graph_of_a_recurrent_layer_follows_the_lengths_and_the_slots(cuda_backend, reference, layer, dtype):
+    """One graph takes prompts with snapshots, and then a few drafts among spare rows of NaN."""
+    backend, rows = cuda_backend(dtype), sum(new for new, _, _ in PROMPTS)
+    x, expected = torch.randn(rows, layer.width).to(backend.dtype).float(), torch.randn(SLOTS, *layer.state_shape)
+    with backend.stepping():
+        given, states = backend.memory.upload(x.to(backend.dtype)), backend.memory.upload(expected)
+        batch = replace(step_of([], backend.memory, rows, 6), lengths=[])
+        replay, y = driver.Recorder().record(partial(layer.on(backend), given, states, batch))
+        for sequences in PROMPTS, DRAFTS:
+            tokens, step = sum(new for new, _, _ in sequences), step_of(sequences, reference.memory, rows, 6)
+            for name in "query_lengths", "state_reads", "state_writes":
+                getattr(batch, name).copy_(getattr(step, name))
+            given[tokens:] = math.nan
+            replay()
+            outputs = layer.on(reference)(x[:tokens], expected, step.first(tokens))
+            assert_rounds_to(y[:tokens], outputs, backend.dtype)
+            assert_rounds_to(states, expected, backend.dtype)
+            assert not y[tokens:].any()
+
+
+def test_cuda_reaches_the_last_of_very_many_states(cuda_backend, reference, layer):
+    backend = cuda_backend("float16")
+    x, expected = torch.randn(10, layer.width).half(), torch.randn(2, *layer.state_shape)
+    last = 2**31 // math.prod(layer.state_shape) + 2
+    with backend.stepping():
+        [states] = backend.allocate_states(StateSpec((layer.state_shape,)), last + 1)
+        states[-2:] = expected
+        far = step_of([(1, last, {1: last}), (9, last - 1, {9: last - 1})], backend.memory)
+        y = layer.on(backend)(backend.memory.upload(x), states, far)
+        near = step_of([(1, 1, {1: 1}), (9, 0, {9: 0})], reference.memory)
+        assert_rounds_to(y, layer.on(reference)(x.float(), expected, near), backend.dtype)
+        assert_rounds_to(states[-2:], expected, backend.dtype)
