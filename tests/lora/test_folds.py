@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load, save_file
@@ -55,22 +56,23 @@ def with_rounding_errors(source, folder):
     It computes what the checkpoint does only if no fold is missing from the record, and is near the source only if
     none is wrong. So a comparison with it need not allow for rounding.
     """
-    model, folds, unfolded = float_model(source), load((folder / "nybble.folds").read_bytes()), {}
-    _, ours, checkpoint = plan_for(folder)
+    folds, rounded = load((folder / "nybble.folds").read_bytes()), shutil.copytree(source, folder.parent / "rounded")
+    (_, ours, checkpoint), (*_, original) = plan_for(folder), plan_for(source)
+    content = torch.from_numpy(np.memmap(rounded / "model.safetensors", mode="r+"))
     for matrix in (each for path, layer in find_layers(ours, Layer) for each in layer.matrices(path)):
         if matrix.name.startswith("model.layers."):
             weight = checkpoint.read_linear(matrix.name, matrix.inputs, matrix.outputs, False, fused=matrix.fused)
             inputs, outputs = (folds.pop(f"{matrix.name}.{side}", torch.ones(1)) for side in ("inputs", "outputs"))
-            name = re.sub(r"experts\.\d+\.(gate|up)_proj", "experts.gate_up_proj", matrix.name)
-            for key in {re.sub(r"experts\.\d+\.", "experts.", name), matrix.fused and matrix.fused.module}:
-                unfolded.setdefault(key, []).append(weight.dequantize() / inputs / outputs[:, None])
+            unfolded = weight.dequantize() / inputs / outputs[:, None]
+            rows = original.locate(matrix.name, matrix.outputs, matrix.fused)
+            header = original.tensors.header(f"{rows.module}.weight")
+            values = content[slice(*header.span)].view(torch.float32)
+            values = values.view(header.shape[::-1]).T if header.transposed else values.view(header.shape)
+            assert (unfolded - values[rows.indices()]).norm() < 0.5 * values[rows.indices()].norm(), matrix.name
+            values[rows.indices()] = unfolded
     assert not folds
-    for name, parameter in model.named_parameters():
-        own = re.sub(r".*?(?=layers\.)", "model.", name.removesuffix(".weight"), count=1)
-        if "vis" not in name and (parts := unfolded.get(own.replace("block_sparse_moe", "mlp"))):
-            rounded = torch.cat(parts).view(parameter.shape)
-            assert (rounded - parameter).norm() < 0.5 * parameter.norm(), name
-            parameter.copy_(rounded)
+    model = float_model(rounded)
+    model.name_or_path = str(source)  # PEFT names it as an adapter's base.
     return model
 
 
@@ -176,7 +178,7 @@ def test_a_base_that_is_known_only_by_its_folders_name_is_never_fitted_silently(
     assert not [each for each in caplog.records if each.levelname == "WARNING"]
     key(case.folder, naming(adapter, "/elsewhere/Tiny-Instruct"))
     assert re.search(r"WARNING.*'/elsewhere/Tiny-Instruct', is not on this machine.*\"served\"", caplog.text)
-    for parent in "quantized", "models-AWQ", "4bit":
+    for parent in "quantized", "models-AWQ", "4bit", "quantized_models", "int4/latest":
         with pytest.raises(RequestError, match="is not on this machine"):
             key(case.folder, naming(adapter, f"/elsewhere/{parent}/Tiny-Instruct"))
 

@@ -13,6 +13,7 @@ from nybble.quantize.recipe import Recipe
 from tests.support.checkpoints import write_tiny
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz     .,"
+UNEVEN = r"layers\.\d+\.(\w*norm|\w+\.(v_proj|up_proj|w3|norm)|conv\.in_proj)\.(weight|bias)$"
 
 
 def some_text(seed, characters=2048):
@@ -24,9 +25,9 @@ def write_uneven(folder, family="llama", weight_format="float", **config):
     write_tiny(folder, family, weight_format, **config)
     tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
     for name, tensor in tensors.items():
-        if re.search(r"layers\.\d+\.(\w+norm|\w+\.(v|up)_proj)\.(weight|bias)$", name) and tensor.itemsize > 1:
+        if re.search(UNEVEN, name) and tensor.itemsize > 1:
             gains = (torch.randn(len(tensor), *[1] * (tensor.ndim - 1), generator=generator) - 1).exp()
-            offset = float(family.startswith("gemma") and "norm" in name)
+            offset = float(family.startswith(("gemma", "qwen3_5", "qwen3_next")) and "layernorm" in name)
             tensors[name] = ((tensor + offset) * gains - offset).to(tensor.dtype)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

@@ -33,7 +33,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
 _SNAPSHOT = re.compile(r".*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/[^/]+/?")
 # Unsloth's copies in bitsandbytes, which folds nothing. It publishes the float model without that ending.
 _BITSANDBYTES = re.compile(r"(-unsloth)?-bnb-[48]bit$")
-_QUANTIZED = re.compile(r"\b(awq|quant|quantized|4-?bit|int4|w4a16)\b", re.IGNORECASE)
+_QUANTIZED = re.compile(r"(?<![a-z])(awq|quant|quanti[sz]ed|4[-_]?bit|int4|w4a16)(?![a-z])", re.IGNORECASE)
 _IF_SERVED = (
     f'If it was trained on this very checkpoint, say so with "trained_on": "{SERVED}", in the JSON of --lora-modules, '
     "in the body of /v1/load_lora_adapter or in the LoRARequest."
@@ -112,7 +112,7 @@ class LoraFitter:
         if base or (owner and owner[1] == "unsloth"):
             return True
         is_another_owners = owner and "/" in record.model
-        if is_another_owners or short == _short_name(self._settings.model) or _QUANTIZED.search(Path(name).parent.name):
+        if is_another_owners or short == _short_name(self._settings.model) or _QUANTIZED.search(str(Path(name).parent)):
             return False
         log.warning(
             "An adapter's base model, %.200r, is not on this machine. By its name it is the float model that this "

@@ -62,20 +62,20 @@ class Experts(Layer):
         self.hidden_size, self.shape, self.numbered = hidden_size, shape, numbered
 
     def matrices(self, path: str) -> list[Matrix]:
-        return [matrix for projections in self._projections(path) for matrix in projections]
+        return [matrix for projections in self.projections(path) for matrix in projections]
 
     def load(self, path: str, loader: WeightLoader) -> None:
         def read(projections: list[Matrix]) -> Expert:
             *gate, up, down = (loader.linears([matrix])[0].weight for matrix in projections)
             return Expert(gate[0] if gate else None, up, down)
 
-        experts = [read(each) if loader.outputs(each[0]) else None for each in self._projections(path)]
+        experts = [read(each) if loader.outputs(each[0]) else None for each in self.projections(path)]
         self.packed = self.backend.pack_experts(experts) if any(experts) else None
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         return self.zeros_like(x) if self.packed is None else self.backend.experts(x, chosen, weights, self.packed)
 
-    def _projections(self, path: str) -> Iterator[list[Matrix]]:
+    def projections(self, path: str) -> Iterator[list[Matrix]]:
         narrow, wide, count = self.hidden_size, self.shape.width, self.shape.experts
         units = Units("expert width" if self.numbered else "MLP width", wide)
         by_outputs, by_inputs = Split("outputs", units), Split("inputs", units)

@@ -5,7 +5,6 @@ the operation before is divided by those scales. Weights are [inputs, outputs] h
 error at each input, which comes from GPTQ's Hessian. The paper weighs inputs by their mean magnitude instead.
 """
 
-from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
@@ -13,12 +12,6 @@ from torch import Tensor
 
 from nybble.checkpoint.formats.base import QuantScheme
 from nybble.core.rtn import QuantGrid, min_max
-from nybble.layers.attention import Attention
-from nybble.layers.experts import Experts
-from nybble.layers.mlp import GatedMlp
-from nybble.layers.norm import RmsNorm
-from nybble.models.decoder import DecoderLayer
-from nybble.quantize.source import Layers, QuantizedBlock, SourceModel
 
 # The grid search: a scale is an input's cost to one power, over the size of its weights to another.
 _POWERS_OF_COST = 0, 0.1, 0.2, 0.3, 0.4, 0.5
@@ -64,56 +57,3 @@ def search_clipping(weight: Tensor, costs: Tensor, scheme: QuantScheme) -> Quant
 def _by_channel(values: Tensor, channels: Tensor) -> Tensor:
     """Averages the inputs that share a channel, as do those of query heads that read one KV head."""
     return values[channels.argsort(stable=True)].view(int(channels.max()) + 1, -1).mean(1)
-
-
-@dataclass(frozen=True)
-class PreviousOp:
-    """The operation that makes a matrix's inputs and feeds nothing else: a norm's weight, or another matrix."""
-
-    name: str
-    channels: Tensor  # For each input, the output that it comes from.
-    norm: RmsNorm | None = None
-
-
-def find_previous_ops(layers: Layers) -> dict[str, PreviousOp]:
-    """Finds where each input's scales can be folded, by the name of the first matrix that reads that input.
-
-    A norm that a router or latent attention reads is left alone.
-    """
-    ops = {}
-    for path, layer in layers:
-        if isinstance(layer, DecoderLayer):
-            mixer = getattr(layer, layer.mixer_name)
-            for name, norm, reader, kind, first in (
-                ("input_layernorm", layer.input_layernorm, mixer, Attention, "self_attn.q_proj"),
-                ("post_attention_layernorm", layer.post_attention_layernorm, layer.mlp, GatedMlp, "mlp.gate_proj"),
-            ):
-                if isinstance(reader, kind):
-                    ops[f"{path}.{first}"] = PreviousOp(f"{path}.{name}.weight", torch.arange(norm.size), norm)
-        elif isinstance(layer, Attention):
-            cache = layer.shape.cache
-            by_head = torch.arange(cache.heads * cache.head_size).view(cache.heads, -1)
-            shared = by_head.repeat_interleave(layer.shape.query_heads // cache.heads, 0)
-            ops[f"{path}.o_proj"] = PreviousOp(f"{path}.v_proj", shared.flatten())
-        elif isinstance(layer, GatedMlp):
-            ops[f"{path}.down_proj"] = PreviousOp(f"{path}.up_proj", torch.arange(layer.down_proj.inputs))
-        elif isinstance(layer, Experts):
-            matrices, channels = layer.matrices(path), torch.arange(layer.shape.width)
-            for up, down in zip(matrices[1::3], matrices[2::3], strict=True):
-                ops[down.name] = PreviousOp(up.name, channels)
-    return ops
-
-
-def fold_scales(op: PreviousOp, scales: Tensor, quantized: QuantizedBlock, source: SourceModel) -> Tensor:
-    """Divides the operation before by the scales. Returns them as applied, which a norm's stored type may round."""
-    if op.norm:
-        stored, offset = source.vector(op.name), op.norm.offset
-        quantized.vectors[op.name] = ((stored.float() + offset) / scales - offset).to(stored.dtype)
-        before, after = stored.float() + offset, quantized.vectors[op.name].float() + offset
-        return torch.where(after != 0, before / after, scales)
-    # The matrix has been quantized by now. Each of its outputs has scales of its own, so its codes stay as they are.
-    weight = quantized.weights[op.name]
-    bias = None if weight.bias is None else weight.bias / scales
-    quantized.weights[op.name] = replace(weight, scales=weight.scales / scales, bias=bias)
-    quantized.folds[f"{op.name}.outputs"] = 1 / scales
-    return scales

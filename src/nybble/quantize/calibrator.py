@@ -10,11 +10,13 @@ from itertools import count, groupby, islice
 from typing import cast
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from nybble.backends import host
 from nybble.backends.base import Backend, Communicator, LatentHeads, Packed
 from nybble.backends.cuda import driver
+from nybble.backends.registry import create_backend, platform_of
 from nybble.checkpoint.formats.base import QuantScheme
 from nybble.core.batch import LayerCache
 from nybble.core.devices import Device, Span
@@ -25,7 +27,7 @@ from nybble.core.text import size_text
 from nybble.core.weights import join
 from nybble.layers.base import Matrix, PackedRun, Units
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
-from nybble.quantize.awq import find_previous_ops
+from nybble.quantize.folding import find_previous_ops
 from nybble.quantize.gptq import low_precision_matmuls
 from nybble.quantize.paired import BlockWork, NotQuantizedYet, PairedBackend, PairedExperts, PairedWeight
 from nybble.quantize.samples import Samples
@@ -42,7 +44,7 @@ class Calibrator:
     def __init__(self, source: SourceModel, scheme: QuantScheme, samples: Samples, device: Device) -> None:
         self._source, self._scheme, self._batches = source, scheme, list(_in_batches(samples))
         self._streams: list[Tensor | None] = [None] * len(self._batches)  # The next block's inputs, on the host.
-        self._backend = PairedBackend(device.threads, driver.open_memory(device.gpu) if device.gpu else None)
+        self._backend = PairedBackend(device.threads, create_backend(device))
         for layers in source.blocks:
             for _, layer in layers:
                 layer.attach(self._backend, cast(Communicator, _OneRank()))
@@ -51,7 +53,7 @@ class Calibrator:
         """Quantizes a block. Each pass gets one weight further, so each is calibrated on the inputs it will have."""
         source, layers = self._source, self._source.blocks[block]
         device = self._backend.memory.device
-        work = BlockWork(source, device, self._scheme, find_previous_ops(layers), QuantizedBlock(), advance)
+        work = BlockWork(source, device, self._scheme, find_previous_ops(layers, source), QuantizedBlock(), advance)
         try:
             with self._backend.stepping(), _loaded(layers, work, self._backend):
                 while waiting := self._pass(block):
@@ -173,6 +175,9 @@ def choose_device(source: SourceModel, tokens: int) -> Device:
     if asked == "cuda" or (asked is None and driver.count_gpus()):
         gpu = assign_devices(source.settings, [detect_host(source.settings)])[0].gpu
         device = measure_free_memory(Device(kind="cuda", kernels="reference", gpu=gpu, threads=threads, free_bytes=0))
+    if source.has_states:
+        kernels = platform_of(device.kind).select_kernels(source.settings, [here], [device.gpu] if device.gpu else [])
+        device = structs.replace(device, kernels=kernels)
     streams, block = _stream_bytes(source, tokens), _block_bytes(source)
     if device.gpu and block > device.free_bytes:
         raise StartupError(

@@ -8,17 +8,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from nybble.backends.base import Expert, ReferenceBackend
+from nybble.backends.base import Backend, Expert, ReferenceBackend
 from nybble.checkpoint.formats.base import QuantScheme
+from nybble.core.batch import States
 from nybble.core.errors import StartupError
+from nybble.core.specs import StateSpec
 from nybble.core.weights import FloatWeight, IntegerWeight, join
 from nybble.layers.base import Matrix
-from nybble.quantize.awq import PreviousOp, fold_scales, search_clipping, search_scales
+from nybble.quantize.awq import search_clipping, search_scales
+from nybble.quantize.folding import PreviousOp
 from nybble.quantize.gptq import CholeskyFactor, InputStatistics, low_precision_matmuls, quantize_gptq
 from nybble.quantize.source import Advance, QuantizedBlock, SourceModel, weight_count
 
@@ -65,7 +69,7 @@ class PairedWeight:
         if op := work.previous_ops.get(self.matrices[0].name):
             channels = op.channels.to(work.device)
             wanted = search_scales(weight, factor.costs, channels, size).cpu()
-            scales = fold_scales(op, wanted, work.result, work.source).to(work.device)[channels]
+            scales = op.fold(wanted, work.result, work.source).to(work.device)[channels]
             work.result.folds |= {f"{matrix.name}.inputs": scales.cpu() for matrix in self.matrices}
             factor.divide_inputs(scales)
             weight *= scales[:, None]
@@ -165,6 +169,23 @@ class NotQuantizedYet(Exception):
 
 
 class PairedBackend(ReferenceBackend):
+    def __init__(self, threads: int, kernels: Backend) -> None:
+        """`kernels` runs the recurrent operations, whose references take one token at a time."""
+        super().__init__(threads, kernels.memory)
+        self._kernels = kernels
+
+    def allocate_states(self, spec: StateSpec, slots: int) -> States:
+        return self._kernels.allocate_states(spec, slots)
+
+    def causal_conv1d(self, *arguments: Any, **keywords: Any) -> Tensor:
+        return self._kernels.causal_conv1d(*arguments, **keywords)
+
+    def gated_delta_rule(self, *arguments: Any, **keywords: Any) -> Tensor:
+        return self._kernels.gated_delta_rule(*arguments, **keywords)
+
+    def ssm_scan(self, *arguments: Any, **keywords: Any) -> Tensor:
+        return self._kernels.ssm_scan(*arguments, **keywords)
+
     def embed(self, token_ids: Tensor, table: FloatWeight, before: int = 0, after: int = 0) -> Tensor:
         """Looks tokens up in a table that stays in its file."""
         return self.memory.upload(table.values[token_ids.cpu()]).float()

@@ -46,7 +46,7 @@ class SourceModel:
             )
         self.model, self.float_type = inventory.model, cast(torch.dtype, getattr(torch, inventory.float_type))
         self.ties, self.has_folds = inventory.ties, has_folds(self.files, settings.hf_overrides, settings.download_dir)
-        self.caches = inventory.caches
+        self.caches, self.has_states = inventory.caches, inventory.has_states
         self.blocks: list[Layers] = [[] for _ in range(self.model.config.num_hidden_layers)]
         for path, layer in find_layers(self.model, Layer):
             self.blocks[self.model.layer_of(path)].append((path, layer))
@@ -89,6 +89,7 @@ class QuantizedBlock:
     """What quantizing has changed in one block, by the model's names. The rest is written as it was stored."""
 
     weights: dict[str, IntegerWeight] = field(default_factory=dict)
+    floats: dict[str, FloatWeight] = field(default_factory=dict)
     vectors: dict[str, Tensor] = field(default_factory=dict)
     folds: dict[str, Tensor] = field(default_factory=dict)  # As `write_folds` takes them.
 
@@ -102,10 +103,10 @@ def weight_count(matrices: list[Matrix]) -> int:
 
 
 def _choose(every: list[Matrix], group_size: int) -> set[str]:
-    """Names the matrices to quantize. Engines fuse those of one attention or MLP, so these go all or none."""
+    """Names the matrices to quantize. Engines fuse those of one mixer or MLP, so these go all or none."""
     modules = defaultdict(list)
     for matrix in (matrix for matrix in every if matrix.fewest_bits == BITS):
-        modules[matrix.name.rpartition(".")[0]].append(matrix)
+        modules[(matrix.fused.module if matrix.fused else matrix.name).rpartition(".")[0]].append(matrix)
 
     def fits(matrix: Matrix, size: int) -> bool:
         return not matrix.inputs % size and not matrix.outputs % _CODES_PER_WORD

@@ -3,7 +3,8 @@
 import json
 import logging
 import shutil
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from nybble.checkpoint.formats.base import QuantScheme
 from nybble.checkpoint.formats.compressed_tensors import CompressedTensors
 from nybble.checkpoint.record import RECORD_FILE, FormatName, Record
 from nybble.core.errors import StartupError
-from nybble.core.weights import IntegerWeight, join
+from nybble.core.weights import IntegerWeight, Weight, join
 from nybble.layers.base import Matrix
+from nybble.layers.recurrent import CausalConv1d
 from nybble.quantize.output import ShardWriter
 from nybble.quantize.recipe import BITS
 from nybble.quantize.source import Layers, QuantizedBlock, SourceModel, matrices_of, weight_count
@@ -61,8 +63,12 @@ class CheckpointWriter:
         source = self._source
         for name in (name for path, layer in layers for name in layer.vectors(path)):
             self._add({source.checkpoint.stored_name(name): quantized.vectors.get(name, source.vector(name))})
-        for module, together in groupby(matrices_of(layers), self._module_of):
-            matrices = list(together)
+        convolutions = (path for path, layer in layers if isinstance(layer, CausalConv1d))
+        self._float_modules += map(source.checkpoint.stored_name, convolutions)
+        modules = defaultdict(list)
+        for matrix in matrices_of(layers):
+            modules[self._module_of(matrix)].append(matrix)
+        for module, matrices in modules.items():
             if matrices[0].name.startswith("visual."):
                 self._vision_encoders.append(_vision_encoder_of(module))
             elif not source.is_quantized(matrices[0]) and matrices[0].name != "model.embed_tokens":
@@ -91,7 +97,11 @@ class CheckpointWriter:
 
     def _tensors(self, matrices: list[Matrix], quantized: QuantizedBlock) -> dict[str, Tensor]:
         source, first = self._source, matrices[0]
-        weight = join([quantized.weights.get(matrix.name) or source.read(matrix) for matrix in matrices])
+        weights = [
+            quantized.weights.get(each.name) or quantized.floats.get(each.name) or source.read(each)
+            for each in matrices
+        ]
+        weight = _as_stored(matrices, weights)
         if isinstance(weight, IntegerWeight):
             tensors = self._format.tensors_for(weight, self._scheme, source.float_type)
         else:
@@ -115,7 +125,7 @@ class CheckpointWriter:
         for prefix in source.model.left_out:
             stored_prefix = source.checkpoint.stored_name(prefix)
             names = [name for name in source.checkpoint.tensors if name.startswith(stored_prefix)]
-            if names and prefix.startswith("model.layers."):
+            if names and not prefix.startswith("visual."):
                 log.warning("%s only predicts further tokens, and is left out.", prefix.rstrip("."))
                 continue
             for name in names:
@@ -130,6 +140,13 @@ class CheckpointWriter:
             config.pop("auto_map", None)
         in_floats = (list(dict.fromkeys(names)) for names in (self._float_modules, self._vision_encoders))
         return config | {"quantization_config": self._format.config_for(self._scheme, *in_floats)}
+
+
+def _as_stored(matrices: list[Matrix], weights: Sequence[Weight]) -> Weight:
+    """Joins a module's matrices in their stored order: one after another, or interleaved block by block."""
+    blocks = matrices[0].fused.blocks if matrices[0].fused else 1
+    runs = [(weight, weight.outputs // blocks) for weight in weights]
+    return join([each.cut_outputs((at * run, (at + 1) * run)) for at in range(blocks) for each, run in runs])
 
 
 def _vision_encoder_of(name: str) -> str:
