@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nybble.cli.main import main
 from nybble.compare import comparison, report
@@ -18,7 +18,7 @@ from nybble.core.errors import NybbleError
 from nybble.core.settings import Settings
 from tests.support.checkpoints import write_pooling, write_tiny
 from tests.support.engines import request, run, start
-from tests.support.quantizing import some_text
+from tests.support.quantizing import quantized, some_text, write_uneven
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +57,19 @@ def test_the_figures_are_those_of_transformers(folder, oracles, in_this_process,
     report.print_table(msgspec.convert(found, Comparison))
     table = capsys.readouterr().out
     assert all(each in table for each in ("[b]awq", f"{found['mean_kl']:.3g}", f"{found['a']['perplexity']:,.3f}"))
+
+
+@pytest.mark.slow
+def test_a_hybrid_that_was_calibrated_on_its_own_text(folder, tmp_path, in_this_process, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    source = write_uneven(tmp_path / "float", "qwen3_5_text", torch_dtype="float32", max_position_embeddings=64)
+    out = quantized(source, tmp_path / "out", calibration=None, format="compressed-tensors")
+    assert not main(arguments(f"{source} --dtype float32", f"{out} --dtype float32 --max-num-batched-tokens 24"))
+    chunks = torch.tensor(AutoTokenizer.from_pretrained(source).encode((folder / "text.txt").read_text())[:192])
+    models = (AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32) for each in (source, out))
+    a, b = (each(chunks.view(3, 64)).logits[:, 31:63].detach().log_softmax(2) for each in models)
+    expected = float((a.exp() * (a - b)).sum(2).mean())
+    assert json.loads(capsys.readouterr().out)["mean_kl"] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from transformers import AutoModelForCausalLM
 
 from nybble.quantize import output
+from tests.support.marks import slow
 from tests.support.packers import AWQ_ORDER
 from tests.support.quantizing import config_of, quantized, tensors_of, write_uneven
 from tests.support.ranks import Rank, plan_for
@@ -17,6 +18,7 @@ from tests.support.ranks import Rank, plan_for
 TOKENS = list(range(3, 43))
 STORED = Path(__file__).parent / "stored"
 PRIVATE = "trainer_state.json", "params.json", "notes.txt", "train.py", "token.json"
+HYBRIDS = "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h"
 MODULES = {"self_attn.k_proj": (128, 64), "mlp.down_proj": (320, 128)}  # Inputs and outputs.
 
 
@@ -55,7 +57,7 @@ def test_compressed_tensors_unpacks_the_same_weights(compressed, module):
     assert torch.equal(unpacked["weight"], our_weight(compressed, module))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3", "phi3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3", "phi3", "qwen3_next", *map(slow, HYBRIDS)])
 def test_transformers_loads_it_and_gives_our_logits(tmp_path, family):
     source = write_uneven(tmp_path / "float", family, torch_dtype="float32")
     compressed = quantized(source, tmp_path / "out", format="compressed-tensors", method="rtn")
