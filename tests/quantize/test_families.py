@@ -22,7 +22,7 @@ SMALLER = {
     "deepseek_v3": WHOLE_GROUPS | {"n_routed_experts": 8},
     "qwen2_moe": {"num_experts": 4},
     "nemotron_h": {"n_routed_experts": 4},
-    **dict.fromkeys(("qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "lfm2_moe"), {"num_experts": 4}),
+    **{name: {"num_experts": 4} for name in ("qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "lfm2_moe")},
 }
 CONVOLUTION = r"\.(conv1d|conv\.conv)\."
 STAYS_FLOAT = (

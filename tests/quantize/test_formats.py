@@ -18,7 +18,9 @@ from tests.support.ranks import Rank, plan_for
 TOKENS = list(range(3, 43))
 STORED = Path(__file__).parent / "stored"
 PRIVATE = "trainer_state.json", "params.json", "notes.txt", "train.py", "token.json"
-HYBRIDS = "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h"
+HYBRIDS = "qwen3_5", "qwen3_5_moe", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h"
+# transformers cannot read Granite's experts once they are quantized. The latent experts' projections stay in floats.
+SHAPES = {"granitemoehybrid": {"num_local_experts": 0, "num_experts_per_tok": 0}, "nemotron_h": {"moe_latent_size": 64}}
 MODULES = {"self_attn.k_proj": (128, 64), "mlp.down_proj": (320, 128)}  # Inputs and outputs.
 
 
@@ -59,10 +61,15 @@ def test_compressed_tensors_unpacks_the_same_weights(compressed, module):
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3", "phi3", "qwen3_next", *map(slow, HYBRIDS)])
 def test_transformers_loads_it_and_gives_our_logits(tmp_path, family):
-    source = write_uneven(tmp_path / "float", family, torch_dtype="float32")
+    source = write_uneven(tmp_path / "float", family, torch_dtype="float32", **SHAPES.get(family, {}))
     compressed = quantized(source, tmp_path / "out", format="compressed-tensors", method="rtn")
     theirs = AutoModelForCausalLM.from_pretrained(compressed, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
     torch.testing.assert_close(Rank(compressed, dtype="float32").logits(TOKENS), theirs, atol=1e-3, rtol=0)
+
+
+def test_granite_4s_stacked_experts_get_the_names_that_vllm_reads(tmp_path):
+    out = quantized(write_uneven(tmp_path / "float", "granitemoehybrid"), tmp_path / "out", method="rtn")
+    assert all("qweight" in parts_of(out, f"block_sparse_moe.experts.0.{name}_proj") for name in ("gate", "up", "down"))
 
 
 @pytest.mark.parametrize("module", MODULES)

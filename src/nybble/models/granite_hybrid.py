@@ -10,6 +10,7 @@ from nybble.models import granite_moe
 from nybble.models.base import ResidualStream
 from nybble.models.config import NO_LIMIT, ConvLength, Few, Size, TimeStepLimit, bounds, check_layer_types
 from nybble.models.decoder import DecoderLayer
+from nybble.models.mixtral import EXPERT_SPELLINGS
 
 LayerType = Literal["mamba", "attention", "linear_attention", "full_attention"]  # As published, and as saved today.
 NAME_ALIASES = {
@@ -18,6 +19,8 @@ NAME_ALIASES = {
     ".mlp.gate_up_proj": (".shared_mlp.input_linear",),  # With no experts, the shared MLP is the only one.
     ".mlp.down_proj": (".shared_mlp.output_linear",),
     **granite_moe.NAME_ALIASES,
+    # The last spelling is the one that is written, and vLLM takes this family's quantized experts only as gate_proj.
+    **{own: spellings[::-1] for own, spellings in EXPERT_SPELLINGS.items()},
 }
 
 

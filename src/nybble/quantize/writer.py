@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
@@ -138,7 +139,11 @@ class CheckpointWriter:
             section.pop("quantization_config", None)
         if not any(self._folder.glob("*.py")):  # Code is never downloaded, and other engines would look for it.
             config.pop("auto_map", None)
-        in_floats = (list(dict.fromkeys(names)) for names in (self._float_modules, self._vision_encoders))
+        # transformers renames the decoder of Nemotron, and that of a vision model which it loads for text alone.
+        modules = self._float_modules + [
+            re.sub(r"^.*\.layers\.", "model.layers.", each) for each in self._float_modules
+        ]
+        in_floats = (list(dict.fromkeys(names)) for names in (modules, self._vision_encoders))
         return config | {"quantization_config": self._format.config_for(self._scheme, *in_floats)}
 
 
