@@ -50,7 +50,7 @@ def test_each_token_gets_its_own_slots_update(backend, reference, rows, inputs, 
     updates, slots = make_updates(inputs, outputs, dtype), mixed_slots(rows)
     x, y = torch.randn(rows, inputs + 5)[:, 5:], torch.randn(rows, outputs + 9)
     expected, beside = by_definition(x, y[:, 9:], updates, slots), y[:, :9].clone()
-    assert_agree(reference, reference.add_low_rank(x, y[:, 9:], updates, slots), expected)
+    assert_agree(reference, reference.add_low_rank(x, y[:, 9:].clone(), updates, slots), expected)
     assert_agree(backend, backend.add_low_rank(x, y[:, 9:], updates, slots), expected, size=3)
     assert torch.equal(y[:, :9], beside)
 

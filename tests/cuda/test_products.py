@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from nybble.backends.base import Expert, Routing
+from nybble.backends.base import Expert, LoraSlots, Routing
 from nybble.backends.cuda import layout, tiles
 from nybble.backends.cuda.backend import CudaBackend
 from nybble.backends.cuda.kernels import matmul
@@ -161,3 +161,12 @@ def test_cuda_start_reaches_every_tile_that_experts_can_get(gpu, monkeypatch, to
     for tokens in range(16, 5000, 37):
         multiply(tokens)
     assert used == at_the_start
+
+
+def test_cuda_low_rank_product_updates_a_transposed_result_in_place(cuda_backend):
+    backend, ones = cuda_backend("float32"), torch.ones(1, 1, 16)
+    with backend.stepping():
+        down, ranks, slots = map(backend.memory.upload, (ones, torch.tensor([1]).int(), torch.tensor([0, -1]).int()))
+        y = down.new_zeros(16, 2).T
+        assert backend.add_low_rank(down[0].expand(2, -1), y, LoraSlots(down, down, ranks), slots) is y
+        assert y.tolist() == [[16] * 16, [0] * 16]
