@@ -41,3 +41,21 @@ def test_weights_are_seeded_by_name_and_keep_the_size_of_their_input(tmp_path, w
     assert abs(outputs.mean()) < 0.2
     assert 0.8 < outputs.std() < 1.2
     assert len(up.unique(dim=0)) == len(up)
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "exceptions"),
+    [
+        ("fp8", {"modules_to_not_convert": ["model.language_model.layers.0.linear_attn.in_proj_a", "mlp.gate"]}),
+        ("awq", {"modules_to_not_convert": ["linear_attn", "gate", "model.layers.1."]}),
+        ("ct", {"ignore": ["re:.*in_proj_[ab]$", "re:(", "lm_head"]}),
+        ("gptq", {"dynamic": {"-:.*attn.*": {}, "+:.*mlp.*": {"bits": 4}}}),
+    ],
+)
+def test_modules_that_the_config_leaves_out_are_floats(tmp_path, weight_format, exceptions):
+    config = {"quantization_config": quantization_config(RECIPES[weight_format]) | exceptions}
+    aliases = {"model.": ["model.language_model.", "model."]}
+    made_up = open_checkpoint(tmp_path, config, dummy=True, name_aliases=aliases)
+    modules = "0.linear_attn.in_proj_a", "0.mlp.gate_proj", "10.mlp.experts.3.up_proj"
+    specs = [made_up.describe_linear(f"model.layers.{module}", 128, 128, False) for module in modules]
+    assert [spec.is_float for spec in specs] == [True, False, False]

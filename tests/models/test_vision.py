@@ -38,13 +38,14 @@ def test_images_over_several_turns(tmp_path, family, weight_format):
     assert error(oracle, inputs, TURNS) < 0.25
 
 
-def test_images_reach_a_decoder_with_experts(tmp_path):
-    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, "qwen3_vl_moe"))
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])
+def test_images_reach_a_decoder_with_experts(tmp_path, family):
+    oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
     assert error(oracle, oracle.inputs(TURNS, IMAGES), TURNS, dtype="float32", max_num_batched_tokens=7) < 1e-3
 
 
 @pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("family", [*VISION, slow("qwen3_5")])
 def test_as_transformers_saves_it(tmp_path, family, original_format):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
     inputs = oracle.inputs(TURNS, IMAGES)
@@ -63,7 +64,7 @@ def test_a_vision_encoder_is_rounded_to_8_bits_when_the_decoder_is_to_4(tmp_path
     assert {shard.spec.element for shard in shards if shard.role.startswith("visual.blocks")} == {"int8"}
 
 
-@pytest.mark.parametrize("family", QWEN_VISION)
+@pytest.mark.parametrize("family", [*QWEN_VISION, "qwen3_5"])
 def test_listed_frames_beside_an_image(tmp_path, family):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
     side = 2 * oracle.images.patch_size
@@ -74,7 +75,7 @@ def test_listed_frames_beside_an_image(tmp_path, family):
     assert error(oracle, inputs, messages, dtype="float32", max_num_batched_tokens=7) < 1e-3
 
 
-@pytest.mark.parametrize("family", QWEN_VISION)
+@pytest.mark.parametrize("family", [*QWEN_VISION, slow("qwen3_5")])
 def test_a_video_file_has_the_times_of_the_frames_that_were_sampled(tmp_path, family):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
     side = 2 * oracle.images.patch_size

@@ -297,7 +297,6 @@ FAMILIES = {
         experts="stacked",
         **QWEN3_VL_FILES,
     ),
-    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", QWEN3_5_TEXT | QWEN_EXPERTS | SHARED_EXPERT),
     "qwen3_next": Family(
         "Qwen3NextForCausalLM",
         DELTA_NET | QWEN_EXPERTS | SHARED_EXPERT,

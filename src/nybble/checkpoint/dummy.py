@@ -1,8 +1,12 @@
 """Dummy weights: seeded by their names, and with a variance of 1 / inputs, so that activations keep their size."""
 
 import math
+import re
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +16,30 @@ from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
 
 _SPREAD = 2**19  # A matrix's rows begin within so many values of each other.
 _STARTS = 65_521  # The number of places at which its first row may begin.
+_EXCEPTION_LISTS = "modules_to_not_convert", "ignore", "ignored_layers"
+
+
+def float_patterns(settings: dict[str, Any]) -> list[re.Pattern[str]]:
+    """Patterns that match the names of the modules which a quantization config says were left in floats."""
+    names, patterns = [], []
+    for entry in _exceptions(settings):
+        kind, _, pattern = entry.partition(":")
+        if kind in ("re", "-"):
+            with suppress(re.error):
+                patterns.append(re.compile(pattern))
+        else:
+            names.append(re.escape(entry.strip(".")))
+    # A name counts only as whole parts of a module's, so that a router's `mlp.gate` is not taken for `mlp.gate_proj`.
+    return [*patterns, re.compile(rf"(.*\.)?({'|'.join(names)})(\.|$)")] if names else patterns
+
+
+def _exceptions(settings: dict[str, Any]) -> Iterator[str]:
+    """Names, compressed-tensors' patterns after `re:`, and GPTQModel's after `-:`."""
+    for key in _EXCEPTION_LISTS:
+        if isinstance(listed := settings.get(key), list):
+            yield from (entry for entry in listed if isinstance(entry, str))
+    if isinstance(dynamic := settings.get("dynamic"), dict):
+        yield from (pattern for pattern in dynamic if pattern.startswith("-:"))
 
 
 class DummyWeights:

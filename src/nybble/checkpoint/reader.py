@@ -1,9 +1,11 @@
 """A checkpoint as the engine sees it: modules that are first described from their headers, and then read."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from msgspec import structs
 from torch import Tensor
 
 from nybble.checkpoint.config import declared_float_type
-from nybble.checkpoint.dummy import DummyWeights
+from nybble.checkpoint.dummy import DummyWeights, float_patterns
 from nybble.checkpoint.formats import FORMATS, detect_format
 from nybble.checkpoint.formats.base import QuantizedFormat
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
@@ -103,15 +105,25 @@ class Checkpoint(ABC):
 def open_checkpoint(
     folder: Path, config: dict[str, Any], *, dummy: bool, name_aliases: NameAliases | None = None
 ) -> Checkpoint:
-    return DummyCheckpoint(folder, config) if dummy else StoredCheckpoint(folder, config, name_aliases or {})
+    return (DummyCheckpoint if dummy else StoredCheckpoint)(folder, config, name_aliases or {})
 
 
 class DummyCheckpoint(Checkpoint):
-    """A `Checkpoint` of random weights (--load-format dummy), in the format that the config names."""
+    """A `Checkpoint` of random weights (--load-format dummy), in the format that the config names.
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    With no tensors to show which projections are quantized, it goes by the config's list of exceptions.
+    """
+
+    def __init__(self, folder: Path, config: dict[str, Any], aliases: NameAliases) -> None:
         super().__init__(folder, config)
         self._float_type, self._weights = declared_float_type(config), DummyWeights()
+        patterns, prefixes = float_patterns(config.get("quantization_config") or {}), aliases.get("model.", ["model."])
+
+        @cache
+        def is_listed(module: str) -> bool:
+            return any(each.match(prefix + module.removeprefix("model.")) for each in patterns for prefix in prefixes)
+
+        self._is_listed = is_listed
 
     def has(self, module: str) -> bool:
         return False
@@ -122,12 +134,16 @@ class DummyCheckpoint(Checkpoint):
     def _describe(self, rows: Rows, inputs: int | Shape, bias: bool) -> WeightSpec:
         inputs = inputs if isinstance(inputs, int) else math.prod(inputs)
         is_projection = rows.module.startswith("model.layers.") and "_proj" in rows.module  # Not a router.
-        if isinstance(self.format, QuantizedFormat) and is_projection:
+        if isinstance(self.format, QuantizedFormat) and is_projection and not self._stays_float(rows.module):
             return self.format.usual_spec(inputs, rows.outputs)
         return WeightSpec(inputs=inputs, outputs=rows.outputs, element=self._float_type)
 
     def _read(self, module: str, spec: WeightSpec, bias: bool, part: MatrixSlice) -> Weight:
         return cut(self._weights.weight(module, spec, bias), part)
+
+    def _stays_float(self, module: str) -> bool:
+        """A layer's experts are many, so the first stands for all."""
+        return self._is_listed(re.sub(r"\.experts\.\d+", ".experts.0", module))
 
 
 class StoredCheckpoint(Checkpoint):

@@ -39,6 +39,11 @@ from nybble.models.smolvlm import SmolVLM, SmolVLMConfig
 Task = Literal["generate", "embed", "classify"]
 
 
+def _plain(name: str) -> str:
+    """A name without its case or underscores, in which classes and model types differ."""
+    return name.lower().replace("_", "")
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
@@ -48,16 +53,16 @@ class Family:
 
     @property
     def tasks(self) -> dict[str, Task]:
-        """Each name that a config may give it, in lower case, and what such a checkpoint was saved to do."""
+        """Each name that a config may give it, in its plain form, and what such a checkpoint was saved to do."""
         stem, _, head = self.architecture.removesuffix("Model").partition("For")
         usual: Task = "generate" if head else "embed"
         tasks: dict[str, Task] = {}
-        for each in stem, self.model_type.replace("_", ""):
+        for each in stem, self.model_type:
             tasks |= {f"{each}Model": "embed", f"{each}ForSequenceClassification": "classify"}
         if usual == "embed":
             tasks |= {f"{stem}ForMaskedLM": usual, f"{stem}ForPreTraining": usual}
         tasks |= {self.architecture: usual, self.model_type: usual}
-        return {name.lower(): task for name, task in tasks.items()}
+        return {_plain(name): task for name, task in tasks.items()}
 
 
 FAMILIES = (
@@ -145,7 +150,7 @@ def _find_architecture(identity: _Identity) -> tuple[Family, Task]:
     names = identity.architectures or [identity.model_type or ""]
     for name in names:
         for family in *FAMILIES, *ENCODERS:
-            if task := family.tasks.get(name.lower()):
+            if task := family.tasks.get(_plain(name)):
                 return family, task
     found = f"the architecture {names[0]!r}, which Nybble does not run" if names[0] else "no architecture"
     supported = ", ".join(family.architecture for family in (*FAMILIES, *ENCODERS))
