@@ -21,23 +21,28 @@ from tests.support.server import eventually
 
 @contextmanager
 def listening():
-    """Serves an application that echoes the body, and that may take its time or have much to say."""
+    """Serves an application that echoes the body, and that may take its time, have much to say, or never answer."""
 
     async def app(scope, receive, send):
         with suppress(ClientDisconnect):
             body = await Request(scope, receive).body()
+            if scope["path"] == "/endless":
+                server.waiting += 1
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+                server.waiting -= 1
             await asyncio.sleep(0.6 * (scope["path"] == "/slow"))
             await Response(bytes(2**24) if scope["path"] == "/large" else body)(scope, receive, send)
 
     server = uvicorn.Server(http_server.uvicorn_config(app, log_config=None))
     with closing(access.Port("127.0.0.1", 0)) as own:
         listener = own.open()
-        server.address = listener.getsockname()
+        server.address, server.waiting = listener.getsockname(), 0
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             yield server
         finally:
-            server.should_exit = True
+            server.should_exit, server.force_exit = True, bool(server.waiting)
             thread.join()
 
 
@@ -148,11 +153,36 @@ def test_pipelined_requests_are_answered_past_the_deadline_and_a_stray_line_hold
         assert replies.read() == b""
 
 
-@pytest.mark.parametrize(("count", "answered"), [(128, 128), (129, 0)])
-def test_pipelined_requests_have_a_limit(count, answered):
+def test_pipelined_requests_are_answered_in_order_however_many_and_large():
+    bodies = [b"%d;" % number * (2**19 if number in (1, 2, 300) else 1) for number in range(301)]
+    requests = b"".join(b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body) for body in bodies)
+    requests = b"GET /slow HTTP/1.1\r\n\r\n%bGET / HTTP/1.1\r\nConnection: close\r\n\r\n" % requests
     with listening() as server, socket.create_connection(server.address, 60) as link, link.makefile("rb") as replies:
-        link.sendall(b"GET / HTTP/1.1\r\n\r\n" * (count - 1) + b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
-        assert replies.read().count(b"200 OK") == answered
+        (sender := threading.Thread(target=link.sendall, args=(requests,))).start()
+        assert [reply.partition(b"\r\n\r\n")[2] for reply in replies.read().split(b"HTTP/")[2:-1]] == bodies
+        sender.join()
+
+
+def test_pipelined_requests_are_read_only_up_to_a_limit():
+    with listening() as server, socket.create_connection(server.address, 1) as link, pytest.raises(TimeoutError):
+        link.sendall(b"GET /endless HTTP/1.1\r\n\r\n" * 2**21)
+
+
+@pytest.mark.parametrize("is_one_packet", [True, False])
+def test_a_request_learns_that_its_client_has_gone_though_others_wait_behind_it(is_one_packet):
+    request = b"POST /endless HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}"
+    with listening() as server:
+        with socket.create_connection(server.address) as link:
+            link.sendall(request * (3 if is_one_packet else 1))
+            eventually(lambda: server.waiting)
+            link.sendall(request)
+        eventually(lambda: not server.waiting)
+
+
+def test_a_request_of_http_0_9_cannot_be_pipelined():
+    with listening() as server, socket.create_connection(server.address, 60) as link:
+        link.sendall(b"GET /slow HTTP/1.1\r\n\r\nGET /\n\r\n")
+        assert link.recv(1) == b""
 
 
 def test_what_is_not_http_is_refused_at_once():

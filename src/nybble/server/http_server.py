@@ -36,12 +36,13 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 2**14
 MAX_HEAD_BYTES = 2**16
-MAX_PIPELINED_REQUESTS = 128  # uvicorn queues any number, each at a hundred times the size that it was sent in.
+MAX_PIPELINED_BYTES = 2**18  # With more waiting behind a response, the connection is not read.
 REQUEST_SECONDS = 30.0  # To send a request, plus the time that its body takes at the rate below.
 MIN_BYTES_PER_SECOND = 2**13
 _LINGER_SECONDS = 2  # Closing while the client still writes would reset the connection, and lose the response.
 _SHUTDOWN_GRACE_SECONDS = 5  # For clients to read the error that ends their request.
-_UPGRADE_COLON = re.compile(rb":(?<=\n(?i:upgrade):)")  # Starting with a literal keeps the search of a body fast.
+# The colon of an Upgrade header, or the last byte of a head.
+_BOUNDARY = re.compile(rb"[:\n](?:(?<=\n(?i:upgrade):)|(?<=[^\n]\r\n\r\n))")
 _LOOKBEHIND = len(b"\nupgrade")
 
 
@@ -125,6 +126,9 @@ class LimitedConnection(asyncio.Protocol):
 
     uvicorn's httptools protocol has none of these limits, and its h11 protocol is slower and has no deadline either.
     So this stands between the socket and uvicorn, and follows the requests with a parser of its own.
+
+    A pipelined request waits here until the response before it has ended. uvicorn would queue any number, stop
+    reading, and tell only the last of them that the client has gone.
     """
 
     open_count: ClassVar[int] = 0  # Like the file descriptors that it counts, it belongs to the process.
@@ -134,7 +138,9 @@ class LimitedConnection(asyncio.Protocol):
         self._uvicorn = cast(asyncio.Protocol, HttpToolsProtocol(app_state=state, **arguments))
         self._loop = asyncio.get_running_loop()
         self._parser: HttpRequestParser | None = HttpRequestParser(self)  # None once no more is to be read.
-        self._tail = bytes(_LOOKBEHIND)  # The last bytes received, for patterns that span two packets.
+        # What uvicorn has yet to get, after the last bytes that it got, which are for patterns that span two packets.
+        self._buffer = bytearray(_LOOKBEHIND)
+        self._is_paused = False  # By this class. uvicorn keeps track of its own pauses.
         self._is_in_head = True
         self._head_bytes = 0  # In a row, outside a body. So it bounds trailers too.
         self._responses_owed = 0  # While it is positive, the client waits for the server and has no deadline.
@@ -165,33 +171,50 @@ class LimitedConnection(asyncio.Protocol):
         self._uvicorn.resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        """Hands the data on in pieces, since only between two pieces can the parser say whether it is in a head.
+        if self._parser:
+            self._buffer += data
+            self._hand_on()
 
-        A piece ends where a head would pass its limit, or before the colon of what may be an Upgrade header.
+    def _hand_on(self) -> None:
+        """Hands the buffer on in pieces, since only between two pieces can the parser say whether it is in a head.
+
+        A piece ends where a head would pass its limit, or before what may be a `_BOUNDARY`.
         """
-        data, start = self._tail + data, _LOOKBEHIND
-        self._tail = data[-_LOOKBEHIND:]
+        data, start = self._buffer, _LOOKBEHIND
         while start < len(data) and self._parser and not self._transport.is_closing():
             if self._head_bytes == MAX_HEAD_BYTES:
                 self._refuse(431, f"The URL and headers are past the limit of {MAX_HEAD_BYTES // 1024} KiB. Send less.")
                 return
+            if self._is_in_head and self._responses_owed > 0:
+                if len(data) - start > MAX_PIPELINED_BYTES:
+                    self._is_paused = True
+                    self._transport.pause_reading()
+                return
             end = min(len(data), start + MAX_HEAD_BYTES - self._head_bytes)
-            if colon := _UPGRADE_COLON.search(data, start + 1, end):
-                end = colon.start()
-            piece = data[start:end]
-            if self._is_in_head and _UPGRADE_COLON.match(data, start):
+            line_break = data.find(b"\n", start - _LOOKBEHIND, end)  # Far faster, and a large body seldom has one.
+            if line_break >= 0 and (boundary := _BOUNDARY.search(data, max(line_break, start + 1), end)):
+                end = boundary.start()
+            piece = bytes(data[start:end])
+            if self._is_in_head and piece.startswith(b":") and _BOUNDARY.match(data, start):
                 # httptools drops the body of a request that offers an upgrade, as Java's client does by default.
                 piece = b"-ignored" + piece
             self._head_bytes += end - start
-            start = end
+            del data[: end - start]
             try:
                 self._parser.feed_data(piece)
             except (HttpParserError, HttpParserUpgrade):  # uvicorn answers this piece. What follows has no meaning.
                 self._parser = None
-            if self._responses_owed > MAX_PIPELINED_REQUESTS:
+            if self._responses_owed > 1:  # Its head ends in some way that HTTP/1.1 does not allow.
                 self._transport.close()
             else:
                 self._uvicorn.data_received(piece)
+
+    def _resume(self) -> None:
+        """Hands on the next pipelined request. Reading is paused again if too much still waits behind that one."""
+        if self._is_paused and not self._transport.is_closing():
+            self._is_paused = False
+            self._transport.resume_reading()
+        self._hand_on()
 
     # The parser calls the next three.
 
@@ -210,6 +233,7 @@ class LimitedConnection(asyncio.Protocol):
         self._responses_owed -= 1
         if not self._transport.is_closing():
             self._set_deadline(REQUEST_SECONDS)
+            self._loop.call_soon(self._resume)  # By then uvicorn has dealt with an application that failed.
 
     def _set_deadline(self, seconds: float) -> None:
         if self._timer:
