@@ -87,6 +87,17 @@ def test_flags_that_only_tune_change_nothing_and_are_named_in_one_line():
     assert not invocation("m").notes
 
 
+def test_command_lines_for_hybrid_models_run_or_say_what_to_change(capsys):
+    tuning = (
+        "--mamba_ssm_cache_dtype float16 --mamba-cache-dtype auto --mamba-cache-mode align --mamba-block-size 8 "
+        "--mamba-backend flashinfer --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds 5 "
+        "--gdn-prefill-backend triton --no-disable-hybrid-kv-cache-manager"
+    )
+    assert not changes(f"m {tuning}") and "--gdn-prefill-backend" in invocation(f"m {tuning}").notes[0]
+    assert "Leave it out: the chat template" in refusal("serve m --reasoning-parser-plugin nano_v3.py", capsys)[1]
+    assert "Use the method ngram" in refusal("serve m -sc.method qwen3_next_mtp", capsys)[1]
+
+
 def test_what_is_not_built_is_refused_by_name(capsys):
     for flag in REFUSED:
         for name in flag.names:

@@ -67,6 +67,11 @@ def test_flags_replace_the_generation_config_but_not_its_end_tokens(make_fronten
     assert "no effect: num_beams" in caplog.text
 
 
+def test_the_tokenizers_end_of_turn_counts_where_only_a_text_config_names_an_end_token(make_frontend, folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": {"eos_token_id": 10}}))
+    assert request(make_frontend()).sampling.end_token_ids == [TURN_END, 10]
+
+
 def test_end_tokens_come_from_the_tokenizer_and_both_configs(make_frontend, folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "eos_token_id": 10}))
     frontend = make_frontend({"eos_token_id": [11, 12, 4000]})

@@ -95,14 +95,17 @@ NO_EFFECT = {"backend": Literal["turbomind", "pytorch"]} | _types(
     disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_mm_preprocessor_cache
     enable_auto_tool_choice enable_eplb enable_microbatch enable_reasoning enable_prompt_tokens_details
     enable_server_load_tracking enable_sleep_mode fully_sharded_loras multi_step_stream_outputs ray_workers_use_nsight
-    skip_mm_profiling use_tqdm_on_load use_v2_block_manager""",
+    skip_mm_profiling use_tqdm_on_load use_v2_block_manager enable_mamba_cache_stochastic_rounding
+    enable_mamba_shared_prefix_checkpoint use_replayssm""",
     values="""all2all_backend api_server_count attention_backend code_revision communicator compilation_config
     cpu_offload_gb guided_decoding_backend lora_dtype lora_extra_vocab_size max_cpu_loras long_prefill_token_threshold
     max_context_len_to_capture max_cudagraph_capture_size max_log_len max_long_partial_prefills max_num_partial_prefills
     max_parallel_loading_workers max_prefill_iters max_seq_len_to_capture mm_encoder_tp_mode mm_processor_cache_gb
     mm_processor_cache_type moe_backend num_lookahead_slots num_scheduler_steps num_tokens_per_iter preemption_mode
     prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor stream_interval swap_space
-    tokenizer_pool_size tokenizer_pool_type vision_max_batch_size""",
+    tokenizer_pool_size tokenizer_pool_type vision_max_batch_size gdn_prefill_backend kernel_config
+    kv_offloading_backend kv_offloading_size linear_backend mamba_backend mamba_block_size mamba_cache_dtype
+    mamba_cache_mode mamba_cache_philox_rounds mamba_ssm_cache_dtype model_loader_extra_config prefix_match_unit""",
     lists="cudagraph_capture_sizes",
 )
 NO_EFFECT_SPECULATION_KEYS = (
@@ -137,11 +140,13 @@ MISSING_FEATURES = (
         switches="return_tokens_as_token_ids enable_force_include_usage enable_request_id_headers",
         values="response_role logprobs_mode",
     ),
+    MissingFeature("plug-in code", values="middleware worker_cls", lists="logits_processors"),
     MissingFeature(
-        "plug-in code",
-        values="middleware worker_cls tool_parser_plugin reasoning_parser_plugin",
-        lists="logits_processors",
+        "a plug-in parser",
+        "Leave it out: the chat template shows how the model thinks and calls tools, and Nemotron's ways are built in",
+        values="tool_parser_plugin reasoning_parser_plugin",
     ),
+    MissingFeature("pruning of video tokens", values="video_pruning_rate"),
     MissingFeature(
         "another kind of access",
         "Put a proxy in front of the server for that",
@@ -162,7 +167,7 @@ MISSING_FEATURES = (
 REFUSED = {name: feature for feature in MISSING_FEATURES for name in feature.flags}
 # The values with which one of those flags asks for nothing. So does a switch that is off.
 _HARMLESS = {
-    "rope_scaling_factor": ("0", "0.0"),
+    **dict.fromkeys(("rope_scaling_factor", "video_pruning_rate"), ("0", "0.0")),
     "response_role": ("assistant",),
     "logprobs_mode": ("raw_logprobs",),
     "nnodes": ("1",),
