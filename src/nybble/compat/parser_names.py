@@ -6,11 +6,15 @@ TOOL_PARSER_NAMES = {
     **dict.fromkeys(("hermes", "qwen", "qwen2d5", "qwen3", "granite4"), "hermes"),
     **dict.fromkeys(("qwen3_coder", "qwen3_xml", "qwen3coder"), "qwen3_coder"),
     **dict.fromkeys(("llama3_json", "llama4_json", "llama3"), "llama3_json"),
-    **{name: name for name in ("mistral", "deepseek_v3", "deepseek_v31", "granite")},
+    **dict.fromkeys(("nemotron_json", "llama_nemotron_json"), "nemotron_json"),
+    **{name: name for name in ("mistral", "deepseek_v3", "deepseek_v31", "granite", "lfm2")},
 }
 # Many of theirs differ only in whether the prompt has opened the thinking, which Nybble reads from the prompt.
 REASONING_PARSER_NAMES = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "qwen_qwq", "glm45", "intern_s1", "default"), "think"),
+    **dict.fromkeys(
+        ("nemotron_v3", "nano_v3", "super_v3", "ultra_v3"), "think"
+    ),  # The last three are NVIDIA's plug-ins.
     **{name: name for name in ("mistral", "seed_oss", "granite", "none")},
 }
 

@@ -271,7 +271,11 @@ def reply(*thoughts):
     return {"content": [*thoughts, text("Yes")]}
 
 
-@pytest.mark.parametrize("source", [THINKS_BESIDE, THINKS_IN_PARTS], ids=["beside the content", "in parts"])
+@pytest.mark.parametrize(
+    "source",
+    [THINKS_BESIDE, THINKS_BESIDE.replace("reasoning_content", "thinking"), THINKS_IN_PARTS],
+    ids=["beside the content", "under another name", "in parts"],
+)
 @pytest.mark.parametrize(
     "fields",
     [

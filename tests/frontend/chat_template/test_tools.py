@@ -72,6 +72,18 @@ TEMPLATES = {
         formats.GRANITE,
         '<|tool_call|>[{"name": "weather", "arguments": {"city": "A"}}, {"name": "weather", ',
     ),
+    "nemotron": (template("<TOOLCALL>[{{ f | tojson }}]</TOOLCALL>"), formats.NEMOTRON, '{"city": "B"}}]</TOOLCALL>'),
+    "nemotron, with no tools": (f"<SPECIAL_10>System {CHAT_TEMPLATE}", formats.NEMOTRON, '"B"}}]</TOOLCALL><|im_end|>'),
+    "lfm2": (
+        template("<|tool_call_start|>{{ f.name }}(city='{{ f.arguments.values() | join }}')"),
+        formats.LFM2,
+        "weather(city='B')",
+    ),
+    "lfm2, with no calls": (
+        f"List of tools: {SHOWS_TOOLS}{CHAT_TEMPLATE}",
+        formats.LFM2,
+        '<|tool_call_start|>[weather(city="A"), weather(city="B")]<|tool_call_end|><|im_end|>\n<|im_start|>tool\nRain',
+    ),
     "no tools at all": (
         CHAT_TEMPLATE,
         formats.HERMES,

@@ -17,7 +17,7 @@ from nybble.frontend.structured_output.manager import StructuredOutputManager
 from nybble.frontend.tokenizer import load_tokenizer
 from nybble.frontend.tool_parsers import tags
 from nybble.frontend.tool_parsers.formats import TOOL_PARSERS
-from nybble.frontend.tool_parsers.parser import OutputFormat
+from nybble.frontend.tool_parsers.parser import OutputFormat, merge_content
 from nybble.frontend.tool_parsers.tools import FunctionName, NamedTool, make_tool_set
 from nybble.runner.grammar_compiler import GrammarCompiler
 from nybble.runner.structured_output import GrammarState
@@ -28,7 +28,7 @@ SIZE = 416
 CALL_FORMATS = {f"{name} {n}": each for name, formats in TOOL_PARSERS.items() for n, each in enumerate(formats)}
 MARKER_KINDS = "tokens", "special tokens", "spelled out"
 OTHER_MARKS = [
-    *("<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"),
+    *("<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", tags.PYTHON_START, tags.PYTHON_END),
     *(getattr(tags, name) for name in ("CALLS_BEGIN", "CALL_BEGIN", "SEPARATOR", "CALL_END", "CALLS_END")),
 ]
 SCHEMAS = {
@@ -72,7 +72,7 @@ class Monkey:
         request = self.compiler.prepare(Request(id=0, prompt=[0], sampling=sampling))
         grammar_state, deltas, wish = GrammarState(request), [], []
         choice = Choice(0, request, "", options, self.tokenizer, reply)
-        closers = ['"', "}", "\n</parameter>", tags.CALLS_END, "<|im_end|>"]
+        closers = ['"', "}", ")", "\n</parameter>", tags.CALLS_END, "<|im_end|>"]
         habits = [self.encode(text) for text in (*habits, *closers) if text]
         while not deltas or not deltas[-1].finish_reason:
             assert len(deltas) < 1000, join_deltas(deltas).text
@@ -87,6 +87,20 @@ class Monkey:
             finish = "stop" if token == TURN_END else None
             deltas.append(choice.advance(EngineOutput(request_id=0, token_ids=[token], finish=finish)))
         return join_deltas(deltas)
+
+    def recite(self, form, text, **options):
+        """The content that comes of a model's writing `text`, or None if a grammar does not allow it."""
+        reply = self.with_grammar(form, options := Options(**options))
+        sampling = Sampling(max_tokens=1000, grammar=reply.grammar, end_token_ids=[TURN_END])
+        request, tokens = Request(id=0, prompt=[0], sampling=sampling), [*self.encode(text), TURN_END]
+        if reply.grammar:
+            grammar_state = GrammarState(self.compiler.prepare(request))
+            for token in tokens:
+                if (mask := grammar_state.mask()) is not None and not np.unpackbits(mask, bitorder="little")[token]:
+                    return None
+                grammar_state.advance(token)
+        choice = Choice(0, request, "", options, self.tokenizer, reply)
+        return merge_content(choice.advance(EngineOutput(request_id=0, token_ids=tokens, finish="stop")).content)
 
     def with_grammar(self, form, options):
         return self.grammars.with_grammars([form], options, "")[0]
@@ -131,6 +145,7 @@ def valid_calls(reply):
         ("spelled out", "hermes 0"),
         ("spelled out", "qwen3_coder 0"),
         ("spelled out", "llama3_json 0"),
+        ("spelled out", "lfm2 0"),
     ],
     indirect=["monkey"],
 )
@@ -158,31 +173,39 @@ def test_calls_are_held_to_their_schemas(monkey, name):
 
 def recite(monkey, tools, text, choice="required", parser="qwen3_coder", **options):
     """The text and the arguments that come of a model's writing `text`, or None if the grammar does not allow it."""
-    form, options = (
-        OutputFormat(tool_set=make_tool_set(tools, choice, parallel=True), call_format=TOOL_PARSERS[parser][0]),
-        Options(**options),
-    )
-    reply = monkey.with_grammar(form, options)
-    sampling = Sampling(max_tokens=1000, grammar=reply.grammar, end_token_ids=[TURN_END])
-    request = monkey.compiler.prepare(Request(id=0, prompt=[0], sampling=sampling))
-    grammar_state, tokens = GrammarState(request), [*monkey.encode(text), TURN_END]
-    for token in tokens:
-        if not np.unpackbits(grammar_state.mask(), bitorder="little")[token]:
-            return None
-        grammar_state.advance(token)
-    choice = Choice(0, request, "", options, monkey.tokenizer, reply)
-    delta = choice.advance(EngineOutput(request_id=0, token_ids=tokens, finish="stop"))
-    return [json.loads(piece.text) if piece.call else piece.text for piece in delta.content]
+    form = OutputFormat(tool_set=make_tool_set(tools, choice, parallel=True), call_format=TOOL_PARSERS[parser][0])
+    content = monkey.recite(form, text, **options)
+    return content and [json.loads(piece.text) if piece.call else piece.text for piece in content]
 
 
 @pytest.mark.parametrize("monkey", ["tokens"], indirect=True)
-@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "lfm2"])
 def test_a_tool_may_have_hundreds_of_optional_parameters(monkey, parser):
     properties = {f"p{n}": {"type": "string" if n % 2 else "integer"} for n in range(501)}
     tools = [{"function": {"name": "wide", "strict": True, "parameters": {"properties": properties}}}]
     for arguments, is_valid in ({"p1": "a", "p8": 2, "p500": 3}, True), ({}, True), ({"p8": 2, "p501": 3}, False):
         called = recite(monkey, tools, TOOL_PARSERS[parser][0].write([("wide", arguments)]), "auto", parser)
         assert called == ([arguments] if is_valid else None)
+
+
+@pytest.mark.parametrize("monkey", ["special tokens"], indirect=True)
+def test_pythons_constants_are_allowed_where_their_type_is(monkey):
+    properties = {"a b": {"type": "boolean"}, "n": {"type": ["integer", "null"]}, "only": {"const": True}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": properties}}}, TOOLS[1]]
+
+    def python(arguments, choice="required"):
+        return recite(monkey, tools, f"{tags.PYTHON_START}[f({arguments})]{tags.PYTHON_END}", choice, "lfm2")
+
+    assert python('"a b"=False, n=None, only=true') == [{"a b": False, "n": None, "only": True}]
+    assert [python(each) for each in ('"a b"=None', "n=True", "only=False", "n=1, ")] == [None] * 4
+    assert python('n=True, other={"a": [1]}', "auto") == [{"n": True, "other": {"a": [1]}}]  # It is not strict.
+    tagged = "<tool_call>\n<function=f>\n<parameter=a b>\nTrue\n</parameter>\n</function>\n</tool_call>"
+    assert recite(monkey, tools, tagged) == [{"a b": True}]
+
+
+def test_a_line_break_after_a_required_call_does_not_force_another(monkey):
+    call = "<tool_call>\n<function=now>\n</function>\n</tool_call>\n"
+    assert [recite(monkey, TOOLS, call * count) for count in (1, 2)] == [[{}], [{}, {}]]
 
 
 def test_llama_calls_without_a_mark_beside_a_format(monkey):

@@ -1,5 +1,6 @@
 """Replies are written out as each family's model writes them, slips included, and cut into tokens in many ways."""
 
+import ast
 import json
 import random
 
@@ -91,11 +92,27 @@ CASES = [
     ("granite", f"<|tool_call|>{LIST}", BOTH),
     ("granite", f"<tool_call>{LIST}", BOTH),
     ("granite", f" {LIST}", BOTH),
+    ("nemotron_json", f"Sure.\n<TOOLCALL>{LIST}</TOOLCALL>\n", ["Sure.", *BOTH]),
+    (
+        "nemotron_json",  # With the doubled braces of its template's example.
+        '<TOOLCALL>[{{"name": "now", "arguments": {}}}, {{"name": "now", "arguments": "{}"}}]</TOOLCALL>',
+        BOTH[1:] * 2,
+    ),
+    (
+        "lfm2",
+        f"<|tool_call_start|>[write(text={HARD!r}, count=3, nested={ARGUMENTS['nested']}), now()]<|tool_call_end|>So.",
+        [*BOTH, "So."],
+    ),
+    ("lfm2", f"Sure.<|tool_call_start|>{LIST}<|tool_call_end|>", ["Sure.", *BOTH]),
 ]
 
 
 def hermes(arguments, name="write"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def pythonic(calls):
+    return f"<|tool_call_start|>{calls}<|tool_call_end|>"
 
 
 def tagged(parameters, name="write"):
@@ -127,6 +144,10 @@ SLIPS_IN_JSON = [
     ),
     ('{text: "a", count=3, code: ls -l}', {"text": "a", "count": 3, "code": "ls -l"}),
     ('{ // first\n"text": "a", # it, too\n"count": 3 /* a * b */}', {"text": "a", "count": 3}),
+    (
+        r'{"count": "\ud800", "any": ["\udc00\ud83d\ud83d\ude00", "\ud800\u0041"], "\udfff": 1}',
+        {"count": "\ufffd", "any": ["\ufffd\ufffd\U0001f600", "\ufffdA"], "\ufffd": 1},
+    ),
     ('{"text": "one\n\ttwo"}', {"text": "one\n\ttwo"}),
     (r'{"text": "\d+\. C:\users \u00e9"}', {"text": r"\d+\. C:\users é"}),
     (
@@ -159,6 +180,8 @@ BARE_VALUES = [
     *(("choice", text, value) for text, value in [("3", 3), ("None", None), ("['a']", ["a"]), ("[1]", ["1"])]),
     ("any", "{'a': (True, None)}", {"a": [True, None]}),
     ("unit", "'c' ", "c"),
+    ("count", r'"\ud800"', "\ufffd"),
+    ("nested", r"{'a': '\ud800', 'b': '\U0000dc00'}", {"a": "\ufffd", "b": "\ufffd"}),
     ("mode", "None", "None"),
     ("size", "2.5", 2.5),
     ("nested", "{'a': 'it\\'s', 'b': (1,),}", {"a": "it's", "b": [1]}),
@@ -181,6 +204,23 @@ SLIPS = [
     *(
         ("qwen3_coder", tagged(f"<parameter={n}>\n{text}\n</parameter>"), [("write", {n: v})])
         for n, text, v in BARE_VALUES
+    ),
+    *(
+        ("lfm2", pythonic(calls), meant)
+        for calls, meant in [
+            ('[\n  write(text = "Oban",\n  count="2",),\n  now( ),\n]', [TWO, NOW]),
+            ("write(text=Oban, count=02)", [TWO]),
+            ('[write(text="Oban" count=2]', [TWO]),
+            ('[functions.write({"count": 2}), now()]', [ONE, NOW]),
+            ('[other(from="a", x-y=true, "a b"=null)]', [("other", {"from": "a", "x-y": True, "a b": None})]),
+            (
+                "[write(text='print('a', f('b'))\nit's', count=2)]",
+                [("write", {"text": "print('a', f('b'))\nit's", "count": 2})],
+            ),
+            ("[write(text='ls 'a b''), now()]", [("write", {"text": "ls 'a b'"}), NOW]),
+            ("[now()]<|tool_call_end|>[now()]", [NOW]),
+            ("[now()]<|tool_call_end|><|tool_call_start|>[now()]", [NOW, NOW]),
+        ]
     ),
     # Files whose own elements are like the call's tags.
     *(
@@ -320,6 +360,8 @@ LOOKALIKES = [
     ("llama3_json", 'For example {"name": "now", "parameters": {}}'),
     ("mistral", "[TOOL_CALLS] is a mark, and [TOOL_CALLS][] has no calls"),
     ("deepseek_v3", f"{BEGIN}{FINISH} and {BEGIN}{CALL}function{SEP}now is no call"),
+    ("lfm2", "[now()] is how I would call it, after <|tool_call_start|>[a mark]"),
+    ("nemotron_json", "<TOOLCALL>[]</TOOLCALL> has no calls"),
     ("granite", '[{"name": "now"}] is my only tool'),
     ("granite", " [a link](here) <|tool_call|>[1, 2]"),
 ]
@@ -361,7 +403,7 @@ def in_parts(text, size):
     return [text[at : at + size] for at in range(0, len(text), size)]
 
 
-@pytest.mark.parametrize("parser", sorted(set(FAMILIES) - {"qwen3_coder"}))
+@pytest.mark.parametrize("parser", sorted(set(FAMILIES) - {"qwen3_coder", "lfm2"}))
 def test_every_syntax_mends_its_json(parser):
     call_format = TOOL_PARSERS[parser][-1]
     for written, meant in SLIPS_IN_JSON:
@@ -386,6 +428,15 @@ def test_json_passes_unchanged_and_python_is_read_as_python_reads_it():
         written = json.dumps(arguments, indent=chance.choice([None, 1]), ensure_ascii=chance.random() < 0.5)
         assert read("hermes", in_parts(hermes(written), 3)) == [("write", written)]
         assert decoded(read("hermes", [hermes(repr(arguments))])) == [("write", arguments)]
+        keywords = {"any": arguments, "text": text()}
+        by_python = pythonic(f"[write(any={arguments!r}, text={keywords['text']!r}), now()]")
+        assert decoded(read("lfm2", in_parts(by_python, 3))) == [("write", keywords), NOW]
+        ours = TOOL_PARSERS["lfm2"][0].write([("write", keywords)])
+        assert decoded(read("lfm2", [ours])) == [("write", keywords)]
+        [call] = (
+            ast.parse(ours.removeprefix("<|tool_call_start|>").removesuffix("<|tool_call_end|>")).body[0].value.elts
+        )
+        assert {each.arg: ast.literal_eval(each.value) for each in call.keywords} == keywords
 
 
 @pytest.mark.parametrize("parser", FAMILIES)
@@ -401,9 +452,14 @@ def test_arguments_come_out_as_they_are_written(parser):
 def test_a_call_that_is_cut_short_is_never_completed(parser):
     arguments = {"text": "rm -r /tmp/x", "count": 25, "nested": {"a": [True]}}
     reply, results = TOOL_PARSERS[parser][-1].write([("write", arguments)]), []
+
+    def spelled(text):
+        """Half a keyword or half of `True` goes out as it was written."""
+        return text.replace('"', "").lower() if parser == "lfm2" else text
+
     for length in range(1, len(reply) + 1):
         [result] = read(parser, [reply[:length]], is_truncated=True)
-        assert result == reply[:length] or json.dumps(arguments).startswith(result[1])
+        assert result == reply[:length] or spelled(json.dumps(arguments)).startswith(spelled(result[1]))
         results.append(isinstance(result, str))
     assert results == sorted(results, reverse=True) and decoded([result]) == [("write", arguments)]
 
@@ -415,6 +471,13 @@ def test_a_call_that_is_cut_short_is_never_completed(parser):
 def test_arguments_with_no_likely_meaning_are_not_guessed_at(written):
     [(_, arguments)] = read("mistral", f"[TOOL_CALLS]write[ARGS]{written}")
     assert arguments.replace('"', "") == written.replace('"', "")
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(arguments)
+
+
+@pytest.mark.parametrize("written", ['"Oban", 2', "count=max(1, 2)", 'text="rm -r /tm', "count=", "**options"])
+def test_python_arguments_with_no_likely_meaning_are_not_guessed_at(written):
+    [(_, arguments)] = read("lfm2", pythonic(f"[write({written})]"))
     with pytest.raises(json.JSONDecodeError):
         json.loads(arguments)
 
@@ -435,6 +498,7 @@ def test_json_in_strings_that_nests_past_the_stack_stays_a_string():
         ("hermes", "a", " \n"),
         *(("hermes", hermes('{"text": "').partition("}")[0], each) for each in ("} ", '", ', "a ")),
         ("hermes", '<tool_call>{"arguments": {"any": ', "["),
+        *(("lfm2", "<|tool_call_start|>[write(text='", each) for each in ("'), a", "', '", "')]")),
         *(
             ("qwen3_coder", "<function=write><parameter=any>", each)
             for each in (

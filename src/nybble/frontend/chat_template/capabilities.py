@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from nybble.frontend.chat_template import probes
 from nybble.frontend.chat_template.probes import ASSISTANT, CALL, SYSTEM, USER, Tools, Turn, as_parts, make_probe
@@ -39,8 +39,11 @@ class TemplateCapabilities:
         return [self._formatted(turn) for turn in turns]
 
     def _formatted(self, turn: Turn) -> Turn:
-        if "reasoning" in turn and turn["role"] == "assistant" and self._needs_thinking_parts:
-            return turn | {"content": [{"type": "thinking", "thinking": turn["reasoning"]}, *as_parts(turn["content"])]}
+        if "reasoning" in turn and turn["role"] == "assistant":
+            if self._place_of_thinking == "part":
+                thought = {"type": "thinking", "thinking": turn["reasoning"]}
+                return turn | {"content": [thought, *as_parts(turn["content"])]}
+            turn = turn | {self._place_of_thinking: turn["reasoning"]}
         return turn | {"content": as_parts(turn["content"])} if self._needs_parts(turn["role"]) else turn
 
     @cached_property
@@ -85,14 +88,15 @@ class TemplateCapabilities:
         return text.find(system["content"]) > text.find(answer["content"]) >= 0
 
     @cached_property
-    def _needs_thinking_parts(self) -> bool:
-        """Whether thinking must be a part of the content, as for Mistral, and not a field beside it."""
+    def _place_of_thinking(self) -> Literal["reasoning", "thinking", "part"]:
+        """Where the template looks for a thought: the usual fields, LFM2.5's, or Mistral's content part."""
         question, answer = make_probe([USER, ASSISTANT._replace(thinks=True)])
-        if answer["reasoning"] in self._try([question, answer], tools=self.no_tools):
-            return False
+        for field in "reasoning", "thinking":
+            if answer["reasoning"] in self._try([question, answer | {field: answer["reasoning"]}], tools=self.no_tools):
+                return field
         parts = [{"type": "thinking", "thinking": "a part"}, *as_parts(answer["content"])]
         text = self._try([question, answer | {"content": parts}], tools=self.no_tools)
-        return "a part" in text and not _dumps_parts(text)
+        return "part" if "a part" in text and not _dumps_parts(text) else "reasoning"
 
     def _probe_content_format(self, role: str) -> bool:
         """Whether text must come as parts. Some vision models' templates find none in a string, for some roles."""

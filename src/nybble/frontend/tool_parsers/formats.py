@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from nybble.frontend.tool_parsers import tags
 from nybble.frontend.tool_parsers.json_calls import CallOpening, NamedCallParser, read_deepseek_call, read_mistral_call
 from nybble.frontend.tool_parsers.json_repair import to_json
+from nybble.frontend.tool_parsers.python_calls import keyword, python_literal, read_python_calls
 from nybble.frontend.tool_parsers.tags import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEPARATOR
 from nybble.frontend.tool_parsers.xml_calls import read_xml_call
 
@@ -24,7 +25,8 @@ class ToolCallFormat:
     separator: str
     closing: str = ""
     read_named: NamedCallParser = read_xml_call  # Parses a call that begins with its name, and not with an object.
-    xml_arguments: bool = False  # Each argument is text in a tag of its own. Otherwise they are one JSON object.
+    arguments: Literal["json", "xml", "python"] = "json"  # One object, a tag for each, or keyword arguments.
+    optional_end: str = ""  # What some of the family's models write after `closing`.
     other_markers: str = ""  # Special tokens that the parser must see, beside those above.
     id_length: int | None = None  # Of a call's id, if the family's templates insist on one.
 
@@ -43,8 +45,10 @@ class ToolCallFormat:
         return self.openings[0].text + self.separator.join(written) + self.closing
 
     def _write_arguments(self, arguments: dict[str, Any]) -> str:
-        if not self.xml_arguments:
+        if self.arguments == "json":
             return to_json(arguments)
+        if self.arguments == "python":
+            return ", ".join(keyword(name) + python_literal(value) for name, value in arguments.items())
         written = {name: value if isinstance(value, str) else to_json(value) for name, value in arguments.items()}
         return "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in written.items())
 
@@ -66,8 +70,9 @@ QWEN3_CODER = ToolCallFormat(
     openings=(_TOOL_CALL_TAG, CallOpening("<function="), *_MISTAKES),
     head="<function=NAME>\n",
     tail="</function>\n</tool_call>",
-    xml_arguments=True,
+    arguments="xml",
     separator="\n<tool_call>\n",
+    optional_end="\n",  # Nemotron 3 ends every call so. If only another call could follow, it would never stop.
 )
 LLAMA3 = ToolCallFormat(
     openings=(
@@ -113,6 +118,18 @@ DEEPSEEK_V3 = ToolCallFormat(
     read_named=read_deepseek_call,
 )
 DEEPSEEK_V31 = replace(DEEPSEEK_V3, head=f"{CALL_BEGIN}NAME{SEPARATOR}", tail=CALL_END, separator="")
+NEMOTRON = replace(
+    GRANITE, openings=(CallOpening(tags.TOOLCALL, f"{tags.TOOLCALL}["), *_MISTAKES), closing=f"]{tags.TOOLCALL_CLOSE}"
+)
+LFM2 = ToolCallFormat(
+    openings=(CallOpening(tags.PYTHON_START, f"{tags.PYTHON_START}["), *_MISTAKES),
+    head="NAME(",
+    tail=")",
+    separator=", ",
+    closing=f"]{tags.PYTHON_END}",
+    read_named=read_python_calls,
+    arguments="python",
+)
 
 # A template has the first format whose markers are all in its source. Rendering a call would not do, since some
 # templates name their format only in an instruction, and drop the calls themselves.
@@ -125,6 +142,10 @@ _DETECTION: tuple[tuple[ToolCallFormat | None, *tuple[str, ...]], ...] = (
     (MISTRAL_LIST, "[TOOL_CALLS]"),
     (GRANITE, "<|tool_call|>"),
     (HERMES, "<tool_call>"),
+    (NEMOTRON, tags.TOOLCALL),
+    (NEMOTRON, "<SPECIAL_10>System"),  # Nemotron-H's, if it has no place for tools.
+    (LFM2, tags.PYTHON_START),
+    (LFM2, "List of tools: "),  # Most of its templates have nothing else that gives them away.
     (LLAMA3, "<|start_header_id|>", "parameters"),
     (LLAMA3, "<|python_tag|>"),
 )
@@ -138,6 +159,8 @@ TOOL_PARSERS: Mapping[str, tuple[ToolCallFormat, ...]] = {
     "deepseek_v3": (DEEPSEEK_V3,),
     "deepseek_v31": (DEEPSEEK_V31,),
     "granite": (GRANITE,),
+    "nemotron_json": (NEMOTRON,),
+    "lfm2": (LFM2,),
 }
 
 

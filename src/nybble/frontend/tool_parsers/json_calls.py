@@ -9,7 +9,7 @@ from nybble.frontend.tool_parsers import json_repair, tags
 from nybble.frontend.tool_parsers.cursor import Cursor, NotACallError, Parsing
 from nybble.frontend.tool_parsers.json_repair import QUOTES, JsonRepairer, name_of, read_key, read_member, skip_gap
 from nybble.frontend.tool_parsers.tags import AFTER_ARGUMENTS, FENCE, LEFTOVERS
-from nybble.frontend.tool_parsers.tools import MAX_NAME_LENGTH, NAME_CHARACTER, Tool, ToolSet
+from nybble.frontend.tool_parsers.tools import MAX_NAME_LENGTH, NAME_CHARACTER, ArgumentType, Tool, ToolSet
 
 _NAME_KEYS = "name", "function", "tool", "tool_name"
 ARGUMENT_KEYS = "arguments", "parameters", "args", "params"
@@ -65,7 +65,10 @@ def read_calls(
         if (yield from cursor.take(*markers)):
             start = _Start.MARKED
     is_fenced |= yield from _take_fence(cursor)
-    if (yield from cursor.sees("{", "[")):
+    with cursor.lookahead():
+        yield from cursor.take("[")
+        has_objects = yield from cursor.sees("{")
+    if has_objects:
         yield from cursor.take("[")
         yield from _read_object(cursor, listener, start)
         while (yield from cursor.take(",", ";")) and (yield from cursor.sees("{")):
@@ -80,9 +83,9 @@ def read_calls(
 
 def read_mistral_call(cursor: Cursor, listener: ToolCallListener, is_marked: bool) -> Parsing[None]:
     """Reads a call of Mistral's newer models: a name, perhaps an id, and the arguments."""
-    tool = listener.tool_set.find((yield from _read_name(cursor)))
+    tool = listener.tool_set.find((yield from read_name(cursor)))
     if (yield from cursor.take("[CALL_ID]")):
-        yield from _read_name(cursor)
+        yield from read_name(cursor)
     has_arguments = (yield from cursor.take("[ARGS]")) or (yield from cursor.sees("{"))
     if not is_marked or not (has_arguments or tool.name in listener.tool_set.tools):
         raise NotACallError
@@ -91,9 +94,9 @@ def read_mistral_call(cursor: Cursor, listener: ToolCallListener, is_marked: boo
 
 def read_deepseek_call(cursor: Cursor, listener: ToolCallListener, is_marked: bool) -> Parsing[None]:
     """Reads a call of DeepSeek V3 and R1 (type, name, fenced arguments) or of V3.1 (name, arguments)."""
-    name = yield from _read_name(cursor)
+    name = yield from read_name(cursor)
     if (has_separator := (yield from cursor.take(tags.SEPARATOR))) and name == "function":
-        name = (yield from _read_name(cursor)) or name
+        name = (yield from read_name(cursor)) or name
         yield from cursor.take(tags.SEPARATOR)
     if not is_marked or not (has_separator or name in listener.tool_set.tools):
         raise NotACallError
@@ -101,11 +104,7 @@ def read_deepseek_call(cursor: Cursor, listener: ToolCallListener, is_marked: bo
 
 
 def stream_arguments(cursor: Cursor, listener: ToolCallListener, tool: Tool) -> Parsing[None]:
-    """Streams a call whose arguments are an object. The call counts from the moment that they begin like one.
-
-    If they break off or stop making sense, the rest goes out as it was written. Closing them would let a client run
-    half a command.
-    """
+    """Streams a call whose arguments are an object. The call counts from the moment that they begin like one."""
     yield from cursor.space()
     with cursor.lookahead():
         yield from cursor.expect("{")
@@ -113,9 +112,20 @@ def stream_arguments(cursor: Cursor, listener: ToolCallListener, tool: Tool) -> 
         is_object = (yield from cursor.sees(*QUOTES, "}")) or (yield from read_key(cursor))
         if not (is_object or (yield from cursor.take_last())):
             raise NotACallError
+    yield from stream_call(cursor, listener, tool, JsonRepairer.value)
+
+
+def stream_call(
+    cursor: Cursor, listener: ToolCallListener, tool: Tool, read: Callable[[JsonRepairer, ArgumentType], Parsing[None]]
+) -> Parsing[None]:
+    """Streams a call, whose arguments `read` turns into JSON.
+
+    If they break off or stop making sense, the rest goes out as it was written. Closing them would let a client run
+    half a command.
+    """
     listener.begin(tool)
     try:
-        yield from JsonRepairer(cursor, listener.arguments).value(listener.tool_set.argument_type(tool))
+        yield from read(JsonRepairer(cursor, listener.arguments), listener.tool_set.argument_type(tool))
     except NotACallError:
         cursor.at = cursor.committed
         while (character := (yield from cursor.peek())) and (
@@ -140,7 +150,7 @@ def _emit_arguments(listener: ToolCallListener, tool: Tool, arguments: str) -> N
     listener.end()
 
 
-def _read_name(cursor: Cursor) -> Parsing[str]:
+def read_name(cursor: Cursor) -> Parsing[str]:
     yield from cursor.space()
     return (yield from cursor.run(NAME_CHARACTER, MAX_NAME_LENGTH))
 

@@ -17,10 +17,13 @@ import msgspec
 from nybble.frontend.json_limits import MAX_DEPTH
 from nybble.frontend.tool_parsers.cursor import SPACE, Cursor, NotACallError, Parsing
 from nybble.frontend.tool_parsers.tags import AFTER_ARGUMENTS, CLOSING, FENCE
-from nybble.frontend.tool_parsers.tools import ANYTHING, MAX_NAME_LENGTH, ArgumentType, type_of
+from nybble.frontend.tool_parsers.tools import ANYTHING, MAX_NAME_LENGTH, NAME_CHARACTER, ArgumentType, type_of
 
 QUOTES = '"', "'"
 BRACKETS = {"{": "}", "[": "]", "(": ")"}
+_KEY_CHARACTER = r"[\w$.-]"
+BARE_KEY = f"{_KEY_CHARACTER}{{1,{MAX_NAME_LENGTH}}}"  # A key that needs no quotes.
+_SURROGATES, _LOW_SURROGATES = range(0xD800, 0xE000), range(0xDC00, 0xE000)
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _COMMENTS = "//", "#", "/*"
@@ -35,7 +38,8 @@ class JsonRepairer:
 
     def __init__(self, cursor: Cursor, write: Write, *, in_object: bool = False) -> None:
         self._cursor, self._write = cursor, write
-        self._open = [":"] if in_object else []  # The bracket that each open container awaits, or ":" for an object.
+        # The bracket that each open container awaits, or ":" for an object, or "=" for keyword arguments.
+        self._open = [":"] if in_object else []
         self._is_python = False  # There has been a single quote. Otherwise the \x of C:\x64 is no escape.
         self.has_guessed = False  # The text was neither JSON nor Python.
 
@@ -52,6 +56,11 @@ class JsonRepairer:
             yield from self._string(parts.append)
             self._write(_other_than_a_string(decode(quoted := "".join(parts)), expected) or quoted)
 
+    def keyword_arguments(self, expected: ArgumentType) -> Parsing[None]:
+        """Reads a Python call's arguments, from after its opening parenthesis, and writes them as an object."""
+        self._is_python = True
+        yield from self._items("=", expected)
+
     def _container(self, bracket: str, expected: ArgumentType) -> Parsing[None]:
         cursor = self._cursor
         if len(self._open) == MAX_DEPTH:
@@ -59,15 +68,20 @@ class JsonRepairer:
         cursor.at += 1
         may_be_a_set = bool(self._open) or expected.types == {"array"}
         is_object = bracket == "{" and not (may_be_a_set and (yield from self._is_a_set()))
+        yield from self._items(":" if is_object else BRACKETS[bracket], expected)
+
+    def _items(self, kind: str, expected: ArgumentType) -> Parsing[None]:
+        """Reads the rest of a container that has been opened."""
+        cursor, is_object = self._cursor, kind in ":="
         self._write("{" if is_object else "[")
-        self._open.append(":" if is_object else BRACKETS[bracket])
+        self._open.append(kind)
         is_first = True
         while (yield from self._to_next_item(is_first)):
             self._is_python |= (yield from cursor.peek()) == "'"
             if not is_object:
                 yield from self.value(expected.item)
             elif key := (yield from read_key(cursor, is_python=self._is_python)):
-                self._write(key + (yield from cursor.space()))
+                self._write(key + ((yield from cursor.space()) or (" " if kind == "=" else "")))
                 yield from self.value(expected.member(name_of(key)))
             else:
                 raise NotACallError
@@ -90,7 +104,7 @@ class JsonRepairer:
         before, comma, after = (yield from skip_gap(cursor)), "", ""
         while (yield from cursor.take(",")):
             comma, after = ",", (yield from skip_gap(cursor))
-        if (yield from cursor.take("}" if is_object else self._open[-1])):
+        if (yield from cursor.take({":": "}", "=": ")"}.get(self._open[-1], self._open[-1]))):
             self._write(before)
             return False
         # After a member, a brace begins the next object. In place of the first, it is doubled, and has the members.
@@ -159,6 +173,8 @@ class JsonRepairer:
         with cursor.lookahead():
             cursor.at += 1
             space = yield from cursor.space()
+            if within == "=":
+                return (yield from self._sees_the_arguments_end(is_apart=bool(space)))
             if (yield from cursor.take("}", *([within] if within in ("]", ")") else []))):
                 return (yield from cursor.peek()) != quote
             if (yield from cursor.take("]", FENCE)):
@@ -171,6 +187,18 @@ class JsonRepairer:
                 return False
             follows = (yield from cursor.sees("}", "{", *_COMMENTS, *AFTER_ARGUMENTS)) or (yield from read_key(cursor))
             return bool(follows) or not (yield from cursor.peek())
+
+    def _sees_the_arguments_end(self, *, is_apart: bool) -> Parsing[bool]:
+        """Whether the next keyword follows, or the call's parenthesis and then another call or the list's end."""
+        cursor = self._cursor
+        if ((yield from cursor.take(",")) or is_apart) and not (yield from cursor.sees(")", "]", *CLOSING)):
+            return bool((yield from read_key(cursor))) or not (yield from cursor.peek())
+        if (yield from cursor.take(")")) and (yield from cursor.take(",")):
+            yield from cursor.space()
+            if (yield from cursor.run(NAME_CHARACTER, MAX_NAME_LENGTH)) and (yield from cursor.sees("(")):
+                return True
+        yield from cursor.take("]")
+        return bool((yield from cursor.sees(*CLOSING)) or (yield from cursor.take_last(*CLOSING)))
 
     def _sees_the_calls_end(self) -> Parsing[bool]:
         """Whether the call ends here, in a string whose closing quote is missing. No valid JSON looks like that."""
@@ -191,7 +219,7 @@ def read_key(cursor: Cursor, *, is_python: bool = False) -> Parsing[str]:
             return ""
         cursor.at += 1
         key = f'"{"".join(parts)}"'
-    elif word := (yield from cursor.run(r"[\w$.-]", MAX_NAME_LENGTH)):
+    elif word := (yield from cursor.run(_KEY_CHARACTER, MAX_NAME_LENGTH)):
         key = to_json(word)
     else:
         return ""
@@ -304,6 +332,8 @@ def _escape(cursor: Cursor, is_python: bool, is_raw: bool) -> Parsing[str]:
         return to_json(f"\\{letter}")[1:-1]
     length = ({"u": 4, "x": 2, "U": 8} if is_python else {"u": 4}).get(letter, 0)
     digits = (yield from cursor.run("[0-9a-fA-F]", length)) if length else ""
+    if digits and len(digits) == length and int(digits, 16) in _SURROGATES:
+        return (yield from _surrogate_pair(cursor, digits[-4:]))
     if letter in '"\\/bfnrt' or (letter == "u" and len(digits) == length):
         return f"\\{letter}{digits}"
     if letter == "'":
@@ -314,3 +344,14 @@ def _escape(cursor: Cursor, is_python: bool, is_raw: bool) -> Parsing[str]:
         raise NotACallError
     cursor.at = start
     return "\\\\"
+
+
+def _surrogate_pair(cursor: Cursor, first: str) -> Parsing[str]:
+    """Reads the second half of a surrogate pair. A half alone becomes U+FFFD, since most JSON parsers refuse it."""
+    start = cursor.at
+    if int(first, 16) not in _LOW_SURROGATES and (yield from cursor.peek()) == "\\" and (yield from cursor.take("\\u")):
+        second = yield from cursor.run("[0-9a-fA-F]", 4)
+        if second and int(second, 16) in _LOW_SURROGATES:
+            return f"\\u{first}\\u{second}"
+    cursor.at = start
+    return "\\ufffd"

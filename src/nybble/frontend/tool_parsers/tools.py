@@ -173,6 +173,12 @@ class EnforcedSchema:
                 return [word for word in _listed(case) if isinstance(word, str)]
         return []
 
+    def python_constants(self, name: str) -> list[str]:
+        """Returns those of True, False and None that a parameter's type is enough to allow."""
+        cases = alternatives(self.listed.get(name), self._root)
+        types = {kind for case in cases if constraints(case) == {"type"} for kind in _types_of(case)}
+        return [repr(value) for value in (True, False, None) if type_of(value) in types]
+
     def after(self, name: str) -> list[str]:
         """Returns the names that come later in the schema."""
         names = list(self.listed)
