@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from msgspec import structs
 
-from nybble.core.specs import SMALLEST_GROUP
-from nybble.core.weights import NO_INPUT, FloatWeight, IntegerWeight, join
+from nybble.core.specs import SMALLEST_GROUP, MatrixSlice
+from nybble.core.weights import NO_INPUT, FloatWeight, IntegerWeight, cut, join
+from tests.support.weight_forms import FORMS, random_form
 
 SEEDS = range(40)
 
@@ -99,6 +101,19 @@ def test_joining_stacks_outputs_and_fills_in_absent_biases(seed):
     else:
         for part, bias in zip(parts, joined.bias.split([part.outputs for part in parts]), strict=True):
             assert torch.equal(bias, torch.zeros(part.outputs) if part.bias is None else part.bias)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_is_cut_padded_and_joined_exactly_and_as_planned(form):
+    rng = random.Random(form)
+    for seed in range(12):
+        weight, matrix = random_form(form, 768, 10, seed)
+        assert torch.equal(weight.dequantize(), matrix)
+        part = MatrixSlice(random_span(rng, 10), random_span(rng, 768) if seed % 3 else (rng.randrange(300), 700))
+        piece, wanted = cut(weight, part), matrix[slice(*part.outputs), slice(*part.inputs)]
+        assert structs.replace(piece.spec, inputs=piece.inputs) == weight.spec.cut(part)
+        assert piece.can_join(piece) and torch.equal(join([piece, piece]).dequantize(), torch.cat([wanted, wanted]))
+        assert torch.equal(piece.pad_groups(piece.group_size + 16).dequantize(), wanted)
 
 
 def test_unlike_weights_do_not_join():

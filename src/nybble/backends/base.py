@@ -133,7 +133,7 @@ class Backend:
         return FloatWeight(values, None if weight.bias is None else weight.bias.to(device))
 
     def pack_table(self, weight: FloatWeight) -> Packed:
-        """Prepares a table with a row per token, for `embed` and `linear`."""
+        """Prepares a table of floats with a row per token, for `embed` and `linear`. A quantized one is from `pack`."""
         return self.pack(weight, "reference")
 
     def pack_experts(self, experts: Sequence[Expert | None]) -> Packed:

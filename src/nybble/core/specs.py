@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import ClassVar, Literal, NamedTuple, get_args
+from typing import ClassVar, Literal, NamedTuple, cast, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +14,11 @@ FloatType = Literal["float32", "float16", "bfloat16"]
 # Integers come with a float32 scale for each token's key, and one for its value, in each head.
 KVCacheDtype = Literal[FloatType, "int16", "int8"]
 
-SMALLEST_GROUP = 32
+IntegerType = Literal["int2", "int3", "int4", "int5", "int6", "int8"]
+ScaleType = Literal[FloatType, "int8"]
+
+SMALLEST_GROUP = 32  # That a cut makes. A file's own groups may be of 16.
+E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # FP4's values, doubled so that they are integers.
 
 
 def float_bytes(dtype: FloatType) -> int:
@@ -81,14 +85,28 @@ def group_size_within(span: Span, inputs: int, group_size: int, *, scattered: bo
     return max(lined_up, min(SMALLEST_GROUP, group_size))
 
 
+def super_groups_within(span: Span, group_size: int, super_groups: int) -> int:
+    """The groups in a super-block for some of a matrix's inputs. It is 0, for none, if the cut is inside a group."""
+    first, last = span[0] // group_size, (span[1] - 1) // group_size
+    if not super_groups or span[0] % group_size:
+        return 0
+    return last + 1 - first if first // super_groups == last // super_groups else math.gcd(super_groups, first)
+
+
 class WeightSpec(Struct, frozen=True, kw_only=True):
     """A linear layer's weight, without its values."""
 
     inputs: int
     outputs: int
-    element: Literal["int4", "int8", "fp8"] | FloatType
+    element: Literal[IntegerType, "fp8", FloatType]
     group_size: int = 0  # The inputs that share a scale, if there are scales.
     scattered: bool = False  # Act-order: a group's inputs lie anywhere.
+    # The rest is of integer weights only. `IntegerWeight` explains each.
+    table: tuple[float, ...] | None = None
+    zero_point: int | None = None  # If all groups have the same.
+    scale_type: ScaleType = "float32"
+    has_offsets: bool = False
+    super_groups: int = 0
 
     def cut(self, part: MatrixSlice) -> "WeightSpec":
         group_size = self.group_size
@@ -97,11 +115,15 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
         elif self.element == "fp8":
             group_size = math.gcd(group_size, part.inputs[0])
         outputs, inputs = (stop - start for start, stop in part)
-        return replace(self, inputs=inputs, outputs=outputs, group_size=group_size)
+        spec = replace(self, inputs=inputs, outputs=outputs, group_size=group_size)
+        if not self.super_groups or inputs == self.inputs:
+            return spec
+        super_groups = super_groups_within(part.inputs, self.group_size, self.super_groups)
+        return replace(spec, super_groups=super_groups, scale_type=self.scale_type if super_groups else "float32")
 
     @property
     def is_integer(self) -> bool:
-        return self.element in ("int4", "int8")
+        return self.element in get_args(IntegerType)
 
     @property
     def is_float(self) -> bool:
@@ -110,7 +132,7 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def bits(self) -> int:
-        return {"int4": 4, "int8": 8, "fp8": 8, "float32": 32}.get(self.element, 16)
+        return int(self.element[-1]) if not self.is_float else 8 * float_bytes(cast(FloatType, self.element))
 
 
 class AttentionSpec(Struct, frozen=True, tag=True):

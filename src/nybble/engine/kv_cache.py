@@ -66,7 +66,7 @@ class SequenceCache:
         self._tokens, self._request, self.points = tokens, request, ResumePoints()
         self.full = BlockTable(manager.full, hashes, limits)
         self._windows = {size: SlidingWindowTable(pool, hashes, limits, size) for size, pool in manager.windows.items()}
-        self._states = manager.states and StateSlots(manager.states, hashes, limits)
+        self._states = StateSlots(manager.states, hashes, limits) if manager.states else None
         self._tables: list[BlockTable] = [self.full, *self._windows.values()]
         self._groups: list[CacheGroup] = [*self._tables, *filter(None, [self._states])]
 
