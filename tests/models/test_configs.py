@@ -32,7 +32,10 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     }
     derived |= {"auto_map", "text_model_type", "dual_chunk_attention_config"}  # transformers has no defaults for these.
     derived |= {"is_causal", "use_bidirectional_attention"}
-    derived |= {*(TINY[family.model_type].own_keys if family.model_type in TINY else ())}
+    if tiny := TINY.get(family.model_type) or TINY.get(family.model_type.removesuffix("_text")):
+        derived.update(tiny.own_keys)
+    if not hasattr(whole, "vision_config"):
+        derived |= {"image_token_id", "video_token_id"}
     if ours.original_max_position_embeddings is None:
         derived.add("original_max_position_embeddings")
     for name, value in msgspec.structs.asdict(ours).items():

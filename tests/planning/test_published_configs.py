@@ -2,17 +2,34 @@
 
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from nybble.core.devices import Device
+from nybble.core.specs import StateSpec
 from nybble.layers.base import Layer, find_layers
+from tests.support.marks import slow
 from tests.support.ranks import plan_for
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "checkpoints"
 VAST = Device(kernels="avx2", threads=1, free_bytes=2**41)
 pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the configs are absent")
+
+
+def assert_parameters(model, folder, billions):
+    ours = sum(
+        sum(map(numpy.prod, layer.vectors(path).values()))
+        + sum(m.inputs * m.outputs for m in layer.matrices(path))
+        + sum(m.outputs for m in layer.matrices(path) if m.bias)
+        for path, layer in find_layers(model, Layer)
+    )
+    auto = AutoModelForImageTextToText if model.visual else AutoModelForCausalLM
+    with torch.device("meta"):
+        theirs = auto.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    assert ours == sum(tensor.numel() for tensor in theirs.state_dict().values())
+    assert round(ours / 1e9) == billions
 
 
 @pytest.mark.parametrize(
@@ -26,14 +43,26 @@ pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the configs are ab
 )
 def test_parameters_and_memory(name, billions, gigabytes, cached_bytes):
     plan, model, _ = plan_for(CONFIGS / name, [VAST], load_format="dummy")
-    ours = sum(
-        sum(layer.vectors(path).values()) + sum(each.inputs * each.outputs for each in layer.matrices(path))
-        for path, layer in find_layers(model, Layer)
-    )
-    with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(CONFIGS / name, trust_remote_code=False))
-    assert ours == sum(tensor.numel() for tensor in theirs.state_dict().values())
-    assert round(ours / 1e9) == billions
+    assert_parameters(model, CONFIGS / name, billions)
     [rank], limits = plan.ranks, plan.limits
     assert round(rank.weight_bytes / 1e9) == gigabytes
     assert rank.cache_bytes == limits.num_kv_blocks * limits.block_size * cached_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "gigabytes", "recurrent_layers", "value_heads"),
+    [
+        ("Qwen3.5-27B", 27, 55, 48, 48),
+        slow("Qwen3.5-35B-A3B", 35, 70, 30, 32),
+        slow("Qwen3.5-122B-A10B-quantized", 123, 129, 36, 64),
+        slow("Qwen3-Next-80B-A3B", 80, 160, 36, 32),
+    ],
+)
+def test_qwens_hybrids(name, billions, gigabytes, recurrent_layers, value_heads):
+    folder = CONFIGS / "published" / f"Qwen--{name}"
+    plan, model, _ = plan_for(folder, [VAST], load_format="dummy")
+    assert_parameters(model, folder, billions)
+    [rank] = plan.ranks
+    assert round(rank.weight_bytes / 1e9) == gigabytes
+    state = StateSpec(((3, (2 * 16 + value_heads) * 128), (value_heads, 128, 128)))
+    assert rank.kv_caches.count(state) == recurrent_layers

@@ -114,6 +114,7 @@ DELTA_NET = {
 QWEN3_5_ROPE = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
 QWEN3_5_TEXT = DELTA_NET | {"attn_output_gate": True, "rope_parameters": QWEN3_5_ROPE | {"mrope_interleaved": True}}
 QWEN3_5 = QWEN_TOKENS | {"vision_config": QWEN3_VL_VISION | {"depth": 2, "deepstack_visual_indexes": []}}
+QWEN_HYBRID_KEYS = ("full_attention_interval", "output_gate_type", "language_model_only")
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
@@ -281,7 +282,9 @@ FAMILIES = {
         own_keys=("norm_topk_prob",),
         **QWEN3_VL_FILES,
     ),
-    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", QWEN3_5, QWEN3_5_TEXT, **QWEN3_VL_FILES),
+    "qwen3_5": Family(
+        "Qwen3_5ForConditionalGeneration", QWEN3_5, QWEN3_5_TEXT, own_keys=QWEN_HYBRID_KEYS, **QWEN3_VL_FILES
+    ),
     "qwen3_5_text": Family(
         "Qwen3_5ForCausalLM",
         QWEN3_5_TEXT,
@@ -289,18 +292,21 @@ FAMILIES = {
             {"layer_types": None, "full_attention_interval": 3, "attention_bias": True, "tie_word_embeddings": True},
             {"linear_num_value_heads": 2, "linear_key_head_dim": 40, "linear_conv_kernel_dim": 3, "rms_norm_eps": 0.1},
         ],
+        own_keys=QWEN_HYBRID_KEYS,
     ),
     "qwen3_5_moe": Family(
         "Qwen3_5MoeForConditionalGeneration",
         QWEN3_5,
         QWEN3_5_TEXT | QWEN_EXPERTS | SHARED_EXPERT,
         experts="stacked",
+        own_keys=(*QWEN_HYBRID_KEYS, "intermediate_size"),
         **QWEN3_VL_FILES,
     ),
     "qwen3_next": Family(
         "Qwen3NextForCausalLM",
         DELTA_NET | QWEN_EXPERTS | SHARED_EXPERT,
         variants=[{"mlp_only_layers": [0], "norm_topk_prob": False, "partial_rotary_factor": 0.5}],
+        own_keys=QWEN_HYBRID_KEYS,
     ),
     "idefics3": Family(
         "Idefics3ForConditionalGeneration",
