@@ -44,8 +44,17 @@ class NpuExperts:
         return mixed
 
 
+def _gate_up(expert: Expert) -> list[NpuMatrix]:
+    return [expert.up] if expert.gate is None else [expert.gate, expert.up]
+
+
+def _activate(npu: Any, x: Tensor, *, is_gated: bool) -> Tensor:
+    wide: Tensor = npu.npu_swiglu(x) if is_gated else x.relu().square_()
+    return wide
+
+
 def _can_group(experts: list[Expert]) -> bool:
-    gate_up, down = [x for each in experts for x in (each.gate, each.up)], [each.down for each in experts]
+    gate_up, down = [x for each in experts for x in _gate_up(each)], [each.down for each in experts]
     return all(
         x.spec == alike[0].spec
         and (x.bias if isinstance(x, FloatMatrix) else x.pieces[0].bias) is None
@@ -57,12 +66,13 @@ def _can_group(experts: list[Expert]) -> bool:
 
 class _Grouped:
     def __init__(self, npu: Any, experts: list[Expert]) -> None:
-        self._npu, self._width, self._outputs = npu, experts[0].gate.spec.outputs, experts[0].down.spec.outputs
-        self._gate_up = _stack([(each.gate, each.up) for each in experts])
+        self._npu, self._width, self._outputs = npu, experts[0].up.spec.outputs, experts[0].down.spec.outputs
+        self._gate_up = _stack([_gate_up(each) for each in experts])
+        self._is_gated = experts[0].gate is not None
         self._down = _stack([(each.down,) for each in experts])
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        wide = self._npu.npu_swiglu(self._multiply(rows, self._gate_up, counts))
+        wide = _activate(self._npu, self._multiply(rows, self._gate_up, counts), is_gated=self._is_gated)
         y = self._multiply(wide[:, : self._width].contiguous(), self._down, counts)
         return y[:, : self._outputs].contiguous()
 
@@ -97,6 +107,6 @@ class _OneByOne:
         return torch.cat([self._run(each, x) for each, x in zip(self._experts, runs, strict=True) if len(x)])
 
     def _run(self, expert: Expert, x: Tensor) -> Tensor:
-        both = torch.cat([matrix.multiply(self._npu, x).to(x.dtype) for matrix in (expert.gate, expert.up)], 1)
-        y: Tensor = expert.down.multiply(self._npu, self._npu.npu_swiglu(both))
+        both = torch.cat([matrix.multiply(self._npu, x).to(x.dtype) for matrix in _gate_up(expert)], 1)
+        y: Tensor = expert.down.multiply(self._npu, _activate(self._npu, both, is_gated=expert.gate is not None))
         return y.to(x.dtype)
