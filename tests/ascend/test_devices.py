@@ -87,7 +87,7 @@ def test_ascend_without_torch_npu_or_its_toolkit_gets_one_message(tmp_path, has_
         ({}, "--dtype float32", "no float32"),
         ({"max_position_embeddings": 10**6, "num_hidden_layers": 2}, "", "cut to 262,144 tokens"),
         ({"head_dim": 64}, "", "makes it 2 times as large"),
-        ({"head_dim": 256}, "", "heads of up to 128 values.*reference operation"),
+        ({"head_dim": 640}, "", "heads of up to 512 values.*reference operation"),
         ({"intermediate_size": 256}, "-q int4 -tp 4", "one group wide"),
         ({"intermediate_size": 66560}, "-q int4", "down_proj has over 65,535 inputs"),
         ("Qwen2.5-VL-7B-Instruct-AWQ", "-tp 4", "padded from 80 to 128"),

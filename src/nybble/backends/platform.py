@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from nybble.core.devices import Device, Gpu, Host
 from nybble.core.plan import WeightShard
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, WeightSpec
+from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, StateSpec, WeightSpec
 
 if TYPE_CHECKING:
     from nybble.backends.base import Backend
@@ -54,6 +54,10 @@ class KernelSet:
         """The workspace that a product with this weight needs."""
         return 0
 
+    def scan_bytes(self, spec: StateSpec) -> int:
+        """The workspace that a recurrent layer with this state needs."""
+        return 0
+
     def graph_tokens(self) -> int:
         """The largest step that is captured as a graph, with activations of its own. 0 if there are no graphs."""
         return 0
@@ -76,6 +80,10 @@ class KernelSet:
 
     def attention_notes(self, query_heads: int, cache: KVCacheSpec, mla_head_size: int) -> Iterable[str]:
         """Notes on a rank's part of a decoder's attention, if it is padded or slow. MLA also gives its head size."""
+        return ()
+
+    def state_notes(self, spec: StateSpec) -> Iterable[str]:
+        """Notes on a recurrent layer, if it is slow."""
         return ()
 
     def encoder_notes(self, encoder: str, heads: int, head_size: int) -> Iterable[str]:

@@ -18,6 +18,13 @@ class Lengths(NamedTuple):
     context: int
 
 
+class StateSlots(NamedTuple):
+    """The slot of a sequence's recurrent state, and the slots for its states after so many of its new tokens."""
+
+    read: int
+    writes: dict[int, int]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """The new tokens of several sequences, end to end. Token ids, indices and lengths are int32.
@@ -36,6 +43,7 @@ class Batch:
     windows: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     state_reads: Tensor | None = None  # [sequences]: the slot of each one's recurrent state, or NO_SLOT for zeros
     state_writes: Tensor | None = None  # [tokens]: the slot for the recurrent state after each token, or NO_SLOT
+    state_slots: list[StateSlots] = field(default_factory=list)  # Those two on the host, as `lengths` is.
     adapter_slots: Tensor | None = None  # [tokens], if there are LoRA slots.
     mm_embeddings: Tensor | None = None  # [tokens, depth, hidden size]: what images add to each token. Zeros for text.
     hidden_states: Tensor | None = None  # [tokens, hidden size]: on a later stage of a pipeline, from the stage before.

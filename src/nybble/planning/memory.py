@@ -16,7 +16,7 @@ from nybble.backends.registry import kernels_of, platform_of
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, RankPlan, Shortfall
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, float_bytes
+from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, StateSpec, float_bytes
 from nybble.core.text import size_text
 from nybble.planning.adapters import slot_bytes
 from nybble.planning.cache_groups import SMALL_CROWD_TOKENS, CacheCosts, divide
@@ -63,6 +63,7 @@ class MemoryBudget:
 
         logit_rows = self.platform.sampler_rows(settings, device) if inventory.head in roles else 0
         scratch = max((kernels.scratch_bytes(shard.spec, shard.kernel) for shard in stored), default=0)
+        scratch += max((kernels.scan_bytes(each) for each in rank.kv_caches if isinstance(each, StateSpec)), default=0)
         self.per_step = logit_rows * model.config.vocab_size * float_bytes("float32") + scratch
         # Buffers are reused from layer to layer, so a step needs about the inputs and outputs of one of each kind.
         widths = sum(

@@ -10,7 +10,7 @@ from nybble.core.devices import Device
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, Plan, RankPlan
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec
+from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, StateSpec
 from nybble.core.text import size_text
 from nybble.layers.attention import Attention, LatentAttention, SegmentAttention
 from nybble.layers.base import find_layers
@@ -147,11 +147,13 @@ def _choose_kv_cache_dtype(settings: Settings, inventory: Inventory, kernels: Ke
 
 
 def _kernel_notes(kernels: KernelSet, inventory: Inventory, plan: Plan) -> Iterator[str]:
-    """Asks the kernels what they pad, convert or run slowly, of each weight and attention layer."""
+    """Asks the kernels what they pad, convert or run slowly, of each weight and mixer."""
     for rank in plan.ranks:
         for shard in rank.weights:
             yield from kernels.weight_notes(shard, inventory.local_experts(rank, shard.role))
         for layer, cache in zip(inventory.mixers[slice(*rank.layers)], rank.kv_caches, strict=True):
+            if isinstance(cache, StateSpec):
+                yield from kernels.state_notes(cache)
             if not isinstance(layer, Attention | LatentAttention) or not isinstance(cache, KVCacheSpec):
                 continue
             heads = len(range(*split_units(layer.query_heads, rank.place.shard, plan.layout.shards)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nybble.backends.memory import HostMemory, Memory
 from nybble.core.adapters import NO_ADAPTER
-from nybble.core.batch import NO_SLOT, NO_TOKEN, Batch, Lengths
+from nybble.core.batch import NO_SLOT, NO_TOKEN, Batch, Lengths, StateSlots
 from nybble.core.messages import Request
 from nybble.core.multimodal import overlapping
 from nybble.core.step import Chunk
@@ -94,9 +94,12 @@ class InputBatch:
         if "state_reads" in host:
             host["state_reads"][:sequences] = [chunk.state_read for chunk in chunks]
             host["state_writes"][stale] = NO_SLOT
+            self.batch.state_slots.clear()
             for row, chunk in with_rows(chunks):
-                for length, slot in chunk.state_writes.items():
-                    host["state_writes"][row + length - 1 - chunk.start] = slot
+                writes = {length - chunk.start: slot for length, slot in chunk.state_writes.items()}
+                self.batch.state_slots.append(StateSlots(chunk.state_read, writes))
+                for count, slot in writes.items():
+                    host["state_writes"][row + count - 1] = slot
         return tokens
 
     def place_tokens(self, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> None:

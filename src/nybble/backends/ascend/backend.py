@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nybble.backends.ascend import limits, linear, mla
+from nybble.backends.ascend import limits, linear, mla, recurrent
 from nybble.backends.ascend.attention import NpuAttention, pad_for_kv_cache, padded
 from nybble.backends.ascend.linear import FloatMatrix, NpuMatrix
 from nybble.backends.ascend.moe import NpuExperts
+from nybble.backends.ascend.segments import SegmentScan
 from nybble.backends.attention import apply_rope
 from nybble.backends.base import Activation, Backend, Expert, LatentHeads, LoraSlots, Packed
 from nybble.backends.memory import Memory
+from nybble.backends.recurrent import time_steps
 from nybble.core.batch import Batch, KVCache
 from nybble.core.specs import AttentionSpec, FloatType, KVCacheDtype, KVCacheSpec
 from nybble.core.weights import FloatWeight, Weight
 
-_RELU_BEYOND = 100  # Past this magnitude, every activation is a ReLU. At infinity, their formulas give NaN.
+_RELU_BEYOND = 100  # Past this magnitude, GELU and SiLU are a ReLU. At infinity, their formulas give NaN.
 
 
 class AscendBackend(Backend):
@@ -33,6 +37,7 @@ class AscendBackend(Backend):
         self.dtype, self._npu, self._attention = getattr(torch, dtype), npu, NpuAttention(npu, memory.device)
         # Float32 weights and RoPE tables, converted for the operators. An entry lives as long as its key.
         self._vectors, self._rope_tables = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._scan = SegmentScan(npu, memory)
         self._gain = 1  # The rotary operator takes factors of up to 1, and YaRN's are larger. This divides them.
 
     def pack(self, weight: Weight, kernel: str) -> NpuMatrix:
@@ -72,6 +77,15 @@ class AscendBackend(Backend):
         y, _, total = self._npu.npu_add_rms_norm(*both, self._rounded(weight), epsilon)
         return y.view(x.shape), total.view(x.shape)
 
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, size: int, epsilon: float, *, gate_first: bool
+    ) -> Tensor:
+        """In float32, since the product with the gate may outgrow float16 before it is normalized."""
+        factor = functional.silu(gate.float(), inplace=True)
+        rows = _as_rows(factor.mul_(x) if gate_first else x.float(), size)
+        y: Tensor = self._npu.npu_rms_norm(rows, rows.new_ones(size), epsilon)[0].view(x.shape).mul_(weight)
+        return (y if gate_first else y.mul_(factor)).to(x.dtype)
+
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return super().layer_norm(x, self._rounded(weight), self._rounded(bias), epsilon)
 
@@ -79,6 +93,8 @@ class AscendBackend(Backend):
         if times is not None and activation == "silu":
             gated: Tensor = self._npu.npu_swiglu(_side_by_side(x, times))
             return gated
+        if activation in ("sigmoid", "relu2", "identity"):
+            return super().activate(x, activation, times)
         y = x.where(x > _RELU_BEYOND, super().activate(x.clamp(min=-_RELU_BEYOND), activation))
         return y if times is None else y * times
 
@@ -137,13 +153,53 @@ class AscendBackend(Backend):
         self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor | None, lengths: Tensor, head_size: int
     ) -> Tensor:
         heads = queries.shape[1] // head_size
-        if limits.attention_objection(heads, AttentionSpec(heads, head_size)):
+        if limits.attention_objection(heads, AttentionSpec(heads, head_size), is_paged=False):
             exact = queries.float(), keys.float(), values.float()
             return super().segment_attention(*exact, cos_sin, lengths, head_size).to(self.dtype)
         if cos_sin is not None:
             queries, keys = self._apply_rope(queries, keys, cos_sin, head_size)
         q, k, v = (padded(x.reshape(len(x), heads, head_size), limits.HEAD_SIZE) for x in (queries, keys, values))
         return self._attention.unmasked(q, k, v, lengths.tolist(), head_size**-0.5)[:, :, :head_size].flatten(1)
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, states: Tensor, batch: Batch
+    ) -> Tensor:
+        def finish(y: Tensor) -> Tensor:
+            y = y if bias is None else y.add_(bias)
+            return functional.silu(y) if activation == "silu" else y
+
+        return self._scan.run(partial(recurrent.convolve, weight, finish), states, batch, x, x.new_ones(len(x), 1))
+
+    def gated_delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        gates = rates * time_steps(dt, dt_bias), beta.float().sigmoid()
+        return self._scan.run(recurrent.delta_rule, states, batch, values, queries, keys, *gates)
+
+    def ssm_scan(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        skip: Tensor,
+        dt_limit: tuple[float, float],
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        steps = time_steps(dt, dt_bias).clamp(*dt_limit)
+        return self._scan.run(partial(recurrent.selective_scan, skip), states, batch, x, b, c, rates * steps, steps)
 
     def _apply_rope(self, queries: Tensor, keys: Tensor, cos_sin: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
         """Applies RoPE to queries and keys in one call. Both are returned as [tokens, heads, size]."""

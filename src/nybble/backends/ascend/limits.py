@@ -7,14 +7,19 @@ import math
 import re
 from typing import NamedTuple
 
-from nybble.core.specs import AttentionSpec, KVCacheSpec, MLAAttentionSpec, WeightSpec
+from msgspec.structs import replace
+
+from nybble.core.specs import AttentionSpec, KVCacheSpec, MLAAttentionSpec, StateSpec, WeightSpec
 
 BLOCK_SIZE = 128
-HEAD_SIZE = 128
+HEAD_SIZE = 128  # Of attention over sequences that are packed end to end.
+LARGEST_HEAD = 512  # Of attention over sequences of one length.
 LATENT = MLAAttentionSpec(latent_size=512, rotary_size=64)
 LONGEST_CONTEXT = 262_144
 LONGEST_SIDE = 65_535  # Of a quantized weight.
 MOST_SEQUENCES = 4096  # In one call.
+SCAN_CHUNK = 64  # The tokens that a recurrence takes as one matrix.
+SCAN_TOKENS, SCAN_STATES = 512, 32  # The most that a recurrence works on at once, which bounds its workspace.
 _MOST_ELEMENTS = 2**31 - 1  # Of a layer's keys, or of its values.
 _GROUP_STEP = 32
 
@@ -38,10 +43,10 @@ class IntegerShape(NamedTuple):
 
 def integer_shape(spec: WeightSpec) -> IntegerShape:
     """A quantized weight's padded shape: outputs fill whole words of codes, and groups are a multiple of 32."""
-    outputs, groups = _round_up(spec.outputs, 8), math.ceil(spec.inputs / spec.group_size)
+    outputs, groups = round_up(spec.outputs, 8), math.ceil(spec.inputs / spec.group_size)
     if groups == 1:
         return IntegerShape(spec.inputs, outputs, 1, 0)
-    size = _round_up(spec.group_size, _GROUP_STEP)
+    size = round_up(spec.group_size, _GROUP_STEP)
     may_be_ragged = size == spec.group_size and not spec.scattered
     return IntegerShape(spec.inputs if may_be_ragged else groups * size, outputs, groups, size)
 
@@ -62,7 +67,7 @@ def grouping_objection(spec: WeightSpec, experts: int) -> str | None:
     """Why so many experts cannot share a grouped GEMM, and must run one at a time, if so."""
     if not 2 <= experts <= 1024:
         return "takes 2 to 1,024 experts"
-    if max(spec.inputs, 2 * _round_up(spec.outputs, 8)) > LONGEST_SIDE:
+    if max(spec.inputs, 2 * round_up(spec.outputs, 8)) > LONGEST_SIDE:
         return f"takes sides of up to {LONGEST_SIDE:,}"
     if not stays_quantized(spec):
         return None
@@ -78,7 +83,7 @@ def grouping_objection(spec: WeightSpec, experts: int) -> str | None:
 def stored_cache(spec: KVCacheSpec) -> KVCacheSpec:
     """A KV cache's shape once padded to the operator's sizes."""
     if isinstance(spec, AttentionSpec):
-        return AttentionSpec(spec.heads, max(spec.head_size, HEAD_SIZE))
+        return replace(spec, head_size=max(round_up(spec.head_size, 16), HEAD_SIZE))
     return LATENT if spec.width and _fits_latent(spec) else spec
 
 
@@ -88,9 +93,19 @@ def most_cached_tokens(spec: KVCacheSpec) -> int:
     return _MOST_ELEMENTS // max(1, width)
 
 
-def attention_objection(query_heads: int, spec: AttentionSpec) -> str | None:
-    if spec.head_size > HEAD_SIZE:
-        return f"takes heads of up to {HEAD_SIZE} values"
+def scan_bytes(spec: StateSpec) -> int:
+    """The workspace of a recurrent layer: a few float32 copies of the states and the tokens that it works on."""
+
+    def values(shape: tuple[int, ...]) -> int:
+        per_token = shape[0] * (sum(shape[1:]) + SCAN_CHUNK) if len(shape) == 3 else shape[-1]  # Or a convolution's.
+        return 3 * SCAN_STATES * math.prod(shape) + 6 * SCAN_TOKENS * per_token
+
+    return 4 * max(map(values, spec.shapes))
+
+
+def attention_objection(query_heads: int, spec: AttentionSpec, *, is_paged: bool = True) -> str | None:
+    if spec.head_size > (largest := LARGEST_HEAD if is_paged else HEAD_SIZE):
+        return f"takes heads of up to {largest} values"
     if query_heads > min(256, 64 * spec.heads):
         return "takes up to 256 query heads, and 64 for each KV head"
     return None
@@ -116,5 +131,5 @@ def _fits_latent(spec: MLAAttentionSpec) -> bool:
     return spec.latent_size <= LATENT.latent_size and spec.rotary_size <= LATENT.rotary_size
 
 
-def _round_up(size: int, step: int) -> int:
+def round_up(size: int, step: int) -> int:
     return math.ceil(size / step) * step

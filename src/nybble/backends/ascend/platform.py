@@ -13,7 +13,7 @@ from nybble.core.devices import Device, Gpu, Host
 from nybble.core.errors import StartupError
 from nybble.core.plan import WeightShard
 from nybble.core.settings import Settings
-from nybble.core.specs import AttentionSpec, FloatType, KVCacheSpec, WeightSpec
+from nybble.core.specs import AttentionSpec, FloatType, KVCacheSpec, StateSpec, WeightSpec
 
 if TYPE_CHECKING:
     from nybble.backends.base import Backend
@@ -27,6 +27,7 @@ class AscendKernels(KernelSet):
     stacks_experts = True
     int8_cache_objection = "is not implemented for Ascend's attention operator"
     packed_bytes = staticmethod(limits.packed_bytes)
+    scan_bytes = staticmethod(limits.scan_bytes)
     padded_cache = staticmethod(limits.stored_cache)
     max_cached_tokens = staticmethod(limits.most_cached_tokens)
 
@@ -72,8 +73,14 @@ class AscendKernels(KernelSet):
             growth = padded.width / cache.width
             yield f"The cache is padded to the sizes that attention takes, which makes it {growth:.2g} times as large."
 
+    def state_notes(self, spec: StateSpec) -> Iterator[str]:
+        yield (
+            "The vendor has no recurrent operators with float32 states for these NPUs, so recurrent layers run on "
+            "PyTorch's, which take more launches."
+        )
+
     def encoder_notes(self, encoder: str, heads: int, head_size: int) -> Iterator[str]:
-        if objection := limits.attention_objection(heads, AttentionSpec(heads, head_size)):
+        if objection := limits.attention_objection(heads, AttentionSpec(heads, head_size), is_paged=False):
             yield f"The vendor's attention {objection}. The {encoder}'s is larger, {_SLOWER}."
         elif head_size < limits.HEAD_SIZE:
             yield f"The {encoder}'s heads are padded from {head_size} to {limits.HEAD_SIZE} values."

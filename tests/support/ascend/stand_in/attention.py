@@ -1,4 +1,4 @@
-"""Fused attention, in the TND layout.
+"""Fused attention, in the TND layout, and over a paged cache in the BSND layout.
 
 The wheel's list of limits for TND (no paging, no GQA, bfloat16 alone, head size 192, at most 65536 tokens) and for MLA
 (32 heads or more, at most 16 queries a sequence) is out of date. The page's list replaces it here.
@@ -40,9 +40,10 @@ def npu_fused_infer_attention_score(
     block_size,
     softmax_lse_flag,
 ):
-    require(input_layout == "TND", "input_layout", "the stand-in implements only 'TND'")
+    require(input_layout in ("TND", "BSND"), "input_layout", "the stand-in implements only 'TND' and 'BSND'")
+    packed, result_shape = input_layout == "TND", query.shape[:-1]
     rules.dtype("query", query, *HALVES)
-    rules.rank("query", query, 3)
+    rules.rank("query", query, 3 if packed else 4)
     tensors = {"query": query, "key": key, "value": value, "query_rope": query_rope, "key_rope": key_rope}
     for name, tensor in tensors.items():
         if tensor is not None:
@@ -50,6 +51,12 @@ def npu_fused_infer_attention_score(
             rules.contiguous(name, tensor)
     require((query_rope is None) == (key_rope is None), "key_rope", "must be given with query_rope, and only with it")
     paged, mla = block_table is not None, query_rope is not None
+    if not packed:
+        is_plain = paged and not mla and not softmax_lse_flag and actual_seq_lengths is None
+        require(is_plain, "input_layout", "the stand-in implements 'BSND' only for plain, paged and whole sequences")
+        rules.rank("key", key, 3)
+        actual_seq_lengths = [query.shape[1] * (number + 1) for number in range(len(query))]
+        query = query.flatten(0, 1)
     absorbed = mla and query.shape[2] == LATENT_SIZE
     require(not (absorbed and softmax_lse_flag), "softmax_lse_flag", "is not supported with head size 512")
     kv_heads = num_key_value_heads or num_heads
@@ -80,10 +87,22 @@ def npu_fused_infer_attention_score(
     rules.within("actual_seq_lengths_kv", "a context", max(key_lengths), 0, 20971520 if longest_query > 1 else 262144)
 
     rules.one_of("key", keys.shape[-1], (query.shape[2],), "the head size must be that of query,")
-    _check_head_sizes(query.shape[2], values.shape[-1], mla, paged, num_heads != kv_heads)
+    if packed:
+        _check_head_sizes(query.shape[2], values.shape[-1], mla, paged, num_heads != kv_heads)
+    else:
+        rules.within("query", "the head size", query.shape[2], 16, 512)
+        rules.multiple("query", "the head size", query.shape[2], 16)
     if mla:
         rules.shape("query_rope", query_rope, (*query.shape[:2], ROPE_SIZE))
         rules.shape("key_rope", key_rope, (*key.shape[:-1], key.shape[-1] // keys.shape[-1] * ROPE_SIZE))
+    hidden = None
+    if not packed and longest_query == 1:
+        rules.one_of("sparse_mode", sparse_mode, (FULL,), "pre_tokens has no effect on one query, so it must be")
+        hidden, atten_mask = atten_mask, None
+    if hidden is not None:
+        rules.dtype("atten_mask", hidden, torch.bool, torch.int8, torch.uint8)
+        rules.contiguous("atten_mask", hidden)
+        rules.shape("atten_mask", hidden, (len(query), 1, 1, max(hidden.shape[-1], block_table.shape[1] * block_size)))
     _check_sparsity(sparse_mode, atten_mask, pre_tokens, next_tokens, query_lengths, key_lengths)
     band = {FULL: None, CAUSAL: (UNLIMITED, 0), BAND: (pre_tokens, next_tokens)}[sparse_mode]
 
@@ -99,12 +118,14 @@ def npu_fused_infer_attention_score(
             if start == end or first == last:
                 continue
             place = _slots(block_table[sequence], last, len(key), block_size) if paged else slice(first, last)
+            if hidden is not None:
+                place = tuple(each[hidden[sequence, 0, 0, :last] == 0] for each in place)
             context = torch.cat((keys[place], key_ropes[place]), -1) if mla else keys[place]
             _attend(queries[start:end], context, values[place], scale, band, output[start:end], lse[start:end])
         if not key.numel():  # Zeros are promised for this case alone, not for one sequence without keys.
             output.zero_()
         # Without the flag the texts promise one zero, and the meta function nothing.
-        return output, lse if softmax_lse_flag else lse.new_empty(0)
+        return output.view(*result_shape, -1), lse if softmax_lse_flag else lse.new_empty(0)
 
     return compute
 
@@ -181,7 +202,7 @@ def _check_sparsity(mode, mask, before, after, query_lengths, key_lengths):
         harmless = after == UNLIMITED or (after == 0 and mode == CAUSAL)
         require(harmless, "next_tokens", "has no effect unless sparse_mode is 4")
     if mode == FULL:
-        require(mask is None, "atten_mask", "must be None with TND and sparse_mode 0")
+        require(mask is None, "atten_mask", "must be None with sparse_mode 0, but for one query in BSND")
         return
     require(mask is not None, "atten_mask", "must be given with sparse_mode 3 or 4")
     rules.dtype("atten_mask", mask, torch.bool, torch.int8, torch.uint8)
