@@ -1,6 +1,6 @@
 """Whatever else is going on, a request gets the answer that it would get alone, and nothing is left behind.
 
-Each run has a random mix of cache groups, in pools as small as they may be.
+After the plain ones, each run has a random mix of cache groups, in pools as small as they may be.
 """
 
 import random
@@ -25,18 +25,18 @@ from tests.engine.simulation import (
 
 CONTEXT = 96
 LARGEST_IMAGE = 9
-SEEDS = range(120)
+PLAIN_SEEDS, SEEDS = range(100), range(160)
 
 
-def random_simulation(rng, depth, async_scheduling, drafts):
+def random_simulation(rng, depth, async_scheduling, drafts, is_plain):
     block_size = rng.choice([1, 2, 3, 4, 8, 16])
     chunked_prefill = rng.random() < 0.8
     max_num_batched_tokens = rng.choice([1, 2, 3, 7, 16, 50]) if chunked_prefill else CONTEXT
     num_kv_blocks = -(-rng.choice([1, 1, 1, 2, 8]) * CONTEXT // block_size)
     # A window's pool may be as small as one sequence's window with one block to write to.
-    windows = rng.sample([1, 2, 5, 16, 33], rng.choice([0, 0, 0, 1, 2]))
+    windows = [] if is_plain else rng.sample([1, 2, 5, 16, 33], rng.choice([0, 1, 1, 2]))
     least = {size: max(1, -(-(size - 1) // block_size)) + 1 if chunked_prefill else num_kv_blocks for size in windows}
-    slots = rng.choice([0, 0, 0, 2, 3, 8, 40, 40])
+    slots = 0 if is_plain else rng.choice([0, 2, 3, 8, 40, 40])
     return Simulation(
         depth,
         SimulatedDraftModel(MOSTLY_LOOPS) if drafts == "model" else None,
@@ -101,8 +101,8 @@ def random_request(rng, request_id, histories, adapters):
 def run_traffic(seed, depth, async_scheduling, drafts):
     """Returns a count of the events that make the run worth having."""
     rng = random.Random(f"{seed} {depth}")
-    simulation = random_simulation(rng, depth, async_scheduling, drafts)
-    histories = [random_tokens(rng, 24) + random_tokens(rng, 24)]
+    simulation = random_simulation(rng, depth, async_scheduling, drafts, seed in PLAIN_SEEDS)
+    histories = [random_tokens(rng, 24)]
     adapters = list(map(make_adapter, "abc")) if simulation.limits.adapter_slots else []
     requests = [random_request(rng, request_id, histories, adapters) for request_id in range(16)]
     cancelled = {}
