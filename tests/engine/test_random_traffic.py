@@ -70,7 +70,7 @@ def random_tokens(rng, most):
     return mm_item + rng.choices(range(VOCABULARY), k=rng.randint(1, most))
 
 
-def random_request(rng, request_id, histories, adapters):
+def random_request(rng, request_id, histories, adapters, salts):
     """Prompts repeat, cut short and continue earlier conversations, so that there is much to share."""
     history = rng.choice(histories)
     prompt = rng.choice([history, history[: rng.randint(1, len(history))], random_tokens(rng, 6)])
@@ -81,7 +81,7 @@ def random_request(rng, request_id, histories, adapters):
         prompt,
         rng.choice([0, rng.randint(0, room), rng.randint(0, room), room]),
         priority=rng.randint(-1, 1),
-        cache_salt=rng.choice(["", "", "", "pepper"]),
+        cache_salt=rng.choice(salts),
         adapter=rng.choice([None, *adapters]),
         seed=rng.choice([0, MOSTLY_LOOPS]),
         stop_token_ids=rng.choice([[], [], [], [0]]),
@@ -104,7 +104,10 @@ def run_traffic(seed, depth, async_scheduling, drafts):
     simulation = random_simulation(rng, depth, async_scheduling, drafts, seed in PLAIN_SEEDS)
     histories = [random_tokens(rng, 24)]
     adapters = list(map(make_adapter, "abc")) if simulation.limits.adapter_slots else []
-    requests = [random_request(rng, request_id, histories, adapters) for request_id in range(16)]
+    salts = ["", "", "", "pepper"]
+    if seed not in PLAIN_SEEDS:  # Windows and states can resume at few points, so there must be more to share.
+        histories, adapters, salts = [histories[0] + random_tokens(rng, 30)], adapters[: seed % 4 == 0], [""]
+    requests = [random_request(rng, request_id, histories, adapters, salts) for request_id in range(16)]
     cancelled = {}
     for request in requests:
         if rng.random() < 0.1:
