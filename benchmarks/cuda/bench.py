@@ -10,6 +10,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from benchmarks.cuda.recurrent import Convolution, DeltaRule, Ssm, step_of
 from nybble.backends.base import Expert, LatentHeads
 from nybble.backends.cuda import driver, packing
 from nybble.backends.cuda.kernels import attention, mla
@@ -135,6 +136,16 @@ class Bench:
         kv_b_proj = self.backend.pack_kv_b_proj(FloatWeight(self._noise(heads * 256, spec.latent_size) / 24), shape)
         attend = partial(mla.attend, self.gpu, self.backend._matmul, self._noise(len(queries), heads, 128), queries)
         return [partial(attend, kv_b_proj, each, batch, 0.08) for each in kv_caches], size
+
+    def recurrent(self, layer: Convolution | DeltaRule | Ssm, sequences: int, new: int = 1) -> tuple[Calls, int]:
+        """Each sequence updates its state in place. Also returns the bytes of states that a call reads and writes."""
+        if self._small:
+            sequences, new = min(sequences, 2), min(new, 17)
+            layer = Convolution(64, 4) if isinstance(layer, Convolution) else type(layer)(1, 1, 16, 16)
+        batch = step_of([(new, slot, {new: slot}) for slot in range(sequences)], self.backend.memory)
+        x, first = self._noise(sequences * new, layer.width), self._noise(sequences, *layer.state_shape).float()
+        run = layer.on(self.backend)
+        return [partial(run, x, first.clone(), batch) for _ in range(self._copies(first.nbytes))], 2 * first.nbytes
 
     def _copies(self, size: int) -> int:
         return 1 if self._small else min(_MOST_COPIES, max(2, math.ceil(_COLD_BYTES / size)))

@@ -31,10 +31,12 @@ MODELS = {
     "r1": Model(
         "An eighth of DeepSeek-R1 AWQ, collectives left out", "DeepSeek-R1-AWQ", {1: 200, 32: None, 256: None}, ranks=8
     ),
+    "27b": Model("Qwen3.5-27B AWQ shape", "Qwen3.5-27B-AWQ", {1: None, 32: None, 128: None}),
 }
-_SHALLOW = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+_SHALLOW = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "full_attention_interval": 2}
 _SMALL = _SHALLOW | {"vocab_size": 512, "intermediate_size": 256, "hidden_size": 256, "n_routed_experts": 16}
 _SMALL |= {"q_lora_rank": 128, "kv_lora_rank": 64, "moe_intermediate_size": 512, "num_experts_per_tok": 2}
+_SMALL |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
 
 def serve(engine: Engine, streams: int, prompt: int, reply: int) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from benchmarks.cuda.bench import Bench, int4
 from benchmarks.cuda.figures import Figure
+from benchmarks.cuda.recurrent import Convolution, DeltaRule, Ssm
 from nybble.backends.cuda import layout, tiles
 from nybble.core.specs import AttentionSpec, FloatType, MLAAttentionSpec, WeightSpec
 
@@ -14,6 +15,8 @@ SMALL = {"7B qkv": int4(3584, 4608), "7B gate and up": int4(3584, 2 * 18944), "7
 ROWS = {1: 3.3, 16: 3.3, 64: None, 256: None, 512: None, 4096: 0.9}  # With their targets.
 GQA_72B, GQA_7B = (AttentionSpec(8, 128), 64), (AttentionSpec(4, 128), 28)
 MLA, EXPERTS = (MLAAttentionSpec(512, 64), 16), (256, 8, 7168, 256)  # Both are an eighth of DeepSeek-R1.
+GQA_27B, CONVOLUTION, DELTA_RULE = (AttentionSpec(4, 256), 24), Convolution(10240, 4), DeltaRule(48, 16, 128, 128)
+MAMBA = Ssm(64, 8, 128, 64)  # Nemotron-H's. The three above are Qwen3.5-27B's.
 
 
 def measure_products(
@@ -38,10 +41,15 @@ def measure_reading(bench: Bench) -> None:
         ("Attention of 1 token over 32,768, 7B", lambda: bench.attention(*GQA_7B, 1, 32768), None),
         ("Attention of 5 tokens over 32,768, 7B", lambda: bench.attention(*GQA_7B, 1, 32768, new=5), None),
         ("Attention of 30 tokens over 32,768, 7B", lambda: bench.attention(*GQA_7B, 1, 32768, new=30), None),
+        ("Decode attention, heads of 256, 32 x 16,384 tokens", lambda: bench.attention(*GQA_27B, 32, 16384), 80),
         ("MLA decode, 32 x 16,384 tokens", lambda: bench.attention(*MLA, 32, 16384), 80),
         ("Experts, 1 token", lambda: experts(1), None),
         ("Experts, 32 tokens", lambda: experts(32), None),
         ("Experts, 256 tokens", lambda: experts(256), None),
+        ("Convolution, 256 sequences", lambda: bench.recurrent(CONVOLUTION, 256), None),
+        ("Delta rule, 1 sequence", lambda: bench.recurrent(DELTA_RULE, 1), None),
+        ("Delta rule, 256 sequences", lambda: bench.recurrent(DELTA_RULE, 256), 80),
+        ("Mamba-2 scan, 256 sequences", lambda: bench.recurrent(MAMBA, 256), 80),
     ]:
         calls, size = make()
         seconds = bench.seconds(calls)
@@ -52,9 +60,16 @@ def measure_reading(bench: Bench) -> None:
 
 def measure_prefill(bench: Bench, tokens: int = 8192) -> None:
     """The arithmetic that is counted is that of the expanded form, for MLA."""
-    for name, (spec, heads), sizes in ("Causal attention", GQA_72B, 128 + 128), ("MLA prefill", MLA, 192 + 128):
+    for name, (spec, heads), sizes in [
+        ("Causal attention", GQA_72B, 128 + 128),
+        ("Causal attention, heads of 256", GQA_27B, 256 + 256),
+        ("MLA prefill", MLA, 192 + 128),
+    ]:
         seconds = bench.seconds(bench.attention(spec, heads, 1, tokens, new=tokens)[0][:1])
         Figure(f"{name}, {tokens:,} tokens", tokens**2 * heads * sizes / seconds / 1e12, "TFLOP/s").tell()
+    for name, layer in ("Convolution", CONVOLUTION), ("Delta rule", DELTA_RULE), ("Mamba-2 scan", MAMBA):
+        seconds = bench.seconds(bench.recurrent(layer, 1, new=tokens)[0][:1])
+        Figure(f"{name}, a prompt of {tokens:,} tokens", seconds / tokens * 1e9, "ns a token").tell()
 
 
 def main(*, small: bool) -> None:

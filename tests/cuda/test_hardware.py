@@ -55,7 +55,10 @@ def logprobs_of_mixed_traffic(config, **options):
     return results
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("Qwen2.5-7B-Instruct-AWQ", 1), ("DeepSeek-R1-AWQ", 8)])
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [("Qwen2.5-7B-Instruct-AWQ", 1), ("DeepSeek-R1-AWQ", 8), ("Qwen3.5-27B-AWQ", 2), ("Nemotron-3.5-30B-A3B", 16)],
+)
 def test_cuda_kernels_give_the_same_bits_whether_or_not_they_overlap(tmp_path, monkeypatch, name, ranks):
     """An ordinary kernel waits for all before it, so one before each launch ends the overlap."""
     config, options = shallow(name, tmp_path), {"tensor_parallel_size": ranks, "stream_gap_seconds": 0}
@@ -65,7 +68,7 @@ def test_cuda_kernels_give_the_same_bits_whether_or_not_they_overlap(tmp_path, m
         counter.add_(1)
         return overlapped(kernel, grid)
 
-    for module in "attention", "elementwise", "matmul", "moe", "quantization", "rope":
+    for module in "attention", "conv", "elementwise", "matmul", "moe", "quantization", "rope", "scan":
         monkeypatch.setattr(
             importlib.import_module(f"nybble.backends.cuda.kernels.{module}"), "overlapped", one_at_a_time
         )

@@ -7,12 +7,14 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.cuda.kernels import CONVOLUTION, DELTA_RULE, MAMBA
 from benchmarks.cuda.recurrent import Convolution, DeltaRule, Ssm, step_of
 from nybble.backends.cuda import driver
 from nybble.core.batch import NO_SLOT
 from nybble.core.specs import StateSpec
 from tests.backends.on_gpu import ROUNDING
 from tests.backends.random_weights import relative_error
+from tests.cuda.test_repeats import assert_repeats
 
 LAYERS = [Convolution(520, 4), DeltaRule(3, 1, 24, 40), Ssm(2, 2, 16, 72)]
 SLOTS = 10
@@ -20,7 +22,9 @@ SLOTS = 10
 PROMPTS = [(1, 0, {1: 0}), (75, 1, {2: 2, 3: 3, 40: 4, 75: 1}), (3, 5, {1: 5, 3: 6}), (18, NO_SLOT, {18: 7})]
 DRAFTS = [(2, 3, {1: 3, 2: 8}), (1, 1, {1: 9})]
 
-pytestmark = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
+
+def each_of(layers):
+    return pytest.mark.parametrize("layer", layers, ids=lambda layer: type(layer).__name__)
 
 
 def assert_rounds_to(found, expected, dtype):
@@ -28,6 +32,7 @@ def assert_rounds_to(found, expected, dtype):
     assert max(map(relative_error, found.cpu().float(), expected)) < ROUNDING[dtype]
 
 
+@each_of(LAYERS)
 @pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_cuda_graph_of_a_recurrent_layer_follows_the_lengths_and_the_slots(cuda_backend, reference, layer, dtype):
     """One graph takes prompts with snapshots, and then a few drafts among spare rows of NaN."""
@@ -49,6 +54,7 @@ def test_cuda_graph_of_a_recurrent_layer_follows_the_lengths_and_the_slots(cuda_
             assert not y[tokens:].any()
 
 
+@each_of(LAYERS)
 def test_cuda_reaches_the_last_of_very_many_states(cuda_backend, reference, layer):
     backend = cuda_backend("float16")
     x, expected = torch.randn(10, layer.width).half(), torch.randn(2, *layer.state_shape)
@@ -61,3 +67,23 @@ def test_cuda_reaches_the_last_of_very_many_states(cuda_backend, reference, laye
         near = step_of([(1, 1, {1: 1}), (9, 0, {9: 0})], reference.memory)
         assert_rounds_to(y, layer.on(reference)(x.float(), expected, near), backend.dtype)
         assert_rounds_to(states[-2:], expected, backend.dtype)
+
+
+@pytest.mark.slow
+@each_of([CONVOLUTION, DELTA_RULE, MAMBA] if torch.cuda.device_count() else LAYERS)
+def test_cuda_states_that_are_overwritten_in_place_repeat_their_bits(cuda_backend, reference, layer):
+    """At real shapes on a real GPU, where a program that read a state after another wrote it would show."""
+    backend, lengths = cuda_backend("bfloat16"), [600, 17, 5, *[1] * 40] if torch.cuda.device_count() else [17, 1]
+    x, before = torch.randn(sum(lengths), layer.width).bfloat16(), torch.randn(len(lengths), *layer.state_shape)
+    sequences = [(new, slot, {new: slot}) for slot, new in enumerate(lengths)]
+    with backend.stepping():
+        run, batch = layer.on(backend), step_of(sequences, backend.memory)
+        given, states = map(backend.memory.upload, (x, before))
+        expected = layer.on(reference)(x.float(), before, step_of(sequences, reference.memory))
+        assert_rounds_to(run(given, states.clone(), batch), expected, backend.dtype)
+
+        def outputs_and_states():
+            y = run(given, after := states.clone(), batch)
+            return torch.cat([y.flatten().float(), after.flatten()])
+
+        assert_repeats(outputs_and_states)

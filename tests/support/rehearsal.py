@@ -78,7 +78,9 @@ def storages(tree):
 def shallow(name, folder):
     """A layer of each kind has all the shapes."""
     config = json.loads((CONFIGS / name / "config.json").read_text())
-    config |= {"num_hidden_layers": 2} | ({"first_k_dense_replace": 1} if "first_k_dense_replace" in config else {})
+    kinds = {"first_k_dense_replace": 1, "full_attention_interval": 2, "hybrid_override_pattern": "M*E"}
+    config |= {key: value for key, value in kinds.items() if key in config}
+    config["num_hidden_layers"] = 3 if "hybrid_override_pattern" in config else 2
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

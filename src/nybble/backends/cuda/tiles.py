@@ -77,7 +77,7 @@ def prefill_attention(gpu: Gpu, value_size: int, *, float32: bool) -> Tile:
     if value_size > 256:
         return Tile(32, 32, 8, 2) if _is_hopper(gpu) else Tile(16, 32, 8, 2)
     if value_size > 128:
-        return Tile(64, 32, 8, 2)
+        return Tile(128, 32, 8, 3) if _is_hopper(gpu) else Tile(64, 32, 8, 2)
     return Tile(128, 64, 8, 3) if _is_hopper(gpu) else Tile(128, 32, 8, 3)
 
 
