@@ -13,7 +13,7 @@ from unittest.mock import patch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.cuda.bench import Bench, Calls
-from benchmarks.cuda.kernels import EXPERTS, GQA_7B, GQA_72B, LARGE, MLA, SMALL
+from benchmarks.cuda.kernels import DELTA_RULE, EXPERTS, GQA_7B, GQA_72B, LARGE, MAMBA, MLA, SMALL
 from nybble.backends.cuda import tiles
 from nybble.backends.cuda.tiles import Tile
 from nybble.core.specs import WeightSpec
@@ -64,6 +64,15 @@ def works(bench: Bench) -> Iterator[Work]:
     prefill = tiles_of([128], [(64, 8, 1), (128, 8, 1)], [3, 5]) + tiles_of([64], [(64, 4, 2), (128, 4, 1)], [3, 5])
     for name, shape in ("Causal attention", GQA_72B), ("MLA prefill", MLA):
         yield attention(name, "prefill_attention", prefill, *shape, 1, 4096, 4096)
+
+    by_token = tiles_of([1], [(32, 8, 3), (64, 8, 2), (128, 16, 1)], [1])
+    by_chunk = tiles_of([16, 32, 64], [(32, 4, 2), (64, 4, 2)], [1])
+    for name, layer in ("Delta rule", DELTA_RULE), ("Mamba-2 scan", MAMBA):
+        for count in 1, 256:
+            yield Work(
+                f"{name}, {count} x 1", lambda s=layer, c=count: bench.recurrent(s, c)[0], "decode_scan", by_token
+            )
+        yield Work(f"{name}, a prompt", lambda s=layer: bench.recurrent(s, 1, 4096)[0], "prefill_scan", by_chunk)
 
 
 def chosen_works(words: list[str], *, small: bool) -> tuple[Bench, list[Work]]:
