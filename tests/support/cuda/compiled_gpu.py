@@ -60,7 +60,6 @@ class Compiler:
             saved.write_text(log.getvalue())
         report, cubin = saved.read_text(), kernel.metadata_group[f"{kernel.name}.cubin"]
         tensor_cores = sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync|tcgen05\.mma)", kernel.asm["ptx"])))
-        code = sass.disassemble(cubin) if self.capability == 90 else None
         self.kernels[kernel.hash] = {
             "name": kernel.name,
             "constants": keywords,
@@ -69,10 +68,23 @@ class Compiler:
             "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
             "warnings": re.findall(r"\((C\d+)\)", report),
             "tensor_cores": tensor_cores,
-            "hazards": len(sass.wgmma_hazards(code)) if "wgmma.mma_async" in tensor_cores else None,
-            "early": sorted(sass.before_the_inputs(code)) if code and kernel.metadata.launch_pdl else None,
+            "starts_early": kernel.metadata.launch_pdl,
+            "hazards": None,
+            "early": None,
             "cubin": cubin,
         }
+
+    def report(self):
+        """The kernels in the order of their first launch, with what Hopper's machine code shows."""
+        kernels = list(self.kernels.values())
+        if self.capability == 90:
+            codes = sass.disassemble(Path(each["cubin"]).read_bytes() for each in kernels)
+            for kernel, code in zip(kernels, codes, strict=True):
+                if "wgmma.mma_async" in kernel["tensor_cores"]:
+                    kernel["hazards"] = len(sass.wgmma_hazards(code))
+                if kernel["starts_early"]:
+                    kernel["early"] = sorted(sass.before_the_inputs(code))
+        return kernels
 
 
 def gpu(capability):
@@ -98,7 +110,7 @@ def main(capability, config, options):
 
     model_runner.ModelRunner.launch, model_runner.logger.exception = launch_without_waiting, refuse
     memory_used = serve_within_the_plan(rank)
-    kernels = list(compiler.kernels.values())
+    kernels = compiler.report()
     report = {"at_the_start": kernels[:at_the_start], "for_requests": kernels[at_the_start:]}
     print(json.dumps(report | {"memory_used": memory_used, "triton": triton.__version__}))
 

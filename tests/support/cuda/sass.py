@@ -5,7 +5,11 @@ until its group has been waited for, and PTX leaves undefined what happens if th
 """
 
 import re
+import struct
 import subprocess
+import tempfile
+from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from triton import knobs
@@ -13,6 +17,7 @@ from triton import knobs
 LINE = re.compile(r"/\*([0-9a-f]{4,})\*/ +(@!?U?P\w+ +)?([\w.]+) *(.*?) *;")
 INSTRUCTION_BYTES = 16
 OPERAND_REGISTERS = 4
+SHF_EXECINSTR = 4
 NO_RESULT = "ST", "RED.", "REDG", "LDGSTS", "BAR", "WARPSYNC", "NANOSLEEP"  # A register that they name first is read.
 TWO_RESULTS = "SHFL", "LOP3", "ATOM", "MATCH"  # They may name a predicate before their register.
 
@@ -23,9 +28,22 @@ class Instruction(NamedTuple):
     operands: list[str]
 
 
-def disassemble(cubin):
-    command = [knobs.nvidia.cuobjdump.path, "-sass", cubin]
-    return parse(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+def disassemble(cubins):
+    """The code of each of these Hopper kernels. One run of the tool reads them all, since it is slow to start."""
+    texts = list(map(text_section, cubins))
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(b"".join(texts))
+        code = parse(subprocess.check_output([knobs.nvidia.nvdisasm.path, "--binary", "SM90a", file.name], text=True))
+    spans = pairwise(accumulate(map(len, texts), initial=0))
+    return [{address: code[address] for address in range(*span, INSTRUCTION_BYTES)} for span in spans]
+
+
+def text_section(elf):
+    """The one executable section of a 64-bit ELF file."""
+    table, header_bytes, count = struct.unpack_from("<40xQ10xHH", elf)
+    headers = (struct.unpack_from("<8xQ8xQQ", elf, table + number * header_bytes) for number in range(count))
+    [text] = (elf[start : start + size] for flags, start, size in headers if flags & SHF_EXECINSTR)
+    return text
 
 
 def parse(listing):
@@ -68,7 +86,7 @@ def while_pending(code, first):
 
 def before_the_inputs(code):
     """The operations that can run, on any path, before `griddepcontrol.wait`, which is ACQBULK here."""
-    seen, paths = set(), [0]
+    seen, paths = set(), [min(code)]
     while paths:
         each = code[address := paths.pop()]
         if address not in seen and (each.operation != "ACQBULK" or each.is_conditional):

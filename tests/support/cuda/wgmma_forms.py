@@ -70,5 +70,5 @@ if __name__ == "__main__":
     compiler = Compiler(90)
     compile_other_forms()
     compile_without_the_wait()
-    *forms, without_the_wait = compiler.kernels.values()
+    *forms, without_the_wait = compiler.report()
     print(json.dumps({"triton": triton.__version__, "forms": forms, "without_the_wait": without_the_wait}))
