@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import partial
@@ -13,6 +14,9 @@ from nybble.core.devices import Device
 
 # A shell makes its background jobs ignore Ctrl-C. The servers that tests start would inherit that, and never stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# With PyTorch and transformers loaded, a full collection takes most of a second.
+gc.set_threshold(50_000)
 
 if not torch.cuda.device_count():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.

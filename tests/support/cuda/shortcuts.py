@@ -12,16 +12,34 @@ KINDS = {np.dtype(bool): tl.int1, np.dtype(np.int32): tl.int32, np.dtype(np.int6
 INTEGERS = ("int32", "int64")
 OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne")}
 OPERATORS |= {"mod": np.fmod, "floordiv": lambda a, b: (a - np.fmod(a, b)) // b}  # As in C.
-blank_tensors = {}
+
+
+def remember_types():
+    """Triton's own constructors run once for each type and shape, and later objects share what they worked out."""
+    semantic, blocks, tensors = type(interpreter.interpreter_semantic), {}, {}
+    make_block, make_tensor, broadcast = tl.block_type.__init__, tl.tensor.__init__, semantic.broadcast_impl_value
+
+    def block(self, element_ty, shape):
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in blocks:
+            make_block(self, element_ty, list(key[1:]))
+            blocks[key] = vars(self) | {"sizes": key[1:]}
+        self.__dict__ = blocks[key]
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self)
+        self.__dict__ = tensors[type.name] | {"handle": handle}
+
+    tl.dtype.sizes, tl.block_type.__init__, tl.tensor.__init__ = (), block, tensor
+    tl.block_type.with_element_ty = lambda self, kind: tl.block_type(kind, self.sizes)
+    tl.block_type.to_ir = lambda self, builder: self
+    semantic.broadcast_impl_value = lambda self, a, b: (a, b) if a.type.sizes == b.type.sizes else broadcast(self, a, b)
 
 
 def tensor(data, kind, is_block):
-    key = kind.name, is_block and data.shape
-    if key not in blank_tensors:
-        blank_tensors[key] = vars(tl.tensor(None, tl.block_type(kind, list(data.shape)) if is_block else kind))
-    x = object.__new__(tl.tensor)
-    vars(x).update(blank_tensors[key], handle=TensorHandle(data, kind))
-    return x
+    return tl.tensor(TensorHandle(data, kind), tl.block_type(kind, data.shape) if is_block else kind)
 
 
 def shortcut(name, operation, kinds):
@@ -53,6 +71,7 @@ class Patched:
 
 
 def install():
+    remember_types()
     for name, operation in OPERATORS.items():
         shortcut(f"__{name}__", operation, INTEGERS)
     shortcut("__and__", operator.and_, ("int1",))
