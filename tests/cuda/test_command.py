@@ -29,8 +29,9 @@ def run(*arguments, gpus=(90,), **variables):
 def test_cuda_command_tests_measures_and_writes_a_table(tmp_path):
     """Of its tests, all are collected and few are run."""
     output, few = tmp_path / "results", "--deselect=tests/backends --deselect=tests/cuda/test_offsets.py::test_cuda_wr"
-    for name in "attention", "devices.py::test_cuda_driver", "engine", "multimodal", "products", "ranks", "repeats":
-        few += f" --deselect=tests/cuda/test_{name}"
+    others = {path.name for path in (ROOT / "tests/cuda").glob("test_*.py")} - {"test_devices.py", "test_offsets.py"}
+    for name in *others, "test_devices.py::test_cuda_driver":
+        few += f" --deselect=tests/cuda/{name}"
     result = run(
         "benchmarks.cuda", "--small", "--output", output, "--only", "tests", "kernels", "r1", PYTEST_ADDOPTS=few
     )

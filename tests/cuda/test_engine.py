@@ -28,6 +28,9 @@ SMALL = {
     "max_num_seqs": 4,
     "max_model_len": 128,
 }
+# A layer of each kind. Qwen2 keeps two that are alike, which must not share a cache or a workspace's contents.
+FEWEST_LAYERS = {name: {"num_hidden_layers": 1} for name in ("llama", "phi3", "qwen3", "qwen2_moe", "granitemoe")}
+FEWEST_LAYERS |= {name: {"num_hidden_layers": 2} for name in ("deepseek_v2", "deepseek_v3")}
 TRAFFIC = [
     request(0, list(range(20, 70)), max_tokens=4, logprobs=1, prompt_logprobs=1),
     request(1, [7], max_tokens=6, logprobs=1),
@@ -69,14 +72,16 @@ def assert_right_tokens(engine, oracle, tolerance):
     ],
 )
 def test_cuda_generates_as_transformers_does(tmp_path, family, weight_format, dtype, tolerance):
-    oracle = write_tiny(tmp_path, family, weight_format)
+    oracle = write_tiny(tmp_path, family, weight_format, **FEWEST_LAYERS.get(family, {}))
     assert_right_tokens(start(tmp_path, dtype=dtype, **SMALL), oracle, tolerance)
 
 
 @pytest.mark.slow
 def test_cuda_runs_deepseek_in_16_bits(tmp_path, unchecked):
     """Every expert is chosen, since rounding may change which of two nearly equal ones wins."""
-    oracle = write_tiny(tmp_path, "deepseek_v3", "awq", n_routed_experts=3, n_group=1, topk_group=1)
+    oracle = write_tiny(
+        tmp_path, "deepseek_v3", "awq", num_hidden_layers=2, n_routed_experts=3, n_group=1, topk_group=1
+    )
     assert_right_tokens(start(tmp_path, dtype="float16", **SMALL), oracle, 0.03)
 
 
@@ -118,7 +123,7 @@ def test_cuda_reference_operations_generate_as_transformers_does(tmp_path, famil
 def test_cuda_graphs_replay_as_eager_mode_runs(tmp_path, monkeypatch, unchecked, family, dtype):
     """Steps of 1, 2, 3, 5 and more tokens fill a bucket, leave rows of one spare, or outgrow the last."""
     monkeypatch.setattr(graphs, "BUCKETS", (1, 4, 16))
-    write_tiny(tmp_path, family, "awq")
+    write_tiny(tmp_path, family, "awq", **FEWEST_LAYERS.get(family, {}))
     traffic = [replace(each, sampling=replace(each.sampling, logprobs=5)) for each in TRAFFIC]
     waves = traffic, [request(0, [3, 4, 5, 6, 7], max_tokens=2, logprobs=5)]
     engines = (start(tmp_path, dtype=dtype, enforce_eager=eager, **SMALL) for eager in (False, True))
@@ -159,7 +164,7 @@ def test_cuda_gives_a_cancelled_requests_id_and_seat_to_another(tmp_path, unchec
 
 @pytest.mark.parametrize("family", ["qwen2", slow("deepseek_v3")])
 def test_cuda_fails_a_request_alone_and_its_blocks_stay_harmless(tmp_path, unchecked, family):
-    write_tiny(tmp_path, family, "awq")
+    write_tiny(tmp_path, family, "awq", **FEWEST_LAYERS.get(family, {}))
     poison(tmp_path, "model.embed_tokens.weight", 99)
     engine = start(tmp_path, dtype="float32", enable_prefix_caching=False, **SMALL)
     healthy = request(0, [1, 2, 3], max_tokens=3)

@@ -10,7 +10,7 @@ import torch
 from nybble.checkpoint.files import locate
 from nybble.core.settings import Settings
 from nybble.executor.multiprocess import MultiprocessEngine
-from tests.cuda.test_engine import SMALL, assert_right_tokens
+from tests.cuda.test_engine import FEWEST_LAYERS, SMALL, assert_right_tokens
 from tests.support.checkpoints import write_tiny
 
 
@@ -24,7 +24,7 @@ from tests.support.checkpoints import write_tiny
     ],
 )
 def test_cuda_splits_answer_as_transformers_does(tmp_path, monkeypatch, family, options):
-    oracle = write_tiny(tmp_path, family, "awq", vocab_size=385)
+    oracle = write_tiny(tmp_path, family, "awq", vocab_size=385, **FEWEST_LAYERS.get(family, {}))
     settings = Settings(model=str(tmp_path), dtype="float32", **SMALL, **options)
     if not torch.cuda.device_count():
         from tests.support.cuda.interpreted_gpu import environment
@@ -45,7 +45,7 @@ def test_cuda_ranks_on_ray_fill_one_node_and_see_each_others_gpus(interpreted, t
     from tests.support.ray_cluster import two_nodes
     from tests.support.server import NYBBLE, serving
 
-    write_tiny(tmp_path)
+    write_tiny(tmp_path, num_hidden_layers=1)
     write_tiny(experts := tmp_path_factory.mktemp("experts"), "mixtral")
     with two_nodes(gpus=2, **environment(80, 75)) as env:
         command = [*NYBBLE, "serve", tmp_path, *ON_RAY, "--port", "0", "-tp", "5"]
