@@ -20,6 +20,7 @@ from tests.support.vision import VisionOracle, noise, user
 SMALL = {"num_gpu_blocks_override": 16, "max_num_batched_tokens": 32, "max_num_seqs": 4}
 TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
 EVERY_EXPERT = {"n_routed_experts": 3, "n_group": 1, "topk_group": 1}  # Or rounding may change which ones win.
+GEMMA_HEADS = {"head_dim": 256, "query_pre_attn_scalar": 256}
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,10 @@ EVERY_EXPERT = {"n_routed_experts": 3, "n_group": 1, "topk_group": 1}  # Or roun
         ("deepseek_v3", "fp8", "bfloat16", EVERY_EXPERT, "npu_scatter_nd_update_"),
         ("mixtral", "gptq-actorder", "float16", {"num_experts_per_tok": 4}, "npu_moe_token_unpermute"),
         ("deepseek_v3", "awq", "float32", {}, None),
-        slow("gemma3_text", "ct", "bfloat16", {"head_dim": 256, "query_pre_attn_scalar": 256}, "npu_rms_norm"),
+        ("qwen3_5_text", "awq", "bfloat16", {"head_dim": 256}, "npu_fused_infer_attention_score"),
+        ("nemotron_h", "float", "float16", EVERY_EXPERT, "npu_grouped_matmul"),
+        slow("lfm2", "awq", "float16", {}, "npu_scatter_nd_update_"),
+        slow("gemma3_text", "ct", "bfloat16", GEMMA_HEADS, "npu_fused_infer_attention_score"),
         slow("phi3", "gptq-actorder", "float16", longrope(12), "npu_rotary_mul"),
     ],
 )
@@ -92,7 +96,18 @@ def test_ascend_serves_requests_that_share_more_blocks_than_the_cache_has(npus, 
     assert found == pytest.approx(expected, abs=0.25)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+@pytest.mark.parametrize("head_dim", [32, 200])
+def test_ascend_serves_contexts_with_more_blocks_than_a_windows_cache_has(npus, tmp_path, head_dim):
+    oracle, _ = write_tiny(tmp_path, "gemma3_text", head_dim=head_dim, max_position_embeddings=2048), npus()
+    options = {"max_model_len": 2048, "max_num_seqs": 2, "max_num_batched_tokens": 100, "num_gpu_blocks_override": 20}
+    engine, lengths = start(tmp_path, dtype="bfloat16", **options), (1700, 385)
+    assert max(engine.ready.plan.limits.window_blocks.values()) < lengths[0] / 128
+    traffic = [request(n, [20 + i * i % 97 for i in range(n)], max_tokens=12, logprobs=1) for n in lengths]
+    with strict_aten():
+        assert_right_tokens(engine, oracle, TOLERANCES["bfloat16"], traffic)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3", slow("qwen3_5_text")])
 def test_ascend_fails_a_request_alone(npus, tmp_path, family):
     npus()
     write_tiny(tmp_path, family, "awq")

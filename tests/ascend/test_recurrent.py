@@ -5,10 +5,25 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nybble.backends.ascend import limits
+from nybble.backends.ascend.backend import AscendBackend
 from nybble.backends.base import ReferenceBackend
+from nybble.core.specs import StateSpec
 from nybble.core.step import NO_SLOT
 from tests.backends.on_gpu import OnNpu
-from tests.backends.test_recurrent import ONE_OF_EACH, DeltaRule, batch_of, check, chunk, inputs_for, make, states_for
+from tests.backends.test_recurrent import (
+    ONE_OF_EACH,
+    Conv,
+    DeltaRule,
+    Ssm,
+    batch_of,
+    cases,
+    check,
+    chunk,
+    inputs_for,
+    make,
+    states_for,
+)
+from tests.support.rehearsal import MetaMemory, NoCrossing, Peak
 
 LONG = 2 * limits.SCAN_TOKENS + 70
 STEPS = {
@@ -40,6 +55,21 @@ def test_ascend_delta_rule_stays_accurate_where_one_key_repeats(npu, dt):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
+@cases((Conv, 10240, 4, "silu", True), (DeltaRule, 16, 48, 128, 128), (Ssm, 8, 64, 128, 64))
+def test_ascend_recurrences_stay_within_their_workspace_and_read_nothing_back(npus, case):
+    """On the meta device, at the shapes of Qwen3.5-27B and Nemotron 3."""
+    backend = AscendBackend(npus(), MetaMemory(), "bfloat16")
+    with torch.device("meta"):
+        operation = make(case)
+        x, states = torch.empty(512, operation.width, dtype=torch.bfloat16), torch.empty(32, *operation.shape)
+    for length in 16, 512:
+        batch = batch_of([chunk(length, slot, {length: slot} if slot else {}) for slot in range(512 // length)])
+        with NoCrossing(), Peak() as peak:
+            operation(backend, x, states, batch)
+        print(peak.most / limits.scan_bytes(StateSpec((operation.shape,))))
+        assert x.nbytes < peak.most <= limits.scan_bytes(StateSpec((operation.shape,)))
+
+
 class Launches(TorchDispatchMode):
     count = 0
 
@@ -59,6 +89,5 @@ def test_ascend_launches_far_fewer_operators_than_a_step_has_tokens(npu, case):
         return counted.count
 
     decodes = [chunk(1, slot, {1: slot}) for slot in range(limits.SCAN_STATES)]
-    print(launches(decodes), launches([chunk(2048, 1, {2048: 1})]))
     assert launches(decodes) == launches(decodes[:2]) < 64
     assert launches([chunk(2048, 1, {2048: 1})]) < 2048 / 3

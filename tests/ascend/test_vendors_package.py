@@ -14,16 +14,20 @@ from tests.support.vision import noise, user
 
 FITS = (platform.machine(), sys.version_info[:2], torch.__version__) == ("x86_64", (3, 11), "2.13.0+cpu")
 HARMLESS = "32 padding size|internal format"
+CONFIGS = {
+    "deepseek_v3": {"moe_intermediate_size": 128},  # Whole groups, or the host would need the experts' counts.
+    "qwen3_5_text": {"head_dim": 256},
+}
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not FITS, reason="the vendor's wheel is for Python 3.11 and the CPU build of PyTorch 2.13.0")
 @pytest.mark.parametrize(
-    ("family", "flags", "images"), [("qwen2_5_vl", "-tp 2 -pp 2", [noise(90, 90)]), ("deepseek_v3", "-tp 2 -ep", [])]
+    ("family", "flags", "images"),
+    [("qwen2_5_vl", "-tp 2 -pp 2", [noise(90, 90)]), ("deepseek_v3", "-tp 2 -ep", []), ("qwen3_5_text", "-tp 2", [])],
 )
 def test_ascend_calls_pass_the_vendors_wrappers_and_none_leaves_the_npu(tmp_path, family, flags, images):
-    whole_groups = {} if images else {"moe_intermediate_size": 128}  # Or the host would need the experts' counts.
-    write_tiny(tmp_path / "model", family, "awq", **whole_groups)
+    write_tiny(tmp_path / "model", family, "awq", **CONFIGS.get(family, {}))
     body = {"messages": [user("Count " * 40, *images)], "max_tokens": 2, "ignore_eos": True, "logit_bias": {"5": 1}}
     body |= {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1, "top_p": 0.9, "min_tokens": 1}
     (tmp_path / "ranks.json").write_text("{}")

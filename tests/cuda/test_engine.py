@@ -44,9 +44,9 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(ModelRunner, "check", lambda runner: None)
 
 
-def assert_right_tokens(engine, oracle, tolerance):
+def assert_right_tokens(engine, oracle, tolerance, traffic=TRAFFIC):
     """Each token is the oracle's best, or so near it that rounding may decide."""
-    for each, answer in zip(TRAFFIC, run(engine, TRAFFIC)[0], strict=True):
+    for each, answer in zip(traffic, run(engine, traffic)[0], strict=True):
         assert len(answer.token_ids) == each.sampling.max_tokens
         tokens, scores = each.prompt + answer.token_ids, answer.prompt_logprobs + answer.logprobs
         rows = oracle(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
