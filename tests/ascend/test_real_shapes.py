@@ -23,6 +23,7 @@ CASE_A = {"tensor_parallel_size": 4, "max_num_seqs": 32, "block_size": 64, "enfo
             {"tensor_parallel_size": 8, "max_model_len": 8192, "enable_lora": True},
             {"npu_grouped_matmul", "npu_scatter_nd_update_"},
         ),
+        pytest.param("Qwen3.5-27B-AWQ", {"tensor_parallel_size": 4}, {"npu_scatter_nd_update_"}),
     ],
 )
 def test_ascend_calls_meet_their_contracts_at_real_shapes(npus, tmp_path, monkeypatch, name, options, operators):

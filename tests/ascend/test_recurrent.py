@@ -66,7 +66,6 @@ def test_ascend_recurrences_stay_within_their_workspace_and_read_nothing_back(np
         batch = batch_of([chunk(length, slot, {length: slot} if slot else {}) for slot in range(512 // length)])
         with NoCrossing(), Peak() as peak:
             operation(backend, x, states, batch)
-        print(peak.most / limits.scan_bytes(StateSpec((operation.shape,))))
         assert x.nbytes < peak.most <= limits.scan_bytes(StateSpec((operation.shape,)))
 
 
