@@ -97,7 +97,9 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
             f"Attention: {heads} and {cache.heads} heads of {cache.head_size}",
             partial(self_check.attend, heads, cache, paging, slides=False),
         )
-    yield "Attention: a sliding window", partial(self_check.attend, 4, AttentionSpec(2, 128), paging, slides=True)
+    for size in 128, 256:
+        test = partial(self_check.attend, 4, AttentionSpec(2, size), paging, slides=True)
+        yield f"Attention: a sliding window, heads of {size}", test
     yield (
         "Attention: NaN in the unused slots",
         partial(self_check.attend, 4, AttentionSpec(2, 128), spoiled, slides=False),
