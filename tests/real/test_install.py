@@ -58,14 +58,13 @@ def test_every_way_to_install_serves_a_model(clone, tmp_path, monkeypatch):
 
     python = clone / ".venv/bin/python"
     run(python, "-m", "pip", "install", "--quiet", "build")
-    run(python, "-m", "build", "--sdist", "--wheel", "--outdir", tmp_path, clone)
-    [wheel], [archive] = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
+    run(python, "-m", "build", "--sdist", "--outdir", tmp_path, clone)
+    [archive] = tmp_path.glob("*.tar.gz")
+    # pip installs an archive in these two steps: it builds a wheel, and installs that.
+    run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, archive)
+    [wheel] = tmp_path.glob("*.whl")
     write_tiny(model := tmp_path / "model", "qwen2", "awq")
-    for name, source, env in (
-        ("wheel", wheel, NO_COMPILER),
-        ("archive", archive, {}),
-        ("git", f"git+file://{clone}", {}),
-    ):
+    for name, source, env in ("wheel", wheel, NO_COMPILER), ("git", f"git+file://{clone}", {}):
         venv.create(home := tmp_path / name, symlinks=True)
         run(python, "-m", "pip", "--python", home / "bin/python", "install", "--quiet", "--no-deps", source, env=env)
         # Only what Nybble depends on is there to borrow. Its own editable install is not seen this way.
