@@ -23,10 +23,13 @@ if not torch.cuda.device_count():
 
 
 SECONDS_ALLOWED = {"slow": 900, "soak": 3600, "quantized": 3600}
+# These have the longest tests. Started last, one would leave the other worker idle.
+FIRST_FILES = "tests/real/test_install.py", "tests/cuda/test_compiled.py", "tests/cuda/test_command.py"
 
 
 @pytest.hookimpl(trylast=True)  # After the hooks that mark tests as slow.
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(FIRST_FILES))
     for item in items:
         for kind, seconds in SECONDS_ALLOWED.items():
             if item.get_closest_marker(kind) and not item.get_closest_marker("timeout"):
