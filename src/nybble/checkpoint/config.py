@@ -12,6 +12,8 @@ from nybble.core.multimodal import MediaKind
 from nybble.core.specs import FloatType
 
 LFS_SIGNATURE = b"version https://git-lfs"
+GGUF_SIGNATURE = b"GGUF"
+GGUF_RECORD = "gguf.msgpack"  # Marks a folder that was written for a GGUF, and says where its tensors are.
 _ROPE_BASE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
 # transformers 4 saved these with their true tie_word_embeddings in text_config, and a false one outside.
 _TIED_BY_EITHER = ("qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text")

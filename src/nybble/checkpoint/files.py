@@ -29,10 +29,9 @@ def locate(name: str, revision: str | None = None, download_dir: str | None = No
         if name and path.is_dir():  # An empty name, as from an unset variable, does not mean the working folder.
             return ModelFiles(str(path.absolute()))
         if path.suffix.lower() == ".gguf":
-            raise StartupError(
-                f"{name} is a GGUF file, which is not read. Give the folder or hub name of the same model in "
-                "safetensors: float, AWQ, GPTQ, compressed-tensors or FP8."
-            )
+            from nybble.checkpoint.gguf.folder import folder_for_file
+
+            return ModelFiles(str(folder_for_file(path.absolute())))
         if path.is_file():
             raise StartupError(f"{name} is a file. Give the folder that holds the model: {path.absolute().parent}")
         from nybble.checkpoint import hub

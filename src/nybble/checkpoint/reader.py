@@ -13,7 +13,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from nybble.checkpoint.config import declared_float_type
+from nybble.checkpoint.config import GGUF_RECORD, declared_float_type
 from nybble.checkpoint.dummy import DummyWeights, float_patterns
 from nybble.checkpoint.formats import FORMATS, detect_format
 from nybble.checkpoint.formats.base import QuantizedFormat
@@ -34,6 +34,7 @@ class Checkpoint(ABC):
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder, self.format = folder, detect_format(folder, config)
+        self._renamed: dict[str, str] = {}
 
     def locate(self, module: str, outputs: int, fused: Rows | None = None) -> Rows:
         """Finds the stored module that holds a matrix, and the matrix's rows in it: `fused`, if that is stored."""
@@ -74,7 +75,17 @@ class Checkpoint(ABC):
 
     def stored_name(self, name: str) -> str:
         """The checkpoint's own name for a module or tensor of the model."""
+        for own, alias in self._renamed.items():
+            if _has_part(name, own):
+                name = name.replace(own, alias, 1)
         return name
+
+    def _choose_aliases(self, names: Iterable[str], aliases: NameAliases) -> None:
+        """Like vLLM's WeightsMapper, renames parts of the model's names to those that the stored `names` have."""
+        self._renamed = {
+            own: next((alias for alias in choices if any(_has_part(name, alias) for name in names)), choices[-1])
+            for own, choices in aliases.items()
+        }
 
     @abstractmethod
     def has(self, module: str) -> bool:
@@ -105,6 +116,10 @@ class Checkpoint(ABC):
 def open_checkpoint(
     folder: Path, config: dict[str, Any], *, dummy: bool, name_aliases: NameAliases | None = None
 ) -> Checkpoint:
+    if (folder / GGUF_RECORD).exists():
+        from nybble.checkpoint.gguf.reader import GgufCheckpoint  # The gguf package is slow to import.
+
+        return GgufCheckpoint(folder, config, name_aliases or {})
     return (DummyCheckpoint if dummy else StoredCheckpoint)(folder, config, name_aliases or {})
 
 
@@ -147,21 +162,12 @@ class DummyCheckpoint(Checkpoint):
 
 
 class StoredCheckpoint(Checkpoint):
-    """A `Checkpoint` in safetensors files. Like vLLM's WeightsMapper, it renames parts of the model's names."""
+    """A `Checkpoint` in safetensors files."""
 
     def __init__(self, folder: Path, config: dict[str, Any], aliases: NameAliases) -> None:
         super().__init__(folder, config)
-        self.tensors = names = Tensors(folder)
-        self._renamed = {
-            own: next((alias for alias in choices if any(_has_part(name, alias) for name in names)), choices[-1])
-            for own, choices in aliases.items()
-        }
-
-    def stored_name(self, name: str) -> str:
-        for own, alias in self._renamed.items():
-            if _has_part(name, own):
-                name = name.replace(own, alias, 1)
-        return name
+        self.tensors = Tensors(folder)
+        self._choose_aliases(self.tensors, aliases)
 
     def has(self, module: str) -> bool:
         stored = self.stored_name(module)

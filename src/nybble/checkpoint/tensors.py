@@ -121,13 +121,9 @@ class Tensors:
         """
         header = self.header(name)
         self._refuse_change(header.path)
-        start, stop = header.span
-        before = start % mmap.ALLOCATIONGRANULARITY
-        with reading(header.path), header.path.open("rb", buffering=0) as file:
-            mapping = mmap.mmap(file.fileno(), before + stop - start, access=mmap.ACCESS_COPY, offset=start - before)
-        content = torch.frombuffer(mapping, dtype=torch.uint8, offset=before)
+        content = map_bytes(header.path, header.span)
         dtype = _TORCH_TYPES[header.dtype]
-        values = (content.clone() if start % dtype.itemsize else content).view(dtype)
+        values = (content.clone() if header.span[0] % dtype.itemsize else content).view(dtype)
         return values.view(header.shape[::-1]).T if header.transposed else values.view(header.shape)
 
     def read_floats(self, name: str) -> Tensor:
@@ -143,6 +139,14 @@ class Tensors:
             has_changed = stamp(path) != self._stamps[path]
         if has_changed:
             raise StartupError(f"{path} changed while it was being read. Start again when it has been written.")
+
+
+def map_bytes(path: Path, span: tuple[int, ...]) -> Tensor:
+    start, stop = span
+    before = start % mmap.ALLOCATIONGRANULARITY
+    with reading(path), path.open("rb", buffering=0) as file:
+        mapping = mmap.mmap(file.fileno(), before + stop - start, access=mmap.ACCESS_COPY, offset=start - before)
+    return torch.frombuffer(mapping, dtype=torch.uint8, offset=before)
 
 
 def _each_once(named: Iterable[tuple[str, TensorHeader]]) -> dict[str, TensorHeader]:

@@ -1,16 +1,18 @@
 """Packs and unpacks the integer codes of a quantized weight.
 
-Billions of codes pass through at every start. So they stay packed in a file's int32 words while cuts and joins fall
-between words, and the CPU's back end repacks them from there. Unpacking uses only operations that NumPy vectorizes, on
-a block of rows that is small enough to stay in the CPU's cache until the next.
+Billions of codes pass through at every start. So they stay packed in a file's words or blocks while cuts and joins
+fall between those, and the CPU's back end repacks them from there. Unpacking uses only operations that NumPy
+vectorizes, on a block of rows that is small enough to stay in the CPU's cache until the next.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from itertools import accumulate
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nybble.core.devices import Span
@@ -39,7 +41,36 @@ class PackedCodes:
         return self.shape[0]
 
 
-Codes = Tensor | PackedCodes  # The tensor is [rows, outputs], in uint8.
+class BitPlane(NamedTuple):
+    """Some bits of every code in a block. A run of bytes holds `run` codes in its lowest bits, the next `run` above
+    them, and so on. Then the next run begins. So with `per_byte = 8 // bits`, code k has its bits in
+
+        block[offset + k // (run * per_byte) * run + k % run] >> k // run % per_byte * bits
+    """
+
+    offset: int
+    bits: int  # 1, 2, 4 or 8
+    run: int
+
+
+@dataclass(frozen=True)
+class BlockCodes:
+    """A [rows, outputs] matrix of codes, still in blocks of `block_size` rows of one output, as GGUF stores it."""
+
+    pieces: tuple[Tensor, ...]  # Runs of outputs, each [outputs, blocks, bytes] in uint8. Joining copies none.
+    block_size: int
+    planes: tuple[BitPlane, ...]  # From a code's lowest bits to its highest.
+    is_signed: bool = False  # The bytes are int8, and a code is 128 more.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pieces[0].shape[1] * self.block_size, sum(map(len, self.pieces))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
+Codes = Tensor | PackedCodes | BlockCodes  # The tensor is [rows, outputs], in uint8.
 
 
 def from_rows(words: Tensor, bits: int, rows: Span) -> Codes:
@@ -62,6 +93,8 @@ def as_bytes(codes: Codes) -> Tensor:
     """Unpacks codes to one byte each, if they are packed."""
     if isinstance(codes, Tensor):
         return codes
+    if isinstance(codes, BlockCodes):
+        return _unpack_blocks(codes)
     if codes.layout == "interleaved_columns":
         return unpack_interleaved_columns(codes.values, (0, codes.shape[1]))
     return unpack_rows(codes.values if codes.layout == "rows" else codes.values.T, codes.bits, (0, len(codes)))
@@ -71,12 +104,19 @@ def cut_columns(codes: Codes, span: Span) -> Codes:
     start, stop = span
     if isinstance(codes, Tensor):
         return codes[:, start:stop]
+    if isinstance(codes, BlockCodes):
+        firsts = accumulate(map(len, codes.pieces), initial=0)
+        cuts = [each[max(start - at, 0) : max(stop - at, 0)] for each, at in zip(codes.pieces, firsts, strict=False)]
+        return replace(codes, pieces=tuple(filter(len, cuts)) or (cuts[0],))
     if codes.layout == "interleaved_columns":
         return from_interleaved_columns(codes.values, span)
     return replace(codes, values=codes.values[start:stop] if codes.outputs_axis == 0 else codes.values[:, start:stop])
 
 
 def join_columns(parts: Sequence[Codes]) -> Codes:
+    blocks = [part for part in parts if isinstance(part, BlockCodes)]
+    if len(blocks) == len(parts) and len({(part.block_size, part.planes) for part in blocks}) == 1:
+        return replace(blocks[0], pieces=tuple(piece for part in blocks for piece in part.pieces))
     words = [part for part in parts if isinstance(part, PackedCodes)]
     if len(words) < len(parts) or len({part.layout for part in words}) > 1:
         return torch.cat(list(map(as_bytes, parts)), 1)
@@ -115,6 +155,32 @@ def unpack_interleaved_columns(words: Tensor, columns: Span) -> Tensor:
         four |= four << 12
         four &= 0x0F0F0F0F
     return torch.from_numpy(codes.view(np.uint8))[:, wanted]
+
+
+def unpack_planes(blocks: NDArray[np.uint8], count: int, planes: Sequence[BitPlane]) -> NDArray[np.uint8]:
+    """Unpacks the `count` codes of each block, whose bytes lie along the last axis."""
+    shape, low_bits = blocks.shape[:-1], 0
+    codes = np.zeros((*shape, count), np.uint8)
+    for offset, bits, run in planes:
+        per_byte, word = 8 // bits, np.dtype(f"u{min(run, 8)}")  # Up to eight bytes are shifted as one word.
+        packed = np.ascontiguousarray(blocks[..., offset : offset + count // per_byte]).view(word)
+        target = codes.view(word).reshape(-1, per_byte, run // word.itemsize)
+        mask = word.type(int.from_bytes(bytes([2**bits - 1]) * word.itemsize))
+        for place in range(per_byte):
+            field = (packed >> word.type(place * bits) & mask) << word.type(low_bits)
+            target[:, place] |= field.reshape(len(target), -1)
+        low_bits += bits
+    return codes
+
+
+def _unpack_blocks(codes: BlockCodes) -> Tensor:
+    unpacked, done = np.empty(codes.shape[::-1], np.uint8), 0
+    for piece in filter(len, codes.pieces):
+        for block in _blocks(piece.flatten(1)):
+            rows = unpack_planes(piece[block].numpy(), codes.block_size, codes.planes).reshape(-1, len(codes))
+            np.bitwise_xor(rows, 128 * codes.is_signed, out=unpacked[done : done + len(rows)])
+            done += len(rows)
+    return torch.from_numpy(unpacked).T
 
 
 def pack_nibbles(codes: Tensor, order: Sequence[int] = range(8)) -> Tensor:

@@ -12,12 +12,10 @@ from nybble.checkpoint.config import declared_float_type, read_config
 from nybble.checkpoint.formats import check_quantization, detect_format
 from nybble.checkpoint.reader import Checkpoint, open_checkpoint
 from nybble.core.devices import Span
-from nybble.core.errors import StartupError
 from nybble.core.plan import RankPlan
 from nybble.core.settings import Settings
 from nybble.core.specs import FloatType, MLAAttentionSpec, StateSpec, WeightSpec
 from nybble.layers.base import CachingLayer, Layer, Matrix, find_layers
-from nybble.layers.vocabulary import LMHead, Table
 from nybble.models.base import Model
 from nybble.models.families import build_model
 from nybble.planning.pooling import PoolingTask, choose_task
@@ -66,10 +64,6 @@ class Inventory:
                 source, role = self.ties.get(matrix.name, matrix.name), _NUMBERS.sub("", matrix.name)
                 shape = matrix.stored_inputs, matrix.outputs, matrix.bias
                 spec = checkpoint.describe_linear(source, *shape, fused=matrix.fused)
-                if isinstance(layer, Table) and not isinstance(layer, LMHead) and not spec.is_float:
-                    raise StartupError(
-                        f"The embedding table {source} is quantized. Use a checkpoint that keeps it in floats."
-                    )
                 if (role, spec) not in groups:
                     groups[role, spec] = MatrixGroup(role, matrix, spec)
                 groups[role, spec].members.append((matrix.name, layer_index, matrix.expert[0] if matrix.expert else 0))

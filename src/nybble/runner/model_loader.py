@@ -140,5 +140,8 @@ class _RankLoader:
 def _digest(value: object) -> bytes:
     """XXH3 of a tensor or of a weight's fields. It runs at the memory's speed, which a cryptographic hash would not."""
     if isinstance(value, Tensor):
-        return xxh3_128(value.contiguous().view(torch.uint8).numpy().data).digest()
+        stored = value.T if value.dim() == 2 and value.T.is_contiguous() else value  # Spares a slow copy.
+        return xxh3_128(stored.contiguous().flatten().view(torch.uint8).numpy().data).digest()
+    if isinstance(value, tuple):
+        return b"".join(map(_digest, value))
     return b"".join(map(_digest, vars(value).values())) if is_dataclass(value) else repr(value).encode()

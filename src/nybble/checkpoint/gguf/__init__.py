@@ -1,0 +1,11 @@
+"""GGUF, llama.cpp's container: one file with the config, the tokenizer, and tensors that each have their own type.
+
+A GGUF is served from a small cached folder of the ordinary files, so nothing outside this package knows the container.
+
+header     A file's metadata and its list of tensors, read within bounds.
+folder     Writes that folder, and reads its record of where the tensors are.
+families   Each architecture's config.json, and the model's name for each tensor. `stored` is what it answers with.
+tokenizer  The tokenizer's files, the chat template and the end tokens.
+blocks     The tensor types, read into the weight forms.
+reader     The `Checkpoint`.
+"""

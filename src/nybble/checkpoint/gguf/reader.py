@@ -1,0 +1,199 @@
+"""A `Checkpoint` in GGUF files. It describes weights from the folder's record, so a plan needs no download."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import structs
+from torch import Tensor
+from xxhash import xxh3_128_hexdigest
+
+from nybble.checkpoint.files import Stamp, stamp
+from nybble.checkpoint.formats.base import Format
+from nybble.checkpoint.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, Blocks
+from nybble.checkpoint.gguf.families import name_tensors
+from nybble.checkpoint.gguf.folder import dequantize, read_gguf_record, read_range
+from nybble.checkpoint.gguf.header import TensorInfo
+from nybble.checkpoint.gguf.stored import Computed, Floats, Source, Stored
+from nybble.checkpoint.reader import Checkpoint, NameAliases
+from nybble.checkpoint.tensors import Shape, map_bytes
+from nybble.core.codes import as_bytes
+from nybble.core.devices import Span
+from nybble.core.errors import StartupError
+from nybble.core.specs import MatrixSlice, Rows, WeightSpec
+from nybble.core.weights import FloatWeight, IntegerWeight, Weight, cut
+
+_REMEDY = "Check that any --hf-overrides belong to this model, or convert it again with a current llama.cpp."
+
+
+class Gguf(Format):
+    name = "gguf"
+    flag_values = ("gguf",)
+
+    def __init__(self, tensors: Iterable[TensorInfo]) -> None:
+        sizes: Counter[str] = Counter()
+        for tensor in tensors:
+            if len(tensor.shape) > 1:
+                sizes[tensor.type] += tensor.size
+        self.description = f"GGUF, {', '.join(name for name, _ in sizes.most_common())}"
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, folder: Path, config: dict[str, Any], aliases: NameAliases) -> None:
+        super().__init__(folder, config)
+        record = read_gguf_record(folder)
+        headers = [each for each in (record.model, record.projector) if each]
+        self._name = record.model.name
+        self._parts = {part.path: part for header in headers for part in header.parts}
+        self._tensors = [tensor for header in headers for tensor in header.tensors.values()]
+        named = name_tensors(record.model, record.projector)
+        self._sources = {name: source for name, source in named.items() if source}
+        self._unused = named.keys() - self._sources.keys()
+        self._expected: set[str] = set()
+        self._stamps: dict[str, Stamp] = {}
+        self.format = Gguf(self._tensors)
+        self._choose_aliases(self._sources, aliases)
+
+    def has(self, module: str) -> bool:
+        return f"{self.stored_name(module)}.weight" in self._sources
+
+    def describe_vector(self, name: str, size: int | Shape) -> None:
+        self._expect(self.stored_name(name), (size,) if isinstance(size, int) else size)
+
+    def read_vector(self, name: str, size: int | Shape) -> Tensor:
+        self.describe_vector(name, size)
+        return self._read_floats(self._sources[self.stored_name(name)]).reshape(size)
+
+    def refuse_surplus(self, left_out: Iterable[str] = ()) -> None:
+        unwanted = tuple(map(self.stored_name, left_out))
+        placed = [each for name, each in self._sources.items() if name in self._expected or name.startswith(unwanted)]
+        known = {tensor for source in placed for tensor in source.tensors}
+        if surplus := [each for each in self._tensors if each not in known and each.name not in self._unused]:
+            others = f", nor for {len(surplus) - 1} more" if len(surplus) > 1 else ""
+            raise StartupError(f"The model has no place for tensor {surplus[0]}{others}. {_REMEDY}")
+
+    def refuse_changes(self) -> None:
+        for path in self._stamps:
+            self._refuse_change(path)
+
+    def _describe(self, rows: Rows, inputs: int | Shape, bias: bool) -> WeightSpec:
+        shape = (inputs,) if isinstance(inputs, int) else inputs
+        source = self._expect(f"{rows.module}.weight", (rows.outputs, *shape))
+        if bias:
+            self._expect(f"{rows.module}.bias", (rows.outputs,))
+        return _spec_of(source, math.prod(shape), rows.outputs)
+
+    def _read(self, module: str, spec: WeightSpec, bias: bool, part: MatrixSlice) -> Weight:
+        weight = self._read_matrix(self._sources[f"{module}.weight"], spec, part)
+        if bias:
+            return replace(weight, bias=self._read_floats(self._sources[f"{module}.bias"])[slice(*part.outputs)])
+        return weight
+
+    def _expect(self, name: str, shape: Shape) -> Source:
+        """Checks a tensor's shape, and notes that the model has a use for it. The converter drops axes of size 1."""
+        if name not in self._sources:
+            raise StartupError(f"{self._name} has no tensor for the model's {name}. {_REMEDY}")
+        source = self._sources[name]
+        if [size for size in source.shape if size > 1] != [size for size in shape if size > 1]:
+            raise StartupError(
+                f"Tensor {source.tensors[0]} has shape {list(source.shape)}, but should have {list(shape)}. {_REMEDY}"
+            )
+        self._expected.add(name)
+        return source
+
+    def _read_matrix(self, source: Source, spec: WeightSpec, part: MatrixSlice) -> Weight:
+        if isinstance(source, Computed) or (spec.is_float and source.tensor.type not in FLOAT_TYPES):
+            return cut(FloatWeight(self._read_floats(source).reshape(spec.outputs, spec.inputs)), part)
+        blocks, (start, stop) = self._read_rows(source, spec.outputs, part.outputs), part.inputs
+        if spec.is_float:
+            values = torch.from_numpy(blocks).flatten(1).view(getattr(torch, spec.element))
+            values = values if source.columns is None else values[:, list(source.columns)]
+            return FloatWeight(values).cut_inputs(part.inputs)
+        block_type, size = BLOCK_TYPES[source.tensor.type], source.tensor.block[0]
+        if source.columns is not None:
+            return _reordered(block_type.read(blocks), source.columns, spec).cut_inputs(part.inputs)
+        first = start // size
+        weight = block_type.read(blocks[:, first : math.ceil(stop / size)])
+        return weight.cut_inputs((start - first * size, stop - first * size))
+
+    def _read_rows(self, source: Stored, outputs: int, span: Span) -> Blocks:
+        """Maps a range of the model's rows. They are a view of the file, unless they are stored in another order."""
+        tensor = source.tensor
+        size = tensor.size if source.expert is None else tensor.size // tensor.shape[0]
+        row_size = tensor.size // math.prod(tensor.shape[: 1 + (source.expert is not None)])
+        if source.rows is None:
+            row_size, (first, stop) = size // outputs, span
+        else:
+            wanted = np.array(source.rows[slice(*span)])
+            first, stop = int(wanted.min()), int(wanted.max()) + 1
+        start = tensor.start + (source.expert or 0) * size
+        content = self._map(tensor, (start + first * row_size, start + stop * row_size))
+        blocks = content.reshape(stop - first, -1, tensor.block[1])
+        return blocks if source.rows is None else blocks[wanted - first]
+
+    def _read_floats(self, source: Source) -> Tensor:
+        """A float32 copy of a whole tensor."""
+        if isinstance(source, Computed):
+            values = source.function(*map(self._dequantize, source.tensors))
+        else:
+            values = self._dequantize(source.tensor, source.expert)
+            values = values if source.rows is None else values[list(source.rows)]
+            values = values if source.columns is None else values[..., list(source.columns)]
+        return torch.from_numpy(np.ascontiguousarray(values, np.float32))
+
+    def _dequantize(self, tensor: TensorInfo, expert: int | None = None) -> Floats:
+        if expert is not None:
+            start = tensor.start + expert * tensor.size // tensor.shape[0]
+            tensor = structs.replace(tensor, shape=tensor.shape[1:], start=start)
+        return dequantize(tensor, self._map(tensor, (tensor.start, tensor.start + tensor.size)))
+
+    def _map(self, tensor: TensorInfo, span: Span) -> Blocks:
+        self._refuse_change(tensor.path)
+        return map_bytes(Path(tensor.path), span).numpy()
+
+    def _refuse_change(self, path: str) -> None:
+        """Before its first use, a file must still have the header that was recorded. After that, it must stay as is."""
+        now, part = stamp(Path(path)), self._parts[path]
+        if path not in self._stamps:
+            digest = xxh3_128_hexdigest(read_range(path, 0, part.header_size))
+            if now is None or (now[0], digest) != (part.size, part.header_digest):
+                raise StartupError(f"{path} has changed since Nybble was started. Start it again.")
+        if self._stamps.setdefault(path, now) != now:
+            raise StartupError(f"{path} changed while it was being read. Start again when it has been written.")
+
+
+def _spec_of(source: Source, inputs: int, outputs: int) -> WeightSpec:
+    kind = source.tensor.type if isinstance(source, Stored) else "F32"
+    if isinstance(source, Stored) and kind in BLOCK_TYPES:
+        spec = BLOCK_TYPES[kind].spec(inputs, outputs)
+        if source.columns is None:
+            return spec
+        if (run := _run_length(source.columns)) % spec.group_size == 0:
+            super_groups = spec.super_groups and math.gcd(spec.super_groups, run // spec.group_size)
+            return structs.replace(spec, super_groups=super_groups)
+    return WeightSpec(inputs=inputs, outputs=outputs, element=FLOAT_TYPES.get(kind, "float32"))
+
+
+def _run_length(columns: Sequence[int]) -> int:
+    """The length of the equal runs of neighbours that an order is made of."""
+    starts = np.flatnonzero(np.diff(columns) != 1) + 1
+    return math.gcd(len(columns), *starts.tolist())
+
+
+def _reordered(weight: IntegerWeight, columns: Sequence[int], spec: WeightSpec) -> IntegerWeight:
+    """Moves whole groups, so each keeps its scale. A super-block that is torn apart gives its factors to each piece."""
+    order = torch.tensor(columns)
+    fields: dict[str, Any] = {"codes": as_bytes(weight.codes).T[:, order].T, "super_groups": spec.super_groups}
+    for names, stored, now in (
+        (("scales", "offsets"), 1, 1),
+        (("super_scales", "super_offsets"), weight.super_groups, spec.super_groups),
+    ):
+        for name in names:
+            if (values := getattr(weight, name)) is not None:
+                fields[name] = values[order[:: now * spec.group_size] // (stored * spec.group_size)]
+    return replace(weight, **fields)
