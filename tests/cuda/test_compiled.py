@@ -28,6 +28,7 @@ INT8_CACHE = {"kv_cache_dtype": "int8"}
 CASE_A = {"tensor_parallel_size": 4, "max_num_seqs": 32, "block_size": 64} | ADAPTERS
 LONG_STEPS = {"tensor_parallel_size": 2, "max_model_len": 32767, "max_num_batched_tokens": 32767, "dtype": "float16"}
 EIGHTH, SIXTEENTH = ({"tensor_parallel_size": ranks, "max_model_len": 8192} for ranks in (8, 16))
+SHORT_STEPS = {"max_num_batched_tokens": 32, "max_num_seqs": 32, "max_model_len": 1024}  # They need few products.
 EIGHT_BITS = {"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": 32}}
 ACT_ORDER = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 0}
@@ -56,6 +57,14 @@ def assert_no_races(kernel):
     assert not {"EXIT", "STG", "ATOMG", "RED", "REDG", "LDGSTS", *reads}.intersection(kernel["early"] or ()), kernel
 
 
+def assert_scan_is_lean(kernel):
+    """A decode that changed its state's layout would pass it through shared memory, and sum it by shuffles."""
+    if kernel["constants"]["ROWS"] == 1:
+        assert kernel["shared_bytes"] <= 2048, kernel
+    else:
+        assert kernel["tensor_cores"], kernel
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "triton", "name", "options", "changes"),
@@ -63,10 +72,12 @@ def assert_no_races(kernel):
         (90, "oldest", "Qwen2.5-VL-7B-Instruct-AWQ", CASE_A | INT8_CACHE, {}),
         (90, "oldest", "DeepSeek-R1-AWQ", EIGHTH, {}),
         (90, "oldest", "DeepSeek-R1", SIXTEENTH, {}),
+        (90, "oldest", "Qwen3.5-27B-AWQ", SHORT_STEPS, {}),
         (90, "installed", "Qwen2.5-VL-72B-Instruct-AWQ", LONG_STEPS, {}),
         (80, "installed", "Qwen2.5-VL-7B-Instruct-AWQ", CASE_A | INT8_CACHE, ACT_ORDER | WINDOW),
         (80, "installed", "DeepSeek-R1", SIXTEENTH, SOFTMAX_ROUTER),
         (80, "installed", "DeepSeek-R1-AWQ", EIGHTH | ADAPTERS | {"dtype": "float32"}, EIGHT_BITS),
+        (80, "installed", "Nemotron-3.5-30B-A3B", SIXTEENTH | SHORT_STEPS | {"dtype": "float16"}, {}),
         (100, "installed", "Qwen2-VL-72B-Instruct", {"tensor_parallel_size": 4}, {}),
     ],
 )
@@ -85,6 +96,8 @@ def test_cuda_kernels_compile_at_real_shapes_and_never_for_a_request(
             assert kernel["tensor_cores"], kernel
         if capability == 90 and kernel["name"] in ("_matmul", "_attend_expanded"):
             assert "wgmma.mma_async" in kernel["tensor_cores"], kernel
+        if kernel["name"] == "_scan":
+            assert_scan_is_lean(kernel)
     assert any(kernel["early"] for kernel in report["at_the_start"]) == (capability == 90)
     print(f"Steps took {report['memory_used']:.0%} of their planned memory.")
     print(f"{len(report['at_the_start'])} kernels. The most of each:")
