@@ -87,3 +87,20 @@ def test_cuda_states_that_are_overwritten_in_place_repeat_their_bits(cuda_backen
             return torch.cat([y.flatten().float(), after.flatten()])
 
         assert_repeats(outputs_and_states)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_cuda_delta_rule_stays_accurate_over_a_run_of_one_key(cuda_backend, reference, dtype):
+    """With beta near 1 and no decay, each update undoes the last, so the roundings of a whole chunk add up."""
+    backend, layer, sequences = cuda_backend(dtype), DeltaRule(1, 1, 32, 16), [(128, NO_SLOT, {128: 0})]
+    x = torch.randn(128, layer.width)
+    _, keys, queries, dt, beta = x.split(layer.widths, 1)
+    keys[:], dt[:], beta[:] = 1 + keys / 16, -20, 8
+    queries += 1
+    x, expected = x.to(backend.dtype), torch.zeros(1, *layer.state_shape)
+    with backend.stepping():
+        given, states = map(backend.memory.upload, (x, expected))
+        y = layer.on(backend)(given, states, step_of(sequences, backend.memory))
+        outputs = layer.on(reference)(x.float(), expected, step_of(sequences, reference.memory))
+        assert relative_error(y.cpu().float(), outputs) < 2 * ROUNDING[backend.dtype]
+        assert relative_error(states.cpu(), expected) < 2 * ROUNDING[backend.dtype]

@@ -1,7 +1,7 @@
 """Brings Triton's interpreter closer to a GPU, and makes it check every address.
 
 As it comes, it has no bfloat16 arithmetic, rounds to small floats wrongly, lets NaN through `maximum`, gives a
-comparison the type of its operands, and takes no PTX.
+comparison the type of its operands, has no TF32, and takes no PTX.
 """
 
 import re
@@ -47,8 +47,10 @@ def comparison(compare):
     return lambda builder, a, b: TensorHandle(compare(builder, a, b).data.astype(bool, copy=False), tl.int1)
 
 
-def dot(builder, a, b, sums, *precision):
+def dot(builder, a, b, sums, precision, *_):
     a, b = (numbers(x).astype(np.float32, copy=False) for x in (a, b))
+    if precision.name == "TF32":  # The tensor cores ignore a float32's last 13 bits. Smaller floats have none there.
+        a, b = ((x.view(np.int32) & -(2**13)).view(np.float32) for x in (a, b))
     return stored(a @ b + sums.data, sums.dtype.scalar)
 
 
