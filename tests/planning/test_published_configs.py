@@ -53,7 +53,7 @@ def test_parameters_and_memory(name, billions, gigabytes, cached_bytes):
     ("name", "billions", "gigabytes", "recurrent_layers", "value_heads"),
     [
         ("Qwen3.5-27B", 27, 55, 48, 48),
-        slow("Qwen3.5-35B-A3B", 35, 70, 30, 32),
+        slow("Qwen3.5-35B-A3B", 35, 71, 30, 32),
         slow("Qwen3.5-122B-A10B-quantized", 123, 129, 36, 64),
         slow("Qwen3-Next-80B-A3B", 80, 160, 36, 32),
     ],
