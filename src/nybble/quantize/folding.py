@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nybble.layers.attention import Attention
-from nybble.layers.base import Layer, Matrix
+from nybble.layers.base import Layer, Matrix, find_layers
 from nybble.layers.delta_net import GatedDeltaNet
 from nybble.layers.experts import Experts
 from nybble.layers.linear import ColumnLinear
@@ -86,7 +86,7 @@ def _after_norms(path: str, layer: Layer, source: SourceModel) -> Iterator[tuple
     for norm_name, reader_name in readers.items():
         norm, reader = getattr(layer, norm_name), getattr(layer, reader_name)
         if isinstance(reader, _SOLE_READERS):
-            [(name, linear)] = (each for each in reader.named_children() if isinstance(each[1], ColumnLinear))
+            [(name, linear)] = find_layers(reader, ColumnLinear)
             matrices = linear.matrices(f"{path}.{reader_name}.{name}")
             if first := next(filter(source.is_quantized, matrices), None):
                 floats = [matrix for matrix in matrices if not source.is_quantized(matrix)]
