@@ -3,6 +3,7 @@
 //
 // matmul/       GEMM with integer, FP8 and float weights, their packing, and LoRA
 // attention/    RoPE, the KV cache, PagedAttention, FlashAttention for encoders, and MLA
+// recurrent/    The causal convolution, the gated delta rule, and Mamba-2's scan
 // moe/          Top-k routing, and the fused experts
 // elementwise/  Embedding, norms and activations
 // sampling/     Penalties, top-k, top-p and grammar masks
@@ -83,9 +84,10 @@ struct PackedWeight {
   std::shared_ptr<const Order> order = nullptr;
 };
 
-// One expert: down(silu(gate(x)) * up(x))
+// One expert: down(silu(gate(x)) * up(x)), or with no gate, down(relu2(up(x))).
 struct Expert {
-  PackedWeight gate, up, down;
+  std::optional<PackedWeight> gate;
+  PackedWeight up, down;
 };
 
 // An MoE router's rule, as in backends/base.py.
@@ -158,7 +160,34 @@ struct SamplerState {
   int32_t* last_tokens;
 };
 
-enum class Activation { kGelu, kGeluTanh, kQuickGelu, kSilu };
+enum class Activation { kGelu, kGeluTanh, kQuickGelu, kSilu, kSigmoid, kRelu2, kIdentity };
+
+constexpr int32_t kNoSlot = -1;
+
+// Where a recurrent layer's states are read and written, as in backends/recurrent.py. Either may be kNoSlot.
+struct StateSlots {
+  const int32_t *query_lengths, *reads;  // For each sequence. Entries beyond the last row are not read.
+  const int32_t* writes;                 // For each row.
+  int64_t capacity;
+};
+
+// `weight` is [length, channels], with the token's own last. `bias` may be null.
+struct Convolution {
+  const float *weight, *bias;
+  int64_t length;
+  Activation activation;
+};
+
+// [slots, heads, key_size, value_size]
+struct MatrixStates {
+  float* data;
+  int64_t heads, key_size, value_size;
+};
+
+// A head's time step is softplus(dt + dt_bias), and its state decays by exp(rates * that).
+struct Decay {
+  const float *rates, *dt_bias;
+};
 
 int64_t packed_bytes(IntegerShape shape);
 void pack_integers(Pool& pool, IntegerShape shape, const void* codes, CodeLayout layout, const float* scales,
@@ -188,7 +217,7 @@ void add_low_rank(Pool& pool, int64_t rows, Input x, const int32_t* slots, LoraS
 void route(Pool& pool, int64_t rows, Input logits, Routing routing, const float* bias, Rows<int32_t> chosen,
            Output weights);
 
-// Those of a layer's experts that this rank holds. They are all of one shape.
+// Those of a layer's experts that this rank holds. They are all of one shape, and all have a gate or none has.
 struct Experts {
   static constexpr int32_t kElsewhere = -1;
   Experts(std::vector<Expert> experts, std::vector<int32_t> places);
@@ -207,6 +236,13 @@ void add(Pool& pool, int64_t rows, Input a, Input b, Output y);
 void scale(Pool& pool, int64_t rows, Input x, float factor, Output y);
 // Normalizes each run of `size` values.
 void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t size, float epsilon, Output y);
+// The same with a weight as wide as a row, times silu(gate) before or after.
+void gated_rms_norm(Pool& pool, int64_t rows, Input x, Input gate, const float* weight, int64_t size, float epsilon,
+                    bool gate_first, Output y);
+// The halves of an RMSNorm over `size` values that lie on several shards. Other columns than `column` get zeros.
+void square_sums(Pool& pool, int64_t rows, Input x, int64_t column, Output y);
+void divide_by_rms(Pool& pool, int64_t rows, Input x, Input square_sums, const float* weight, int64_t size,
+                   float epsilon, Output y);
 void layer_norm(Pool& pool, int64_t rows, Input x, const float* weight, const float* bias, float epsilon, Output y);
 void activate(Pool& pool, int64_t rows, Input x, Activation activation, std::optional<Input> times, Output y);
 
@@ -232,6 +268,15 @@ void latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, Kv
 // Bidirectional attention within each segment, with queries and keys first rotated by `cos_sin`.
 void segment_attention(Pool& pool, int64_t rows, Input queries, Input keys, Input values, std::optional<Input> cos_sin,
                        Segments segments, int64_t head_size, Output y);
+
+// `states` is [slots, length - 1, channels].
+void causal_conv1d(Pool& pool, int64_t rows, Input x, Convolution convolution, float* states, StateSlots slots,
+                   Output y);
+// In both scans, each group of neighbouring heads shares a query and a key. Mamba-2 calls those `c` and `b`.
+void gated_delta_rule(Pool& pool, int64_t rows, Input queries, Input keys, Input values, Input dt, Input beta,
+                      Decay decay, MatrixStates states, StateSlots slots, Output y);
+void ssm_scan(Pool& pool, int64_t rows, Input x, Input b, Input c, Input dt, Decay decay, const float* skip,
+              std::pair<float, float> dt_limit, MatrixStates states, StateSlots slots, Output y);
 
 // The k largest values with their indices, best first; of equals, the lower index. NaN is reported as infinity.
 std::vector<std::pair<float, int32_t>> top_k(const float* values, int64_t count, int64_t k);

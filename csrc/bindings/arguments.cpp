@@ -168,6 +168,16 @@ Sequences Arguments::sequences(const Array& query_lengths, const Array& context_
   return found;
 }
 
+StateSlots Arguments::state_slots(const Array& query_lengths, const Array& reads, const Array& writes, int64_t rows,
+                                  int64_t slots) {
+  const auto* lengths = data<const int32_t>(query_lengths, "query_lengths", {kAny});
+  const int64_t count = query_lengths.size();
+  const StateSlots found{lengths, data<const int32_t>(reads, "state_reads", {count}),
+                         data<const int32_t>(writes, "state_writes", {rows}), count};
+  checks_.push_back([=](int64_t live_rows) { check_state_slots(live_rows, found, slots); });
+  return found;
+}
+
 Segments Arguments::segments(const Array& lengths) {
   const Segments found{data<const int32_t>(lengths, "lengths", {kAny}), static_cast<int64_t>(lengths.size())};
   checks_.push_back([=](int64_t live_rows) { check_segments(live_rows, found); });

@@ -76,6 +76,8 @@ class Arguments {
   Rows<const int32_t> rows_of_indices(const Array& array, const char* name, int64_t rows, Bounds bounds);
   Sequences sequences(const Array& query_lengths, const Array& context_lengths, const Array& block_tables,
                       int64_t num_kv_blocks, int64_t block_size);
+  StateSlots state_slots(const Array& query_lengths, const Array& reads, const Array& writes, int64_t rows,
+                         int64_t slots);
   Segments segments(const Array& lengths);
 
   const std::vector<Check>& checks() const { return checks_; }

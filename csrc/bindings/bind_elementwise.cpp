@@ -37,6 +37,32 @@ void rms_norm(Kernels& kernels, Array x, Array weight, float epsilon, Array y) {
                  output);
 }
 
+void gated_rms_norm(Kernels& kernels, Array x, Array gate, Array weight, int64_t size, float epsilon, bool gate_first,
+                    Array y) {
+  Arguments arguments;
+  const auto output = arguments.rows<float>(y, "y");
+  require(size > 0 && output.width % size == 0, "size", "does not divide a row");
+  kernels.submit(arguments, y, NYBBLE_ISA::gated_rms_norm, arguments.like(x, "x", y), arguments.like(gate, "gate", y),
+                 arguments.data<const float>(weight, "weight", {output.width}), size, epsilon, gate_first, output);
+}
+
+void square_sums(Kernels& kernels, Array x, int64_t column, Array y) {
+  Arguments arguments;
+  const auto output = arguments.rows<float>(y, "y");
+  require_size(column, "column", 0);
+  kernels.submit(arguments, y, NYBBLE_ISA::square_sums, arguments.rows<const float>(x, "x", y.shape(0)), column,
+                 output);
+}
+
+void divide_by_rms(Kernels& kernels, Array x, Array square_sums, Array weight, int64_t size, float epsilon, Array y) {
+  Arguments arguments;
+  const auto output = arguments.rows<float>(y, "y");
+  require_size(size, "size");
+  kernels.submit(arguments, y, NYBBLE_ISA::divide_by_rms, arguments.like(x, "x", y),
+                 arguments.rows<const float>(square_sums, "square_sums", y.shape(0), 1),
+                 arguments.data<const float>(weight, "weight", {output.width}), size, epsilon, output);
+}
+
 void layer_norm(Kernels& kernels, Array x, Array weight, Array bias, float epsilon, Array y) {
   Arguments arguments;
   const auto output = arguments.rows<float>(y, "y");
@@ -61,11 +87,17 @@ void bind_elementwise(nanobind::module_& module, nanobind::class_<Kernels>& kern
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("quick_gelu", Activation::kQuickGelu)
-      .value("silu", Activation::kSilu);
+      .value("silu", Activation::kSilu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("relu2", Activation::kRelu2)
+      .value("identity", Activation::kIdentity);
   kernels.def("embed", &checked::embed)
       .def("add", &checked::add)
       .def("scale", &checked::scale)
       .def("rms_norm", &checked::rms_norm)
+      .def("gated_rms_norm", &checked::gated_rms_norm)
+      .def("square_sums", &checked::square_sums)
+      .def("divide_by_rms", &checked::divide_by_rms)
       .def("layer_norm", &checked::layer_norm)
       .def("activate", &checked::activate, arg(), arg(), arg().none(), arg());
 }

@@ -138,7 +138,9 @@ void route(Kernels& kernels, Array logits, bool sigmoid, bool normalize, float s
                  arguments.rows<float>(weights, "weights", logits.shape(0), numbers.width));
 }
 
-Experts experts_of(const std::vector<std::optional<std::tuple<PackedWeight, PackedWeight, PackedWeight>>>& weights) {
+using GateUpDown = std::tuple<std::optional<PackedWeight>, PackedWeight, PackedWeight>;
+
+Experts experts_of(const std::vector<std::optional<GateUpDown>>& weights) {
   std::vector<Expert> all;
   std::vector<int32_t> places;
   for (const auto& held : weights) {
@@ -146,8 +148,9 @@ Experts experts_of(const std::vector<std::optional<std::tuple<PackedWeight, Pack
     if (!held) continue;
     const auto& [gate, up, down] = *held;
     all.push_back({gate, up, down});
-    const int64_t inputs = all[0].gate.inputs, width = all[0].gate.outputs;
-    require(gate.inputs == inputs && up.inputs == inputs && gate.outputs == width && up.outputs == width &&
+    const int64_t inputs = all[0].up.inputs, width = all[0].up.outputs;
+    const auto widens = [&](const PackedWeight& weight) { return weight.inputs == inputs && weight.outputs == width; };
+    require(gate.has_value() == all[0].gate.has_value() && (!gate || widens(*gate)) && widens(up) &&
                 down.inputs == width && down.outputs == all[0].down.outputs,
             "experts", "are not of one shape");
   }
@@ -158,10 +161,12 @@ Experts experts_of(const std::vector<std::optional<std::tuple<PackedWeight, Pack
 void experts(Kernels& kernels, Array x, Array chosen, Array weights, const Experts& layer, Array y) {
   Arguments arguments;
   for (const Expert& expert : layer.all) {
-    for (const PackedWeight* weight : {&expert.gate, &expert.up, &expert.down}) arguments.weight(*weight);
+    if (expert.gate) arguments.weight(*expert.gate);
+    arguments.weight(expert.up);
+    arguments.weight(expert.down);
   }
   const int64_t count = layer.places.size();
-  const auto input = arguments.rows<const float>(x, "x", kAny, layer.all[0].gate.inputs);
+  const auto input = arguments.rows<const float>(x, "x", kAny, layer.all[0].up.inputs);
   const auto numbers = arguments.rows_of_indices(chosen, "chosen", x.shape(0), {"expert", 0, count});
   require(numbers.width <= count, "chosen", "outnumber the experts");
   kernels.submit(arguments, x, NYBBLE_ISA::experts, input, numbers, arguments.like(weights, "weights", chosen), &layer,

@@ -27,6 +27,17 @@ void check_sequences(int64_t rows, Sequences sequences, int64_t num_kv_blocks, i
   }
 }
 
+void check_state_slots(int64_t rows, StateSlots slots, int64_t count) {
+  const Bounds bounds{"state slot", kNoSlot, count};
+  for (int64_t s = 0, row = 0; row < rows; row += slots.query_lengths[s++]) {
+    if (s == slots.capacity || slots.query_lengths[s] < 1 || slots.query_lengths[s] > rows - row) {
+      throw std::out_of_range("the query lengths do not add up to the rows");
+    }
+    check_indices(slots.reads + s, 1, bounds);
+  }
+  check_indices(slots.writes, rows, bounds);
+}
+
 void check_segments(int64_t rows, Segments segments) {
   int64_t start = 0;
   for (int64_t s = 0; s < segments.count; start += segments.lengths[s++]) {

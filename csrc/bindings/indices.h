@@ -13,6 +13,7 @@ struct Bounds {
 
 void check_indices(const int32_t* indices, int64_t count, Bounds bounds);
 void check_sequences(int64_t rows, Sequences sequences, int64_t num_kv_blocks, int64_t block_size);
+void check_state_slots(int64_t rows, StateSlots slots, int64_t count);
 void check_segments(int64_t rows, Segments segments);
 
 }  // namespace NYBBLE_ISA

@@ -15,6 +15,7 @@ NYBBLE_DEFINE_MODULE(NYBBLE_MODULE, module) {
       .def("replay", &Kernels::replay);
   bind_matmul(module, kernels);
   bind_attention(module, kernels);
+  bind_recurrent(kernels);
   bind_elementwise(module, kernels);
   bind_sampling(module, kernels);
 }

@@ -1,6 +1,7 @@
-// SiLU and the GELUs, a vector at a time. NaN stays NaN, and nothing else becomes it.
+// The activation functions, a vector at a time. NaN stays NaN, and nothing else becomes it.
 #pragma once
 
+#include "kernels.h"
 #include "simd/vector.h"
 
 namespace NYBBLE_ISA {
@@ -9,6 +10,8 @@ namespace NYBBLE_ISA {
 NYBBLE_INLINE Floats times_sigmoid(Floats x, Floats gate) {
   return max(splat(-100.0f), x) / (splat(1.0f) + exponential(-gate));
 }
+
+NYBBLE_INLINE Floats sigmoid(Floats x) { return times_sigmoid(splat(1.0f), x); }
 
 NYBBLE_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 
@@ -31,6 +34,38 @@ NYBBLE_INLINE Floats gelu(Floats x) {
   }
   const Floats tail = series * t * exponential(distance * distance * splat(-0.5f));
   return max(Floats{}, x) - distance * tail;
+}
+
+NYBBLE_INLINE Floats relu2(Floats x) { return max(Floats{}, x) * max(Floats{}, x); }
+
+// log(1 + e^x), which is max(x, 0) + log(1 + t) for t = e^-|x|. That logarithm is 2 atanh(z) for z = t / (2 + t),
+// and z is at most 1/3, so the Taylor series is short.
+NYBBLE_INLINE Floats softplus(Floats x) {
+  const Floats t = exponential(min(x, -x)), z = t / (splat(2.0f) + t);
+  Floats series = splat(2.0f / 15);
+  for (const float power : {13, 11, 9, 7, 5, 3, 1}) series = multiply_add(series, z * z, splat(2 / power));
+  return multiply_add(series, z, max(Floats{}, x));
+}
+
+// Calls visit with the function that `activation` names.
+template <typename Visit>
+void with_activation(Activation activation, const Visit& visit) {
+  switch (activation) {
+    case Activation::kGelu:
+      return visit([](Floats x) { return gelu(x); });
+    case Activation::kGeluTanh:
+      return visit([](Floats x) { return gelu_tanh(x); });
+    case Activation::kQuickGelu:
+      return visit([](Floats x) { return quick_gelu(x); });
+    case Activation::kSilu:
+      return visit([](Floats x) { return silu(x); });
+    case Activation::kSigmoid:
+      return visit([](Floats x) { return sigmoid(x); });
+    case Activation::kRelu2:
+      return visit([](Floats x) { return relu2(x); });
+    case Activation::kIdentity:
+      return visit([](Floats x) { return x; });
+  }
 }
 
 }  // namespace NYBBLE_ISA

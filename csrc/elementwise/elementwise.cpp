@@ -8,27 +8,25 @@ namespace NYBBLE_ISA {
 namespace {
 
 // y = function(inputs...), a vector at a time.
+template <typename Function, typename... Pointers>
+void map_values(int64_t count, float* y, const Function& function, Pointers... inputs) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    store_some(y + i, function(load_some(inputs + i, count - i)...), count - i);
+}
+
 template <typename Function, typename... Inputs>
 void map_rows(Pool& pool, int64_t rows, Output y, const Function& function, Inputs... inputs) {
-  pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
-    const auto map_row = [&function, width = y.width](float* to, const auto*... from) {
-      for (int64_t i = 0; i < width; i += kLanes)
-        store_some(to + i, function(load_some(from + i, width - i)...), width - i);
-    };
-    map_row(y[row], inputs[row]...);
-  });
+  pool.for_each(rows, kSerialValues / y.width,
+                [&](int64_t row) { map_values(y.width, y[row], function, inputs[row]...); });
+}
+
+void divide_by_root(const float* x, const float* weight, int64_t count, float mean_square, float* y) {
+  const Floats factor = splat(1 / std::sqrt(mean_square));
+  map_values(count, y, [factor](Floats values, Floats weights) { return values * factor * weights; }, x, weight);
 }
 
 void normalize(const float* x, const float* weight, int64_t size, float epsilon, float* y) {
-  Floats squares = {};
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const Floats values = load_some(x + i, size - i);
-    squares = multiply_add(values, values, squares);
-  }
-  const Floats factor = splat(1 / std::sqrt(sum_of(squares) / size + epsilon));
-  for (int64_t i = 0; i < size; i += kLanes) {
-    store_some(y + i, load_some(x + i, size - i) * factor * load_some(weight + i, size - i), size - i);
-  }
+  divide_by_root(x, weight, size, sum_of_squares(x, size) / size + epsilon, y);
 }
 
 // Centres first, since the mean square less the squared mean would cancel badly.
@@ -70,26 +68,42 @@ void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t si
   });
 }
 
+void gated_rms_norm(Pool& pool, int64_t rows, Input x, Input gate, const float* weight, int64_t size, float epsilon,
+                    bool gate_first, Output y) {
+  const auto gated = [](Floats values, Floats gates) { return values * silu(gates); };
+  pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
+    for (int64_t start = 0; start < y.width; start += size) {
+      float* const run = y[row] + start;
+      if (gate_first) map_values(size, run, gated, x[row] + start, gate[row] + start);
+      normalize(gate_first ? run : x[row] + start, weight + start, size, epsilon, run);
+      if (!gate_first) map_values(size, run, gated, run, gate[row] + start);
+    }
+  });
+}
+
+void square_sums(Pool& pool, int64_t rows, Input x, int64_t column, Output y) {
+  pool.for_each(rows, kSerialValues / x.width, [&](int64_t row) {
+    for (int64_t i = 0; i < y.width; ++i) y[row][i] = i == column ? sum_of_squares(x[row], x.width) : 0;
+  });
+}
+
+void divide_by_rms(Pool& pool, int64_t rows, Input x, Input square_sums, const float* weight, int64_t size,
+                   float epsilon, Output y) {
+  pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
+    divide_by_root(x[row], weight, y.width, *square_sums[row] / size + epsilon, y[row]);
+  });
+}
+
 void layer_norm(Pool& pool, int64_t rows, Input x, const float* weight, const float* bias, float epsilon, Output y) {
   pool.for_each(rows, kSerialValues / y.width,
                 [&](int64_t row) { standardize(x[row], weight, bias, y.width, epsilon, y[row]); });
 }
 
 void activate(Pool& pool, int64_t rows, Input x, Activation activation, std::optional<Input> times, Output y) {
-  const auto apply = [&](const auto& function) {
+  with_activation(activation, [&](const auto& function) {
     if (!times) return map_rows(pool, rows, y, function, x);
     map_rows(pool, rows, y, [&](Floats gate, Floats up) { return function(gate) * up; }, x, *times);
-  };
-  switch (activation) {
-    case Activation::kGelu:
-      return apply([](Floats values) { return gelu(values); });
-    case Activation::kGeluTanh:
-      return apply([](Floats values) { return gelu_tanh(values); });
-    case Activation::kQuickGelu:
-      return apply([](Floats values) { return quick_gelu(values); });
-    case Activation::kSilu:
-      return apply([](Floats values) { return silu(values); });
-  }
+  });
 }
 
 }  // namespace NYBBLE_ISA

@@ -52,14 +52,18 @@ class Pass {
       for (int64_t token = 0; token < tokens_; ++token) std::fill_n(y[token], y.width, 0.0f);
       return;
     }
-    const int64_t width = bands_[0].expert->gate.outputs;
+    const int64_t width = bands_[0].expert->up.outputs;
     static thread_local Scratch<float> scratch;
     float* const floats = scratch.reserve(rows_ * padded(std::max(width, y.width)));
     const Output wide{floats, width, padded(width)}, results{floats, y.width, padded(y.width)};
 
     pool.for_each(tokens_, 4, [&](int64_t token) { spread(token, x[token]); });
     for_each_panel(pool, width, [&](const Band& band, int64_t panel) {
-      multiply(band, band.expert->gate, band.gate_offset, panel, wide, kStore);
+      if (!band.expert->gate) {
+        return multiply(band, band.expert->up, band.up_offset, panel, wide,
+                        [](float* to, Floats up, int64_t count) { store_some(to, relu2(up), count); });
+      }
+      multiply(band, *band.expert->gate, band.gate_offset, panel, wide, kStore);
       multiply(band, band.expert->up, band.up_offset, panel, wide, [](float* gate, Floats up, int64_t count) {
         store_some(gate, silu(load_some(gate, count)) * up, count);
       });
@@ -92,13 +96,14 @@ class Pass {
   }
 
   void add_bands(const Expert& expert, int64_t first_row, int64_t rows) {
-    const Tiling tiling(rows, std::min({band_rows(expert.gate), band_rows(expert.up), band_rows(expert.down)}));
+    const PackedWeight& first = expert.gate ? *expert.gate : expert.up;
+    const Tiling tiling(rows, std::min({band_rows(first), band_rows(expert.up), band_rows(expert.down)}));
     for (int64_t i = 0; i < tiling.tiles; ++i) {
       const auto take = [&](int64_t& used, const PackedWeight& weight) {
         return std::exchange(used, used + round_up(tiling.size(i) * row_bytes(weight.format), kCacheLine));
       };
-      const int64_t gate = take(input_bytes_, expert.gate);
-      const int64_t up = expert.up.format == expert.gate.format ? gate : take(input_bytes_, expert.up);
+      const int64_t gate = take(input_bytes_, first);
+      const int64_t up = expert.up.format == first.format ? gate : take(input_bytes_, expert.up);
       std::fill_n(&band_of_[first_row + tiling.start(i)], tiling.size(i), bands_.size());
       bands_.push_back(
           {&expert, first_row + tiling.start(i), tiling.size(i), gate, up, take(down_bytes_, expert.down)});
@@ -126,8 +131,8 @@ class Pass {
         }
         tiles(band, weight, offset).copy_row(row - band.first_row, prepared);
       };
-      put(band.expert->gate, band.gate_offset);
-      if (band.up_offset != band.gate_offset) put(band.expert->up, band.up_offset);
+      put(band.expert->up, band.up_offset);
+      if (band.gate_offset != band.up_offset) put(*band.expert->gate, band.gate_offset);
     }
   }
 
@@ -168,8 +173,8 @@ class Pass {
 Experts::Experts(std::vector<Expert> experts, std::vector<int32_t> places)
     : all(std::move(experts)), places(std::move(places)) {
   for (Expert& expert : all) {
-    share_order(expert.gate.format, all[0].gate.format);
-    share_order(expert.up.format, expert.gate.format);
+    share_order(expert.up.format, all[0].up.format);
+    if (expert.gate) share_order(expert.gate->format, expert.up.format);
   }
 }
 

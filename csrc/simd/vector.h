@@ -102,6 +102,15 @@ NYBBLE_INLINE float max_of(Floats values) {
   return fold(values, [](Floats a, Floats b) { return max(a, b); });
 }
 
+NYBBLE_INLINE float sum_of_squares(const float* x, int64_t count) {
+  Floats squares = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats values = load_some(x + i, count - i);
+    squares = multiply_add(values, values, squares);
+  }
+  return sum_of(squares);
+}
+
 // The sums of four vectors, for little more than the price of one.
 NYBBLE_INLINE Four sums_of(const Floats (&four)[4]) {
   const auto add_pairs = [](Floats a, Floats b) {

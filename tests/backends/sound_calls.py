@@ -135,6 +135,13 @@ def small_operations(module):
         "add": Call(rows("a", "b", "y")),
         "scale": Call(rows("x") | {"factor": 2.0} | rows("y")),
         "rms_norm": Call(rows("x") | {"weight": floats(6), "epsilon": 0.1} | rows("y")),
+        "gated_rms_norm": Call(
+            rows("x", "gate") | {"weight": floats(6), "size": 3, "epsilon": 0.1, "gate_first": True} | rows("y")
+        ),
+        "square_sums": Call(rows("x") | {"column": 1} | rows("y"), free_axes={"x": 1, "y": 1}, may_be_zero=("column",)),
+        "divide_by_rms": Call(
+            rows("x") | rows("square_sums", width=1) | {"weight": floats(6), "size": 12, "epsilon": 9.0} | rows("y")
+        ),
         "layer_norm": Call(rows("x") | {"weight": floats(6), "bias": floats(6), "epsilon": 0.1} | rows("y")),
         "activate": Call(rows("x") | {"activation": module.Activation.gelu} | rows("times", "y"), optional=("times",)),
     }
@@ -226,8 +233,30 @@ def attention(module, kernels):
     }
 
 
+def recurrent(module):
+    """The scans have two groups of two heads, with keys of 3 and values of 5."""
+
+    def call(inputs, shape, width, **options):
+        slots = {"query_lengths": ints(2, 1), "state_reads": ints(3, -1), "state_writes": ints(-1, 3, 0)}
+        indices = {"query_lengths": range(1, ROWS + 1), "state_reads": range(-1, 4), "state_writes": range(-1, 4)}
+        arguments = inputs | {"states": floats(4, *shape)} | slots | rows("y", width=width)
+        return Call(arguments, written=("y", "states"), indices=indices, free_axes={"states": 0}, **options)
+
+    def decay():
+        return {"rates": -abs(floats(4)), "dt_bias": floats(4)}
+
+    convolution = {"weight": floats(4, 6), "bias": floats(6), "activation": module.Activation.silu}
+    delta = rows("queries", "keys") | rows("values", width=20) | rows("dt", "beta", width=4) | decay()
+    ssm = rows("x", width=20) | rows("b", "c") | rows("dt", width=4) | decay()
+    return {
+        "causal_conv1d": call(rows("x") | convolution, (3, 6), 6, optional=("bias",)),
+        "gated_delta_rule": call(delta, (4, 3, 5), 20),
+        "ssm_scan": call(ssm | {"skip": floats(4), "dt_limit": (0.0, 1.0)}, (4, 3, 5), 20),
+    }
+
+
 def recordable_calls(module, kernels):
-    return small_operations(module) | products(module, kernels) | attention(module, kernels)
+    return small_operations(module) | products(module, kernels) | attention(module, kernels) | recurrent(module)
 
 
 def all_calls(module, kernels):

@@ -1,5 +1,6 @@
 """Every CPU kernel against the reference, on shapes drawn from a seed: a few here, and many under the sanitizers."""
 
+import itertools
 import math
 import random
 from functools import partial
@@ -14,10 +15,12 @@ from nybble.backends.base import Activation, Expert, LatentHeads, LoraSlots, Rou
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.sampling import NO_TOKEN_LEFT, SamplerState
 from nybble.core.specs import AttentionSpec, MLAAttentionSpec
+from nybble.core.step import NO_SLOT
 from nybble.core.weights import FloatWeight
 from tests.backends import sanitized
 from tests.backends.feeding import feed
 from tests.backends.random_weights import fp8_weight, integer_weight
+from tests.backends.recurrences import Conv, DeltaRule, Ssm, batch_of, chunk, states_for
 
 FLOAT_TYPES = "float32", "float16", "bfloat16"
 # Where a vector, a tile, a panel, a block of keys, a segment or a pass ends.
@@ -107,6 +110,9 @@ def test_small_operations(compare, chance):
     x, other = chance.matrix(rows, width), chance.matrix(rows, width)
     short, weight, bias = torch.randn(size), torch.randn(width), torch.randn(width)
     compare(lambda each: each.add_rms_norm(x, other, short, 0.01))
+    gate_first, sums, column = chance.flip(), chance.matrix(rows, 1).abs_(), chance.randrange(4)
+    compare(lambda each: each.gated_rms_norm(x, other, weight, size, 0.01, gate_first=gate_first))
+    compare(lambda each: (each.square_sums(x, column, 3), each.divide_by_rms(x, sums, weight, 7, 0.01)))
     compare(lambda each: each.layer_norm(x, weight, bias, 0.01))
     compare(lambda each: (each.scale(x, 0.3), each.activate(x, activation), each.activate(x, activation, other)))
 
@@ -189,12 +195,15 @@ def test_routing(compare, chance):
 def test_experts(cpu, reference, chance):
     rows, count, hidden, width = (chance.size(most) for most in (600, 7, 130, 130))
     shapes, here = ((hidden, width), (hidden, width), (width, hidden)), chance.sample(range(count), chance.size(count))
-    layer = {number: [chance.weight(*shape) for shape in shapes] for number in here}
+    shapes = shapes if chance.flip() else (None, *shapes[1:])
+    layer = {number: [shape and chance.weight(*shape) for shape in shapes] for number in here}
     chosen = torch.rand(rows, count).argsort().int()[:, -chance.size(count) :]
     step = chance.matrix(rows, hidden), chosen, chance.matrix(*chosen.shape)
 
     def pack(backend):
-        return [Expert(*(backend.pack(*each) for each in layer[n])) if n in layer else None for n in range(count)]
+        return [
+            Expert(*(each and backend.pack(*each) for each in layer[n])) if n in layer else None for n in range(count)
+        ]
 
     class WithRoundedProducts(type(reference)):
         """Three roundings to int8 would need a tolerance that hides faults. `test_linear` vouches for these."""
@@ -246,6 +255,25 @@ def test_latent_attention(compare, chance):
         return feed(backend, step, sequences, spec, spec.rotary_size, **paging)
 
     compare(attend, CACHE_ERRORS[paging["dtype"]], rtol=0)
+
+
+@pytest.mark.parametrize("kind", [Conv, DeltaRule, Ssm])
+def test_recurrences(cpu, reference, chance, kind):
+    if kind is Conv:
+        operation = Conv(chance.size(1100), 1 + chance.size(5), chance.choice(["silu", "identity"]), chance.flip())
+    else:
+        operation = kind(groups := chance.size(3), groups * chance.size(7), chance.size(130), chance.size(130))
+    chunks, slots = [], itertools.count(1)
+    for tokens in [chance.size(20) for _ in range(chance.size(4))]:
+        own = next(slots)
+        lengths = chance.sample(range(1, tokens + 1), min(tokens, chance.size(3)))
+        writes = {length: own if length == lengths[0] and chance.flip() else next(slots) for length in lengths}
+        chunks.append(chunk(tokens, chance.choice([own, NO_SLOT]), writes))
+    batch, states = batch_of(chunks), states_for(operation, chunks)
+    x, expected_states = chance.matrix(len(batch.token_ids), operation.width), states.clone()
+    expected = operation(reference, x, expected_states, batch)
+    assert_close(operation(cpu, x, states, batch), expected, rtol=0, atol=1e-5 * max(1, float(expected.abs().max())))
+    assert_close(states, expected_states, equal_nan=True)
 
 
 def test_segment_attention(compare, chance):

@@ -75,7 +75,7 @@ class CpuBackend(Backend):
         return FloatWeight(self._allocate(weight.values.shape, weight.values.dtype).copy_(weight.values), weight.bias)
 
     def pack_experts(self, experts: Sequence[Expert | None]) -> PackedExperts:
-        weights = [each and (each.gate.native, each.up.native, each.down.native) for each in experts]
+        weights = [each and (each.gate and each.gate.native, each.up.native, each.down.native) for each in experts]
         return PackedExperts(self._module.Experts(weights), tuple(filter(None, experts)))
 
     def pack_kv_b_proj(self, weight: FloatWeight, heads: LatentHeads) -> PackedKvBProj:
@@ -122,6 +122,23 @@ class CpuBackend(Backend):
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         y = self._new(*x.shape)
         self._kernels.rms_norm(x, weight, epsilon, y)
+        return y
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, size: int, epsilon: float, *, gate_first: bool
+    ) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.gated_rms_norm(x, gate, weight, size, epsilon, gate_first, y)
+        return y
+
+    def square_sums(self, x: Tensor, column: int, columns: int) -> Tensor:
+        y = self._new(len(x), columns)
+        self._kernels.square_sums(x, column, y)
+        return y
+
+    def divide_by_rms(self, x: Tensor, square_sums: Tensor, weight: Tensor, size: int, epsilon: float) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.divide_by_rms(x, square_sums, weight, size, epsilon, y)
         return y
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
@@ -205,6 +222,46 @@ class CpuBackend(Backend):
     ) -> Tensor:
         y = self._new(*queries.shape)
         self._kernels.segment_attention(queries, keys, values, cos_sin, lengths, head_size, y)
+        return y
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, states: Tensor, batch: Batch
+    ) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.causal_conv1d(x, weight, bias, self._module.Activation[activation], states, *_slots(batch), y)
+        return y
+
+    def gated_delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        y = self._new(*values.shape)
+        self._kernels.gated_delta_rule(queries, keys, values, dt, beta, rates, dt_bias, states, *_slots(batch), y)
+        return y
+
+    def ssm_scan(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        skip: Tensor,
+        dt_limit: tuple[float, float],
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.ssm_scan(x, b, c, dt, rates, dt_bias, skip, dt_limit, states, *_slots(batch), y)
         return y
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -308,6 +365,11 @@ class Rounder:
         return IntegerWeight(
             bits=bits, codes=codes, scales=scales, zeros=zeros, group_size=group_size, bias=weight.bias
         )
+
+
+def _slots(batch: Batch) -> tuple[Tensor | None, ...]:
+    """What tells a recurrent kernel where each sequence's state is read and written."""
+    return batch.query_lengths, batch.state_reads, batch.state_writes
 
 
 def kernel_module(instruction_set: str) -> ModuleType:
