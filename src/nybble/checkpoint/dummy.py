@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
 
 _SPREAD = 2**19  # A matrix's rows begin within so many values of each other.
 _STARTS = 65_521  # The number of places at which its first row may begin.
+_SUB_SCALE = 8  # Of a group within a super-block. Every format has room for it.
 _EXCEPTION_LISTS = "modules_to_not_convert", "ignore", "ignored_layers"
 
 
@@ -62,16 +64,36 @@ class DummyWeights:
         if spec.element == "fp8":
             scales = torch.tensor(inputs**-0.5, dtype=torch.float32).expand(outputs, groups)
             return Fp8Weight(values=values, scales=scales, group_size=spec.group_size, bias=biases)
-        middle = 2 ** (spec.bits - 1)
-        deviation = middle / math.sqrt(3)  # Of codes spread evenly about the middle.
-        return IntegerWeight(
-            bits=spec.bits,
-            codes=values,
-            scales=torch.tensor(1 / (deviation * math.sqrt(inputs))).half().float().expand(groups, outputs),
-            zeros=torch.tensor(middle, dtype=torch.uint8).expand(groups, outputs),
-            group_size=spec.group_size,
-            bias=biases,
-        )
+        return _integer_weight(spec, values, biases)
+
+
+def _integer_weight(spec: WeightSpec, codes: Tensor, bias: Tensor | None) -> IntegerWeight:
+    """All groups are alike. Any offsets bring the mean to zero."""
+    groups, middle = math.ceil(spec.inputs / spec.group_size), 2 ** (spec.bits - 1)
+    zero = middle if spec.zero_point is None else spec.zero_point
+    values = [value - zero for value in (spec.table or range(2**spec.bits))[1:]]  # Code 0 is never drawn.
+    mean = fmean(values) if spec.has_offsets else 0
+    scale = 1 / math.sqrt(fmean((value - mean) ** 2 for value in values) * spec.inputs)
+
+    def filled(rows: int, value: float, dtype: str) -> Tensor:
+        return torch.tensor(value, dtype=getattr(torch, dtype)).expand(rows, spec.outputs)
+
+    fields: dict[str, Any] = {}
+    for name, exact in [("scales", scale), ("offsets", -mean * scale)][: 1 + spec.has_offsets]:
+        value = float(torch.tensor(exact).half())
+        fields[name] = filled(groups, _SUB_SCALE if spec.super_groups else value, spec.scale_type)
+        if spec.super_groups:
+            fields[f"super_{name}"] = filled(math.ceil(groups / spec.super_groups), value / _SUB_SCALE, "float32")
+    return IntegerWeight(
+        bits=spec.bits,
+        codes=codes,
+        zeros=filled(groups, middle, "uint8") if spec.zero_point is None else zero,
+        group_size=spec.group_size,
+        table=spec.table,
+        super_groups=spec.super_groups,
+        bias=bias,
+        **fields,
+    )
 
 
 def _draw_run(spec: WeightSpec, length: int) -> Tensor:

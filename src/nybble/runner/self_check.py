@@ -404,5 +404,12 @@ def _made_up(name: str, spec: WeightSpec, *, bias: bool) -> Weight:
     if not isinstance(weight, IntegerWeight):
         return weight
     shifts = noise(spec.outputs, len(weight.scales)).clamp(-2, 2)
-    zeros = (weight.zeros + shifts * 2 ** (spec.bits - 3)).round().to(torch.uint8)
-    return dataclasses.replace(weight, zeros=zeros, scales=(weight.scales * (1 + shifts.flip(1) / 4)).half().float())
+    zeros = weight.zeros
+    if isinstance(zeros, Tensor):
+        zeros = (zeros + shifts * 2 ** (spec.bits - 3)).round().to(torch.uint8)
+
+    def varied(values: Tensor) -> Tensor:
+        return (values * (1 + shifts.flip(1) / 4)).half().to(values.dtype)
+
+    offsets = None if weight.offsets is None else varied(weight.offsets)
+    return dataclasses.replace(weight, zeros=zeros, scales=varied(weight.scales), offsets=offsets)
