@@ -12,7 +12,7 @@ from nybble.backends.memory import Memory
 from nybble.core.batch import Batch
 from nybble.core.step import Chunk
 from nybble.runner.input_batch import InputBatch
-from nybble.runner.self_check import noise
+from nybble.runner.kernel_tests import noise
 
 Operation = Callable[[Tensor, Tensor, Batch], Tensor]
 

@@ -10,7 +10,7 @@ from nybble.backends import host
 from nybble.backends.base import Activation, LatentHeads, Routing
 from nybble.core.specs import AttentionSpec, KVCacheDtype, MLAAttentionSpec, WeightSpec
 from nybble.layers.experts import MixtureShape
-from nybble.runner import self_check
+from nybble.runner import kernel_tests
 from tests.backends.conftest import cpu_backend
 from tests.support.arm import emulator
 from tests.support.checkpoints import write_tiny
@@ -32,26 +32,30 @@ MIXTURE = MixtureShape(experts=8, width=256, routing=Routing(top_k=2, scoring="s
 LATENT = LatentHeads(cache=MLAAttentionSpec(64, 16), qk_nope_head_dim=32, value_size=32, interleaved=True)
 TESTS = {
     **{
-        f"{kernel}-{spec.element}-{spec.group_size}-{rows}": partial(self_check.multiply, spec, kernel, rows)
+        f"{kernel}-{spec.element}-{spec.group_size}-{rows}": partial(kernel_tests.multiply, spec, kernel, rows)
         for spec, kernel in PRODUCTS
         for rows in (1, 23)
     },
     **{
         f"attention-{dtype}": partial(
-            self_check.attend, 4, AttentionSpec(2, 40), self_check.Paging(16, dtype), slides=False
+            kernel_tests.attend, 4, AttentionSpec(2, 40), kernel_tests.Paging(16, dtype), slides=False
         )
         for dtype in get_args(KVCacheDtype)
     },
-    **{name: partial(self_check.activate, name) for name in get_args(Activation)},
-    "latent_attention": partial(self_check.attend_latent, LATENT, self_check.Paging(16, "float16")),
-    "vision_attention": partial(self_check.attend_segments, 72),
-    "experts": partial(self_check.mix, MIXTURE, range(8), *PRODUCTS[1], 9),
-    "low_rank": partial(self_check.lora, 300, 100, 8, torch.float16),
-    "sampling": partial(self_check.sample, 1001),
-    "head": partial(self_check.embed_and_score, 300),
-    "rms_norm": partial(self_check.rms_norm, 300, 1e-6),
-    "layer_norm": partial(self_check.layer_norm, 300, 1e-6),
-    "silu": partial(self_check.activate, "silu"),
+    **{name: partial(kernel_tests.activate, name) for name in get_args(Activation)},
+    "latent_attention": partial(kernel_tests.attend_latent, LATENT, kernel_tests.Paging(16, "float16")),
+    "vision_attention": partial(kernel_tests.attend_segments, 72),
+    "experts": partial(kernel_tests.mix, MIXTURE, range(8), *PRODUCTS[1], 9),
+    "low_rank": partial(kernel_tests.lora, 300, 100, 8, torch.float16),
+    "sampling": partial(kernel_tests.sample, 1001),
+    "head": partial(kernel_tests.embed_and_score, 300),
+    "rms_norm": partial(kernel_tests.rms_norm, 300, 1e-6),
+    "layer_norm": partial(kernel_tests.layer_norm, 300, 1e-6),
+    "gated_norm": partial(kernel_tests.gated_norm, 300, 100, gate_first=False),
+    "sharded_norm": partial(kernel_tests.sharded_norm, 300, 600, 2),
+    "convolution": partial(kernel_tests.convolve, 300, 4, "silu", bias=True),
+    "delta_rule": partial(kernel_tests.delta_rule, 2, (6, 20, 43)),
+    "ssm_scan": partial(kernel_tests.ssm_scan, 2, (10, 20, 43), (0.01, 2.0)),
 }
 
 

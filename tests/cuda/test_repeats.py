@@ -14,7 +14,7 @@ from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.devices import Device
 from nybble.core.errors import StartupError
 from nybble.core.specs import WeightSpec
-from nybble.runner import self_check
+from nybble.runner import kernel_tests, self_check
 from nybble.runner.self_check import is_repeatable
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import start
@@ -87,9 +87,9 @@ def test_cuda_products_repeat_their_bits(cuda_backend, gpu, dtype, element, grou
     with backend.stepping():
         for rows in [1, 16, 32, 64, 128, 512, 600] if HAS_GPU else [2]:
             for matrix in matrices:
-                x = self_check.activations(backend, self_check.noise(matrix.inputs, rows))
+                x = kernel_tests.activations(backend, kernel_tests.noise(matrix.inputs, rows))
                 assert_repeats(partial(backend.linear, x, matrix))
-            x = self_check.activations(backend, self_check.noise(narrow, rows))
+            x = kernel_tests.activations(backend, kernel_tests.noise(narrow, rows))
             choices = torch.rand(rows, 4).argsort().int()[:, :2], torch.rand(rows, 2)
             assert_repeats(partial(backend.experts, x, *map(backend.memory.upload, choices), experts))
 
@@ -98,7 +98,7 @@ def test_cuda_products_repeat_their_bits(cuda_backend, gpu, dtype, element, grou
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_cuda_low_rank_products_repeat_their_bits(cuda_backend, dtype):
     backend, (size, rows) = cuda_backend(dtype), (3584, 256) if HAS_GPU else (128, 2)
-    x, down, up = (self_check.activations(backend, self_check.noise(size, each) / 8) for each in (rows, 128, 128))
+    x, down, up = (kernel_tests.activations(backend, kernel_tests.noise(size, each) / 8) for each in (rows, 128, 128))
     ranks, slots = map(backend.memory.upload, (torch.tensor([64, 8]).int(), torch.arange(rows).int() % 2))
     updates = LoraSlots(down.view(2, 64, size), up.view(2, 64, size), ranks)
     with backend.stepping():

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from unittest.mock import DEFAULT, Mock
 
@@ -5,6 +6,7 @@ import pytest
 
 from nybble.backends.base import Backend
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.core.errors import StartupError
 from nybble.runner.self_check import check_layers
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
@@ -46,6 +48,30 @@ def test_the_cpu_has_a_kernel_for_every_operation_of_a_family(tmp_path, family):
     rank.logits([20, 21, 22])
     assert isinstance(rank.backend, CpuBackend)
     assert not rank.backend.reference_operations
+
+
+@pytest.mark.parametrize(
+    ("family", "operation", "kernel"),
+    [
+        ("lfm2", "causal_conv1d", "convolution"),
+        ("qwen3_5_text", "gated_delta_rule", "delta rule"),
+        ("nemotron_h", "ssm_scan", "Mamba-2 scan"),
+    ],
+)
+def test_a_start_finds_a_kernel_that_takes_its_snapshots_late(tmp_path, monkeypatch, family, operation, kernel):
+    write_tiny(tmp_path, family)
+    rank = Rank(tmp_path, max_model_len=64, max_num_batched_tokens=4, max_num_seqs=1)
+    sound = getattr(rank.backend, operation)
+
+    def faulty(*arguments):
+        writes = arguments[-1].state_writes.clone()
+        writes[:-2] = writes[:-2].roll(1)
+        return sound(*arguments[:-1], replace(arguments[-1], state_writes=writes))
+
+    check_layers(rank.model, rank.plan, 0, rank.backend, set())
+    monkeypatch.setattr(rank.backend, operation, faulty)
+    with pytest.raises(StartupError, match=f"The {kernel} kernel disagrees"):
+        check_layers(rank.model, rank.plan, 0, rank.backend, set())
 
 
 def test_the_log_names_an_operation_that_runs_on_the_reference(tmp_path, monkeypatch, caplog):

@@ -3,6 +3,7 @@
 The shapes are real models', and those that trip kernels. A GPU or NPU repeats each, and must give the same bits.
 """
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterator
@@ -20,8 +21,8 @@ from nybble.core.settings import Settings
 from nybble.core.specs import AttentionSpec, FloatType, MLAAttentionSpec, WeightSpec
 from nybble.layers.experts import MixtureShape
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
-from nybble.runner import self_check
-from nybble.runner.self_check import KernelTest, Paging
+from nybble.runner import kernel_tests, self_check
+from nybble.runner.kernel_tests import KernelTest, Paging
 
 _TYPES: tuple[FloatType, ...] = "float16", "bfloat16"
 _PRODUCTS = {
@@ -76,16 +77,21 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
     kernels = {name: kernels_of(device).kernel_name(spec, device, exact=False) for name, spec in _PRODUCTS.items()}
     for name, spec in _PRODUCTS.items():
         for rows in 1, 150:
-            yield f"Product: {name}, {rows} x {spec.inputs}", partial(self_check.multiply, spec, kernels[name], rows)
+            yield f"Product: {name}, {rows} x {spec.inputs}", partial(kernel_tests.multiply, spec, kernels[name], rows)
     for rank in 8, 64:
-        yield f"LoRA: a rank of {rank}", partial(self_check.lora, 3584, 512, rank, getattr(torch, dtype))
+        yield f"LoRA: a rank of {rank}", partial(kernel_tests.lora, 3584, 512, rank, getattr(torch, dtype))
     shape = MixtureShape(experts=16, width=256, routing=_GROUPED, biased=True)
     for name in _EXPERTS:
         for rows in 1, 50:
-            test = partial(self_check.mix, shape, range(16), _PRODUCTS[name], kernels[name], rows)
+            test = partial(kernel_tests.mix, shape, range(16), _PRODUCTS[name], kernels[name], rows)
             yield f"Experts: {name}, {rows} x 4 of 16", test
     name = _EXPERTS[0]
-    yield "Experts: 5 of 16 on this rank", partial(self_check.mix, shape, range(5), _PRODUCTS[name], kernels[name], 50)
+    yield (
+        "Experts: 5 of 16 on this rank",
+        partial(kernel_tests.mix, shape, range(5), _PRODUCTS[name], kernels[name], 50),
+    )
+    gateless = dataclasses.replace(shape, gated=False)
+    yield "Experts: without a gate", partial(kernel_tests.mix, gateless, range(16), _PRODUCTS[name], kernels[name], 50)
     paging, spoiled = (Paging(BLOCK_SIZE, dtype, is_spoiled=each) for each in (False, True))
     for heads, cache in (
         (7, AttentionSpec(1, 128)),
@@ -95,26 +101,33 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
     ):
         yield (
             f"Attention: {heads} and {cache.heads} heads of {cache.head_size}",
-            partial(self_check.attend, heads, cache, paging, slides=False),
+            partial(kernel_tests.attend, heads, cache, paging, slides=False),
         )
     for size in 128, 256:
-        test = partial(self_check.attend, 4, AttentionSpec(2, size), paging, slides=True)
+        test = partial(kernel_tests.attend, 4, AttentionSpec(2, size), paging, slides=True)
         yield f"Attention: a sliding window, heads of {size}", test
     yield (
         "Attention: NaN in the unused slots",
-        partial(self_check.attend, 4, AttentionSpec(2, 128), spoiled, slides=False),
+        partial(kernel_tests.attend, 4, AttentionSpec(2, 128), spoiled, slides=False),
     )
-    yield "NaN through a layer", partial(self_check.pass_on_nan, _PRODUCTS[name], kernels[name], paging)
+    yield "NaN through a layer", partial(kernel_tests.pass_on_nan, _PRODUCTS[name], kernels[name], paging)
     if not kernels_of(device).int8_cache_objection:
         in_bytes = Paging(BLOCK_SIZE, "int8", is_spoiled=True)
-        yield "Attention: an int8 cache", partial(self_check.attend, 4, AttentionSpec(2, 128), in_bytes, slides=False)
+        yield "Attention: an int8 cache", partial(kernel_tests.attend, 4, AttentionSpec(2, 128), in_bytes, slides=False)
     for count in 3, 16:
-        yield f"Latent attention: {count} heads", partial(self_check.attend_latent, _LATENT, paging, count=count)
+        yield f"Latent attention: {count} heads", partial(kernel_tests.attend_latent, _LATENT, paging, count=count)
     for size in 72, 80:
-        yield f"Vision attention: heads of {size}", partial(self_check.attend_segments, size)
-    yield "RMS norm, alone and after a sum", partial(self_check.rms_norm, 3584, 1e-6)
-    yield "Layer norm", partial(self_check.layer_norm, 1280, 1e-6)
-    yield "A sum, scaled", partial(self_check.add_and_scale, 3584)
-    yield from ((f"Activation: {name}", partial(self_check.activate, name)) for name in get_args(Activation))
-    yield "Embedding and head", partial(self_check.embed_and_score, 3584)
-    yield "Sampling", partial(self_check.sample, 152_064)
+        yield f"Vision attention: heads of {size}", partial(kernel_tests.attend_segments, size)
+    yield "Convolution: a length of 4", partial(kernel_tests.convolve, 1280, 4, "silu", bias=True)
+    yield "Convolution: a length of 3", partial(kernel_tests.convolve, 300, 3, "identity", bias=False)
+    yield "Delta rule: 6 heads of 128 by 128", partial(kernel_tests.delta_rule, 2, (6, 128, 128))
+    yield "Mamba-2 scan: 4 heads of 128 by 64", partial(kernel_tests.ssm_scan, 2, (4, 128, 64), (0.0, math.inf))
+    yield "RMS norm, then a gate", partial(kernel_tests.gated_norm, 6144, 128, gate_first=False)
+    yield "RMS norm, after a gate", partial(kernel_tests.gated_norm, 4096, 4096, gate_first=True)
+    yield "RMS norm, across shards", partial(kernel_tests.sharded_norm, 2048, 4096, 2)
+    yield "RMS norm, alone and after a sum", partial(kernel_tests.rms_norm, 3584, 1e-6)
+    yield "Layer norm", partial(kernel_tests.layer_norm, 1280, 1e-6)
+    yield "A sum, scaled", partial(kernel_tests.add_and_scale, 3584)
+    yield from ((f"Activation: {name}", partial(kernel_tests.activate, name)) for name in get_args(Activation))
+    yield "Embedding and head", partial(kernel_tests.embed_and_score, 3584)
+    yield "Sampling", partial(kernel_tests.sample, 152_064)

@@ -48,7 +48,7 @@ class Attention(CachingLayer):
         )
         super().__init__()
         self.query_heads, self.kv_heads = queries, kv
-        self.shape, self.scale = shape, scale or head_size**-0.5
+        self.shape, self.scale, self.is_gated = shape, scale or head_size**-0.5, gated
         in_q_proj = ("query_proj", "output_gate_proj") if gated else ("q_proj",)
         fused = [FusedModule("q_proj", in_q_proj, blocks=queries.number)] if gated else "qkv_proj"
         projections = dict.fromkeys(in_q_proj, queries) | {"k_proj": kv, "v_proj": kv}

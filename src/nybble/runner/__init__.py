@@ -10,4 +10,5 @@ pooling.py            Vectors in place of tokens, from a model that does not gen
 lora.py               The slots for LoRA adapters
 model_loader.py       At the start: reads, shards and packs the weights
 self_check.py         At the start: compares each kernel with the reference
+kernel_tests.py       The small pieces of work on which it compares them
 """

@@ -1,40 +1,33 @@
 """The kernel self-test: before the port opens, each kernel is compared with the reference on the model's own shapes.
 
-A `KernelTest` is a small piece of work on made-up inputs, for the back end and, on the host, for the reference.
+Each test of kernel_tests.py runs on the back end and, on the host, on the reference.
 A kernel with several variants, by row count, has each of them checked. On a GPU or NPU, each matrix product is also
 repeated, and must give the same bits every time. `nybble check-kernels` runs the same tests on fixed shapes.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
-from nybble.backends.base import Activation, Backend, Expert, LatentHeads, LoraSlots, Packed, ReferenceBackend
-from nybble.checkpoint.dummy import DummyWeights
-from nybble.core.adapters import NO_ADAPTER
-from nybble.core.batch import Batch, KVCache
+from nybble.backends.base import Backend, Packed, ReferenceBackend
 from nybble.core.errors import StartupError
-from nybble.core.messages import Request, Sampling
 from nybble.core.plan import Limits, Plan, RankPlan
-from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec, WeightSpec
-from nybble.core.step import Chunk
-from nybble.core.weights import FloatWeight, IntegerWeight, Weight
+from nybble.core.specs import AttentionSpec, CacheSpec, StateSpec
+from nybble.core.weights import Weight
 from nybble.layers.attention import Attention, LatentAttention, SegmentAttention
-from nybble.layers.experts import Experts, MixtureShape
+from nybble.layers.delta_net import GatedDeltaNet
+from nybble.layers.experts import Experts
+from nybble.layers.mamba import Mamba2
 from nybble.layers.mlp import GatedMlp, Mlp
 from nybble.layers.norm import LayerNorm, RmsNorm
+from nybble.layers.short_conv import ShortConv
 from nybble.models.base import Model
-from nybble.runner.input_batch import InputBatch
-from nybble.runner.sampler import Sampler
-
-KernelTest = Callable[[Backend], Tensor]
+from nybble.runner import kernel_tests
+from nybble.runner.kernel_tests import KernelTest, Paging, activations, noise
 
 TOLERANCE = 0.05  # Rounding activations to int8 costs a tenth of this, and to FP8 a half.
 EXPERTS_TOLERANCE = 0.08  # They are rounded three times.
@@ -42,13 +35,6 @@ RUNS = 4  # Of a product on a GPU or NPU, which must all give the same bits.
 _PRODUCTS = "table", "experts", "LoRA"  # The layers' kernels that are repeated.
 _MOST_ROWS = 1024  # Past this, a matrix's kernel no longer changes.
 _OUTPUTS = 48
-_TOKENS = 5
-_LORA_TOKENS = 20  # More than one tile.
-_CONTEXT = 150  # More than one tile, one split and one block.
-_WINDOW = 8  # So short that one position too many shows.
-_HEADS = 2
-_FEW_EXPERTS = 3
-_EXPERT_WIDTH = 256
 
 
 def check_linear(backend: Backend, weight: Weight, packed: Packed, kernel: str, name: str, *, on_gpu: bool) -> None:
@@ -71,7 +57,9 @@ def check_layers(model: Model, plan: Plan, rank: int, backend: Backend, lora_sha
     tests = {(kernel, where): test for kernel, where, test in found}
     for inputs, outputs in sorted(lora_shapes):
         where = f"{inputs} inputs, {outputs} outputs and a rank of {limits.adapter_rank}"
-        tests["LoRA", where] = partial(lora, inputs, outputs, limits.adapter_rank, getattr(torch, plan.dtype))
+        tests["LoRA", where] = partial(
+            kernel_tests.lora, inputs, outputs, limits.adapter_rank, getattr(torch, plan.dtype)
+        )
     for (kernel, where), test in tests.items():
         repeats = own.device.gpu is not None and kernel in _PRODUCTS
         _verify(partial(test, backend), test(ReferenceBackend()), kernel, where, repeats=repeats)
@@ -168,10 +156,10 @@ def _tests_of_layers(
 ) -> Iterator[tuple[str, str, KernelTest]]:
     """Yields tests, each after its kernel and its shape. Many are the same."""
     config = model.config
-    for kernel, test in ("table", embed_and_score), ("elementwise", add_and_scale):
+    for kernel, test in ("table", kernel_tests.embed_and_score), ("elementwise", kernel_tests.add_and_scale):
         yield kernel, f"a width of {config.hidden_size}", partial(test, config.hidden_size)
     if plan.device.gpu and model.lm_head:
-        yield "sampling", f"{config.vocab_size} tokens", partial(sample, config.vocab_size)
+        yield "sampling", f"{config.vocab_size} tokens", partial(kernel_tests.sample, config.vocab_size)
     kv_caches = dict(enumerate(plan.kv_caches, plan.layers[0]))
     for path, layer in model.named_modules():
         if (layer_index := model.layer_of(path)) not in range(*plan.layers):
@@ -180,21 +168,55 @@ def _tests_of_layers(
             heads, slides = layer.qkv.runs[0].widths[0] // cache.head_size, bool(cache.window)
             where = f"{heads} query and {cache.heads} KV heads of size {cache.head_size}" + ", in a window" * slides
             rotary_size = layer.shape.rotary_size
-            yield "attention", where, partial(attend, heads, cache, paging, slides=slides, rotary_size=rotary_size)
+            yield (
+                "attention",
+                where,
+                partial(kernel_tests.attend, heads, cache, paging, slides=slides, rotary_size=rotary_size),
+            )
+            if layer.is_gated:
+                yield "activation", "sigmoid", partial(kernel_tests.activate, "sigmoid")
         elif isinstance(layer, LatentAttention) and layer.o_proj.is_held:
             heads = layer.queries.runs[0].widths[0] // (layer.heads.qk_nope_head_dim + layer.heads.cache.rotary_size)
             where = f"{heads} heads and latents of size {layer.heads.cache.width}"
-            yield "latent attention", where, partial(attend_latent, layer.heads, paging, count=heads)
+            yield "latent attention", where, partial(kernel_tests.attend_latent, layer.heads, paging, count=heads)
         elif isinstance(layer, SegmentAttention):
             kernel = "encoder attention" if model.encoder else "vision attention"
-            yield kernel, f"heads of size {layer.head_size}", partial(attend_segments, layer.head_size)
+            yield kernel, f"heads of size {layer.head_size}", partial(kernel_tests.attend_segments, layer.head_size)
         elif isinstance(layer, RmsNorm | LayerNorm):
-            norm = rms_norm if isinstance(layer, RmsNorm) else layer_norm
+            norm = kernel_tests.rms_norm if isinstance(layer, RmsNorm) else kernel_tests.layer_norm
             yield type(layer).__name__, f"a size of {layer.size}", partial(norm, layer.size, layer.epsilon)
         elif isinstance(layer, Mlp | GatedMlp):
-            yield "activation", layer.activation, partial(activate, layer.activation)
+            yield "activation", layer.activation, partial(kernel_tests.activate, layer.activation)
+        elif isinstance(layer, GatedDeltaNet | Mamba2 | ShortConv) and layer.out_proj.is_held:
+            yield from _tests_of_recurrent_layer(layer, kv_caches[layer_index])
         elif isinstance(layer, Experts):
             yield from _tests_of_experts(path, layer, plan, sizes)
+
+
+def _tests_of_recurrent_layer(
+    layer: GatedDeltaNet | Mamba2 | ShortConv, states: CacheSpec
+) -> Iterator[tuple[str, str, KernelTest]]:
+    """The shapes of the states say how much of the layer this rank holds."""
+    assert isinstance(states, StateSpec)
+    conv, (_, channels) = layer.conv if isinstance(layer, ShortConv) else layer.conv1d, states.shapes[0]
+    convolve = partial(kernel_tests.convolve, channels, conv.length, conv.activation, bias=conv.has_bias)
+    yield "convolution", f"{channels} channels and a length of {conv.length}", convolve
+    if isinstance(layer, ShortConv):
+        yield "activation", "identity", partial(kernel_tests.activate, "identity")
+        return
+    heads, key_size, value_size = shape = states.shapes[1]
+    width = heads * value_size
+    groups = (channels - width) // (2 * key_size)  # The other channels are each group's query and key.
+    where = f"{heads} heads of {key_size} by {value_size} in {groups} groups"
+    if isinstance(layer, GatedDeltaNet):
+        yield "delta rule", where, partial(kernel_tests.delta_rule, groups, shape)
+        size, norm = value_size, partial(kernel_tests.gated_norm, width, value_size, gate_first=False)
+    else:
+        yield "Mamba-2 scan", where, partial(kernel_tests.ssm_scan, groups, shape, layer.shape.dt_limit)
+        size, norm = layer.norm.size, partial(kernel_tests.gated_norm, width, layer.norm.size, gate_first=True)
+        if layer.norm.spans_shards:
+            norm = partial(kernel_tests.sharded_norm, width, size, layer.shape.groups)
+    yield "gated norm", f"a size of {size}", norm
 
 
 def _tests_of_experts(
@@ -210,206 +232,4 @@ def _tests_of_experts(
                 one_group = ", in one group" * (shard.spec.is_integer and shard.spec.inputs <= shard.spec.group_size)
                 for rows in sizes:
                     where = f"{shape.routing.top_k} of {shape.experts} experts ({shard.kernel}{one_group}, {rows} rows)"
-                    yield "experts", where, partial(mix, shape, held, shard.spec, shard.kernel, rows)
-
-
-# The tests
-
-
-@dataclasses.dataclass(frozen=True)
-class Paging:
-    """A KV cache for the tests of attention."""
-
-    block_size: int
-    dtype: KVCacheDtype
-    is_spoiled: bool = False  # The cache's blocks were a failed request's, and hold NaN.
-
-    def attend(
-        self,
-        backend: Backend,
-        spec: KVCacheSpec,
-        widths: list[int],
-        rotary_size: int,
-        layer: Callable[[Tensor, Tensor, Tensor, Tensor, KVCache, Batch], Tensor],
-    ) -> Tensor:
-        """A prompt in two chunks, a token beside a short prompt, and one alone. Each result weighs about the same."""
-        size, memory, cached = self.block_size, backend.memory, _CONTEXT - _TOKENS
-        blocks = list(range(math.ceil((_CONTEXT + 2) / size) + math.ceil(_TOKENS / size)))
-        buffers = InputBatch(
-            tokens=_CONTEXT, sequences=2, context_length=len(blocks) * size, block_size=size, memory=memory
-        )
-        cache = backend.allocate_kv_cache(spec, len(blocks), size, self.dtype)
-        floats = [cache.keys, cache.values] if cache.scales is None else [cache.scales]
-        for pages in floats if self.is_spoiled else ():
-            pages.fill_(math.nan)
-        frequencies = memory.upload(torch.linspace(1, 0, rotary_size // 2, dtype=torch.float32))
-        axes = memory.upload(torch.zeros(rotary_size // 2, dtype=torch.int32))
-
-        def step(start: int, tokens: int, *others: Chunk) -> Tensor:
-            chunk = Chunk(request_id=0, start=start, token_ids=[0] * tokens, blocks=blocks)
-            batch = buffers.batch.first(buffers.fill([chunk, *others]))
-            buffers.send()
-            queries, keys, values = activations(backend, noise(sum(widths), len(batch.slot_mapping), start)).split(
-                widths, 1
-            )
-            return layer(queries, keys, values, backend.cos_sin(batch.positions, axes, frequencies, 1.0), cache, batch)
-
-        first, second = step(0, cached)[-_TOKENS:], step(cached, _TOKENS)
-        mixed = step(_CONTEXT, 1, Chunk(request_id=1, start=0, token_ids=[0] * _TOKENS, blocks=blocks[::-1]))
-        return torch.cat([first, second, 2 * mixed[:1], mixed[1:] / 4, 2 * step(_CONTEXT + 1, 1)])
-
-
-def attend(
-    heads: int, spec: AttentionSpec, paging: Paging, backend: Backend, *, slides: bool, rotary_size: int = 0
-) -> Tensor:
-    """RoPE and PagedAttention. RoPE rotates all of a head, or just its first `rotary_size` values."""
-
-    def layer(queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-        rotated = backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
-        return backend.paged_attention(rotated, cache, batch, spec.head_size**-0.5, _WINDOW if slides else None)
-
-    widths = [count * spec.head_size for count in (heads, spec.heads, spec.heads)]
-    return paging.attend(backend, spec, widths, rotary_size or spec.head_size, layer)
-
-
-def pass_on_nan(spec: WeightSpec, kernel: str, paging: Paging, backend: Backend) -> Tensor:
-    """Which tokens a first token of NaN reaches, through a norm, a product, an activation and attention.
-
-    It must reach all of its own sequence and none of another, since that is how a damaged request fails.
-    """
-    weight, cached = backend.pack(_made_up("", spec, bias=False), kernel), AttentionSpec(spec.outputs // 128, 128)
-    ones = backend.memory.upload(torch.ones(spec.inputs, dtype=torch.float32))
-
-    def layer(queries: Tensor, keys: Tensor, x: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-        if len(x) == _CONTEXT - _TOKENS:
-            x[0] = math.nan
-        wide = backend.linear(backend.rms_norm(x, ones, 1e-6), weight)
-        rotated = backend.apply_rope_and_cache(
-            queries, keys, backend.activate(wide, "silu", wide), cos_sin, cache, batch
-        )
-        return backend.paged_attention(rotated, cache, batch, cached.head_size**-0.5, None)
-
-    results = paging.attend(backend, cached, [spec.outputs, spec.outputs, spec.inputs], cached.head_size, layer)
-    return results.isnan().any(1)
-
-
-def attend_latent(heads: LatentHeads, paging: Paging, backend: Backend, *, count: int = _HEADS) -> Tensor:
-    latent, rotary = heads.cache.latent_size, heads.cache.rotary_size
-    weight = FloatWeight(noise(latent, count * (heads.qk_nope_head_dim + heads.value_size)) / latent**0.5)
-    kv_b_proj, scale = backend.pack_kv_b_proj(weight, heads), (heads.qk_nope_head_dim + rotary) ** -0.5
-
-    def layer(queries: Tensor, latents: Tensor, keys: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-        return backend.latent_attention(queries, latents, keys, cos_sin, kv_b_proj, cache, batch, scale)
-
-    widths = [count * (heads.qk_nope_head_dim + rotary), latent, rotary]
-    return paging.attend(backend, heads.cache, widths, rotary, layer)
-
-
-def attend_segments(head_size: int, backend: Backend) -> Tensor:
-    queries, keys, values = activations(backend, noise(3 * _HEADS * head_size, _CONTEXT)).chunk(3, 1)
-    cos_sin = None if head_size % 2 else backend.memory.upload(noise(head_size, _CONTEXT).cos())
-    lengths = torch.tensor([_TOKENS, _CONTEXT - _TOKENS], dtype=torch.int32)
-    return backend.segment_attention(queries, keys, values, cos_sin, lengths, head_size)
-
-
-def multiply(spec: WeightSpec, kernel: str, rows: int, backend: Backend) -> Tensor:
-    weight = backend.pack(_made_up("", spec, bias=True), kernel)
-    return backend.linear(activations(backend, noise(spec.inputs, rows)), weight)
-
-
-def embed_and_score(width: int, backend: Backend) -> Tensor:
-    table = backend.pack_table(FloatWeight(noise(width, 48) / width**0.5))
-    return backend.linear(backend.embed(backend.memory.upload(torch.arange(_TOKENS, dtype=torch.int32)), table), table)
-
-
-def _small_expert(spec: WeightSpec) -> WeightSpec:
-    """A small weight in the form of `spec`. One group stays one and several stay several, as kernels may differ."""
-    is_grouped = spec.group_size < spec.inputs
-    group_size = min(spec.group_size, _EXPERT_WIDTH // 2) if is_grouped or not spec.is_integer else _EXPERT_WIDTH
-    return replace(spec, inputs=_EXPERT_WIDTH, outputs=_EXPERT_WIDTH, group_size=group_size)
-
-
-def mix(
-    shape: MixtureShape, held: Container[int], spec: WeightSpec, kernel: str, rows: int, backend: Backend
-) -> Tensor:
-    """The shape's routing, over a few small experts. Those that are not `held` are another rank's."""
-    few = [
-        backend.pack(_made_up(str(number), _small_expert(spec), bias=False), kernel) for number in range(_FEW_EXPERTS)
-    ]
-    experts = [
-        Expert(*(few[(number + place) % _FEW_EXPERTS] for place in range(3))) if number in held else None
-        for number in range(shape.experts)
-    ]
-    bias = backend.memory.upload(noise(shape.experts)[0] / 10) if shape.biased else None
-    chosen, weights = backend.route(backend.memory.upload(noise(shape.experts, rows)), shape.routing, bias)
-    x = activations(backend, noise(_EXPERT_WIDTH, rows))
-    return backend.experts(x, chosen, weights, backend.pack_experts(experts))
-
-
-def rms_norm(size: int, epsilon: float, backend: Backend) -> Tensor:
-    x, residual = activations(backend, noise(2 * size)).chunk(2, 1)
-    weight = backend.memory.upload(noise(size)[0])
-    return torch.cat([backend.rms_norm(x, weight, epsilon), *backend.add_rms_norm(x, residual, weight, epsilon)])
-
-
-def layer_norm(size: int, epsilon: float, backend: Backend) -> Tensor:
-    weight, bias = map(backend.memory.upload, noise(size, 2))
-    return backend.layer_norm(backend.add(*activations(backend, noise(2 * size)).chunk(2, 1)), weight, bias, epsilon)
-
-
-def add_and_scale(width: int, backend: Backend) -> Tensor:
-    return backend.scale(backend.add(*activations(backend, noise(2 * width)).chunk(2, 1)), 0.75)
-
-
-def activate(activation: Activation, backend: Backend) -> Tensor:
-    """An activation alone, and as a gate."""
-    x, other = activations(backend, noise(256)).chunk(2, 1)
-    return torch.cat([backend.activate(x, activation), backend.activate(x, activation, other)])
-
-
-def lora(inputs: int, outputs: int, rank: int, dtype: torch.dtype, backend: Backend) -> Tensor:
-    """Tokens of the base model, of an adapter of the full rank, and of one of about half of it."""
-    down, up = noise(inputs, 2 * rank, seed=1) / inputs**0.5, noise(outputs, 2 * rank, seed=2) / rank**0.5
-    ranks = torch.tensor([rank, (rank + 1) // 2], dtype=torch.int32)
-    contents = down.to(dtype).view(2, rank, -1), up.to(dtype).view(2, rank, -1), ranks
-    slots = backend.memory.upload(torch.arange(_LORA_TOKENS, dtype=torch.int32) % 3 + NO_ADAPTER)
-    x, y = (activations(backend, noise(width, _LORA_TOKENS)) for width in (inputs, outputs))
-    return backend.add_low_rank(x, y, LoraSlots(*map(backend.memory.upload, contents)), slots)
-
-
-def sample(size: int, backend: Backend) -> Tensor:
-    """Returns a one-hot row for each token, so that a wrong one is a large error. No token depends on rounding."""
-    cuts = Sampling(max_tokens=1, temperature=0.9, top_k=20, top_p=0.8, repetition_penalty=1.5, logit_bias={0: 1})
-    samplings = [Sampling(max_tokens=1), *(replace(cuts, seed=seed) for seed in range(3))]
-    sampler, upload = Sampler(backend, len(samplings), size), backend.memory.upload
-    for number, sampling in enumerate(samplings):
-        sampler.add_request(Request(id=number, prompt=list(range(0, size, 3)), sampling=sampling))
-    logits, bitmask = upload(3 * noise(size, len(samplings))), torch.full((1, math.ceil(size / 8)), 0b10011)
-    backend.apply_token_bitmask(logits, upload(torch.ones(1, dtype=torch.int32)), upload(bitmask.byte()))
-    tokens = sampler.sample(logits, list(sampler.requests.values()), [1] * len(samplings))
-    return tokens[:, None] == torch.arange(size, device=tokens.device)
-
-
-def noise(width: int, rows: int = _TOKENS, seed: int = 0) -> Tensor:
-    return torch.randn(rows, width, dtype=torch.float32, generator=torch.Generator().manual_seed(seed))
-
-
-def activations(backend: Backend, x: Tensor) -> Tensor:
-    return x.to(backend.memory.device, backend.dtype)
-
-
-def _made_up(name: str, spec: WeightSpec, *, bias: bool) -> Weight:
-    """A weight whose scales and zero points vary, so that a kernel which misplaces one is found out."""
-    weight = DummyWeights().weight(name, spec, bias)
-    if not isinstance(weight, IntegerWeight):
-        return weight
-    shifts = noise(spec.outputs, len(weight.scales)).clamp(-2, 2)
-    zeros = weight.zeros
-    if isinstance(zeros, Tensor):
-        zeros = (zeros + shifts * 2 ** (spec.bits - 3)).round().to(torch.uint8)
-
-    def varied(values: Tensor) -> Tensor:
-        return (values * (1 + shifts.flip(1) / 4)).half().to(values.dtype)
-
-    offsets = None if weight.offsets is None else varied(weight.offsets)
-    return dataclasses.replace(weight, zeros=zeros, scales=varied(weight.scales), offsets=offsets)
+                    yield "experts", where, partial(kernel_tests.mix, shape, held, shard.spec, shard.kernel, rows)
