@@ -9,7 +9,7 @@ from nybble.engine.spec_decode import DraftCost
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
 
-HYBRIDS = ["qwen3_5", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h"]
+HYBRIDS = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h"]
 OPTIONS = {"dtype": "float32", "max_model_len": 192, "block_size": 4, "language_model_only": True}
 FEW = [70, 71, 72]  # So that a draft is often right, and often wrong.
 
