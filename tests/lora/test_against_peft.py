@@ -25,6 +25,11 @@ ADAPTABLE = r"(?!.*(vis|\.experts\.|shared_expert\.|kv_b_proj|mixer\.out_proj)).
 USUAL = ("qwen3", "granitemoe", "deepseek_v3", "phi3")
 
 
+def adaptable(model):
+    linears = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    return [name for name in linears if re.fullmatch(ADAPTABLE, name)]
+
+
 def scores(result):
     [output] = result.outputs
     tokens, rows = result.prompt_token_ids + output.token_ids, result.prompt_logprobs[1:] + output.logprobs
@@ -72,8 +77,7 @@ def test_a_base_that_is_rounded_at_load(tmp_path):
 @pytest.mark.parametrize("family", [name if name in USUAL else slow(name) for name in TEXT_ONLY])
 def test_families(tmp_path, family):
     base = write_tiny(tmp_path, family)
-    targets = [name for name, _ in base.named_modules() if re.fullmatch(ADAPTABLE, name)]
-    oracles = {None: base, "tuned": write_adapter(tmp_path / "tuned", base, target_modules=targets)}
+    oracles = {None: base, "tuned": write_adapter(tmp_path / "tuned", base, target_modules=adaptable(base))}
     assert_as_merged(LLM(tmp_path, dtype="float32", **SMALL), {"tuned": tmp_path / "tuned"}, oracles)
 
 

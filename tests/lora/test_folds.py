@@ -22,7 +22,7 @@ from nybble.core.settings import Settings
 from nybble.frontend.lora import LoRARegistry
 from nybble.layers.base import Layer, find_layers
 from nybble.server.apis.management import load_lora as load_route
-from tests.lora.test_against_peft import ADAPTABLE, PROMPT, SCORING, SMALL, assert_as_merged, scores
+from tests.lora.test_against_peft import PROMPT, SCORING, SMALL, adaptable, assert_as_merged, scores
 from tests.quantize.test_families import WHOLE_GROUPS
 from tests.quantize.test_formats import STORED, TOKENS
 from tests.support.adapters import change_config, token_logprobs, write_adapter
@@ -68,7 +68,9 @@ def with_rounding_errors(source, folder):
             header = original.tensors.header(f"{rows.module}.weight")
             values = content[slice(*header.span)].view(torch.float32)
             values = values.view(header.shape[::-1]).T if header.transposed else values.view(header.shape)
-            assert (unfolded - values[rows.indices()]).norm() < 0.5 * values[rows.indices()].norm(), matrix.name
+            # Errors are compared where they were made. Unfolding magnifies those of channels that hardly matter.
+            folded = values[rows.indices()] * inputs * outputs[:, None]
+            assert (weight.dequantize() - folded).norm() < 0.5 * folded.norm(), matrix.name
             values[rows.indices()] = unfolded
     assert not folds
     model = float_model(rounded)
@@ -88,8 +90,7 @@ def make_case(root, family, **recipe):
     source = write_uneven(root / "Tiny-Instruct", family, torch_dtype="float32", **SHAPES.get(family, {}))
     folder = quantized(source, root / "tiny-4bit", samples=1, **recipe)
     base = with_rounding_errors(source, folder)
-    targets = [name for name, _ in base.named_modules() if re.fullmatch(ADAPTABLE, name)]
-    merged = write_adapter(root / "adapter", base, target_modules=targets)
+    merged = write_adapter(root / "adapter", base, target_modules=adaptable(base))
     return Case(source, folder, root / "adapter", {None: base, "tuned": merged})
 
 
