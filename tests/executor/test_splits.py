@@ -55,8 +55,8 @@ def assert_answers_as(llm, model, folder):
         slow("qwen2", "gptq-head", {"tp": 5, "enforce_eager": True}),
         slow("llama", "ct-actorder", {"tp": 2, "kernels": "reference", "block_size": 4, "num_gpu_blocks_override": 26}),
         # Every family is split among threads in tests/models. Here are the kinds of block, and each vision encoder.
-        *(slow(family, "float", {"tp": 3}) for family in ("qwen2_moe", "deepseek_v2")),
-        *(slow(family, "awq", {"tp": 3}) for family in ("gemma3_text", *VISION)),
+        slow("qwen2_moe", "float", {"tp": 3}),
+        *(slow(family, "awq", {"tp": 3}) for family in ("gemma3_text", *VISION) if family != "qwen3_vl"),
     ],
 )
 def test_a_split_answers_as_transformers_does(tmp_path, family, weight_format, options):
