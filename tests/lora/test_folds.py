@@ -32,9 +32,10 @@ from tests.support.marks import slow
 from tests.support.quantizing import config_of, quantized, write_uneven
 from tests.support.ranks import plan_for
 
-QUICK = "phi3", "gemma3_text", "deepseek_v3"  # Fused projections, norms with an offset, and experts.
-# Each has the decoder layers of a family that is run: idefics3, qwen3_vl, qwen3_vl_moe or qwen2_5_vl.
-COVERED = "llama", "mistral", "qwen3", "qwen3_moe", "qwen2", "qwen2_vl"
+# Fused and interleaved projections, norms with an offset, experts, recurrent layers and a squared ReLU.
+QUICK = "phi3", "gemma3_text", "deepseek_v3", "qwen3_5_text", "nemotron_h"
+# Each has the decoder layers of a family that is run: idefics3, qwen3_vl, qwen3_vl_moe, qwen2_5_vl or qwen3_5_moe.
+COVERED = "llama", "mistral", "qwen3", "qwen3_moe", "qwen2", "qwen2_vl", "qwen3_5_moe_text"
 SHAPES = {
     "deepseek_v3": WHOLE_GROUPS | {"n_routed_experts": 8},
     # transformers tells by their shape whether experts are stored transposed, which a square does not show.
@@ -310,6 +311,15 @@ def test_another_makers_scales_are_found_from_the_float_model(case, folder, adap
     published = hub(folder, "maker/published")
     Path(published.folder, "model.safetensors").unlink()
     adapters_for(published, downloads=False).add(LoraModule("planned", str(adapter)))
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", slow("granitemoehybrid")])
+def test_a_hybrids_scales_are_found_from_the_float_model_too(tmp_path, family):
+    case = make_case(tmp_path, family)
+    for name in "nybble.json", "nybble.folds":
+        (case.folder / name).unlink()
+    errors = (worst_error(case.folder, case.adapter, case.oracles["tuned"], each) for each in (None, "served"))
+    assert next(errors) < 0.1 * next(errors)
 
 
 def test_one_that_was_trained_on_folded_weights_is_fitted_to_float_ones(case, adapter):

@@ -15,7 +15,8 @@ from tests.support.ranks import Rank
 # Between them, these have every kind of fold, fused and stacked tensors, latent attention and a vision encoder.
 QUICK = "qwen2_5_vl", "granitemoe", "deepseek_v3", "gemma3_text", "phi3", "qwen3_5_text", "nemotron_h", "lfm2"
 EVERY_FAMILY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
-WHOLE_GROUPS = {"q_lora_rank": 64, "num_hidden_layers": 2}
+TWO_LAYERS = {"num_hidden_layers": 2}
+WHOLE_GROUPS = TWO_LAYERS | {"q_lora_rank": 64}
 # Each expert takes as long as a dense MLP.
 SMALLER = {
     "deepseek_v2": {"num_hidden_layers": 2, "n_routed_experts": 8},
@@ -123,16 +124,12 @@ def test_an_expert_that_the_text_never_reaches_is_no_worse_than_with_rtn(tmp_pat
         ("deepseek_v3", "fp8", WHOLE_GROUPS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}),
         ("qwen2", "float", {"tie_word_embeddings": True, "torch_dtype": "float16"}),
         ("llama", "float", {"attention_bias": True, "mlp_bias": True, "torch_dtype": "float32"}),
-        slow("qwen3_5_text", "fp8", {"num_hidden_layers": 2, "attention_bias": True}),
-        slow("lfm2", "float", {"num_hidden_layers": 2, "conv_bias": True}),
-        slow("nemotron_h", "float", {"num_hidden_layers": 2, "moe_latent_size": 64, "n_routed_experts": 4}),
-        slow(
-            "nemotron_h",
-            "float",
-            {"num_hidden_layers": 2, "hybrid_override_pattern": "M-", "use_bias": True, "mlp_bias": True},
-        ),
+        slow("qwen3_5_text", "fp8", {"num_hidden_layers": 3, "attention_bias": True}),
+        slow("lfm2", "float", {"layer_types": ["conv"], "conv_bias": True}),
+        slow("nemotron_h", "float", TWO_LAYERS | {"hybrid_override_pattern": "ME", "moe_latent_size": 64}),
+        slow("nemotron_h", "float", TWO_LAYERS | {"hybrid_override_pattern": "M-", "use_bias": True, "mlp_bias": True}),
         # Its time steps fill no whole word, so Mamba stays in floats.
-        slow("granitemoehybrid", "float", {"num_hidden_layers": 2, "mamba_n_heads": 4, "num_local_experts": 0}),
+        slow("granitemoehybrid", "float", {"layer_types": ["mamba"], "mamba_n_heads": 4, "num_local_experts": 0}),
     ],
 )
 def test_other_kinds_of_source(tmp_path, family, weight_format, config):
