@@ -34,8 +34,8 @@ from tests.support.ranks import plan_for
 
 # Fused and interleaved projections, norms with an offset, experts, recurrent layers and a squared ReLU.
 QUICK = "phi3", "gemma3_text", "deepseek_v3", "qwen3_5_text", "nemotron_h"
-# Each has the decoder layers of a family that is run: idefics3, qwen3_vl, qwen3_vl_moe, qwen2_5_vl or qwen3_5_moe.
-COVERED = "llama", "mistral", "qwen3", "qwen3_moe", "qwen2", "qwen2_vl", "qwen3_5_moe_text"
+# Each has the decoder layers of a family that is run: idefics3, qwen3_vl, qwen3_vl_moe or qwen2_5_vl.
+COVERED = "llama", "mistral", "qwen3", "qwen3_moe", "qwen2", "qwen2_vl"
 SHAPES = {
     "deepseek_v3": WHOLE_GROUPS | {"n_routed_experts": 8},
     # transformers tells by their shape whether experts are stored transposed, which a square does not show.

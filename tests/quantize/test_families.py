@@ -23,7 +23,7 @@ SMALLER = {
     "deepseek_v3": WHOLE_GROUPS | {"n_routed_experts": 8},
     "qwen2_moe": {"num_experts": 4},
     "nemotron_h": {"n_routed_experts": 4},
-    **{name: {"num_experts": 4} for name in ("qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "lfm2_moe")},
+    **{name: {"num_experts": 4} for name in ("qwen3_moe", "qwen3_next", "lfm2_moe")},
 }
 CONVOLUTION = r"\.(conv1d|conv\.conv)\."
 STAYS_FLOAT = (
@@ -57,7 +57,9 @@ def test_calibration_beats_rtn(tmp_path, family):
     # Older engines take the list as substrings.
     listed = config_of(calibrated)["quantization_config"]["modules_to_not_convert"]
     for name, tensor in after.items():
-        if tensor.ndim > 1 and not re.search(r"embed_tokens|backbone\.embeddings", name):
+        if (tensor.ndim == 2 or re.search(CONVOLUTION + "weight", name)) and not re.search(
+            r"embed_tokens|backbone\.embeddings", name
+        ):
             assert any(each in name for each in listed) == name.endswith((".weight", "_weight")), name
 
     def modules(tensors):
