@@ -116,7 +116,7 @@ def test_a_proxy_is_only_for_other_machines_and_a_broken_one_is_named(piped, mon
 def test_a_model_that_cannot_start_is_one_line(tmp_path):
     ended = subprocess.run([*NYBBLE, "chat", tmp_path / "model.gguf"], input="Hi", capture_output=True, text=True)
     [line] = ended.stderr.splitlines()
-    assert (ended.returncode, ended.stdout) == (1, "") and "is a GGUF file" in line
+    assert (ended.returncode, ended.stdout) == (1, "") and "There is no file" in line
 
 
 def test_a_session_at_a_terminal(server, tmp_path):

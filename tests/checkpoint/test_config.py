@@ -42,7 +42,7 @@ def test_overrides_merge_into_nested_objects(tmp_path):
     [
         ("snapshots/abc/config.json", "Did you mean .*abc"),
         ("adapter_config.json", "an adapter.*--lora-modules"),
-        ("model.gguf", "GGUF"),
+        ("weights.onnx", "safetensors weights, or a GGUF"),
     ],
 )
 def test_a_folder_without_a_config_gets_a_hint(tmp_path, present, phrase):

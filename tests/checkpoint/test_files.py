@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -44,14 +45,19 @@ class HubHandler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def answer(self, error, body):
-        self.send_response(404 if error else 200)
+        if is_part := not error and self.server.honours_ranges and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            body = body[first : last + 1]
+        self.send_response(404 if error else 206 if is_part else 200)
         self.send_header("X-Error-Code", error or "")
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.server.file_bytes += len(body) * ("/resolve/" in self.path)
+            with suppress(ConnectionError):  # The client wanted only the start.
+                self.wfile.write(body)
 
     def log_message(self, *_):
         """Keeps the test's output clean."""
@@ -61,7 +67,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.is_up, self.model_error, self.file_error = True, None, None
-        self.newest = COMMIT
+        self.newest, self.honours_ranges, self.file_bytes = COMMIT, True, 0
         self.offer("model.safetensors")
 
     def offer(self, *weights):
@@ -190,7 +196,8 @@ def test_a_folder_is_used_as_it_is(hub, tmp_path, monkeypatch):
         ("./absent", "no folder"),
         ("/absent/model", "no folder"),
         ("config.json", "is a file. Give the folder"),
-        ("model-Q4_0.gguf", "GGUF"),
+        ("model-Q4_0.gguf", "no file"),
+        ("/absent/model.gguf", "no file"),
     ],
 )
 def test_a_wrong_path_is_explained(hub, tmp_path, monkeypatch, name, phrase):

@@ -12,8 +12,6 @@ from nybble.core.multimodal import MediaKind
 from nybble.core.specs import FloatType
 
 LFS_SIGNATURE = b"version https://git-lfs"
-GGUF_SIGNATURE = b"GGUF"
-GGUF_RECORD = "gguf.msgpack"  # Marks a folder that was written for a GGUF, and says where its tensors are.
 _ROPE_BASE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
 # transformers 4 saved these with their true tie_word_embeddings in text_config, and a false one outside.
 _TIED_BY_EITHER = ("qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text")
@@ -122,7 +120,7 @@ def _where_to_look(folder: Path) -> str:
         return f"Did you mean {nearby[0].parent}?"
     if (folder / "adapter_config.json").exists():
         return "It holds an adapter. Give its base model here, and the adapter as --lora-modules name=path."
-    return "Give a model in the Hugging Face layout, with config.json and safetensors weights; GGUF is not read."
+    return "Give a model in the Hugging Face layout, with config.json and safetensors weights, or a GGUF file."
 
 
 def _overridden_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """Finds the files of a model or adapter, in a folder or on the Hugging Face Hub, and picks those with the weights.
 
 Small files are fetched first, so a refusal costs no large download. `hub` is imported late, since its client is slow to
-import and a model in a folder has no use for it.
+import and a model in a folder has no use for it. So is the code that reads a GGUF.
 """
 
+import glob
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from nybble.checkpoint.config import read_json
+from nybble.checkpoint.config import read_json, reading
+from nybble.checkpoint.gguf import names as gguf_names
+from nybble.checkpoint.gguf.origin import SIGNATURE, read_origin
 from nybble.checkpoint.record import FOLDS_FILE, RECIPE_FILE
 from nybble.checkpoint.sentence_transformers import read_modules
 from nybble.core.errors import StartupError
@@ -23,32 +27,91 @@ Stamp = tuple[int, int] | None  # A file's size and the time of its last write. 
 
 
 def locate(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelFiles:
-    """Finds the folder with the configs, tokenizer, templates and index of `name`, a folder or a hub name."""
+    """Finds the folder with the configs, tokenizer, templates and index of `name`. For a GGUF, it writes one.
+
+    `name` is a folder, a GGUF file or a hub name. After a folder or hub name, `:TYPE` chooses among GGUF files.
+    """
     with _explaining_errors(name, revision):
-        path = Path(name).expanduser()
-        if name and path.is_dir():  # An empty name, as from an unset variable, does not mean the working folder.
-            return ModelFiles(str(path.absolute()))
-        if path.suffix.lower() == ".gguf":
-            from nybble.checkpoint.gguf.folder import folder_for_file
+        place, wanted = name.rsplit(":", 1) if ":" in name and not Path(name).expanduser().exists() else (name, None)
+        path = Path(place).expanduser().absolute()
+        is_file, is_folder = path.is_file(), bool(place) and path.is_dir()  # An unset variable gives an empty name.
+    if is_file or is_folder:
+        with reading(path):
+            return _locate_file(path) if is_file else _locate_in_folder(path, wanted)
+    place = place.removeprefix("hf.co/")  # As Ollama spells a hub name.
+    if wanted is None and gguf_names.is_gguf(place):
+        *owner_and_model, wanted = place.split("/", 2)
+        if len(owner_and_model) < 2 or place.startswith(("/", ".", "~")) or Path(owner_and_model[0]).exists():
+            raise StartupError(f"There is no file {name}. Check the path.")
+        place = "/".join(owner_and_model)
+    with _explaining_errors(place, revision):
+        return _locate_on_hub(place, wanted, revision, download_dir)
 
-            return ModelFiles(str(folder_for_file(path.absolute())))
-        if path.is_file():
-            raise StartupError(f"{name} is a file. Give the folder that holds the model: {path.absolute().parent}")
-        from nybble.checkpoint import hub
 
-        return ModelFiles(hub.fetch_small_files(name, revision, download_dir, has_weights), name)
+def _locate_file(path: Path) -> ModelFiles:
+    with path.open("rb") as file:
+        if not gguf_names.is_gguf(path.name) and file.read(len(SIGNATURE)) != SIGNATURE:
+            raise StartupError(f"{path} is a file. Give the folder that holds the model: {path.parent}")
+    is_sorted_by_type = gguf_names.is_type(path.parent.name)  # Then any mmproj is in the folder above.
+    folder = path.parent.parent if is_sorted_by_type else path.parent
+    name = path.relative_to(folder).as_posix()
+    return _locate_gguf(folder, {name, *_list_for_gguf(folder)}, name)
+
+
+def _locate_in_folder(folder: Path, wanted: str | None) -> ModelFiles:
+    present = _list_for_gguf(folder)
+    return _locate_gguf(folder, present, wanted) if wanted or _has_only_gguf(present) else ModelFiles(str(folder))
+
+
+def _list_for_gguf(folder: Path) -> list[str]:
+    """The files of a folder, and of those within that are named after a type, as large models' repositories have."""
+    within = (path for each in folder.glob("*") if gguf_names.is_type(each.name) for path in each.glob("*"))
+    return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *within) if path.is_file()]
+
+
+def _has_only_gguf(file_names: Collection[str]) -> bool:
+    return bool(gguf_names.models_among(file_names)) and not any(name.endswith(".safetensors") for name in file_names)
+
+
+def _locate_gguf(folder: Path, present: Collection[str], wanted: str | None) -> ModelFiles:
+    from nybble.checkpoint.gguf.locating import GgufFiles, write_folder
+
+    name = gguf_names.choose_model(present, wanted, str(folder))
+    written, origin = write_folder(GgufFiles(str(folder), folder, present), name)
+    return ModelFiles(str(written), gguf=origin.name)
+
+
+def _locate_on_hub(name: str, wanted: str | None, revision: str | None, download_dir: str | None) -> ModelFiles:
+    from nybble.checkpoint import hub
+
+    def is_downloaded(snapshot: Path) -> bool:
+        return has_weights(snapshot) or bool(gguf_names.models_among(_list_for_gguf(snapshot)))
+
+    patterns = [] if wanted else hub.SMALL_FILES
+    snapshot = Path(hub.fetch_small_files(name, revision, download_dir, is_downloaded, patterns))
+    sizes = hub.known_sizes(name, snapshot, download_dir)
+    if not wanted and not _has_only_gguf(sizes):
+        return ModelFiles(str(snapshot), name)
+    from nybble.checkpoint.gguf.locating import GgufFiles, write_folder
+
+    files = GgufFiles(name, snapshot, sizes, sizes.__getitem__, partial(hub.read_range, name, snapshot.name))
+    written, origin = write_folder(files, gguf_names.choose_model(sizes, wanted, name))
+    return ModelFiles(str(written), name, origin.name, snapshot.name)
 
 
 def on_this_host(files: ModelFiles, download_dir: str | None) -> ModelFiles:
     """Finds the same files for a rank that may not share the disk of the server that located them."""
     folder = Path(files.folder)
-    if folder.is_dir():
-        return files
-    if files.repository is None:
-        raise StartupError(
-            f"There is no folder {folder} here. Put the model at that path on every host, or give a hub name."
-        )
-    return locate(files.repository, folder.name, download_dir)
+    with suppress(PermissionError):  # A GGUF's folder is in a home, which may be another user's here.
+        if folder.is_dir():
+            return files
+    if files.repository is None and not (files.gguf and Path(files.gguf).is_file()):
+        absent = f"file {files.gguf}" if files.gguf else f"folder {folder}"
+        raise StartupError(f"There is no {absent} here. Put the model at that path on every host, or give a hub name.")
+    if files.repository and files.gguf:
+        wanted = files.gguf.removeprefix(f"{files.repository}/")
+        return locate(f"{files.repository}:{wanted}", files.commit, download_dir)
+    return locate(files.gguf or str(files.repository), folder.name, download_dir)
 
 
 def lacks_weights(files: ModelFiles) -> bool:
@@ -63,16 +126,19 @@ def fetch_weights(files: ModelFiles, download_dir: str | None) -> None:
     from nybble.checkpoint import hub
 
     name, folder = files.repository, Path(files.folder)
-    commit = folder.name  # The cache names each snapshot after its commit.
+    commit = files.commit or folder.name  # The cache names each snapshot after its commit.
     with _explaining_errors(name, commit):
-        shards = _choose_shards(folder, hub.list_files(name, commit), name)
-        hub.fetch_files(name, commit, [*shards, FOLDS_FILE, RECIPE_FILE], download_dir)
+        if origin := read_origin(folder):
+            wanted = list(map(glob.escape, origin.files))
+        else:
+            wanted = [*_choose_shards(folder, hub.list_files(name, commit), name), FOLDS_FILE, RECIPE_FILE]
+        hub.fetch_files(name, commit, wanted, download_dir)
 
 
 def fetch_file(files: ModelFiles, name: str, download_dir: str | None) -> None:
     """Adds one file to the folder of a hub model or adapter, if its repository has that file."""
     folder = Path(files.folder)
-    if files.repository is None or (folder / name).exists():
+    if files.repository is None or files.gguf or (folder / name).exists():
         return
     from nybble.checkpoint import hub
 
@@ -93,6 +159,8 @@ def _explaining_errors(name: str, revision: str | None) -> Iterator[None]:
 
 
 def find_shards(folder: Path) -> list[Path]:
+    if origin := read_origin(folder):
+        return origin.paths
     paths = [*folder.iterdir(), *(path for name in _dense_folders(folder) for path in folder.glob(f"{name}/*"))]
     present = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
     return [folder / name for name in _choose_shards(folder, present, str(folder))]
@@ -100,7 +168,7 @@ def find_shards(folder: Path) -> list[Path]:
 
 def has_weights(folder: Path) -> bool:
     with suppress(StartupError):
-        return bool(find_shards(folder))
+        return all(path.exists() for path in find_shards(folder))
     return False
 
 
@@ -149,7 +217,7 @@ def _choose_in_one_folder(folder: Path, file_names: Collection[str], model: str)
             "Convert them to safetensors: load the model in transformers and call save_pretrained."
         )
     raise StartupError(
-        f"{model} has no {SINGLE_FILE} or shards of it. Download the safetensors weights (GGUF is not read), "
+        f"{model} has no {SINGLE_FILE} or shards of it. Download the safetensors weights, or give a GGUF file, "
         "or pass --load-format dummy to run on random ones."
     )
 

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, get_cached_repo_tree, get_session, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
@@ -17,6 +19,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from huggingface_hub.utils.tqdm import tqdm
 
 from nybble.checkpoint.sentence_transformers import read_modules
@@ -39,11 +42,11 @@ class _NoProgressBar(tqdm):
 
 
 def fetch_small_files(
-    name: str, revision: str | None, download_dir: str | None, has_weights: Callable[[Path], bool]
+    name: str, revision: str | None, download_dir: str | None, has_weights: Callable[[Path], bool], patterns: list[str]
 ) -> str:
     """Brings a repository's configs and tokenizer up to date, and returns their folder. Offline, the cache serves."""
     snapshot = partial(
-        snapshot_download, name, cache_dir=download_dir, allow_patterns=SMALL_FILES, ignore_patterns=OTHER_EXPORTS
+        snapshot_download, name, cache_dir=download_dir, allow_patterns=patterns, ignore_patterns=OTHER_EXPORTS
     )
     cached = None
     with suppress(FileNotFoundError):
@@ -77,6 +80,31 @@ def fetch_if_offered(name: str, file_name: str, revision: str | None, download_d
 
 def list_files(name: str, commit: str) -> list[str]:
     return HfApi().list_repo_files(name, revision=commit)
+
+
+def known_sizes(name: str, snapshot: Path, download_dir: str | None) -> dict[str, int]:
+    """The size of each file of a repository, as `fetch_small_files` last saw them. This needs no network."""
+    with suppress(CachedRepoTreeNotFoundError):
+        listed = get_cached_repo_tree(name, revision=snapshot.name, cache_dir=download_dir)
+        return {each.path: each.size for each in listed}
+    present = filter(Path.is_file, snapshot.rglob("*"))
+    return {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in present}
+
+
+def read_range(name: str, commit: str, file_name: str, start: int, stop: int) -> bytes:
+    """Reads some bytes of a file without downloading it."""
+    if start == stop:
+        return b""
+    url, headers = hf_hub_url(name, file_name, revision=commit), {"Range": f"bytes={start}-{stop - 1}"}
+    headers |= build_hf_headers() | {"Accept-Encoding": "identity"}
+    with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=HUB_ANSWER_SECONDS) as reply:
+        hf_raise_for_status(reply)
+        content, at = bytearray(), start if reply.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+        for chunk in reply.iter_bytes():  # A mirror may ignore the range, and send the file from its start.
+            content += chunk[max(start - at, 0) : stop - at]
+            if (at := at + len(chunk)) >= stop:
+                return bytes(content)
+    raise ConnectionError(f"{file_name} ended early")
 
 
 def fetch_files(name: str, commit: str, file_names: list[str], download_dir: str | None) -> None:

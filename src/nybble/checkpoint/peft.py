@@ -15,6 +15,7 @@ from torch import Tensor
 from nybble.checkpoint.config import read_json, read_whole
 from nybble.checkpoint.files import fetch_file, locate
 from nybble.checkpoint.folds import FoldedScales
+from nybble.checkpoint.gguf.names import is_gguf
 from nybble.checkpoint.tensors import FLOATS
 from nybble.core.adapters import LoraWeights
 from nybble.core.errors import StartupError
@@ -118,7 +119,8 @@ def read_updates(
 
     `fit_for` takes the config and the time when it was saved, and says how each update must be scaled.
     """
-    files = locate(source, download_dir=download_dir)
+    if is_gguf(source) or (files := locate(source, download_dir=download_dir)).gguf:
+        raise StartupError("It is a GGUF. Give the folder or hub name of the adapter in PEFT's format.")
     folder = Path(files.folder)
     config = _read_peft_config(folder)
     fetch_file(files, WEIGHTS_FILE, download_dir)

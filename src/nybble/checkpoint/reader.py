@@ -13,10 +13,11 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from nybble.checkpoint.config import GGUF_RECORD, declared_float_type
+from nybble.checkpoint.config import declared_float_type
 from nybble.checkpoint.dummy import DummyWeights, float_patterns
 from nybble.checkpoint.formats import FORMATS, detect_format
 from nybble.checkpoint.formats.base import QuantizedFormat
+from nybble.checkpoint.gguf.origin import read_origin
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
 from nybble.core.errors import StartupError
 from nybble.core.specs import MatrixSlice, Rows, WeightSpec
@@ -116,7 +117,8 @@ class Checkpoint(ABC):
 def open_checkpoint(
     folder: Path, config: dict[str, Any], *, dummy: bool, name_aliases: NameAliases | None = None
 ) -> Checkpoint:
-    if (folder / GGUF_RECORD).exists():
+    """Opens a folder's weights. A GGUF's are described by its header, which is at hand even if they are not."""
+    if read_origin(folder):
         from nybble.checkpoint.gguf.reader import GgufCheckpoint  # The gguf package is slow to import.
 
         return GgufCheckpoint(folder, config, name_aliases or {})

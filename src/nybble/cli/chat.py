@@ -15,7 +15,7 @@ from nybble.cli.parser import FlagParser
 from nybble.core.errors import NybbleError, UsageError
 from nybble.core.settings import Count
 
-_URL = re.compile(r"\w+://.*|([\w.-]+|\[[\da-fA-F:]+\]):\d+(/.*)?")  # No name on the hub has a colon.
+_URL = re.compile(r"\w+://.*|([\w.-]+|\[[\da-fA-F:]+\]):\d+(/.*)?")  # A hub name has a slash before any colon.
 _SAMPLING = "temperature", "top_p", "top_k", "max_tokens"
 
 

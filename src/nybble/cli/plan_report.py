@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from nybble.backends import host
 from nybble.backends.registry import GPU_PLATFORMS, create_backend, detect_device_kind, platform_of
 from nybble.checkpoint.files import has_weights, locate
+from nybble.checkpoint.gguf.origin import read_origin
 from nybble.cli.invocation import PlanArguments
 from nybble.core.devices import Device
 from nybble.core.errors import StartupError
@@ -129,7 +130,7 @@ def _find(settings: Settings, machine: _Machine, notes: list[str]) -> _Findings:
 
 
 def _only_config(settings: Settings, folder: Path) -> bool:
-    return settings.load_format == "dummy" or not has_weights(folder)
+    return settings.load_format == "dummy" or not (has_weights(folder) or read_origin(folder))
 
 
 def _as_flags(changes: Changes) -> str:

@@ -18,6 +18,8 @@ class ModelFiles(Struct, frozen=True):
 
     folder: str
     repository: str | None = None
+    gguf: str | None = None  # The GGUF that the folder was written for: its path, or owner/repository/file.
+    commit: str | None = None  # Of that GGUF's repository.
 
 
 class Adapter(Struct, frozen=True, weakref=True):

@@ -45,14 +45,14 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The engine's options, under the names of vLLM's `EngineArgs`."""
 
     model: str
-    """A checkpoint folder, or a name on the Hugging Face hub"""
+    """A checkpoint folder, a GGUF file, or a name on the Hugging Face hub (with :TYPE for a GGUF)"""
     tokenizer: str | None = None
     """Take the tokenizer from this folder or hub name instead"""
     revision: str | None = None
     """The hub branch, tag or commit"""
     download_dir: str | None = None
     """Where hub files are kept (default: the Hugging Face cache)"""
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = "auto"
     """dummy makes up the weights, and needs only a config"""
     hf_overrides: dict[str, Any] = {}
     """JSON that patches the model's config"""

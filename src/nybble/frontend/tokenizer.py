@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nybble.checkpoint.config import read_json
+from nybble.checkpoint.gguf.origin import read_origin
 from nybble.core.errors import RequestError, StartupError, first_line
 from nybble.core.multimodal import MultiModalItem
 from nybble.frontend.tokenizer_files import (
@@ -221,9 +222,11 @@ def load_tokenizer(folder: Path, *, required: bool, without_pytorch: bool = Fals
     """Loads a folder's tokenizer. `without_pytorch` is quicker, but transformers can then run no model here."""
     remedy = "Name a folder or hub model that has a tokenizer.json with --tokenizer."
     path = next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
+    origin = read_origin(folder)
     if path is None:
         if required:
-            raise StartupError(f"{folder} has no tokenizer. {remedy}")
+            cause = origin.tokenizer_refusal if origin else f"{folder} has no tokenizer."
+            raise StartupError(f"{cause} {remedy}")
         return Tokenizer(None)
 
     if without_pytorch:
@@ -238,4 +241,5 @@ def load_tokenizer(folder: Path, *, required: bool, without_pytorch: bool = Fals
     except Exception as error:  # For a damaged file, the tokenizers library raises nothing narrower.
         for file in folder.glob("tokenizer*.json"):
             read_json(file)  # Names the file, if that is where the fault is.
-        raise StartupError(f"Cannot read the tokenizer in {path} ({first_line(error)}). {remedy}") from error
+        place = origin.name if origin else path
+        raise StartupError(f"Cannot read the tokenizer in {place} ({first_line(error)}). {remedy}") from error

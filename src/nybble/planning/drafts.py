@@ -23,7 +23,6 @@ _SHORTEST_MATCH, _LONGEST_MATCH = 1, 32
 _SLOTS_PER_DRAFT_TOKEN = 4
 _SHARED_SETTINGS = (
     "download_dir",
-    "load_format",
     "dtype",
     "kv_cache_dtype",
     "max_num_seqs",
@@ -37,6 +36,7 @@ class _Tokens(Struct):
 
 class _TokenizerFile(Struct):
     model: _Tokens
+    added_tokens: list[dict[str, Any]] = []
 
 
 @contextmanager
@@ -118,6 +118,7 @@ def drafting_notes(settings: Settings, drafting: DraftLimits | None) -> Iterator
 
 def _own_settings(settings: Settings) -> Settings:
     asked, shared = settings.speculation, {name: getattr(settings, name) for name in _SHARED_SETTINGS}
+    shared["load_format"] = "dummy" if settings.load_format == "dummy" else "auto"  # Its container may be another.
     return Settings(model=asked.model or "", quantization=asked.quantization, language_model_only=True, **shared)
 
 
@@ -133,7 +134,12 @@ def _check_vocabulary(main: Inventory, draft: Inventory) -> None:
 
 
 def _read_tokens(folder: Path) -> object:
+    """The ordinary tokens. A GGUF lists the added ones and the padding among them, and other files need not."""
     try:
-        return json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerFile).model.vocab
+        file = json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerFile)
     except (OSError, DecodeError):
         return None
+    if not isinstance(vocab := file.model.vocab, dict):
+        return vocab
+    added = {token.get("content") for token in file.added_tokens}
+    return {token: id for token, id in vocab.items() if token not in added and token != f"[PAD{id}]"}

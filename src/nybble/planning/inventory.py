@@ -10,8 +10,10 @@ from pathlib import Path
 
 from nybble.checkpoint.config import declared_float_type, read_config
 from nybble.checkpoint.formats import check_quantization, detect_format
+from nybble.checkpoint.gguf.origin import Origin, read_origin
 from nybble.checkpoint.reader import Checkpoint, open_checkpoint
 from nybble.core.devices import Span
+from nybble.core.errors import StartupError
 from nybble.core.plan import RankPlan
 from nybble.core.settings import Settings
 from nybble.core.specs import FloatType, MLAAttentionSpec, StateSpec, WeightSpec
@@ -90,10 +92,30 @@ class Inventory:
 
 def take_inventory(settings: Settings, folder: Path, *, from_config: bool) -> Inventory:
     """Builds a model from its folder. `from_config` needs no weights, and takes them to be as the config says."""
-    config = read_config(folder, settings.hf_overrides)
-    model = build_model(config, settings.media_limit)
+    config, origin = read_config(folder, settings.hf_overrides), read_origin(folder)
+    _check_container(settings, origin)
+    try:
+        model = build_model(config, settings.media_limit)
+    except StartupError as error:
+        if origin is None:
+            raise
+        raise StartupError(f"The metadata of {origin.name} was read as a config.json. {error}") from None
     model.config.check_context(settings.max_model_len or 0)
     pooling = choose_task(model, settings, folder, config)
-    check_quantization(settings.quantization, detect_format(folder, config))
+    if origin is None:  # Before the weights are opened, which may be absent.
+        check_quantization(settings.quantization, detect_format(folder, config))
     checkpoint = open_checkpoint(folder, config, dummy=from_config, name_aliases=model.name_aliases)
+    if origin and settings.quantization != "gguf":
+        check_quantization(settings.quantization, checkpoint.format)
     return Inventory(model, checkpoint, declared_float_type(config), pooling)
+
+
+def _check_container(settings: Settings, origin: Origin | None) -> None:
+    if origin and settings.load_format not in ("auto", "gguf"):
+        raise StartupError(f"--load-format {settings.load_format} is not for the GGUF {origin.name}. Leave it out.")
+    if not origin and "gguf" in (settings.load_format, settings.quantization):
+        flag = "--load-format" if settings.load_format == "gguf" else "--quantization"
+        raise StartupError(
+            f"{flag} gguf was given, but {settings.model} is not read as a GGUF. Leave the flag out, or name the file "
+            f"or its type, as in {settings.model}:Q4_K_M."
+        )

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nybble.checkpoint.config import read_processor_config
+from nybble.checkpoint.gguf.origin import shown_name
 from nybble.core.errors import StartupError
 from nybble.core.multimodal import AreaProcessing
 from nybble.core.plan import Limits, VisionSpec
@@ -111,7 +112,7 @@ def _with_processing(spec: VisionSpec, settings: Settings, folder: Path) -> tupl
         stored = {kind: spec.processing[kind].patched(file or {}, from_file=True) for kind, file in files.items()}
     except ValueError as error:
         raise StartupError(
-            f"The processor's config in {folder} is not usable: {error}. Restore the published one."
+            f"The processor's config in {shown_name(folder)} is not usable: {error}. Restore the published one."
         ) from None
     try:
         processing = {kind: each.patched(settings.mm_processor_kwargs) for kind, each in stored.items()}

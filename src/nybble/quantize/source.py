@@ -33,6 +33,11 @@ class SourceModel:
     def __init__(self, settings: Settings, group_size: int) -> None:
         self.settings, self.files = settings, locate(settings.model, settings.revision, settings.download_dir)
         self.folder = Path(self.files.folder)
+        if self.files.gguf:
+            raise StartupError(
+                f"{self.files.gguf} is a GGUF, which is served as it is. To quantize the model, give its float "
+                "weights in safetensors."
+            )
         inventory = take_inventory(settings, self.folder, from_config=True)
         if inventory.pooling or not isinstance(inventory.model, LanguageModel):
             raise StartupError(

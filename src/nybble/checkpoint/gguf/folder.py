@@ -1,73 +1,101 @@
-"""Writes the ordinary files of a GGUF model into a cached folder, with a record of where its tensors are."""
+"""The cache of the folders that are written for GGUF models, so that a second start converts nothing."""
 
+import atexit
+import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import msgspec
-import numpy as np
-from gguf import quants
-from gguf.constants import GGMLQuantizationType
 from msgspec import Struct
+from msgspec.structs import replace
 from xxhash import xxh3_128
 
-from nybble.checkpoint.config import GGUF_RECORD, reading
-from nybble.checkpoint.gguf.families import config_files
-from nybble.checkpoint.gguf.header import Header, TensorInfo, read_header
-from nybble.checkpoint.gguf.stored import Floats
-from nybble.checkpoint.gguf.tokenizer import tokenizer_files
+from nybble.checkpoint.config import read_whole
+from nybble.checkpoint.gguf.header import Header
+from nybble.checkpoint.gguf.origin import ORIGIN_FILE, Origin
+from nybble.core.errors import StartupError, first_line
+from nybble.core.version import VERSION
+
+Contents = Mapping[str, object]  # By a file's path. A string or bytes are written as they are, and the rest as JSON.
+
+_HEADERS_FILE = "headers.msgpack"
+
+log = logging.getLogger(__name__)
 
 
-class GgufRecord(Struct, frozen=True):
-    """The headers of a model's files, without the vocabulary."""
+class Headers(Struct, frozen=True):
+    """A folder keeps these without the vocabulary, so that each rank has them at once, even before a download."""
 
     model: Header
     projector: Header | None
 
 
-def read_gguf_record(folder: Path) -> GgufRecord:
-    with reading(folder / GGUF_RECORD):
-        return msgspec.msgpack.decode((folder / GGUF_RECORD).read_bytes(), type=GgufRecord)
+def read_headers(folder: Path) -> Headers:
+    return msgspec.msgpack.decode(read_whole(folder / _HEADERS_FILE), type=Headers)
 
 
-def read_range(path: str, start: int, stop: int) -> bytes:
-    with reading(Path(path)), Path(path).open("rb") as file:
-        file.seek(start)
-        return file.read(stop - start)
+def cached_folder(headers: Headers, configs: Contents, with_tokenizer: Callable[[], tuple[Origin, Contents]]) -> Path:
+    """Finds or writes a model's folder, whose name is a hash of all that its files are made from."""
+    metadata = {key: value for key, value in headers.model.metadata.items() if not key.startswith("tokenizer.")}
+    recorded = msgspec.msgpack.encode(replace(headers, model=replace(headers.model, metadata=metadata)))
+    key = xxh3_128(recorded + msgspec.json.encode(configs) + _code_digest()).hexdigest()
 
+    def folder_in(root: Path) -> Path:
+        if not (root / key / ORIGIN_FILE).exists():
+            origin, tokenizer = with_tokenizer()
+            _write(root / key, {**configs, **tokenizer, _HEADERS_FILE: recorded, ORIGIN_FILE: origin})
+        return root / key
 
-def dequantize(tensor: TensorInfo, content: Any) -> Floats:
-    rows = np.frombuffer(content, np.uint8).reshape(*tensor.shape[:-1], -1)
-    return np.array(quants.dequantize(rows, GGMLQuantizationType[tensor.type]), np.float32)
-
-
-def folder_for_file(path: Path) -> Path:
-    model = read_header(str(path), str(path), path.stat().st_size, lambda *span: read_range(str(path), *span))
-    return folder_for(model, None, read_range)
-
-
-def folder_for(model: Header, projector: Header | None, read: Callable[[str, int, int], bytes]) -> Path:
-    key = xxh3_128(msgspec.msgpack.encode([model.parts, projector and projector.parts]))
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        key.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nybble", "gguf")
-    if (folder := cache / key.hexdigest()).is_dir():
-        return folder
-    files = config_files(model, projector, lambda t: dequantize(t, read(t.path, t.start, t.start + t.size)))
-    files |= tokenizer_files(model)
-    short = {key: value for key, value in model.metadata.items() if not key.startswith("tokenizer.")}
-    record = GgufRecord(msgspec.structs.replace(model, metadata=short), projector)
-    cache.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=cache))
-    for name, content in files.items():
-        (draft / name).parent.mkdir(exist_ok=True)
-        (draft / name).write_bytes(content.encode() if isinstance(content, str) else msgspec.json.encode(content))
-    (draft / GGUF_RECORD).write_bytes(msgspec.msgpack.encode(record))
     try:
-        draft.rename(folder)
-    except OSError:  # Another process was first.
-        shutil.rmtree(draft)
-    return folder
+        return folder_in(_cache())
+    except (OSError, RuntimeError) as error:  # The second is for a user without a home.
+        log.info("The GGUF's tokenizer is converted at each start, since it cannot be cached: %s.", first_line(error))
+    try:
+        return folder_in(_temporary_root())
+    except OSError as error:
+        raise StartupError(
+            f"The config and tokenizer of {headers.model.name} cannot be written anywhere ({first_line(error)}). "
+            "Set XDG_CACHE_HOME to a folder with 100 MB free."
+        ) from error
+
+
+def _cache() -> Path:
+    """No other user may be able to write in it, since its chat templates and paths are trusted."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nybble", "gguf").absolute()
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    if (status := root.stat()).st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"other users can write in {root}")
+    return root
+
+
+@cache
+def _temporary_root() -> Path:
+    root = tempfile.mkdtemp(prefix="nybble-gguf-")
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return Path(root)
+
+
+@cache
+def _code_digest() -> bytes:
+    """Changes with the conversion, even between two commits of one version."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return xxh3_128(VERSION.encode() + sources).digest()
+
+
+def _write(folder: Path, contents: Contents) -> None:
+    """Writes all the files or none, also if another process does the same."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+        for name, content in contents.items():
+            path = Path(draft, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            content = content.encode() if isinstance(content, str) else content
+            path.write_bytes(content if isinstance(content, bytes) else msgspec.json.encode(content))
+        try:
+            Path(draft).rename(folder)
+        except OSError:
+            if not (folder / ORIGIN_FILE).exists():
+                raise

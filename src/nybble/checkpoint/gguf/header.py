@@ -5,8 +5,10 @@ The `gguf` package's own reader takes many seconds over a real vocabulary, and b
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import msgspec
@@ -14,23 +16,31 @@ from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantiz
 from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
-from nybble.checkpoint.config import GGUF_SIGNATURE, LFS_SIGNATURE
-from nybble.core.errors import StartupError
+from nybble.checkpoint.config import LFS_SIGNATURE, reading
+from nybble.checkpoint.gguf.origin import SIGNATURE
+from nybble.core.errors import StartupError, first_line
 
 T = TypeVar("T")
 D = TypeVar("D")
 ReadBytes = Callable[[int, int], bytes]  # Gives a file's bytes from a start up to a stop.
 
 DOWNLOAD_AGAIN = "Delete it and download it again."
-OTHER_TYPE = "Use another type of the same model, such as Q4_K_M."
 # Several times what the largest real files have.
 _MOST_BYTES, _MOST_ITEMS, _MOST_ENTRIES, _MOST_AXES = 1 << 26, 1 << 22, 1 << 16, 4
 _LONGEST_NAME = 1024
 _FIRST_READ = 1 << 20
-_SCALARS = {
-    GGUFValueType[name]: code
-    for name, code in {"UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "UINT32": "I", "INT32": "i"}.items()
-    | {"UINT64": "Q", "INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?"}.items()
+_SCALARS: dict[int, str] = {  # As the struct module spells them.
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
 }
 _LENGTH = struct.Struct("<Q")
 _IK_TYPES = range(97, 400)  # The numbers that ik_llama.cpp gives its own types.
@@ -109,6 +119,26 @@ class Header(Struct, frozen=True):
             "Download it again, or convert the model again with a current llama.cpp."
         )
 
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Values of the right types may still make no sense together, as with 0 heads. This makes that a refusal."""
+        try:
+            yield
+        except StartupError:
+            raise
+        except (ValueError, ArithmeticError, LookupError) as error:
+            raise self.invalid(f"its metadata makes no sense ({first_line(error)})") from error
+
+
+def unsupported_type(tensor: str, what: str) -> StartupError:
+    return StartupError(f"Tensor {tensor} has type {what}. Use another type of the same model, such as Q4_K_M.")
+
+
+def read_range(path: Path, start: int, stop: int) -> bytes:
+    with reading(path), path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
 
 def read_header(name: str, path: str, size: int, read: ReadBytes) -> Header:
     """Reads and checks the header of a file of `size` bytes, which is or will be at `path`."""
@@ -159,9 +189,9 @@ class _Parser:
             )
         if start[:4][::-1] in (b"ggml", b"ggmf", b"ggjt"):
             raise StartupError(f"{name} is in the GGML format, which GGUF replaced in 2023. Use a GGUF of the model.")
-        if not GGUF_SIGNATURE.startswith(start[:4]):
+        if not SIGNATURE.startswith(start[:4]):
             raise StartupError(f"{name} is not a GGUF file: it does not begin with GGUF. {DOWNLOAD_AGAIN}")
-        self._take(len(GGUF_SIGNATURE))
+        self._take(len(SIGNATURE))
         version = self._number("I")
         if version in (2 << 24, 3 << 24):
             raise StartupError(f"{name} is for big-endian machines. Use the model's usual, little-endian GGUF.")
@@ -192,12 +222,12 @@ class _Parser:
     def _type_name(self, number: int, tensor: str) -> str:
         if number in GGML_QUANT_SIZES:
             return GGMLQuantizationType(number).name
-        what = f"type {number}, which is unknown"
+        what = f"{number}, which is unknown"
         if number in _IK_TYPES:
-            what = f"type {number}, which is one of ik_llama.cpp's own"
+            what = f"{number}, which is one of ik_llama.cpp's own"
         elif number in _REPACKED_TYPES:
-            what = f"type {number}, a layout for one processor that llama.cpp has dropped"
-        raise StartupError(f"Tensor {tensor} in {self._name} has {what}. {OTHER_TYPE}")
+            what = f"{number}, a layout for one processor that llama.cpp has dropped"
+        raise unsupported_type(f"{tensor} in {self._name}", what)
 
     def _value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
@@ -215,7 +245,7 @@ class _Parser:
     def _scalar(self, kind: int) -> str:
         if kind not in _SCALARS:
             raise ValueError(f"it has a value of the unknown kind {kind}")
-        return _SCALARS[GGUFValueType(kind)]
+        return _SCALARS[kind]
 
     def _label(self) -> str:
         """The name of a key or tensor, which messages may show."""

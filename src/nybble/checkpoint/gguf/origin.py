@@ -1,0 +1,32 @@
+"""The record that marks a folder as written for a GGUF. Reading it imports nothing slow."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from nybble.checkpoint.config import read_whole
+
+ORIGIN_FILE = "gguf.json"
+SIGNATURE = b"GGUF"
+
+
+class Origin(Struct, frozen=True):
+    name: str  # For messages, and to find the model again: the path of its first file, or owner/repository/file.
+    root: str  # The user's folder, or the hub cache's snapshot.
+    files: list[str]  # Within the root: every part, and any mmproj.
+    tokenizer_refusal: str | None = None  # Why the folder has no tokenizer. It matters only without --tokenizer.
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(self.root, name) for name in self.files]
+
+
+def read_origin(folder: Path) -> Origin | None:
+    path = folder / ORIGIN_FILE
+    return msgspec.json.decode(read_whole(path), type=Origin) if path.exists() else None
+
+
+def shown_name(folder: Path) -> str:
+    """What a message calls a model's folder. The user knows a GGUF's only as the file."""
+    return origin.name if (origin := read_origin(folder)) else str(folder)
