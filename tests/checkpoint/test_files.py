@@ -45,6 +45,7 @@ class HubHandler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def answer(self, error, body):
+        body = b"" if error else body
         if is_part := not error and self.server.honours_ranges and "Range" in self.headers:
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             body = body[first : last + 1]

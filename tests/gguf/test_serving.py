@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +11,9 @@ from nybble.cli.main import main
 from nybble.core.errors import RequestError, StartupError
 from tests.support.adapters import token_logprobs, write_adapter
 from tests.support.gguf_files import VOCABULARY, tiny_qwen3
-from tests.support.server import NYBBLE, serving
+from tests.support.server import NYBBLE
 from tests.support.tiny_tokenizer import write_tokenizer
 
-FIXTURES = Path("/work/shared/fixtures")
 PROMPT = list(range(10, 370, 9))
 
 
@@ -47,7 +45,9 @@ def error_of(llm, model, **options):
 
 def test_it_answers_as_transformers_does_also_with_an_adapter(path, model, tmp_path):
     merged = write_adapter(tmp_path / "adapter", model)
-    with LLM(path, dtype="float32", enable_lora=True, quantization="gguf", load_format="gguf") as llm:
+    with LLM(
+        path, kernels="reference", dtype="float32", enable_lora=True, quantization="gguf", load_format="gguf"
+    ) as llm:
         assert error_of(llm, model) < 1e-3 and error_of(llm, merged) > 0.1
         assert error_of(llm, merged, lora_request=LoRARequest("a", 1, str(tmp_path / "adapter"))) < 1e-3
         with pytest.raises(RequestError, match=r"It is a GGUF.*PEFT"):
@@ -58,14 +58,14 @@ def test_a_gguf_drafts_for_safetensors(path, twin):
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
     answers = []
     for options in {}, {"speculative_config": {"model": str(path)}, "load_format": "safetensors"}:
-        with LLM(twin, dtype="float32", **options) as llm:
+        with LLM(twin, kernels="reference", dtype="float32", **options) as llm:
             answers.append(llm.generate("Hello", params, use_tqdm=False)[0].outputs[0].token_ids)
     assert answers[0] == answers[1]
 
 
 def test_another_tokenizer_stands_in_for_one_that_is_not_supported(tiny, twin, tmp_path):
     path = tiny.changed({"tokenizer.ggml.model": "rwkv"}).write(tmp_path / "model.gguf")
-    with LLM(path, tokenizer=str(twin)) as llm:
+    with LLM(path, kernels="reference", tokenizer=str(twin)) as llm:
         [result] = llm.chat([{"role": "user", "content": "Hello"}], SamplingParams(max_tokens=1), use_tqdm=False)
     assert result.prompt.startswith("<|im_start|>user")
 
@@ -104,13 +104,3 @@ def test_compare_and_chat(path, twin, tmp_path):
     assert report["b"]["file_bytes"] == path.stat().st_size and report["b"]["weights"].startswith("GGUF")
     assert report["kl_mean"] < 0.05
     assert subprocess.check_output([*NYBBLE, "chat", path, "--max-tokens", "8"], input=b"Hello").strip()
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not FIXTURES.is_dir(), reason="needs the fixtures that llama.cpp's tools wrote")
-@pytest.mark.parametrize(("name", "ranks"), [("qwen3-gguf-q4_k_m", 1), ("llama-gguf-iq4_xs", 3)])
-def test_files_that_llama_cpp_wrote(name, ranks):
-    path = FIXTURES / name / "model.gguf"
-    with serving(path, "--dtype", "float32", "-tp", ranks) as server:
-        subprocess.run([FIXTURES / "check", server.url, path.parent, "--tolerance", "0.005"], check=True)
-        assert server.get("/v1/models").json()["data"][0]["id"] == str(path) and "nybble/gguf" not in server.log

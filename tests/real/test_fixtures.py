@@ -17,6 +17,10 @@ FIXTURES = Path(__file__).parents[3] / "shared" / "fixtures"
 pytestmark = pytest.mark.skipif(not FIXTURES.is_dir(), reason="the fixtures are absent")
 
 
+def model_of(name):
+    return FIXTURES / name / "model.gguf" if "-gguf-" in name else FIXTURES / name
+
+
 def assert_known_answers(server, name, tolerance):
     command = [sys.executable, FIXTURES / "check", server.url, FIXTURES / name, "--tolerance", str(tolerance)]
     finished = subprocess.run(command, capture_output=True, text=True)
@@ -37,7 +41,7 @@ def assert_known_answers(server, name, tolerance):
     ],
 )
 def test_float32_gives_the_known_answers(name, flags):
-    with serving(FIXTURES / name, "--dtype", "float32", *flags.split()) as server:
+    with serving(model_of(name), "--dtype", "float32", *flags.split()) as server:
         assert_known_answers(server, name, 0.002)
 
 
@@ -48,5 +52,5 @@ def test_float32_gives_the_known_answers(name, flags):
 )
 def test_the_default_kernels_come_near_them(name, tolerance):
     """test_cases.py serves the AWQ ones so. Rounding may flip a router's choice, hence the wider tolerance."""
-    with serving(FIXTURES / name) as server:
+    with serving(model_of(name)) as server:
         assert_known_answers(server, name, tolerance)

@@ -19,7 +19,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from nybble.checkpoint.sentence_transformers import read_modules
@@ -32,6 +32,8 @@ HUB_ANSWER_SECONDS = 10
 UPDATE_SECONDS = 2  # For a model that could start at once from the cache.
 
 log = logging.getLogger(__name__)
+# The client warns of a repository that has none of the small files, as is usual for GGUF.
+logging.getLogger(snapshot_download.__module__).addFilter(lambda record: "No files matched" not in record.getMessage())
 
 
 class _NoProgressBar(tqdm):

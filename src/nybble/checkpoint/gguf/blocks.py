@@ -74,7 +74,7 @@ def half_at(blocks: Blocks, offset: int) -> Array:
     return blocks[..., offset : offset + 2].view(np.float16)
 
 
-def factor_at(blocks: Blocks, offset: int) -> Array:
+def factor_at(blocks: Array, offset: int) -> Array:
     """A super-block's factor. PyTorch widens float16 several times as fast as NumPy."""
     return torch.from_numpy(np.ascontiguousarray(half_at(blocks, offset))).float().numpy()
 
@@ -133,7 +133,7 @@ def _nvfp4(blocks: Blocks) -> Scales:
 
 
 def _type(name: str, read_scales: Callable[[Blocks], Scales], *planes: tuple[int, int, int], **form: Any) -> BlockType:
-    usual = {"element": f"int{sum(bits for _, bits, _ in planes)}", "group_size": 32, "zero_point": 0}
+    usual: dict[str, Any] = {"element": f"int{sum(bits for _, bits, _ in planes)}", "group_size": 32, "zero_point": 0}
     usual["scale_type"] = "int8" if "super_groups" in form else "float16"
     spec = WeightSpec(inputs=0, outputs=0, **usual | form)
     return BlockType(name, spec, tuple(BitPlane(*plane) for plane in planes), read_scales)

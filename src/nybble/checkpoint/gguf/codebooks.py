@@ -75,7 +75,8 @@ def _no_scales(blocks: Blocks) -> Array:
 
 def _iq1_m_scales(blocks: Blocks) -> Array:
     """Each of four words has four scales of 3 bits, and above them a quarter of the factor."""
-    return (blocks[..., 48:].view(np.uint16)[..., None] >> np.uint16([0, 3, 6, 9]) & 7).reshape(*blocks.shape[:-1], 16)
+    words = blocks[..., 48:].view(np.uint16)
+    return np.stack([words >> shift & 7 for shift in (0, 3, 6, 9)], -1).reshape(*blocks.shape[:-1], 16)
 
 
 def _iq1_m_factor(blocks: Blocks) -> Array:

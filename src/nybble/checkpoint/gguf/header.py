@@ -144,13 +144,15 @@ def read_header(name: str, path: str, size: int, read: ReadBytes) -> Header:
     """Reads and checks the header of a file of `size` bytes, which is or will be at `path`."""
     try:
         return _Parser(name, path, size, read).parse()
-    except ValueError as error:
+    except _DamageError as error:
         raise StartupError(f"{name} is truncated or damaged ({error}). {DOWNLOAD_AGAIN}") from None
 
 
-class _Parser:
-    """Raises ValueError where the bytes are not a header that describes the file."""
+class _DamageError(Exception):
+    """The bytes are not a header that describes the file."""
 
+
+class _Parser:
     def __init__(self, name: str, path: str, size: int, read: ReadBytes) -> None:
         self._name, self._path, self._size, self._read = name, path, size, read
         self._bytes = read(0, min(size, _FIRST_READ))
@@ -162,16 +164,16 @@ class _Parser:
         metadata: dict[str, Any] = {}
         for _ in range(key_count):
             if (key := self._label()) in metadata:
-                raise ValueError(f"it has the key {key} twice")
+                raise _DamageError(f"it has the key {key} twice")
             metadata[key] = self._value(self._number("I"))
         listed = [self._tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() > 1:
-            raise ValueError("its alignment is no power of two")
+            raise _DamageError("its alignment is no power of two")
         first = self._at + -self._at % alignment
         tensors = {each.name: msgspec.structs.replace(each, start=first + each.start) for each in listed}
         if len(tensors) < len(listed):
-            raise ValueError("it has two tensors of one name")
+            raise _DamageError("it has two tensors of one name")
         self._check_places(sorted(tensors.values(), key=lambda each: each.start), alignment)
         part = Part(self._path, self._size, self._at, xxh3_128_hexdigest(memoryview(self._bytes)[: self._at]))
         return Header(self._name, metadata, tensors, [part])
@@ -202,21 +204,21 @@ class _Parser:
     def _check_places(self, tensors: list[TensorInfo], alignment: int) -> None:
         for each in tensors:
             if each.start % alignment:
-                raise ValueError(f"tensor {each.name} is not aligned")
+                raise _DamageError(f"tensor {each.name} is not aligned")
         for each, after in pairwise(tensors):
             if each.start + each.size > after.start:
-                raise ValueError(f"tensors {each.name} and {after.name} overlap")
+                raise _DamageError(f"tensors {each.name} and {after.name} overlap")
         if tensors and (end := tensors[-1].start + tensors[-1].size) > self._size:
-            raise ValueError(f"it has {self._size:,} bytes, and its header describes {end:,}")
+            raise _DamageError(f"it has {self._size:,} bytes, and its header describes {end:,}")
 
     def _tensor(self) -> TensorInfo:
         name, axes = self._label(), self._number("I")
         if not 0 < axes <= _MOST_AXES:
-            raise ValueError(f"tensor {name} declares {axes:,} axes")
+            raise _DamageError(f"tensor {name} declares {axes:,} axes")
         shape = tuple(self._number("Q") for _ in range(axes))[::-1]
         info = TensorInfo(name, self._type_name(self._number("I"), name), shape, self._path, self._number("Q"))
         if 0 in shape or shape[-1] % info.block[0]:
-            raise ValueError(f"tensor {name} has the shape {list(shape)}, which type {info.type} cannot have")
+            raise _DamageError(f"tensor {name} has the shape {list(shape)}, which type {info.type} cannot have")
         return info
 
     def _type_name(self, number: int, tensor: str) -> str:
@@ -244,14 +246,14 @@ class _Parser:
 
     def _scalar(self, kind: int) -> str:
         if kind not in _SCALARS:
-            raise ValueError(f"it has a value of the unknown kind {kind}")
+            raise _DamageError(f"it has a value of the unknown kind {kind}")
         return _SCALARS[kind]
 
     def _label(self) -> str:
         """The name of a key or tensor, which messages may show."""
         text = self._take(self._count("bytes in a name", _LONGEST_NAME)).decode(errors="replace")
         if not text.isprintable():
-            raise ValueError("it has a name that is not text")
+            raise _DamageError("it has a name that is not text")
         return text
 
     def _strings(self, count: int) -> list[str]:
@@ -268,7 +270,7 @@ class _Parser:
 
     def _count(self, what: str, most: int) -> int:
         if (count := self._number("Q")) > most:
-            raise ValueError(f"it declares {count:,} {what}")
+            raise _DamageError(f"it declares {count:,} {what}")
         return int(count)
 
     def _number(self, code: str) -> Any:
@@ -284,7 +286,7 @@ class _Parser:
         if len(self._bytes) < stop <= limit:
             self._bytes += self._read(len(self._bytes), min(max(stop, 3 * len(self._bytes)), limit))
         if len(self._bytes) < stop:
-            raise ValueError("its header is not whole" if limit == self._size else "its header has no end")
+            raise _DamageError("its header is not whole" if limit == self._size else "its header has no end")
         return self._bytes
 
 
