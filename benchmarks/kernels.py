@@ -5,6 +5,7 @@ python -m benchmarks.kernels [--instruction-set avx2] [--threads N] [WORD...]
 
 import argparse
 import ctypes
+import math
 import os
 import platform
 import subprocess
@@ -19,10 +20,11 @@ from pathlib import Path
 import torch
 
 from nybble.backends.base import Expert, Packed
-from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.cpu.backend import CpuBackend, state_slots
 from nybble.backends.host import instruction_sets
 from nybble.backends.memory import HugePages
-from nybble.core.specs import AttentionSpec, KVCacheDtype
+from nybble.core.batch import Batch
+from nybble.core.specs import AttentionSpec, KVCacheDtype, StateSpec, kv_bytes_per_token
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight, IntegerWeight
 from nybble.runner.input_batch import InputBatch
@@ -32,7 +34,7 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512-vnni": [*_AVX512, "-mavx512vnni"]}
 _COLD_BYTES = 400 << 20  # More than a cache holds.
 _SECONDS = 1.5  # For each kernel.
-Work = Callable[[], float]  # Returns the bytes read, or the operations done.
+Work = Callable[[], float]  # Returns the bytes moved, or the operations done.
 
 
 @dataclass
@@ -115,17 +117,18 @@ def experts(backend: CpuBackend, rows: int) -> Work:
     return in_turn(calls, 8 * 3 * (layers[0].held[0].up.data.nbytes if rows == 1 else 2 * rows * 1024 * 512))
 
 
-def attention(backend: CpuBackend, dtype: KVCacheDtype, rows: int) -> Work:
-    """PagedAttention for the last rows of a context of 4,096, with 12 query heads and 2 KV heads."""
-    context, spec = 4096, AttentionSpec(2, 128)
+def attention(backend: CpuBackend, heads: int, spec: AttentionSpec, dtype: KVCacheDtype, rows: int) -> Work:
+    """PagedAttention for the last rows of a context of 4,096."""
+    context = 4096
+    layers = _COLD_BYTES // (context * kv_bytes_per_token(spec, dtype)) if rows == 1 else 1
     buffers = InputBatch(tokens=rows, sequences=1, context_length=context, block_size=16)
     buffers.fill([Chunk(request_id=0, start=context - rows, token_ids=[0] * rows, blocks=list(range(context // 16)))])
-    kv_caches = [backend.allocate_kv_cache(spec, context // 16, 16, dtype) for _ in range(56 if rows == 1 else 1)]
+    kv_caches = [backend.allocate_kv_cache(spec, context // 16, 16, dtype) for _ in range(layers)]
     for cache in kv_caches:
         cache.keys.fill_(1), cache.values.fill_(1)
         if cache.scales is not None:
             cache.scales.fill_(1)
-    queries = torch.randn(rows, 12 * 128)
+    queries = torch.randn(rows, heads * spec.head_size)
     calls = [partial(backend.paged_attention, queries, cache, buffers.batch, 0.1, None) for cache in kv_caches]
     return in_turn(calls, 2 * kv_caches[0].keys.nbytes if rows == 1 else 4 * queries.numel() * (context - rows / 2))
 
@@ -135,8 +138,42 @@ def vision_attention(backend: CpuBackend) -> Work:
     return in_turn([partial(backend.segment_attention, x, x, x, None, lengths, 64)], 4 * x.numel() * len(x))
 
 
+def recurrent_step(backend: CpuBackend, shape: tuple[int, ...], rows: int) -> tuple[list[torch.Tensor], Batch]:
+    """Some layers' states, and a step that updates them in place. For one row, they outgrow the caches."""
+    spec = StateSpec((shape,))
+    buffers = InputBatch(tokens=rows, sequences=1, context_length=rows, block_size=rows, with_states=True)
+    buffers.fill([Chunk(request_id=0, start=0, token_ids=[0] * rows, blocks=[0], state_read=0, state_writes={rows: 0})])
+    layers = _COLD_BYTES // spec.size if rows == 1 else 1
+    return [backend.allocate_states(spec, 1)[0].fill_(1) for _ in range(layers)], buffers.batch
+
+
+def convolution(backend: CpuBackend, rows: int) -> Work:
+    """Qwen3.5-27B's. Its inputs and its outputs count, though a cache may hold them."""
+    ([states], batch), weight = recurrent_step(backend, (3, 10240), rows), torch.randn(4, 10240)
+    x, y = torch.randn(2, rows, 10240)
+    given = x, weight, None, backend._module.Activation.silu, states, *state_slots(batch), y
+    return in_turn([partial(backend._kernels.causal_conv1d, *given)], 2 * x.nbytes)
+
+
+def scan(backend: CpuBackend, name: str, rows: int) -> Work:
+    """Qwen3.5-27B's delta rule, or Nemotron-H's Mamba-2. A decode reads and writes each state, and both count.
+
+    A cell of the state takes a multiply-add to decay, one to be updated, and one for each of its read-outs.
+    """
+    if name == "gated_delta_rule":
+        shape, widths, multiply_adds = (48, 128, 128), [2048, 2048, 6144, 48, 48], 4
+        vectors = [-torch.rand(48), torch.randn(48)]
+    else:
+        shape, widths, multiply_adds = (64, 128, 64), [4096, 1024, 1024, 64], 3
+        vectors = [-torch.rand(64), torch.randn(64), torch.randn(64), (0.0, math.inf)]
+    (layers, batch), inputs = recurrent_step(backend, shape, rows), torch.randn(rows, sum(widths)).split(widths, 1)
+    kernel, y = getattr(backend._kernels, name), torch.zeros(rows, shape[0] * shape[2])
+    calls = [partial(kernel, *inputs, *vectors, states, *state_slots(batch), y) for states in layers]
+    return in_turn(calls, 2 * (layers[0].nbytes if rows == 1 else multiply_adds * rows * math.prod(shape)))
+
+
 def cases(backend: CpuBackend) -> Iterator[Case]:
-    """All the cases. The shapes are Qwen2.5-1.5B's, but for experts and the vision encoder."""
+    """All the cases. The shapes are Qwen2.5-1.5B's, where no other model's are named."""
     for bits, rows, inputs, outputs in [
         *((4, rows, 1536, 17920) for rows in (1, 4, 16, 512)),
         (4, 512, 8960, 1536),
@@ -148,9 +185,23 @@ def cases(backend: CpuBackend) -> Iterator[Case]:
     yield Case("float16 head, 1 row", "memory", partial(head, backend))
     yield Case("experts, 1 row", "memory", partial(experts, backend, 1))
     yield Case("experts, 512 rows", "int8", partial(experts, backend, 512))
-    for dtype in "int16", "int8":
-        yield Case(f"attention in {dtype}, 1 row", "memory", partial(attention, backend, dtype, 1))
-        yield Case(f"attention in {dtype}, 128 rows", "int16", partial(attention, backend, dtype, 128))
+    for heads, spec, dtype in [
+        (12, AttentionSpec(2, 128), "int16"),
+        (12, AttentionSpec(2, 128), "int8"),
+        (24, AttentionSpec(4, 256), "int16"),  # The sizes of Qwen3.5.
+        (16, AttentionSpec(2, 256), "int16"),
+        (8, AttentionSpec(2, 256), "int16"),
+    ]:
+        name, make = (
+            f"attention in {dtype}, {heads} heads of {spec.head_size}",
+            partial(attention, backend, heads, spec, dtype),
+        )
+        yield Case(f"{name}, 1 row", "memory", partial(make, 1))
+        yield Case(f"{name}, 128 rows", "int16", partial(make, 128))
+    yield Case("causal_conv1d, 512 rows", "memory", partial(convolution, backend, 512))
+    for name in "gated_delta_rule", "ssm_scan":
+        yield Case(f"{name}, 1 row", "memory", partial(scan, backend, name, 1))
+        yield Case(f"{name}, 512 rows", "float32", partial(scan, backend, name, 512))
     yield Case("vision attention", "float32", partial(vision_attention, backend))
 
 

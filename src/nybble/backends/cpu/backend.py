@@ -228,7 +228,9 @@ class CpuBackend(Backend):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, states: Tensor, batch: Batch
     ) -> Tensor:
         y = self._new(*x.shape)
-        self._kernels.causal_conv1d(x, weight, bias, self._module.Activation[activation], states, *_slots(batch), y)
+        self._kernels.causal_conv1d(
+            x, weight, bias, self._module.Activation[activation], states, *state_slots(batch), y
+        )
         return y
 
     def gated_delta_rule(
@@ -244,7 +246,7 @@ class CpuBackend(Backend):
         batch: Batch,
     ) -> Tensor:
         y = self._new(*values.shape)
-        self._kernels.gated_delta_rule(queries, keys, values, dt, beta, rates, dt_bias, states, *_slots(batch), y)
+        self._kernels.gated_delta_rule(queries, keys, values, dt, beta, rates, dt_bias, states, *state_slots(batch), y)
         return y
 
     def ssm_scan(
@@ -261,7 +263,7 @@ class CpuBackend(Backend):
         batch: Batch,
     ) -> Tensor:
         y = self._new(*x.shape)
-        self._kernels.ssm_scan(x, b, c, dt, rates, dt_bias, skip, dt_limit, states, *_slots(batch), y)
+        self._kernels.ssm_scan(x, b, c, dt, rates, dt_bias, skip, dt_limit, states, *state_slots(batch), y)
         return y
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -367,7 +369,7 @@ class Rounder:
         )
 
 
-def _slots(batch: Batch) -> tuple[Tensor | None, ...]:
+def state_slots(batch: Batch) -> tuple[Tensor | None, ...]:
     """What tells a recurrent kernel where each sequence's state is read and written."""
     return batch.query_lengths, batch.state_reads, batch.state_writes
 
