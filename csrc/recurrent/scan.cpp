@@ -20,7 +20,10 @@
 namespace NYBBLE_ISA {
 namespace {
 
-constexpr int kStripVectors = kRegisters / 8;  // Each takes three registers.
+// A wide strip reads memory in longer runs, and each of its vectors takes three registers. A narrow one leaves room in
+// the first-level cache for the tokens of a prompt to pass through.
+constexpr int kStripVectors = kRegisters / 8, kPromptStripVectors = 2;
+constexpr int64_t kLeastPromptTokens = 8;
 constexpr int kLineFloats = kCacheLine / sizeof(float);
 constexpr float kUnitLengthEpsilon = 1e-6f;  // As in backends/recurrent.py.
 // A state that only decayed would sink into the denormals, which are many times slower on some processors. So each
@@ -162,7 +165,8 @@ template <bool kRecalls>
 void scan_head(const Head& head, const float* upcoming) {
   const int64_t vectors = head.values.width / kLanes;
   if (vectors > 0) {
-    const Tiling strips(vectors, kStripVectors);
+    const bool is_prompt = head.sequence.end_row - head.sequence.first_row >= kLeastPromptTokens;
+    const Tiling strips(vectors, is_prompt ? kPromptStripVectors : kStripVectors);
     for (int64_t strip = 0; strip < strips.tiles; ++strip) {
       const int64_t column = strips.start(strip) * kLanes;
       const float* part = upcoming == nullptr ? nullptr : upcoming + column * head.keys.width;
