@@ -10,6 +10,7 @@ from nybble.core.errors import StartupError
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 64]}
+MODELOPT = {"quant_method": "modelopt"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 
 
@@ -70,9 +71,7 @@ def test_a_side_file_adds_to_config_json_but_does_not_overrule_it(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "phrase"),
     [
-        ({"quant_method": "fp8"}, "no weight_block_size"),
         (FP8 | {"fmt": "e5m2"}, "type e5m2"),
-        (FP8 | {"activation_scheme": "static"}, "static scales"),
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
         ({"load_in_4bit": True}, "no quant_method"),
         (AWQ | {"version": "GEMV"}, "gemv layout"),
@@ -90,15 +89,21 @@ def test_a_side_file_adds_to_config_json_but_does_not_overrule_it(tmp_path):
         (AWQ | {"rotation": "random"}, "rotation: 'random'"),
         (AWQ | {"pack_dtype": "int16"}, "pack_dtype int16"),
         (AWQ | {"dynamic": {"a": {"bits": 8}}}, "AWQ with 8 bits"),
-        (ct(group={"input_activations": {"num_bits": 8}}), "quantized activations"),
         (ct(sparsity_config={"format": "sparse-24-bitmask"}), "sparse"),
         (ct(transform_config={"config_groups": {"u": {}}}), "transform_config"),
-        (ct(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
         (ct(format="marlin-24"), "'marlin-24'"),
         (ct(config_groups={}), "no quantized weights"),
         (ct({"type": "float"}), "4-bit float weights"),
-        (ct({"num_bits": 3}), "with 3 bits"),
-        (ct({"strategy": "block"}), "'block'"),
+        (ct({"num_bits": 7}), "with 7 bits"),
+        (ct({"strategy": "token"}), "'token'"),
+        (ct({"strategy": "tensor"}), "per tensor, in format 'pack-quantized'"),
+        (ct({"type": "float", "num_bits": 6, "group_size": 32}, format="mxfp6-pack-quantized"), "6-bit float"),
+        (ct({"type": "float", "num_bits": 8, "symmetric": False}, format="float-quantized"), "asymmetric 8-bit float"),
+        (ct({"num_bits": 8}, format="dense"), "'dense'"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "ModelOpt with quant_algo 'NVFP4_AWQ'"),
+        (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "'MIXED_PRECISION'"),
+        (MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "W4A8"),
+        (MODELOPT, "quant_algo None"),
     ],
 )
 def test_unsupported(tmp_path, settings, phrase):

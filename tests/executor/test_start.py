@@ -49,7 +49,7 @@ def test_a_processor_without_vector_units_falls_back_and_says_so(model, monkeypa
     ("options", "words"),
     [
         ({"quantization": "gptq"}, "for gptq weights, but this checkpoint's are awq"),
-        ({"quantization": "int8"}, "for float or fp8 weights"),
+        ({"quantization": "int8"}, "for float or FP8 weights"),
         ({"quantization": "bitsandbytes"}, "choose from: int4"),
         ({"device": "ascend"}, "Ascend NPUs need torch_npu.*CANN"),
         ({"device": "cuda"}, "--device cuda (needs a CUDA build of PyTorch|finds no GPU)"),

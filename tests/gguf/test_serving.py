@@ -79,7 +79,7 @@ def test_a_float_gguf_can_be_quantized_at_load(tmp_path):
 @pytest.mark.parametrize(
     ("is_gguf", "options", "phrase"),
     [
-        (True, {"quantization": "int4"}, "checkpoint's are gguf. Leave the flag out"),
+        (True, {"quantization": "int4"}, "checkpoint's are GGUF.* Leave the flag out"),
         (True, {"quantization": "awq"}, "checkpoint's are gguf"),
         (True, {"load_format": "dummy"}, "--load-format dummy is not for the GGUF"),
         (False, {"load_format": "gguf"}, "--load-format gguf.*twin:Q4_K_M"),

@@ -151,7 +151,6 @@ def test_every_key_that_the_formats_makers_save_is_accepted(plan):
 @pytest.mark.parametrize(
     ("name", "maker"),
     [
-        ("hf_quant_config.json", "ModelOpt"),
         ("quant_model_description.json", "ModelSlim"),
         ("quant_model_description_w8a8.json", "ModelSlim"),
     ],

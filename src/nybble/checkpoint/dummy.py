@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from statistics import fmean
@@ -18,10 +18,10 @@ from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
 _SPREAD = 2**19  # A matrix's rows begin within so many values of each other.
 _STARTS = 65_521  # The number of places at which its first row may begin.
 _SUB_SCALE = 8  # Of a group within a super-block. Every format has room for it.
-_EXCEPTION_LISTS = "modules_to_not_convert", "ignore", "ignored_layers"
+_EXCEPTION_LISTS = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"
 
 
-def float_patterns(settings: dict[str, Any]) -> list[re.Pattern[str]]:
+def float_patterns(settings: Mapping[str, Any]) -> list[re.Pattern[str]]:
     """Patterns that match the names of the modules which a quantization config says were left in floats."""
     names, patterns = [], []
     for entry in _exceptions(settings):
@@ -30,13 +30,13 @@ def float_patterns(settings: dict[str, Any]) -> list[re.Pattern[str]]:
             with suppress(re.error):
                 patterns.append(re.compile(pattern))
         else:
-            names.append(re.escape(entry.strip(".")))
+            names.append(re.escape(entry.strip(".")).replace(r"\*", ".*"))
     # A name counts only as whole parts of a module's, so that a router's `mlp.gate` is not taken for `mlp.gate_proj`.
     return [*patterns, re.compile(rf"(.*\.)?({'|'.join(names)})(\.|$)")] if names else patterns
 
 
-def _exceptions(settings: dict[str, Any]) -> Iterator[str]:
-    """Names, compressed-tensors' patterns after `re:`, and GPTQModel's after `-:`."""
+def _exceptions(settings: Mapping[str, Any]) -> Iterator[str]:
+    """Names, which may have wildcards, compressed-tensors' patterns after `re:`, and GPTQModel's after `-:`."""
     for key in _EXCEPTION_LISTS:
         if isinstance(listed := settings.get(key), list):
             yield from (entry for entry in listed if isinstance(entry, str))

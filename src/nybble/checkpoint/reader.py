@@ -16,7 +16,7 @@ from torch import Tensor
 from nybble.checkpoint.config import declared_float_type
 from nybble.checkpoint.dummy import DummyWeights, float_patterns
 from nybble.checkpoint.formats import FORMATS, detect_format
-from nybble.checkpoint.formats.base import QuantizedFormat
+from nybble.checkpoint.formats.base import Encoding, QuantizedFormat, Role
 from nybble.checkpoint.gguf.origin import read_origin
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
 from nybble.core.errors import StartupError
@@ -28,6 +28,7 @@ from nybble.core.weights import FloatWeight, Weight, cut, join
 NameAliases = Mapping[str, Sequence[str]]
 # Buffers that old versions of transformers saved, and that follow from the config.
 LEFTOVERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
+_ROLES: dict[str, Role] = {"lm_head": "head", "model.embed_tokens": "embedding"}
 
 
 class Checkpoint(ABC):
@@ -128,19 +129,14 @@ def open_checkpoint(
 class DummyCheckpoint(Checkpoint):
     """A `Checkpoint` of random weights (--load-format dummy), in the format that the config names.
 
-    With no tensors to show which projections are quantized, it goes by the config's list of exceptions.
+    With no tensors to show how each module is quantized, it goes by the names that the config lists.
     """
 
     def __init__(self, folder: Path, config: dict[str, Any], aliases: NameAliases) -> None:
         super().__init__(folder, config)
         self._float_type, self._weights = declared_float_type(config), DummyWeights()
-        patterns, prefixes = float_patterns(config.get("quantization_config") or {}), aliases.get("model.", ["model."])
-
-        @cache
-        def is_listed(module: str) -> bool:
-            return any(each.match(prefix + module.removeprefix("model.")) for each in patterns for prefix in prefixes)
-
-        self._is_listed = is_listed
+        self._aliases, self._encoding_of = aliases, cache(self._plan_encoding)
+        self._exceptions = float_patterns(self.format.settings) if isinstance(self.format, QuantizedFormat) else []
 
     def has(self, module: str) -> bool:
         return False
@@ -150,17 +146,25 @@ class DummyCheckpoint(Checkpoint):
 
     def _describe(self, rows: Rows, inputs: int | Shape, bias: bool) -> WeightSpec:
         inputs = inputs if isinstance(inputs, int) else math.prod(inputs)
-        is_projection = rows.module.startswith("model.layers.") and "_proj" in rows.module  # Not a router.
-        if isinstance(self.format, QuantizedFormat) and is_projection and not self._stays_float(rows.module):
-            return self.format.usual_spec(inputs, rows.outputs)
+        # A layer's experts are many, so the first stands for all.
+        if encoding := self._encoding_of(re.sub(r"\.experts\.\d+", ".experts.0", rows.module)):
+            return encoding.usual_spec(inputs, rows.outputs)
         return WeightSpec(inputs=inputs, outputs=rows.outputs, element=self._float_type)
 
     def _read(self, module: str, spec: WeightSpec, bias: bool, part: MatrixSlice) -> Weight:
         return cut(self._weights.weight(module, spec, bias), part)
 
-    def _stays_float(self, module: str) -> bool:
-        """A layer's experts are many, so the first stands for all."""
-        return self._is_listed(re.sub(r"\.experts\.\d+", ".experts.0", module))
+    def _plan_encoding(self, module: str) -> Encoding | None:
+        is_projection = module.startswith("model.layers.") and "_proj" in module  # Not a router.
+        role = "projection" if is_projection else _ROLES.get(module)
+        if not role or not isinstance(self.format, QuantizedFormat):
+            return None
+        names = [module]
+        for own, choices in self._aliases.items():
+            names += [name.replace(own, alias, 1) for name in names if _has_part(name, own) for alias in choices]
+        if any(pattern.match(name) for pattern in self._exceptions for name in names):
+            return None
+        return self.format.planned_encoding(names, role)
 
 
 class StoredCheckpoint(Checkpoint):
@@ -170,6 +174,7 @@ class StoredCheckpoint(Checkpoint):
         super().__init__(folder, config)
         self.tensors = Tensors(folder)
         self._choose_aliases(self.tensors, aliases)
+        self._encodings: dict[str, Encoding] = {}  # Of the quantized modules that have been described.
 
     def has(self, module: str) -> bool:
         stored = self.stored_name(module)
@@ -187,7 +192,7 @@ class StoredCheckpoint(Checkpoint):
         surplus = [
             header
             for header in self.tensors.unexpected()
-            if not header.name.endswith(LEFTOVERS) and not header.name.startswith(unwanted)
+            if not header.name.endswith(LEFTOVERS + self.format.passed_over) and not header.name.startswith(unwanted)
         ]
         if surplus:
             others = f", nor for {len(surplus) - 1} more" if len(surplus) > 1 else ""
@@ -198,8 +203,8 @@ class StoredCheckpoint(Checkpoint):
 
     def _describe(self, rows: Rows, inputs: int | Shape, bias: bool) -> WeightSpec:
         module, outputs, shape = rows.module, rows.outputs, (inputs,) if isinstance(inputs, int) else inputs
-        if quantized := self._quantized_format(module):
-            spec = quantized.describe(self.tensors, module, math.prod(shape), outputs)
+        if found := self._find_encoding(module, math.prod(shape), outputs):
+            self._encodings[module], spec = found
         else:
             header = self.tensors.expect(f"{module}.weight", FLOATS, (outputs, *shape))
             spec = WeightSpec(inputs=math.prod(shape), outputs=outputs, element=FLOATS[header.dtype])
@@ -208,8 +213,8 @@ class StoredCheckpoint(Checkpoint):
         return spec
 
     def _read(self, module: str, spec: WeightSpec, bias: bool, part: MatrixSlice) -> Weight:
-        if quantized := self._quantized_format(module):
-            weight = quantized.read(self.tensors, module, spec, part)
+        if encoding := self._encodings.get(module):
+            weight = encoding.read(self.tensors, module, spec, part)
         else:
             weight = cut(FloatWeight(self.tensors.read(f"{module}.weight").flatten(1)), part)
         if bias or self._has_quantizers_bias(module, spec):
@@ -222,10 +227,11 @@ class StoredCheckpoint(Checkpoint):
         """Whether a quantized module has a bias. AutoGPTQ adds one of zeros where the model has none."""
         return spec.is_integer and f"{module}.bias" in self.tensors
 
-    def _quantized_format(self, module: str) -> QuantizedFormat | None:
-        """The module's format, or None for floats. Refuses tensors of a format that the config does not name."""
-        if isinstance(self.format, QuantizedFormat) and self.format.is_used_by(self.tensors, module):
-            return self.format
+    def _find_encoding(self, module: str, inputs: int, outputs: int) -> tuple[Encoding, WeightSpec] | None:
+        """None is for floats. Refuses tensors of a format that the config does not name."""
+        own = self.format
+        if isinstance(own, QuantizedFormat) and (found := own.find_encoding(self.tensors, module, inputs, outputs)):
+            return found
         for other in FORMATS:
             if (name := f"{module}.{other.marks[0]}") in self.tensors:
                 kind = " or ".join(each.title for each in FORMATS if each.marks[0] == other.marks[0])

@@ -35,12 +35,14 @@ _PROJECTIONS = {
 _STACK = re.compile(
     rf"(?P<block>.*)(?<!shared_mlp)\.(?P<stack>{'|'.join(map(re.escape, _PROJECTIONS))})(?:[._](?P<part>\w+))?"
 )
-_PARTS = {None: "weight", "scale_inv": "weight_scale_inv"}
+_PARTS = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 
 FLOATS: dict[str, FloatType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 FP8 = "F8_E4M3"
+E8M0 = "U8", "F8_E8M0"  # The two labels of microscaling's scales, which are powers of two.
 MISMATCH_REMEDY = "Check that config.json and any --hf-overrides belong to these weights, or download the model again."
-_CODES = {"I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64", FP8: "float8_e4m3fn"}
+_CODES = {"U8": "uint8", "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64"}
+_CODES |= {FP8: "float8_e4m3fn", "F8_E8M0": "uint8"}
 _TORCH_TYPES = {name: getattr(torch, dtype) for name, dtype in (*FLOATS.items(), *_CODES.items())}
 
 
@@ -54,6 +56,7 @@ class TensorHeader:
     shape: Shape
     span: tuple[int, ...]  # Its first byte in the file, and the one after its last.
     transposed: bool = False  # The file has the two axes of `shape` the other way round.
+    parity: int | None = None  # It is the even or the odd rows of a tensor with twice as many.
 
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
@@ -124,6 +127,8 @@ class Tensors:
         content = map_bytes(header.path, header.span)
         dtype = _TORCH_TYPES[header.dtype]
         values = (content.clone() if header.span[0] % dtype.itemsize else content).view(dtype)
+        if header.parity is not None:
+            return values.view(header.shape[0], 2, *header.shape[1:])[:, header.parity]
         return values.view(header.shape[::-1]).T if header.transposed else values.view(header.shape)
 
     def read_floats(self, name: str) -> Tensor:
@@ -193,20 +198,44 @@ def _parse_headers(path: Path, prefix: str) -> list[TensorHeader]:
 
 def _unstacked(headers: Mapping[str, TensorHeader]) -> Iterator[tuple[str, TensorHeader]]:
     """Yields each header, under the name that it would have if the experts were stored one by one."""
+    stacks: dict[tuple[str, str], dict[str, TensorHeader]] = {}
     for name, header in headers.items():
-        match, (start, stop) = _STACK.fullmatch(name), header.span
-        if not match or len(header.shape) < 2 or start == stop:
-            yield name, header
-            continue
-        block, projection, part = match["block"], _PROJECTIONS[match["stack"]], _PARTS.get(match["part"], match["part"])
-        if len(header.shape) == 3 and _is_transposed(headers, block):
-            each = replace(header, shape=header.shape[:0:-1], transposed=True)
-        else:
-            each = replace(header, shape=header.shape[1:])
-        size = (stop - start) // header.shape[0]
-        for expert, at in enumerate(range(start, stop, size)):
-            own = replace(each, name=f"{name}[{expert}]", span=(at, at + size))
-            yield f"{block}.experts.{expert}.{projection}.{part}", own
+        if (match := _STACK.fullmatch(name)) and header.span[0] < header.span[1]:
+            parts = stacks.setdefault((match["block"], match["stack"]), {})
+            if parts.setdefault(_PARTS.get(match["part"], match["part"]), header) is header:
+                continue
+        yield name, header
+    for (block, stack), parts in stacks.items():
+        largest = max((header.shape for header in parts.values()), key=len)
+        projection, is_transposed = _PROJECTIONS[stack], _is_transposed(headers, block)
+        # gpt-oss's MXFP4 has the rows of the gate and of the up projection in turn.
+        is_interleaved = "blocks" in parts and projection == "gate_up_proj"
+        for part, header in parts.items():
+            if not (each := _each_expert(header, largest[0], is_transposed) if len(largest) > 1 else []):
+                yield header.name, header
+            for expert, own in enumerate(each):
+                if is_interleaved and own.shape and own.shape[0] % 2 == 0:
+                    shape = own.shape[0] // 2, *own.shape[1:]
+                    for parity, half in enumerate(("gate_proj", "up_proj")):
+                        yield f"{block}.experts.{expert}.{half}.{part}", replace(own, shape=shape, parity=parity)
+                else:
+                    yield f"{block}.experts.{expert}.{projection}.{part}", own
+
+
+def _each_expert(header: TensorHeader, experts: int, is_transposed: bool) -> list[TensorHeader]:
+    """Each expert's part of a stack's tensor. One number serves all experts, and a misfit serves none."""
+    if header.shape[:1] != (experts,) and len(header.shape) < 2:
+        return [header] * experts if math.prod(header.shape) == 1 else []
+    if len(header.shape) == 3 and is_transposed:
+        each = replace(header, shape=header.shape[:0:-1], transposed=True)
+    else:
+        each = replace(header, shape=header.shape[1:])
+    start, stop = header.span
+    size = (stop - start) // header.shape[0]
+    return [
+        replace(each, name=f"{header.name}[{expert}]", span=(at, at + size))
+        for expert, at in enumerate(range(start, stop, size))
+    ]
 
 
 def _is_transposed(headers: Mapping[str, TensorHeader], block: str) -> bool:

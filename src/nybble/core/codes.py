@@ -76,7 +76,7 @@ Codes = Tensor | PackedCodes | BlockCodes  # The tensor is [rows, outputs], in u
 def from_rows(words: Tensor, bits: int, rows: Span) -> Codes:
     """Takes a range of rows from words in the layout of `unpack_rows`. They stay packed if they can."""
     per_word = 32 // bits
-    if words.dtype != torch.int32 or rows[0] % per_word or rows[1] % per_word:
+    if words.dtype != torch.int32 or bits not in (4, 8) or rows[0] % per_word or rows[1] % per_word:
         return unpack_rows(words, bits, rows)
     words = words[rows[0] // per_word : rows[1] // per_word]
     return PackedCodes(words, bits, "rows") if words.stride(1) == 1 else PackedCodes(words.T, bits, "transposed_rows")
@@ -125,6 +125,8 @@ def join_columns(parts: Sequence[Codes]) -> Codes:
 
 def unpack_rows(words: Tensor, bits: int, rows: Span) -> Tensor:
     """Unpacks GPTQ's layout, in which a word holds consecutive rows of one column, the first in its lowest bits."""
+    if bits not in (4, 8):
+        return _unpack_bit_stream(words, bits, rows)
     needed, wanted = _in_words(rows, 8 * words.element_size() // bits)
     words = words[needed]
     packed = words.contiguous().numpy()
@@ -138,6 +140,24 @@ def unpack_rows(words: Tensor, bits: int, rows: Span) -> Tensor:
                 np.bitwise_and(plane, 0xF, out=codes[block, byte, 0])
                 np.right_shift(plane, 4, out=codes[block, byte, 1])
     return torch.from_numpy(codes).flatten(0, 2)[wanted]
+
+
+def _unpack_bit_stream(words: Tensor, bits: int, rows: Span) -> Tensor:
+    """`unpack_rows` for any width. Codes follow each other without gaps, so one may lie across two words."""
+    word_bits = 8 * words.element_size()
+    needed, wanted = _in_words(rows, word_bits)  # So many codes fill exactly `bits` words.
+    runs = needed.stop - needed.start
+    stored = words[needed.start * bits : needed.stop * bits].numpy().view(f"u{words.element_size()}")
+    packed = np.zeros((runs, bits, words.shape[1]), stored.dtype)
+    packed.reshape(runs * bits, -1)[: len(stored)] = stored
+    codes = np.empty((runs, word_bits, words.shape[1]), np.uint8)
+    for place in range(word_bits):
+        word, shift = divmod(place * bits, word_bits)
+        field = packed[:, word] >> shift
+        if shift + bits > word_bits:
+            field |= packed[:, word + 1] << (word_bits - shift)
+        codes[:, place] = field & (2**bits - 1)
+    return torch.from_numpy(codes).flatten(0, 1)[wanted]
 
 
 def unpack_interleaved_columns(words: Tensor, columns: Span) -> Tensor:

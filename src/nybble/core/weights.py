@@ -116,6 +116,10 @@ class IntegerWeight:
             **types,
         )
 
+    def zero_points(self) -> Tensor:
+        """Returns [groups, outputs] in uint8, even if one serves all."""
+        return torch.as_tensor(self.zeros, dtype=torch.uint8).expand(self.scales.shape)
+
     def with_float_scales(self) -> Self:
         """The same weight with float32 scales and offsets, into which those of any super-blocks are multiplied."""
         supers = torch.arange(len(self.scales)) // (self.super_groups or 1)

@@ -73,6 +73,7 @@ def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -
     limits = replace(limits, drafting=drafts.plan_drafting(settings, inventory, plan))
     notes += [
         *changes,
+        *inventory.checkpoint.format.notes(),
         *dict.fromkeys(_kernel_notes(kernels, inventory, plan)),
         *model.config.notes(limits.context_length),
         *vision.idle_flags(settings, model),

@@ -9,19 +9,19 @@ from typing import Any
 
 import msgspec
 
-from nybble.checkpoint.config import read_json
 from nybble.checkpoint.formats.awq import Awq
-from nybble.checkpoint.formats.base import Format, QuantizedFormat, unsupported
+from nybble.checkpoint.formats.base import ROUNDING_FLAGS, Format, QuantizedFormat, unsupported
 from nybble.checkpoint.formats.compressed_tensors import CompressedTensors
-from nybble.checkpoint.formats.fp8 import Fp8
+from nybble.checkpoint.formats.fp8 import FbgemmFp8, Fp8
+from nybble.checkpoint.formats.gpt_oss import GptOssMxfp4
 from nybble.checkpoint.formats.gptq import Gptq
+from nybble.checkpoint.formats.modelopt import ModelOpt
 from nybble.core.config_sections import KeyPath, refuse_unapplied
 from nybble.core.errors import StartupError
 
-FORMATS: tuple[type[QuantizedFormat], ...] = Awq, Gptq, CompressedTensors, Fp8
+FORMATS: tuple[type[QuantizedFormat], ...] = Awq, Gptq, CompressedTensors, Fp8, FbgemmFp8, ModelOpt, GptOssMxfp4
 # Files that mark formats which are not read, and of which config.json may say nothing.
 OTHER_MAKERS_FILES = {
-    "hf_quant_config.json": "NVIDIA's ModelOpt",
     "quant_model_description*.json": "Ascend's ModelSlim",
 }
 _SECTION_KEYS = "quantization_config", "compression_config"
@@ -39,12 +39,13 @@ def detect_format(folder: Path, config: dict[str, Any]) -> Format:
     if "quant_method" not in settings:
         raise unsupported(f"{place} has no quant_method. Such a format, as MLX and early bitsandbytes write,")
     method = str(settings["quant_method"]).lower()
-    if (kind := next((each for each in FORMATS if each.name == method), None)) is None:
+    if (kind := next((each for each in FORMATS if method in _names(each)), None)) is None:
         raise unsupported(f"Quantization method {method!r}, which {place} names,")
     try:
         weight_format = kind(settings)
     except msgspec.ValidationError as error:
         raise StartupError(f"{place} is not a valid {method} config: {error}. Restore the published one.") from error
+    weight_format.settings = settings
     refuse_unapplied(weight_format.config.unapplied(settings, (key,)), f"The {method} config of {folder}")
     refuse_unapplied(_vision_quantization(config), str(folder / "config.json"))
     return weight_format
@@ -54,6 +55,11 @@ def check_quantization(asked: str | None, stored: Format) -> None:
     """Refuses a value of --quantization that does not go with the checkpoint's format."""
     if asked is None or asked in stored.flag_values:
         return
+    if asked in ROUNDING_FLAGS:
+        raise StartupError(
+            f"--quantization {asked} is for float or FP8 weights, but this checkpoint's are {stored.description}, "
+            "and rounding them again would lose quality. Leave the flag out, or give the float model."
+        )
     every: list[type[Format]] = [Format, *FORMATS]
     if not (needed := " or ".join(each.name for each in every if asked in each.flag_values)):
         choices = ", ".join(dict.fromkeys(value for each in every for value in each.flag_values))
@@ -63,6 +69,10 @@ def check_quantization(asked: str | None, stored: Format) -> None:
         f"--quantization {asked} is for {needed} weights, but this checkpoint's are {stored.name}. "
         f"Leave the flag out{remedy}."
     )
+
+
+def _names(kind: type[QuantizedFormat]) -> tuple[str, ...]:
+    return kind.name, *kind.other_names
 
 
 def _refuse_other_makers(folder: Path) -> None:
@@ -87,9 +97,10 @@ def _vision_quantization(config: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]
 def _find_settings(folder: Path, config: dict[str, Any]) -> tuple[str, str, dict[str, Any]] | None:
     """Finds the quantization config. Returns where it came from, the key that overrides it, and its settings."""
     side_files = [
-        (str(path), _SECTION_KEYS[0], {"quant_method": each.name} | read_json(path))
-        for each in reversed(FORMATS)  # GPTQ's file wins over AWQ's.
-        if each.side_file and (path := folder / each.side_file).exists()
+        (_names(each), str(path), {"quant_method": each.name} | each.read_side_file(path))
+        for each in sorted(FORMATS, key=lambda each: each is not Gptq)  # GPTQ's file wins over AWQ's.
+        if each.side_file
+        for path in sorted(folder.glob(each.side_file))
     ]
     for section in (config, config.get("llm_config")):
         for key in _SECTION_KEYS:
@@ -99,8 +110,8 @@ def _find_settings(folder: Path, config: dict[str, Any]) -> tuple[str, str, dict
             if not isinstance(settings, dict):
                 raise StartupError(f"{place} must be a JSON object. Restore the published one.")
             # config.json wins, but its copy may lack a key that matters, such as GPTQ's checkpoint_format.
-            for _, _, more in side_files:
-                if more["quant_method"] == settings.get("quant_method", more["quant_method"]):
+            for names, _, more in side_files:
+                if settings.get("quant_method", names[0]) in (*names, more["quant_method"]):
                     settings = more | settings
             return place, key, settings
-    return side_files[0] if side_files else None
+    return next(((place, _SECTION_KEYS[0], settings) for _, place, settings in side_files), None)

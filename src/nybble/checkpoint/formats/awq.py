@@ -59,7 +59,8 @@ class Awq(IntegerFormat):
     @staticmethod
     def tensors_for(weight: IntegerWeight, scheme: QuantScheme, float_type: torch.dtype) -> dict[str, Tensor]:
         """A 4-bit module's tensors, for writing."""
-        qweight, qzeros = (pack_nibbles(each, _INTERLEAVING) for each in (as_bytes(weight.codes), weight.zeros))
+        stored = as_bytes(weight.codes), weight.zero_points()
+        qweight, qzeros = (pack_nibbles(each, _INTERLEAVING) for each in stored)
         return {"qweight": qweight, "qzeros": qzeros, "scales": weight.scales.half()}
 
     @staticmethod

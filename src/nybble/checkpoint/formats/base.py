@@ -2,30 +2,49 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, cast, get_args
 
 import torch
 from msgspec import Meta
 from torch import Tensor
 
+from nybble.checkpoint.config import read_json
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
 from nybble.core.codes import Codes
 from nybble.core.config_sections import Section
 from nybble.core.errors import StartupError
-from nybble.core.specs import MatrixSlice, WeightSpec
+from nybble.core.specs import IntegerType, MatrixSlice, WeightSpec
 from nybble.core.weights import IntegerWeight, Weight
 
 GroupSize = Annotated[int, Meta(ge=-1)]  # -1 is one group of all inputs, and some writers say 0 for that.
 Unpacked = tuple[Codes, Tensor, Tensor]  # Codes as [inputs, outputs], then scales and zero points as [groups, outputs].
+Role = Literal["projection", "head", "embedding"]  # The modules that a plan from the config may take as quantized.
+
+ROUNDING_FLAGS = "int4", "int8"  # The values of --quantization that round weights at load.
+# Calibrated scales for rounding activations and the KV cache. Leaving that rounding out only makes the answer closer.
+ACTIVATION_TENSORS = (
+    *(f".{of}_{what}" for of in ("input", "output", *"qkv") for what in ("scale", "global_scale", "zero_point")),
+    *(".activation_scale", ".input_scale_ub", ".kv_scale", ".prob_scale"),
+)
 
 
 def unsupported(what: str) -> StartupError:
     return StartupError(
-        f"{what} is not supported. Use an AWQ (gemm), GPTQ, compressed-tensors (W4A16, W8A16) or block FP8 build of "
-        "the model, or its float weights with --quantization int4 or int8."
+        f"{what} is not supported. Use a build of the model in a format that docs/models.md lists, such as AWQ, GPTQ, "
+        "FP8, NVFP4 or GGUF, or its float weights with --quantization int4 or int8."
     )
+
+
+def integer_type(bits: int) -> IntegerType:
+    return cast(IntegerType, f"int{bits}")
+
+
+def check_bits(title: str, bits: int) -> None:
+    if integer_type(bits) not in get_args(IntegerType):
+        raise unsupported(f"{title} with {bits} bits")
 
 
 @dataclass(frozen=True)
@@ -42,7 +61,7 @@ class QuantScheme:
         return WeightSpec(
             inputs=inputs,
             outputs=outputs,
-            element="int4" if self.bits == 4 else "int8",
+            element=integer_type(self.bits),
             group_size=group_size,
             scattered=self.act_order and group_size < inputs,
         )
@@ -121,61 +140,111 @@ class GroupedConfig(_CommonKeys, frozen=True, kw_only=True):
         ]
 
 
-class Format:
-    """A way to store weights. This base class stands for floats."""
-
-    name: ClassVar[str] = "float"  # The config's `quant_method`.
-    flag_values: ClassVar[tuple[str, ...]] = ("int4", "int8")  # The values of --quantization that it goes with.
-    description = "float"  # For the log.
-
-    @property
-    def can_round(self) -> bool:
-        """Whether its weights can be quantized to integers, at load or by `nybble quantize`."""
-        return "int4" in self.flag_values
-
-
-class QuantizedFormat(Format, ABC):
-    """A format that a `quantization_config` names."""
-
-    title: ClassVar[str]
-    marks: ClassVar[tuple[str, ...]]  # Tensors that a module has only if it is quantized. It always has the first.
-    flag_values: ClassVar[tuple[str, ...]] = ()
-    side_file: ClassVar[str | None] = None  # Where older quantizers kept the settings, instead of config.json.
-    config: Section
+class Encoding(ABC):
+    """How one quantized module is stored. A checkpoint's format may have several, and then each module has its own."""
 
     @abstractmethod
-    def __init__(self, settings: dict[str, Any]) -> None:
-        """Reads the quantization config, and refuses variants that are not supported."""
+    def __str__(self) -> str:
+        """A few words for the log."""
 
+    @abstractmethod
     def is_used_by(self, tensors: Tensors, module: str) -> bool:
-        """Whether a module is quantized. Its tensors tell, since a config's list of exceptions is unreliable."""
-        return any(f"{module}.{mark}" in tensors for mark in self.marks)
+        """Whether a module has tensors of this kind. Those tell, since a config's list of exceptions is unreliable."""
 
     @abstractmethod
     def usual_spec(self, inputs: int, outputs: int) -> WeightSpec:
-        """What a quantized module would be, going by the config alone."""
+        """What a module would be, going by the config alone."""
 
     @abstractmethod
     def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
-        """Checks the headers of all of a quantized module's tensors but its bias."""
+        """Checks the headers of all of a module's tensors but its bias."""
 
     @abstractmethod
     def read(self, tensors: Tensors, module: str, spec: WeightSpec, part: MatrixSlice) -> Weight:
         """Reads a slice of a module, and touches no codes outside it."""
 
 
-class IntegerFormat(QuantizedFormat):
-    """A format of integer codes that are packed in words, with a scale and a zero point for each group of inputs."""
+class Format:
+    """A way to store a checkpoint's weights. This base class stands for floats."""
 
+    name: ClassVar[str] = "float"  # The config's `quant_method`.
+    flag_values: tuple[str, ...] = ROUNDING_FLAGS  # The values of --quantization that it goes with.
+    description = "float"  # For the log.
+    passed_over: tuple[str, ...] = ()  # The endings of the names of tensors that cannot matter here.
+    quantizes_activations = False  # Whether its maker rounds activations or the KV cache too.
+
+    @property
+    def can_round(self) -> bool:
+        """Whether its weights can be quantized to integers, at load or by `nybble quantize`."""
+        return "int4" in self.flag_values
+
+    def notes(self) -> list[str]:
+        """For the log."""
+        note = "This checkpoint's scheme for rounding activations or the KV cache is passed over. Nybble uses its own."
+        return [note] if self.quantizes_activations else []
+
+
+class QuantizedFormat(Format, ABC):
+    """A format that a `quantization_config` or a quantizer's own file names."""
+
+    title: ClassVar[str]
+    other_names: ClassVar[tuple[str, ...]] = ()  # Further spellings of `quant_method`.
+    marks: ClassVar[tuple[str, ...]]  # Tensors that a module has only if it is quantized. The first is the most usual.
+    flag_values: tuple[str, ...] = ()
+    side_file: ClassVar[str | None] = None  # A glob for the file that may hold the settings instead of config.json.
+    config: Section
+    settings: Mapping[str, Any]  # What `config` was read from.
+    encodings: Sequence[Encoding]
+
+    @abstractmethod
+    def __init__(self, settings: dict[str, Any]) -> None:
+        """Reads the quantization config, and refuses variants that are not supported."""
+
+    @classmethod
+    def read_side_file(cls, path: Path) -> dict[str, Any]:
+        """The file's settings, with the keys that they would have in config.json."""
+        return read_json(path)
+
+    def planned_encoding(self, names: Sequence[str], role: Role) -> Encoding | None:
+        """A module's encoding by the config alone, if it is not among the exceptions. `names` are its spellings."""
+        return self.encodings[0] if role == "projection" else None
+
+    def find_encoding(
+        self, tensors: Tensors, module: str, inputs: int, outputs: int
+    ) -> tuple[Encoding, WeightSpec] | None:
+        """The encoding that a module's headers fit, and the module's form. None is for floats."""
+        fitting, errors = [], {}
+        for encoding in self.encodings:
+            if encoding.is_used_by(tensors, module):
+                try:
+                    fitting.append((encoding, encoding.describe(tensors, module, inputs, outputs)))
+                except StartupError as error:
+                    errors[encoding] = error
+        if errors and not fitting:
+            planned = self.planned_encoding([module], "projection")
+            raise errors[planned] if planned and planned in errors else next(iter(errors.values()))
+        if len({spec.group_size for _, spec in fitting}) > 1:
+            raise unsupported(f"Module {module} fits more than one of the config's group sizes. Such a mixture")
+        return fitting[0] if fitting else None
+
+    def _use(self, encodings: Iterable[Encoding]) -> None:
+        self.encodings = list(dict.fromkeys(encodings))
+        self.description = f"{self.title}, {' and '.join(dict.fromkeys(map(str, self.encodings))) or 'float'}"
+
+
+class PackedIntegers(Encoding):
+    """Integer codes that are packed in words, with a scale and a zero point for each group of inputs."""
+
+    marks: ClassVar[tuple[str, ...]]
     group_index: ClassVar[str | None] = None  # The tensor that gives each input's group, which act-order scatters.
     word_bits = 32
+    schemes: Sequence[QuantScheme]
 
-    def __init__(self, schemes: Iterable[QuantScheme]) -> None:
-        self.schemes = list(dict.fromkeys(schemes))
-        for scheme in self.schemes:
-            if scheme.bits not in (4, 8):
-                raise unsupported(f"{self.title} with {scheme.bits} bits")
-        self.description = f"{self.title}, {' and '.join(map(str, self.schemes))}"
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.schemes))
+
+    def is_used_by(self, tensors: Tensors, module: str) -> bool:
+        return any(f"{module}.{mark}" in tensors for mark in self.marks)
 
     def usual_spec(self, inputs: int, outputs: int) -> WeightSpec:
         return self.schemes[0].spec(inputs, outputs)
@@ -189,7 +258,7 @@ class IntegerFormat(QuantizedFormat):
                 allowed = " or ".join(dict.fromkeys(str(list(shapes[part])) for shapes in specs.values()))
                 raise StartupError(
                     f"Tensor {header} has shape {list(header.shape)}, but should have {allowed} for {inputs} inputs "
-                    f"and {outputs} outputs in the config's format ({self.description}). {MISMATCH_REMEDY}"
+                    f"and {outputs} outputs in the config's format ({self._label}). {MISMATCH_REMEDY}"
                 )
             specs = fitting
         if len({spec.group_size for spec in specs}) > 1:
@@ -209,6 +278,10 @@ class IntegerFormat(QuantizedFormat):
             group_index=self._read_group_index(tensors, module, spec)[slice(*part.inputs)],
             group_size=spec.cut(part).group_size,
         )
+
+    @property
+    def _label(self) -> str:
+        return str(self)
 
     @abstractmethod
     def _shapes(self, spec: WeightSpec) -> dict[str, Shape]:
@@ -236,3 +309,18 @@ class IntegerFormat(QuantizedFormat):
 
     def _words(self, codes: int, spec: WeightSpec) -> int:
         return math.ceil(codes * spec.bits / self.word_bits)
+
+
+class IntegerFormat(QuantizedFormat, PackedIntegers):
+    """A format that is its own only encoding, as AWQ and GPTQ are."""
+
+    def __init__(self, schemes: Iterable[QuantScheme]) -> None:
+        self.schemes = list(dict.fromkeys(schemes))
+        for scheme in self.schemes:
+            if scheme.bits not in (4, 8):
+                raise unsupported(f"{self.title} with {scheme.bits} bits")
+        self._use([self])
+
+    @property
+    def _label(self) -> str:
+        return self.description
