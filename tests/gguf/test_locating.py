@@ -92,6 +92,11 @@ def test_any_part_finds_the_others(tiny, tmp_path):
         used(tmp_path / "renamed.gguf")
 
 
+def test_a_piece_of_a_file_is_to_be_joined(tiny, tmp_path):
+    with pytest.raises(StartupError, match=r"cat m\.gguf\?\* > m\.gguf"):
+        used(tiny.write(tmp_path / "m.gguf.part1of2"))
+
+
 def test_only_the_models_own_mmproj_is_taken(tiny, tmp_path, with_vision):
     path = tiny.write(tmp_path / "Q8_0" / "Tiny-VL-Q8_0.gguf")
     with_vision(tmp_path / "mmproj-Other-F16.gguf")

@@ -2,13 +2,18 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 
 from nybble import LLM, LoRARequest, SamplingParams
+from nybble.checkpoint.files import locate
 from nybble.cli.main import main
 from nybble.core.errors import RequestError, StartupError
+from nybble.core.settings import Settings
+from nybble.executor.ipc import WorkerContext
+from nybble.executor.start import load_model
 from tests.support.adapters import token_logprobs, write_adapter
 from tests.support.gguf_files import VOCABULARY, tiny_qwen3
 from tests.support.server import NYBBLE
@@ -52,6 +57,21 @@ def test_it_answers_as_transformers_does_also_with_an_adapter(path, model, tmp_p
         assert error_of(llm, merged, lora_request=LoRARequest("a", 1, str(tmp_path / "adapter"))) < 1e-3
         with pytest.raises(RequestError, match=r"It is a GGUF.*PEFT"):
             error_of(llm, model, lora_request=LoRARequest("b", 2, str(path)))
+
+
+def test_a_restart_refuses_a_changed_code_or_scale_and_nothing_stays_mapped(tiny, path):
+    arguments = Settings(model=str(path), kernels="reference"), locate(str(path)), WorkerContext()
+    first = load_model(*arguments)
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    kind, content = tiny.tensors["blk.0.attn_k.weight"]
+    for place in 4, -1:
+        changed = content.copy()
+        changed[-1, place] ^= 1
+        tiny.changed(tensors={"blk.0.attn_k.weight": (kind, changed)}).write(path)
+        with pytest.raises(StartupError, match="files have changed"):
+            load_model(*arguments, first.plan)
+    tiny.write(path)
+    assert load_model(*arguments, first.plan).plan == first.plan
 
 
 def test_a_gguf_drafts_for_safetensors(path, twin):

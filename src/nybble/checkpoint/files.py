@@ -49,6 +49,8 @@ def locate(name: str, revision: str | None = None, download_dir: str | None = No
 
 
 def _locate_file(path: Path) -> ModelFiles:
+    if whole := gguf_names.whole_of_piece(path.name):
+        raise StartupError(f"{path} is a piece of a file that was cut up. Join them: cat {whole}?* > {whole}")
     with path.open("rb") as file:
         if not gguf_names.is_gguf(path.name) and file.read(len(SIGNATURE)) != SIGNATURE:
             raise StartupError(f"{path} is a file. Give the folder that holds the model: {path.parent}")
@@ -64,9 +66,10 @@ def _locate_in_folder(folder: Path, wanted: str | None) -> ModelFiles:
 
 
 def _list_for_gguf(folder: Path) -> list[str]:
-    """The files of a folder, and of those within that are named after a type, as large models' repositories have."""
+    """A folder's weight files, with those in folders that are named after a type, as large models' often are."""
     within = (path for each in folder.glob("*") if gguf_names.is_type(each.name) for path in each.glob("*"))
-    return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *within) if path.is_file()]
+    paths = (path for path in (*folder.glob("*"), *within) if path.suffix.lower() in (".gguf", ".safetensors"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def _has_only_gguf(file_names: Collection[str]) -> bool:

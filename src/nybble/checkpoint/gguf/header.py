@@ -168,8 +168,8 @@ class _Parser:
             metadata[key] = self._value(self._number("I"))
         listed = [self._tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() > 1:
-            raise _DamageError("its alignment is no power of two")
+        if not isinstance(alignment, int) or alignment < 8 or alignment.bit_count() > 1:
+            raise _DamageError("its alignment is no power of two from 8 up")
         first = self._at + -self._at % alignment
         tensors = {each.name: msgspec.structs.replace(each, start=first + each.start) for each in listed}
         if len(tensors) < len(listed):

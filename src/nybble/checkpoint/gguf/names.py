@@ -35,6 +35,12 @@ def parts_of(name: str) -> list[str]:
     return [_PART.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, int(match[2]) + 1)]
 
 
+def whole_of_piece(name: str) -> str | None:
+    """The file that was cut into pieces such as this. Unlike parts, those have no headers of their own."""
+    match = re.fullmatch(r"(.*\.gguf)(\.part\d+of\d+|-split-[a-z])", name)
+    return match[1] if match else None
+
+
 def models_among(names: Iterable[str]) -> list[str]:
     """One file of each model."""
     files = [name for name in names if is_gguf(name) and not _NOT_A_MODEL.search(PurePosixPath(name).name)]

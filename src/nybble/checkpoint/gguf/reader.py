@@ -162,11 +162,10 @@ class GgufCheckpoint(Checkpoint):
         """Maps a range of the model's rows. They are a view of the file, unless they are stored in another order."""
         tensor = source.tensor
         size = tensor.size if source.expert is None else tensor.size // tensor.shape[0]
-        row_size = tensor.size // math.prod(tensor.shape[: 1 + (source.expert is not None)])
         if source.rows is None:
             row_size, (first, stop) = size // outputs, span
         else:
-            wanted = np.array(source.rows[slice(*span)])
+            row_size, wanted = size // tensor.shape[source.expert is not None], np.array(source.rows[slice(*span)])
             first, stop = int(wanted.min()), int(wanted.max()) + 1
         start = tensor.start + (source.expert or 0) * size
         content = self._map(tensor, (start + first * row_size, start + stop * row_size))
