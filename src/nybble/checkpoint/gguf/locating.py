@@ -1,5 +1,6 @@
 """Gathers the files of a GGUF model, in a folder or on the hub: all its parts, and any mmproj beside it."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from nybble.checkpoint.gguf.tokenizer import tokenizer_files
 from nybble.core.errors import StartupError
 
 _MOST_CONFIG_BYTES = 1 << 20  # Of a tensor that the config is worked out from, such as RoPE's factors.
+_SIZE_KEY = re.compile(r"(?!general|tokenizer|quantize|split).*(_count|(?<!context)_length)\w*")
 _OTHER_FILES = {
     "adapter": "a LoRA adapter. Give its base model here, and the adapter in PEFT's format as --lora-modules name=path",
     "imatrix": "an importance matrix, which only quantizers use. Give the model's own GGUF",
@@ -49,11 +51,9 @@ def write_folder(files: GgufFiles, name: str) -> tuple[Path, Origin]:
     """Returns the folder of ordinary files for the model that has a part in the file `name`. It reads only headers."""
     model = _read_parts(files, name)
     _refuse_other_files(model)
-    layers = model.get("{arch}.block_count", int, 0)
-    if layers > len(model.tensors):
-        raise model.invalid(f"it declares {layers:,} layers, and has {len(model.tensors)} tensors")
-    with model.blamed():
-        projector = _find_projector(files, name, model) if takes_projector(model) else None
+    projector = _find_projector(files, name, model) if takes_projector(model) else None
+    for header in filter(None, (model, projector)):
+        _refuse_absurd_sizes(header)
 
     def within(path: str) -> str:
         return Path(path).relative_to(files.root).as_posix()
@@ -112,6 +112,16 @@ def _refuse_other_files(header: Header) -> None:
         raise StartupError(f"{header.name} is {_OTHER_FILES[kind]}.")
     if not header.tensors:
         raise header.invalid("it has no tensors")
+
+
+def _refuse_absurd_sizes(header: Header) -> None:
+    """The model is built from these before its tensors are checked, so the tensors must bound them first."""
+    longest = max((max(tensor.shape) for tensor in header.tensors.values()), default=0)
+    for key, value in header.metadata.items():
+        most = len(header.tensors) if key.endswith("block_count") else longest
+        for size in (value if isinstance(value, list) else [value]) if _SIZE_KEY.fullmatch(key) else ():
+            if isinstance(size, int) and size > most:
+                raise header.invalid(f"its {key} is {size:,}, which is more than its tensors can hold")
 
 
 def _find_projector(files: GgufFiles, name: str, model: Header) -> Header | None:
