@@ -15,6 +15,7 @@
 // tiled and shared, but never the precision of a value or the order of a sum. Only MLA is exempt.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -276,7 +277,7 @@ void causal_conv1d(Pool& pool, int64_t rows, Input x, Convolution convolution, f
 void gated_delta_rule(Pool& pool, int64_t rows, Input queries, Input keys, Input values, Input dt, Input beta,
                       Decay decay, MatrixStates states, StateSlots slots, Output y);
 void ssm_scan(Pool& pool, int64_t rows, Input x, Input b, Input c, Input dt, Decay decay, const float* skip,
-              std::pair<float, float> dt_limit, MatrixStates states, StateSlots slots, Output y);
+              std::array<float, 2> dt_limit, MatrixStates states, StateSlots slots, Output y);
 
 // The k largest values with their indices, best first; of equals, the lower index. NaN is reported as infinity.
 std::vector<std::pair<float, int32_t>> top_k(const float* values, int64_t count, int64_t k);

@@ -1,6 +1,6 @@
 // Checks the arguments of the recurrent layers' convolution and scans.
 
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/array.h>
 
 #include "bindings/bindings.h"
 
@@ -54,8 +54,8 @@ void gated_delta_rule(Kernels& kernels, Array queries, Array keys, Array values,
 }
 
 void ssm_scan(Kernels& kernels, Array x, Array b, Array c, Array dt, Array rates, Array dt_bias, Array skip,
-              std::pair<float, float> dt_limit, Array states, Array query_lengths, Array state_reads,
-              Array state_writes, Array y) {
+              std::array<float, 2> dt_limit, Array states, Array query_lengths, Array state_reads, Array state_writes,
+              Array y) {
   Arguments arguments;
   const MatrixStates matrices = matrix_states(arguments, states);
   const auto output = arguments.rows<float>(y, "y", kAny, matrices.heads * matrices.value_size);

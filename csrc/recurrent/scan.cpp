@@ -237,11 +237,11 @@ void gated_delta_rule(Pool& pool, int64_t rows, Input queries, Input keys, Input
 }
 
 void ssm_scan(Pool& pool, int64_t rows, Input x, Input b, Input c, Input dt, Decay decay, const float* skip,
-              std::pair<float, float> dt_limit, MatrixStates states, StateSlots slots, Output y) {
+              std::array<float, 2> dt_limit, MatrixStates states, StateSlots slots, Output y) {
   const auto fill_gates = [&](int64_t row, Gates* gates) {
     const auto decay_and_step = [&](int64_t head, int64_t count) {
       const Floats steps = time_steps(dt[row], decay, head, count);
-      const Floats limited = min(splat(dt_limit.second), max(splat(dt_limit.first), steps));
+      const Floats limited = min(splat(dt_limit[1]), max(splat(dt_limit[0]), steps));
       return Pair{decays(limited, decay, head, count), limited};
     };
     for_each_head(states.heads, decay_and_step,
