@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tests.support.encoder_tokenizers import write_encoder_tokenizer
 from tests.support.families import ENCODER_CONFIG, FAMILIES, SHARED_CONFIG
 from tests.support.packers import Recipe, quantization_config, quantize, stored_tensors
+from tests.support.scaled_recipes import SCALED, ScaledRecipe
 from tests.support.tiny_tokenizer import END_OF_TEXT, TURN_END, write_tokenizer
 
 CT = "compressed-tensors"
@@ -59,13 +60,16 @@ def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, experts
         config.setdefault("torch_dtype", "bfloat16")
     model = _random_model(config, seed)
     model.name_or_path = str(folder)  # As if it had been loaded from there. PEFT names it as an adapter's base.
-    recipe = None if weight_format == "float" else RECIPES.get(weight_format, weight_format)
+    recipe = None if weight_format == "float" else (RECIPES | SCALED).get(weight_format, weight_format)
     dtype = getattr(torch, config.get("dtype") or config["torch_dtype"])
     tensors = _store(model, recipe, dtype, experts or kind.experts)
     tensors = {kind.published_name(name): tensor for name, tensor in tensors.items()}
 
     weights_name = "model.safetensors"
-    if recipe and recipe.old and recipe.method == "awq":
+    if isinstance(recipe, ScaledRecipe):
+        modules = [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]
+        config["quantization_config"] = recipe.config(modules)
+    elif recipe and recipe.old and recipe.method == "awq":
         _write_json(folder / "quant_config.json", quantization_config(recipe))
     elif recipe and recipe.old and recipe.method == "gptq":
         _write_json(folder / "quantize_config.json", quantization_config(recipe))
@@ -139,13 +143,22 @@ def _store(model, recipe, dtype, experts):
             each = [_store_one(f"{name}.weight", expert, recipe, dtype) for expert in parameter]
             for key in each[0]:
                 stack = torch.stack([expert[key] for expert in each])
-                short = re.sub(r"\.weight(?=$|_scale_inv)", "", key)
-                tensors[short] = stack.mT.contiguous() if experts == "transposed" else stack
+                short = re.sub(r"\.(blocks|scales)$", r"_\1", key) if recipe and recipe.method == "mxfp4" else key
+                short = re.sub(r"\.weight(?=$|_scale_inv)", "", short)
+                tensors[short] = stack.mT.contiguous() if experts == "transposed" and stack.ndim == 3 else stack
     return tensors
 
 
 def _store_one(name, parameter, recipe, dtype):
     module = name.removesuffix(".weight")
+    if (
+        isinstance(recipe, ScaledRecipe)
+        and module != name
+        and (_is_quantized(module, recipe) or recipe.kind_of(module))
+    ):
+        tensors, meant = recipe.store(module, parameter.detach().clone())
+        parameter.copy_(meant)
+        return tensors
     if not recipe or not _is_quantized(module, recipe):
         stored = parameter.to(dtype, copy=True)
         parameter.copy_(stored)

@@ -189,10 +189,11 @@ class StoredCheckpoint(Checkpoint):
 
     def refuse_surplus(self, left_out: Iterable[str] = ()) -> None:
         unwanted = tuple(map(self.stored_name, left_out))
+        endings = LEFTOVERS + self.format.passed_over
         surplus = [
-            header
-            for header in self.tensors.unexpected()
-            if not header.name.endswith(LEFTOVERS + self.format.passed_over) and not header.name.startswith(unwanted)
+            self.tensors.header(name)
+            for name in self.tensors.unexpected()
+            if not name.endswith(endings) and not name.startswith(unwanted)
         ]
         if surplus:
             others = f", nor for {len(surplus) - 1} more" if len(surplus) > 1 else ""

@@ -114,8 +114,8 @@ class Tensors:
         self._expected.add(name)
         return header
 
-    def unexpected(self) -> list[TensorHeader]:
-        return [header for name, header in self._headers.items() if name not in self._expected]
+    def unexpected(self) -> list[str]:
+        return [name for name in self._headers if name not in self._expected]
 
     def read(self, name: str) -> Tensor:
         """Maps one tensor, so that the pages that it touches leave this process when the tensor does.

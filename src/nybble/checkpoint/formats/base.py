@@ -213,19 +213,23 @@ class QuantizedFormat(Format, ABC):
         self, tensors: Tensors, module: str, inputs: int, outputs: int
     ) -> tuple[Encoding, WeightSpec] | None:
         """The encoding that a module's headers fit, and the module's form. None is for floats."""
-        fitting, errors = [], {}
+        fitting, errors = {}, {}
         for encoding in self.encodings:
             if encoding.is_used_by(tensors, module):
                 try:
-                    fitting.append((encoding, encoding.describe(tensors, module, inputs, outputs)))
+                    fitting[encoding] = encoding.describe(tensors, module, inputs, outputs)
                 except StartupError as error:
                     errors[encoding] = error
-        if errors and not fitting:
-            planned = self.planned_encoding([module], "projection")
-            raise errors[planned] if planned and planned in errors else next(iter(errors.values()))
-        if len({spec.group_size for _, spec in fitting}) > 1:
+        if not (candidates := list(fitting or errors)):
+            return None
+        if len({spec.group_size for spec in fitting.values()}) > 1:
             raise unsupported(f"Module {module} fits more than one of the config's group sizes. Such a mixture")
-        return fitting[0] if fitting else None
+        # Where the headers do not decide, the config's names do.
+        planned = self.planned_encoding([module], "projection") if len(candidates) > 1 else None
+        chosen = planned if planned and planned in candidates else candidates[0]
+        if not fitting:
+            raise errors[chosen]
+        return chosen, fitting[chosen]
 
     def _use(self, encodings: Iterable[Encoding]) -> None:
         self.encodings = list(dict.fromkeys(encodings))
