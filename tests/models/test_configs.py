@@ -31,7 +31,7 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
         "mlp_only_layers",
     }
     derived |= {"auto_map", "text_model_type", "dual_chunk_attention_config"}  # transformers has no defaults for these.
-    derived |= {"is_causal", "use_bidirectional_attention"}
+    derived |= {"is_causal", "use_bidirectional_attention", "gguf_metadata"}
     if tiny := TINY.get(family.model_type) or TINY.get(family.model_type.removesuffix("_text")):
         derived.update(tiny.own_keys)
     if not hasattr(whole, "vision_config"):

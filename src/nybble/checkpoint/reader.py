@@ -122,7 +122,7 @@ def open_checkpoint(
     if read_origin(folder):
         from nybble.checkpoint.gguf.reader import GgufCheckpoint  # The gguf package is slow to import.
 
-        return GgufCheckpoint(folder, config, name_aliases or {})
+        return GgufCheckpoint(folder, config)
     return (DummyCheckpoint if dummy else StoredCheckpoint)(folder, config, name_aliases or {})
 
 

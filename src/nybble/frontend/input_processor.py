@@ -18,6 +18,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from nybble.checkpoint.files import locate
+from nybble.checkpoint.gguf.origin import why_only_text
 from nybble.core.errors import ContextLengthError, RequestError
 from nybble.core.messages import Adapter, ModelFiles, Request, tenant_salt
 from nybble.core.plan import Plan
@@ -53,19 +54,20 @@ class ModelAssets:
     template: ChatTemplate
     defaults: GenerationConfig
     media_connector: MediaConnector
+    why_only_text: str | None = None  # If the files lack a vision encoder that the model has.
 
 
 def read_assets(settings: Settings, files: ModelFiles, *, without_pytorch: bool = False) -> ModelAssets:
     if settings.trust_remote_code:
         log.warning("--trust-remote-code has no effect: code shipped with a checkpoint is never run")
     media_connector = MediaConnector(settings.allowed_local_media_path, settings.allowed_media_domains)
-    defaults = read_generation_config(settings, Path(files.folder))
+    defaults, only_text = read_generation_config(settings, Path(files.folder)), why_only_text(Path(files.folder))
     if settings.tokenizer not in (None, settings.model):
         files = locate(settings.tokenizer, download_dir=settings.download_dir)
     required = settings.load_format != "dummy" or settings.tokenizer is not None
     tokenizer = load_tokenizer(Path(files.folder), required=required, without_pytorch=without_pytorch)
     return ModelAssets(
-        tokenizer, load_chat_template(settings, tokenizer, Path(files.folder)), defaults, media_connector
+        tokenizer, load_chat_template(settings, tokenizer, Path(files.folder)), defaults, media_connector, only_text
     )
 
 
@@ -95,13 +97,15 @@ class InputProcessor:
         self._grammars = StructuredOutputManager(self.tokenizer, plan.vocabulary_size, end_token_ids, settings)
 
         self._multimodal = None
-        self._why_only_text = "this model takes only text"
+        self._why_only_text = assets.why_only_text or "this model takes only text. Leave it out"
         if plan.vision and self.tokenizer.exists:
             self._multimodal = MultiModalProcessor(
                 plan.vision, plan.limits, settings, self.tokenizer, assets.media_connector
             )
         elif not settings.media_limit("image"):
-            self._why_only_text = "this server takes only text (--language-model-only or --limit-mm-per-prompt)"
+            self._why_only_text = (
+                "this server takes only text (--language-model-only or --limit-mm-per-prompt). Leave it out"
+            )
         self._placeholders = self._multimodal.placeholders if self._multimodal else {}
         self._placeholder_ids = set(plan.vision.placeholders.values()) if plan.vision else set()
         # The template writes these in place of the placeholders, so a placeholder that a user types stays text.
@@ -210,7 +214,7 @@ class InputProcessor:
         if self._multimodal:
             self._multimodal.check_counts(attachments)
         elif attachments:
-            raise attachments[0].error(f"is not text, and {self._why_only_text}. Leave it out.")
+            raise attachments[0].error(f"is not text, and {self._why_only_text}.")
         return attachments
 
     def _tokenize_within_context(self, prompt: Prompt, options: Options) -> TokenizedPrompt:

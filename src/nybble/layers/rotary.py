@@ -92,6 +92,17 @@ class Llama3Rope(Rope, frozen=True, tag="llama3"):
         return torch.lerp(frequencies / self.factor, frequencies, kept)
 
 
+class PerFrequencyRope(Rope, frozen=True, tag="per_frequency"):
+    """Each frequency is divided by a factor of its own. This is how a GGUF records Llama 3's scaling."""
+
+    factors: tuple[Positive, ...]
+
+    def _scale(self, frequencies: Tensor) -> Tensor:
+        if len(self.factors) != len(frequencies):
+            raise ValueError(f"RoPE's factors must be {len(frequencies)}, one for each frequency")
+        return frequencies / torch.tensor(self.factors, dtype=torch.float32)
+
+
 class YarnRope(Rope, frozen=True, tag="yarn"):
     """YaRN (Peng et al., 2023), which lowers the low frequencies, and scales attention's scores up (mscale)."""
 
@@ -168,7 +179,7 @@ class LongRope(Rope, frozen=True, tag="longrope"):
         return [f"LongRoPE's short factors serve a context of up to {original:,} tokens. For more, {remedy}."]
 
 
-AnyRope = PlainRope | LinearRope | Llama3Rope | YarnRope | LongRope
+AnyRope = PlainRope | LinearRope | Llama3Rope | YarnRope | LongRope | PerFrequencyRope
 
 
 class Rotary(Layer):

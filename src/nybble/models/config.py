@@ -117,6 +117,7 @@ class ModelConfig(OpenSection, frozen=True, kw_only=True):
     max_position_embeddings: Size
     tie_word_embeddings: bool = True
     auto_map: dict[str, Any] | None = None
+    gguf_metadata: Section | None = None  # The keys of a GGUF that nothing has read, so each one is refused.
 
     outgrows_float16: ClassVar[bool] = False  # Whether its activations overflow float16.
 

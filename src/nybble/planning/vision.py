@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nybble.checkpoint.config import read_processor_config
-from nybble.checkpoint.gguf.origin import shown_name
+from nybble.checkpoint.gguf.origin import shown_name, why_only_text
 from nybble.core.errors import StartupError
 from nybble.core.multimodal import AreaProcessing
 from nybble.core.plan import Limits, VisionSpec
@@ -89,6 +89,12 @@ def plan_encoder(
         size=tokens * working + cache_bytes,
         notes=notes,
     )
+
+
+def absence_notes(settings: Settings, folder: Path) -> list[str]:
+    """A note if the files lack the model's vision encoder, unless the user wants none."""
+    reason = why_only_text(folder)
+    return [f"Only text is served: {reason}."] if reason and settings.media_limit("image") else []
 
 
 def idle_flags(settings: Settings, model: Model) -> list[str]:

@@ -51,7 +51,8 @@ def write_folder(files: GgufFiles, name: str) -> tuple[Path, Origin]:
     """Returns the folder of ordinary files for the model that has a part in the file `name`. It reads only headers."""
     model = _read_parts(files, name)
     _refuse_other_files(model)
-    projector = _find_projector(files, name, model) if takes_projector(model) else None
+    sees = takes_projector(model)
+    projector = _find_projector(files, name, model) if sees else None
     for header in filter(None, (model, projector)):
         _refuse_absurd_sizes(header)
 
@@ -73,7 +74,7 @@ def write_folder(files: GgufFiles, name: str) -> tuple[Path, Origin]:
     with model.blamed():
         configs = config_files(model, projector, read_floats)
     parts = [*model.parts, *(projector.parts if projector else ())]
-    origin = Origin(model.name, str(files.root), [within(part.path) for part in parts])
+    origin = Origin(model.name, str(files.root), [within(part.path) for part in parts], sees and not projector)
     return cached_folder(Headers(model, projector), configs, with_tokenizer), origin
 
 

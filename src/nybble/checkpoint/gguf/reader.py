@@ -22,7 +22,7 @@ from nybble.checkpoint.gguf.floats import dequantize
 from nybble.checkpoint.gguf.folder import read_headers
 from nybble.checkpoint.gguf.header import TensorInfo, read_range, unsupported_type
 from nybble.checkpoint.gguf.stored import Computed, Floats, Source, Stored
-from nybble.checkpoint.reader import Checkpoint, NameAliases
+from nybble.checkpoint.reader import Checkpoint
 from nybble.checkpoint.tensors import Shape, map_bytes
 from nybble.core.codes import as_bytes
 from nybble.core.devices import Span
@@ -55,7 +55,7 @@ class QuantizedGguf(Gguf):
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, config: dict[str, Any], aliases: NameAliases) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         super().__init__(folder, config)
         recorded = read_headers(folder)
         headers = [each for each in (recorded.model, recorded.projector) if each]
@@ -71,20 +71,23 @@ class GgufCheckpoint(Checkpoint):
         self._stamps: dict[str, Stamp] = {}
         is_float = all(each.type in FLOAT_TYPES for each in self._model.tensors.values())
         self.format = (Gguf if is_float else QuantizedGguf)(self._tensors)
-        self._choose_aliases(self._sources, aliases)
+
+    def locate(self, module: str, outputs: int, fused: Rows | None = None) -> Rows:
+        """A GGUF may hold apart what safetensors always have in one module."""
+        return super().locate(module, outputs, None if self.has(module) else fused)
 
     def has(self, module: str) -> bool:
-        return f"{self.stored_name(module)}.weight" in self._sources
+        return f"{module}.weight" in self._sources
 
     def describe_vector(self, name: str, size: int | Shape) -> None:
-        self._expect(self.stored_name(name), (size,) if isinstance(size, int) else size)
+        self._expect(name, (size,) if isinstance(size, int) else size)
 
     def read_vector(self, name: str, size: int | Shape) -> Tensor:
         self.describe_vector(name, size)
-        return self._read_floats(self._sources[self.stored_name(name)]).reshape(size)
+        return self._read_floats(self._sources[name]).reshape(size)
 
     def refuse_surplus(self, left_out: Iterable[str] = ()) -> None:
-        unwanted = tuple(map(self.stored_name, left_out))
+        unwanted = tuple(left_out)
         placed = [each for name, each in self._sources.items() if name in self._expected or name.startswith(unwanted)]
         known = {tensor for source in placed for tensor in source.tensors}
         known |= {scale for tensor in known if (scale := self._outer_scale(tensor))}
