@@ -92,6 +92,35 @@ def test_tekken_json_alone_begins_a_text_with_its_bos(tmp_path, listed):
     assert (tokenizer.end_token_ids, tokenizer.special_ids) == ({2}, set(range(30)))
 
 
+def test_kimis_tiktoken_model_gives_the_ids_of_tiktoken_and_its_code_is_not_run(tmp_path):
+    texts = [*TEXTS, "camelCase HTTPServer I'M éÉ", "the你好ひら々 12345\r\n/ é\u0301."]
+    pairs = {data[at : at + size] for data in map(str.encode, texts) for at in range(len(data)) for size in (2, 3, 4)}
+    tokens = sorted({*(bytes([byte]) for byte in range(256)), *pairs}, key=lambda token: (len(token), token))
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    (tmp_path / "tokenization_kimi.py").write_text("raise SystemExit")
+    size, named = len(tokens), {"[BOS]": 0, "[EOS]": 1, "<|im_end|>": 2, "<|tool_call_begin|>": 13}
+    added = {size + at: {"content": token, "special": at < 13} for token, at in named.items()}
+    settings = {"added_tokens_decoder": added, "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    write_settings(tmp_path, **settings)
+    with pytest.raises(StartupError, match="only Kimi's way is known"):
+        load_tokenizer(tmp_path, required=True)
+
+    code = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    write_settings(tmp_path, tokenizer_class="TikTokenTokenizer", auto_map=code, **settings)
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{upper}{a}{lower}{b}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for a, b in ("*+", "+*"))
+    pattern = "|".join([r"[\p{Han}]+", *words, r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
+    ranks, special = {token: rank for rank, token in enumerate(tokens)}, {k: size + at for k, at in named.items()}
+    oracle = tiktoken.Encoding("kimi", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+    tokenizer = load_tokenizer(tmp_path, required=True)
+    for text in *texts, "a<|im_end|> b<|tool_call_begin|>":
+        assert encode(tokenizer, text) == oracle.encode(text, allowed_special="all")
+        assert tokenizer.decode(encode(tokenizer, text)) == text
+    assert tokenizer.end_token_ids == {size + 1}
+    assert tokenizer.special_ids == set(range(size, size + 256)) - {size + 13}
+
+
 @pytest.mark.parametrize(
     ("write", "named"),
     [
@@ -142,7 +171,7 @@ def test_special_tokens_that_only_the_class_names_count_if_the_file_has_them(tmp
     assert tokenizer.require("").pad_token_id == (1 if ends else None)
 
 
-@pytest.mark.parametrize("name", ["tokenizer.model", "tekken.json"])
+@pytest.mark.parametrize("name", ["tokenizer.model", "tekken.json", "tiktoken.model"])
 @pytest.mark.parametrize("content", ["", "{}", "IQ== 0\nIg== 1\n", "version https://git-lfs"])
 def test_a_damaged_file_is_named(tmp_path, name, content):
     (tmp_path / name).write_text(content)

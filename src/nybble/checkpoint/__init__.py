@@ -6,6 +6,7 @@ reader                 `Checkpoint`, which is all that the engine sees. Each con
 tensors                safetensors files: headers, and memory-mapped tensors.
 gguf/                  GGUF files, the other container.
 formats/               AWQ, GPTQ, compressed-tensors and FP8, a file each.
+bpe                    What the tokenizers of GGUF, SentencePiece and tiktoken files share.
 dummy                  Random weights, for --load-format dummy.
 sentence_transformers  The files that tell an embedding model how to pool.
 peft                   LoRA adapters. `lora_fitting` rescales them by the scales that AWQ has folded in (`folds`).

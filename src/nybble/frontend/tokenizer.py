@@ -11,16 +11,12 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from nybble.checkpoint.bpe import BYTE_LETTERS
 from nybble.checkpoint.config import read_json
 from nybble.checkpoint.gguf.origin import read_origin
 from nybble.core.errors import RequestError, StartupError, first_line
 from nybble.core.multimodal import MultiModalItem
-from nybble.frontend.tokenizer_files import (
-    BYTE_LETTERS,
-    TOKENIZER_FILES,
-    import_transformers_without_pytorch,
-    read_pretrained,
-)
+from nybble.frontend.tokenizer_files import TOKENIZER_FILES, import_transformers_without_pytorch, read_pretrained
 
 MAX_TEXT_CHARACTERS = 2**22
 MAX_TEXT_BYTES = 6 * 2**20  # Of UTF-8. Tokenizing takes over a hundred bytes of memory for each.

@@ -6,7 +6,7 @@ locating   Gathers a model's files, in a folder or on the hub. `names` chooses a
 header     A file's metadata and its list of tensors, read within bounds.
 folder     The cache of those folders. `origin` is each one's record of the files that it stands for.
 families   Each architecture's config.json, and the model's name for each tensor. `stored` is what it answers with.
-tokenizer  The tokenizer's files, the chat template and the end tokens.
+tokenizer  The tokenizer's files, templates and end tokens, made from the `vocabulary` and `pre_tokenizers`.
 blocks     The tensor types, read into the weight forms. `codebooks` has the rare ones, and `floats` is for vectors.
 reader     The `Checkpoint`.
 """
