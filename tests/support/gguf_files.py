@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter, quants
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter, quants
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, write_tokenizer
@@ -68,6 +68,13 @@ class Contents:
         writer.write_tensors_to_file()
         writer.close()
         return path
+
+
+def read_contents(path):
+    reader = GGUFReader(path)
+    metadata = {key: each.contents() for key, each in reader.fields.items() if not key.startswith("GGUF.")}
+    tensors = {each.name: (each.tensor_type.name, np.array(each.data).view(np.uint8)) for each in reader.tensors}
+    return Contents(metadata, tensors)
 
 
 def tiny_qwen3(scratch, every_type=None):

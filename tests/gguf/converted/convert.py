@@ -1,0 +1,125 @@
+"""Writes this folder's files: `python -m tests.gguf.converted.convert PATH_OF_LLAMA_CPP`."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.gguf.converted.cases import DECODERS, FOLDER, IMAGE, MESSAGES, POOLERS, TOKENS, VISION
+from tests.support.checkpoints import write_pooling, write_tiny
+from tests.support.families import FAMILIES
+from tests.support.pooling import write_json
+from tests.support.tiny_tokenizer import write_tokenizer
+from tests.support.vision import VisionOracle
+
+# The converter would read these otherwise than transformers saves them.
+UNSTATED = ("layer_types", "layers_block_type", "time_step_limit", "num_nextn_predict_layers")
+
+
+def convert(folder, path, *, mmproj=False, vocabulary=False, mtp=False, **options):
+    """Only the vocabulary step is replaced, since the converter knows tokenizers by a list of published ones."""
+    import conversion
+    import gguf
+
+    kind = conversion.ModelType.MMPROJ if mmproj else conversion.ModelType.TEXT
+    architecture = conversion.get_model_architecture(conversion.ModelBase.load_hparams(folder, False), kind)
+    base = conversion.get_model_class(architecture, mmproj=mmproj)
+
+    class Converter(base):
+        model_arch, no_mtp = base.model_arch, not mtp
+
+        def set_vocab(self):
+            self._set_vocab_gpt2() if vocabulary else self._set_vocab_none()
+
+        def get_vocab_base_pre(self, tokenizer):
+            return "gpt-2"
+
+    path.parent.mkdir(exist_ok=True)
+    Converter(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True, model_name="Tiny", **options).write()
+
+
+def state_defaults(folder, model):
+    """Published configs state their defaults, and the converter counts on that."""
+
+    def plain(config):
+        return {key: value for key, value in config.items() if not isinstance(value, dict | None)}
+
+    config, whole = json.loads((folder / "config.json").read_text()), model.config.to_dict()
+    config = {key: value for key, value in plain(whole).items() if key not in UNSTATED} | config
+    if "vision_config" in config:
+        config["vision_config"] = plain(whole["vision_config"]) | config["vision_config"]
+    write_json(folder / "config.json", config)
+
+
+def add_predictor(folder):
+    """A layer for multi-token prediction, made of the tensors of the layer with attention."""
+    tensors, own = load_file(folder / "model.safetensors"), "model.layers.1."
+    extra = {name.replace(own, "mtp.layers.0."): each.clone() for name, each in tensors.items() if own in name}
+    save_file(tensors | extra | {"mtp.norm.weight": torch.zeros(32)}, folder / "model.safetensors")
+
+
+def decoder(folder, name):
+    family, config, options = DECODERS[name]
+    model = write_tiny(folder, family, **config)
+    state_defaults(folder, model)
+    if options.get("mtp"):
+        add_predictor(folder)
+    convert(folder, FOLDER / f"{name}.gguf", **options)
+    return {name: model(torch.tensor([TOKENS])).logits[0]}
+
+
+def pooler(folder, name):
+    architecture, config, method = POOLERS[name]
+    model = write_pooling(folder, architecture, **config)
+    for parameter in model.parameters():
+        parameter.copy_(parameter.bfloat16())
+    model.save_pretrained(folder)
+    write_tokenizer(folder, config["vocab_size"])
+    if method in ("cls", "mean", "lasttoken"):
+        write_json(folder / "modules.json", [{"type": "Pooling", "path": "1_Pooling"}])
+        write_json(folder / "1_Pooling" / "config.json", {"pooling_mode": method})
+    if method == "yes":
+        (folder / "README.md").write_text("# Qwen3-Reranker")
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary["yes"], vocabulary["no"] = yes, no = vocabulary.pop("~"), vocabulary.pop("^")
+        write_json(folder / "tokenizer.json", tokenizer)
+    convert(folder, FOLDER / f"{name}.gguf", vocabulary=True)
+    output = model(torch.tensor([TOKENS]))[0][0]
+    if method == "yes":
+        return {name: output[-1, [yes, no]].softmax(0)[:1]}
+    if method == "classifier":
+        return {name: output.sigmoid() if len(output) == 1 else output.softmax(0)}
+    vector = {"cls": output[0], "mean": output.mean(0), "lasttoken": output[-1]}[method]
+    return {name: vector / vector.norm()}
+
+
+def vision(folder, name):
+    config, processor = VISION[name]
+    model = write_tiny(folder, name, **config)
+    state_defaults(folder, model)
+    write_json(folder / "preprocessor_config.json", FAMILIES[name].processor | processor)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    write_json(folder / "tokenizer_config.json", settings | json.loads((folder / "chat_template.json").read_text()))
+    convert(folder, FOLDER / name / "model.gguf", vocabulary=True)
+    convert(folder, FOLDER / name / "mmproj.gguf", mmproj=True)
+    oracle = VisionOracle(folder, model)
+    inputs = oracle.inputs(MESSAGES, [IMAGE])
+    return {
+        f"{name}.prompt": inputs["input_ids"][0].short(),
+        f"{name}.logprobs": oracle.logprobs(inputs)[-1],
+        f"{name}.text": model(input_ids=torch.tensor([TOKENS])).logits[0, -1],
+    }
+
+
+if __name__ == "__main__":
+    sys.path[:0] = sys.argv[1], f"{sys.argv[1]}/gguf-py"
+    expected = {}
+    for write, names in (decoder, DECODERS), (pooler, POOLERS), (vision, VISION):
+        for each in names:
+            with tempfile.TemporaryDirectory() as scratch:
+                expected |= write(Path(scratch), each)
+    save_file({name: each.clone() for name, each in expected.items()}, FOLDER / "expected.safetensors")

@@ -1,0 +1,224 @@
+"""Files that llama.cpp's converter wrote, against what transformers computed from the models that it was given."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType, quants
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from nybble import LLM, SamplingParams
+from nybble.checkpoint.files import locate
+from nybble.core.errors import RequestError, StartupError
+from tests.gguf.converted.cases import DECODERS, FOLDER, MESSAGES, POOLERS, TOKENS, VISION
+from tests.support.gguf_files import dequantized, read_contents
+from tests.support.ranks import plan_for, specs_by_name, split_logits
+
+EXPECTED = load_file(FOLDER / "expected.safetensors")
+EXACT = {"dtype": "float32", "kernels": "reference"}
+ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, logprobs=-1)
+
+
+def run(path, **options):
+    return split_logits(locate(str(path)).folder, TOKENS, max_model_len=64, **EXACT | options)
+
+
+def assert_gives(path, expected, **options):
+    assert_close(run(path, **options)[0], expected, rtol=0, atol=2e-4)
+
+
+def contents(name):
+    return read_contents(FOLDER / f"{name}.gguf")
+
+
+def values(file, name):
+    return dequantized(*file.tensors[name]).numpy()
+
+
+def floats(array):
+    return "F32", np.ascontiguousarray(array, np.float32).view(np.uint8)
+
+
+def next_logprobs(result):
+    [step] = result.outputs[0].logprobs
+    return torch.tensor([step[token].logprob for token in sorted(step)])
+
+
+def assert_sees(path, name):
+    [result] = LLM(path, max_logprobs=-1, **EXACT).chat(MESSAGES, ONE_TOKEN)
+    assert result.prompt_token_ids == EXPECTED[f"{name}.prompt"].tolist()
+    assert_close(next_logprobs(result), EXPECTED[f"{name}.logprobs"], rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_gives_the_logits_of_its_source(name, shards):
+    assert_gives(FOLDER / f"{name}.gguf", EXPECTED[name], tensor_parallel_size=shards)
+
+
+@pytest.mark.parametrize("name", ["llama-fused", "qwen35", "qwen3next", "deepseek3", "phi3"])
+def test_quantized_tensors_are_cut_and_reordered_as_floats_are(tmp_path, name):
+    file = contents(name)
+    matrices = [
+        each for each, (kind, content) in file.tensors.items() if kind == "BF16" and content.shape[-1] % 64 == 0
+    ]
+    rounded = {each: ("Q4_1", quants.quantize(values(file, each), GGMLQuantizationType.Q4_1)) for each in matrices}
+    twin = file.changed(tensors={each: floats(dequantized(*stored)) for each, stored in rounded.items()})
+    expected, _ = run(twin.write(tmp_path / "floats.gguf"))
+
+    found, ranks = run(file.changed(tensors=rounded).write(tmp_path / "codes.gguf"), tensor_parallel_size=3)
+
+    assert_close(found, expected, rtol=0, atol=2e-4)
+    specs = specs_by_name(ranks[0].share)
+    reordered = [each for each in specs if each.endswith(("k_proj", "q_a_proj", "in_proj_v"))]
+    reordered += ["model.layers.0.linear_attn.out_proj"] * (name == "qwen35")
+    assert reordered
+    assert not any(specs[each].is_float for each in reordered)
+
+
+def with_whole_kv_b(file):
+    tensors = {}
+    for layer in "blk.0", "blk.1":
+        keys, heads_values = (values(file, f"{layer}.attn_{part}_b.weight") for part in "kv")
+        whole = np.concatenate([keys.swapaxes(1, 2), heads_values], 1).reshape(-1, 32)
+        tensors |= {f"{layer}.attn_{part}_b.weight": None for part in "kv"} | {
+            f"{layer}.attn_kv_b.weight": floats(whole)
+        }
+    sizes = {"key_length": 20, "value_length": 16, "key_length_mla": None, "value_length_mla": None, "head_count_kv": 4}
+    return file.changed({f"deepseek2.attention.{key}": size for key, size in sizes.items()}, tensors)
+
+
+def with_interleaved_projections(file):
+    parts = [*np.split(values(file, "blk.0.attn_qkv.weight"), [16, 32]), values(file, "blk.0.attn_gate.weight")]
+    whole = np.concatenate([part.reshape(2, -1, 32) for part in parts], 1).reshape(-1, 32)
+    gone = dict.fromkeys(["blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"])
+    return file.changed(tensors=gone | {"blk.0.ssm_in.weight": floats(whole)})
+
+
+def with_projections_apart(file):
+    qkv, gate = np.split(values(file, "blk.0.attn_qkv_gate.weight"), [-192])
+    beta, alpha = np.split(values(file, "blk.0.ssm_beta_alpha.weight"), 2)
+    apart = {"attn_qkv": qkv, "attn_gate": gate, "ssm_beta": beta, "ssm_alpha": alpha}
+    gone = dict.fromkeys(["blk.0.attn_qkv_gate.weight", "blk.0.ssm_beta_alpha.weight"])
+    return file.changed(tensors=gone | {f"blk.0.{name}.weight": floats(each) for name, each in apart.items()})
+
+
+def with_experts_apart(file):
+    tensors = {}
+    for part in "gate", "up", "down":
+        stack = f"blk.0.ffn_{part}_exps.weight"
+        tensors |= {f"blk.0.ffn_{part}.{n}.weight": floats(each) for n, each in enumerate(values(file, stack))}
+        tensors[stack] = None
+    return file.changed(tensors=tensors)
+
+
+@pytest.mark.parametrize(
+    ("name", "rewrite"),
+    [
+        ("deepseek2", with_whole_kv_b),
+        ("qwen3next", with_interleaved_projections),
+        ("qwen35", with_projections_apart),
+        ("mixtral", with_experts_apart),
+    ],
+)
+def test_the_layouts_of_older_converters(tmp_path, name, rewrite):
+    assert_gives(rewrite(contents(name)).write(tmp_path / "model.gguf"), EXPECTED[name], tensor_parallel_size=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gemma3", "gemma3.final_logit_softcapping", 30.0),
+        ("llama", "llama.attention.scale", 0.5),
+        ("llama", "prism.hadamard.version", 1),
+        ("qwen2", "qwen2.rope.scaling.yarn_ext_factor", 0.5),
+        ("qwen3moe", "qwen3moe.expert_gating_func", 2),
+        ("qwen3moe", "qwen3moe.expert_weights_scale", 2.5),
+        ("mixtral", "llama.expert_group_count", 2),
+        ("lfm2", "lfm2.attention.sliding_window", 8),
+    ],
+)
+def test_a_key_that_is_not_applied_is_refused_by_name(tmp_path, name, key, value):
+    path = contents(name).changed({key: value}).write(tmp_path / "model.gguf")
+    with pytest.raises(StartupError, match=f"{key} to {value}") as refusal:
+        run(path)
+    assert_gives(path, EXPECTED[name], hf_overrides=json.loads(str(refusal.value).split("'")[-2]))
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "message"),
+    [
+        ("llama", {"general.architecture": "falcon"}, "architecture 'falcon'.*qwen35"),
+        ("llama", {"llama.attention.head_count_kv": [1, 2]}, "head_count_kv differs between layers"),
+        ("llama", {"llama.attention.causal": False}, "attend in both directions"),
+        ("llama", {"llama.rope.scaling.factor": 2.0}, "both by rope.scaling.factor and by rope_freqs"),
+        ("llama-fused", {"llama.attention.key_length": 32, "llama.rope.dimension_count": 32}, "too few rows"),
+        ("qwen35", {"qwen35.rope.dimension_sections": [1, 1, 1, 1]}, "fourth axis"),
+        ("qwen35", {"qwen35.nextn_predict_layers": None}, "blk.2|layers.2"),
+        ("mixtral", {"llama.expert_count": 3}, "no stack of 3 experts"),
+    ],
+)
+def test_metadata_that_cannot_be_served_is_refused(tmp_path, name, metadata, message):
+    with pytest.raises(StartupError, match=message):
+        run(contents(name).changed(metadata).write(tmp_path / "model.gguf"))
+
+
+def test_a_window_and_longropes_long_factors_come_from_the_file(tmp_path):
+    path = contents("llama").changed({"llama.attention.sliding_window": 9}).write(tmp_path / "model.gguf")
+    differs = (run(path)[0] - EXPECTED["llama"]).abs().amax(1) > 1e-3
+    assert differs.tolist() == [position >= 9 for position in range(len(TOKENS))]
+    _, model, _ = plan_for(locate(str(FOLDER / "phi3.gguf")).folder)
+    assert model.config.rope().long_factor == (1, 11, 21)
+
+
+@pytest.mark.parametrize("name", [name for name in POOLERS if name != "bert-classifier"])
+def test_a_pooling_model_gives_the_vector_of_its_source(name):
+    llm, prompts = LLM(FOLDER / f"{name}.gguf", **EXACT), [{"prompt_token_ids": TOKENS}]
+    classifies = POOLERS[name][2] in ("classifier", "yes")
+    found = llm.classify(prompts)[0].outputs.probs if classifies else llm.embed(prompts)[0].outputs.embedding
+    assert_close(torch.as_tensor(found), EXPECTED[name], rtol=0, atol=1e-4)
+
+
+def test_a_bert_classifier_that_lost_its_pooler_is_refused():
+    with pytest.raises(StartupError, match=r"lacks cls\.weight.*from its safetensors"):
+        locate(str(FOLDER / "bert-classifier.gguf"))
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_a_vision_model_sees_through_its_mmproj(name):
+    assert_sees(FOLDER / name / "model.gguf", name)
+
+
+def test_an_older_mmproj_has_the_names_of_its_mlps_swapped(tmp_path):
+    file, swap = read_contents(FOLDER / "idefics3" / "mmproj.gguf"), {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
+    renamed = {".".join(swap.get(part, part) for part in name.split(".")): each for name, each in file.tensors.items()}
+    file.changed(tensors=renamed).write(tmp_path / "mmproj.gguf")
+    assert_sees(shutil.copy(FOLDER / "idefics3" / "model.gguf", tmp_path), "idefics3")
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "idefics3"])
+def test_without_its_mmproj_a_vision_model_serves_text_and_says_how_to_get_images(tmp_path, name):
+    llm = LLM(shutil.copy(FOLDER / name / "model.gguf", tmp_path), max_logprobs=-1, **EXACT)
+
+    [result] = llm.generate([{"prompt_token_ids": TOKENS}], ONE_TOKEN)
+
+    assert_close(next_logprobs(result), EXPECTED[f"{name}.text"].log_softmax(0), rtol=0, atol=2e-4)
+    assert sum("mmproj" in note for note in llm._engine.ready.plan.notes) == 1
+    with pytest.raises(RequestError, match="put the model's mmproj in the same folder"):
+        llm.chat(MESSAGES, ONE_TOKEN)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"clip.projector_type": "pixtral"}, "projector type 'pixtral'.*move this one away"),
+        ({"clip.vision.feature_layer": 1}, "clip.vision.feature_layer to 1"),
+    ],
+)
+def test_an_mmproj_that_cannot_be_served_is_refused(tmp_path, metadata, message):
+    read_contents(FOLDER / "idefics3" / "mmproj.gguf").changed(metadata).write(tmp_path / "mmproj.gguf")
+    with pytest.raises(StartupError, match=message):
+        run(shutil.copy(FOLDER / "idefics3" / "model.gguf", tmp_path))
