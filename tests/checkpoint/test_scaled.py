@@ -94,6 +94,14 @@ def test_codes_stay_in_the_file_and_have_the_form_that_back_ends_are_tested_on(t
         assert isinstance(checkpoint.read_linear(*SHAPE, part).codes, codes)
 
 
+def test_every_finite_fp8_scale_is_read_exactly(tmp_path):
+    scales = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8)
+    scales, ones = scales.view(torch.float8_e4m3fn)[:, None], torch.full((254, 8), 0x22, dtype=torch.uint8)
+    tensors = {"a.weight": ones, "a.weight_scale": scales, "a.weight_scale_2": torch.tensor(1.0)}
+    checkpoint = opened(tmp_path, tensors, {"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    assert checkpoint.read_linear("a", 16, 254, False).dequantize().equal(scales.float().expand(254, 16))
+
+
 def test_fp4_in_a_file_whose_data_is_not_aligned(tiny):
     model = tiny("ct-mxfp4")
     content = model.path.read_bytes()

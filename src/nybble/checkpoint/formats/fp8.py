@@ -52,7 +52,8 @@ class Fp8(QuantizedFormat):
         self.config = config = msgspec.convert(settings, _Config)
         if config.fmt not in (None, "e4m3", "float8_e4m3fn"):
             raise unsupported(f"FP8 of type {config.fmt}")
-        grid = ScaleGrid(*config.weight_block_size or (), name="weight_scale_inv")  # Despite the name, these multiply.
+        outputs, inputs = config.weight_block_size or (0, 0)
+        grid = ScaleGrid(outputs, inputs, "weight_scale_inv")  # Despite the name, these multiply.
         # The second is AutoFP8's for every module, and transformers' for an embedding.
         self.encodings = Fp8Values(grid), Fp8Values(ScaleGrid())
         self.description = str(self.encodings[0])

@@ -52,6 +52,8 @@ class ScaleGrid:
         """Returns a copy as [rows, groups], in which each output has its own numbers."""
         grid = tensors.read(f"{module}.{self.name}").reshape(self._shape(spec))
         own = grid[slice(*rows)] if self.outputs == 1 else grid[torch.arange(*rows) // (self.outputs or spec.outputs)]
+        if own.dtype == torch.float8_e4m3fn:
+            return _fp8_as_half(own).to(dtype)
         return (own.view(torch.float8_e8m0fnu) if self.dtypes == E8M0 else own).to(dtype, copy=True)
 
     def _shape(self, spec: WeightSpec) -> Shape:
@@ -238,6 +240,12 @@ class Nvfp4(_Fp4):
 def rounding_flags(encodings: Iterable[Encoding]) -> tuple[str, ...]:
     """The values of --quantization that may round a checkpoint. FP8 is fine enough to stand for its float source."""
     return ROUNDING_FLAGS if all(isinstance(each, Fp8Values) for each in encodings) else ()
+
+
+def _fp8_as_half(values: Tensor) -> Tensor:
+    """Moves E4M3's bits into a float16, whose exponent's bias is 8 more. PyTorch converts one value at a time."""
+    bits = values.view(torch.int8).short().bitwise_left_shift_(7)  # The sign is now in both of the highest bits.
+    return bits.bitwise_and_(~0x4000).view(torch.float16).mul_(2**8)
 
 
 def _integer_weight(spec: WeightSpec, part: MatrixSlice, **fields: Any) -> IntegerWeight:
