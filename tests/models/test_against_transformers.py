@@ -94,6 +94,11 @@ def test_yarn_added_to_a_newer_config_keeps_its_base(tmp_path):
     check(tmp_path, oracle)
 
 
+def test_dynamic_scaling_changes_nothing_within_the_context(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0}
+    check(tmp_path, write_tiny(tmp_path, rope_scaling=rope, max_position_embeddings=len(TOKENS)))
+
+
 def test_yarns_attn_factor_multiplies_the_usual_magnitude(tmp_path):
     """transformers ignores that key, so it is given the product as its attention_factor."""
     rope, factor = {"rope_type": "yarn", **YARN}, 0.6

@@ -61,6 +61,16 @@ def test_every_family_has_a_tiny_instance():
     assert {each.build for each in FAMILIES} == {each.build for each in FAMILIES if each.model_type in TINY}
 
 
+def test_dynamic_scaling_ends_where_it_would_begin_to_matter_and_its_remedy_works():
+    config = {"model_type": "llama", "max_position_embeddings": 4096, "rope_scaling": {"type": "dynamic", "factor": 2}}
+    dynamic = build_model(config).config
+    dynamic.check_context(dynamic.context_length)
+    with pytest.raises(StartupError, match="Lower --max-model-len to 4096") as raised:
+        dynamic.check_context(4097)
+    remedy = json.loads(str(raised.value).split("'")[-2])
+    assert build_model(config | remedy).config.context_length == 8192
+
+
 def test_yarn_lengthens_the_context():
     rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert build_model({"model_type": "qwen2", "rope_scaling": rope}).config.context_length == 131072
@@ -78,7 +88,7 @@ def test_yarn_lengthens_the_context():
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 5}, "5 KV heads do not divide 32"),
         ({"head_dim": 7}, "even head size"),
-        ({"rope_scaling": {"type": "dynamic"}}, "'dynamic' is not one of default"),
+        ({"rope_scaling": {"type": "new"}}, "'new' is not one of default"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}}, "must each list 64"),
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 0}}, "factor"),

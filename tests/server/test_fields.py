@@ -152,7 +152,7 @@ def test_what_would_change_the_answer_is_refused_by_name(rules):
         (CHAT_FIELDS, {"messages": [*HELLO, {"role": "assistant", "audio": {"id": "a"}}]}, "messages[1].audio"),
         (RESPONSES_FIELDS, {"tools": [{"type": "function", "allowed_callers": []}]}, "tools[0].allowed_callers"),
         (pooling.VECTOR_FIELDS, {"padding": "max_length"}, "padding"),
-        (pooling.RERANK_FIELDS, {"instruction": "Be kind."}, "instruction"),
+        (pooling.RERANK_FIELDS, {"max_tokens_per_doc": 5}, "max_tokens_per_doc"),
         (tokens.TOKENIZE_FIELDS, {"parse_special": False}, "parse_special"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -79,6 +79,11 @@ class DenseConfig(_AfterPooling, frozen=True, kw_only=True):
     use_residual: bool = False
 
 
+class _LogitScoreConfig(Struct):
+    true_token_id: int
+    false_token_id: int | None = None
+
+
 class _PoolingConfig(Struct):
     pooling_mode: StoredMethod | Annotated[list[StoredMethod], Meta(min_length=1)] | None = None
     include_prompt: bool = True
@@ -117,7 +122,9 @@ class SentenceTransformersConfig:
         _check_order(folder, modules)
         own_file = folder / "config_sentence_transformers.json"
         own = _read_as(own_file, _ModelConfig) if own_file.exists() else _ModelConfig()
-        transformer, older = _read_transformer(folder), convert(config, _CrossEncoderKeys, "config.json")
+        last = modules[-1].kind if modules else None
+        transformer = _read_transformer(folder, takes_messages=last == "LogitScore")
+        older = convert(config, _CrossEncoderKeys, "config.json")
         prompts, default = {name: text or "" for name, text in own.prompts.items()}, own.default_prompt_name
         if default not in (None, *prompts):
             raise unsupported(f"{own_file} names the default prompt {default!r}, and has no such prompt.")
@@ -126,7 +133,13 @@ class SentenceTransformersConfig:
             if module.kind == "Normalize" and file.exists():
                 _read_as(file, _AfterPooling)
 
-        self.methods = _read_methods(files[modules[1]], has_prompts=any(prompts.values())) if files else []
+        self.methods: list[Method] = []
+        self.score_tokens: list[int] = []  # A reranker's score is the first one's logit, less the second one's.
+        if last == "LogitScore":
+            score = _read_as(files[modules[1]], _LogitScoreConfig)
+            self.score_tokens = [id for id in (score.true_token_id, score.false_token_id) if id is not None]
+        elif files:
+            self.methods = _read_methods(files[modules[1]], has_prompts=any(prompts.values()))
         self.dense = {module.path: _read_dense(file) for module, file in files.items() if module.kind == "Dense"}
         self.normalizes = any(module.kind == "Normalize" for module in modules)
         self.longest = transformer.max_seq_length or (_tokenizers_limit(folder) if modules else None)  # In tokens.
@@ -147,23 +160,23 @@ def torch_class(path: str) -> str:
 
 def _check_order(folder: Path, modules: list[PipelineModule]) -> None:
     kinds = ", ".join(module.kind for module in modules)
-    if modules and not re.fullmatch(r"Transformer(, Pooling(, Dense)*(, Normalize)?)?", kinds):
+    if modules and not re.fullmatch(r"Transformer(, Pooling(, Dense)*(, Normalize)?|, LogitScore)?", kinds):
         raise unsupported(
             f"{folder / MODULES_FILE} lists {kinds}. Nybble runs a Transformer, then Pooling, any Dense modules and "
-            "Normalize, in that order."
+            "Normalize, in that order, or else only LogitScore."
         )
     if any(bool(module.path) == (module.kind == "Transformer") for module in modules if module.kind != "Normalize"):
         raise unsupported(f"{folder / MODULES_FILE} must keep the Transformer, and only that, in the model's folder.")
 
 
-def _read_transformer(folder: Path) -> _TransformerConfig:
+def _read_transformer(folder: Path, *, takes_messages: bool) -> _TransformerConfig:
     for file in (folder / name for name in _TRANSFORMER_FILES):
         if file.exists():
             stored = read_json(file)
             if key := next(filter(stored.get, _UNSUPPORTED_KEYS), None):
                 raise unsupported(f"{file} sets {key}, which Nybble does not support.")
             config = convert(stored, _TransformerConfig, str(file))
-            if "message" in config.modality_config:
+            if "message" in config.modality_config and not takes_messages:
                 raise StartupError(
                     f"{file} has 'message' in its modality_config, so texts should pass through the chat template, "
                     "which Nybble does not do by itself. Remove that entry, and send each text as `messages`."

@@ -126,7 +126,6 @@ POOLING = table(
     ),
     {
         "stream": Unsupported(False),
-        "instruction": Unsupported("", remedy="Put it in the text."),
         "padding": Unsupported("do_not_pad"),
         "rank_fields": Unsupported([], ["text"]),
         "embd_normalize": Unsupported(2, remedy="For vectors that are not normalized, set `use_activation` to false."),

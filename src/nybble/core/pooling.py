@@ -53,6 +53,7 @@ class PoolingSpec(Struct, frozen=True, kw_only=True):
     text: TextRules = TextRules()
     encoder: EncoderSpec | None = None
     padding_id: int | None = None  # A decoder classifies by the last token that is not this.
+    is_qwen3_reranker: bool = False  # Its prompt is known, though its files may lack it.
 
     @property
     def task(self) -> Literal["embed", "classify"]:

@@ -16,7 +16,7 @@ media/              Images and video.
 structured_output/  Grammars for llguidance.
 tool_parsers/       Finds tool calls in the output. The reasoning parser is in core/reasoning.py.
 
-Beside them: `pooling_processor` is the input processor of embeddings and scores, `lora` holds the loaded adapters,
-`outputs` is what `LLM` returns, `json_limits` bounds the JSON that callers send, and `corpus` reads the text that
-`nybble quantize` and `nybble compare` run on.
+Beside them: `pooling_processor` is the input processor of embeddings and scores, `score_template` is a reranker's
+prompt, `lora` holds the loaded adapters, `outputs` is what `LLM` returns, `json_limits` bounds the JSON that callers
+send, and `corpus` reads the text that `nybble quantize` and `nybble compare` run on.
 """

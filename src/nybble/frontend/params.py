@@ -133,6 +133,7 @@ class PoolingOptions(ActivationSwitch, kw_only=True):
     task: PoolingTask | None = None
     dimensions: Annotated[int, Meta(ge=1, le=INT32_MAX)] | None = None
 
+    instruction: str | None = None  # For a reranker whose prompt has a place for one.
     prompt_name: str | None = None
     truncate_prompt_tokens: CountOrAll | None = None
     truncation_side: Literal["left", "right"] = "right"

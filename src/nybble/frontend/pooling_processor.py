@@ -14,6 +14,7 @@ from nybble.frontend.input_processor import InputProcessor, Prompt, Reserve
 from nybble.frontend.media.parts import MultiModalPrompt
 from nybble.frontend.output_processor import Choice, Delta
 from nybble.frontend.params import Options, PoolingOptions, PoolingTask
+from nybble.frontend.score_template import ScoreTemplate, find_score_template
 from nybble.frontend.tokenizer import NO_SPECIAL_TOKENS, SpecialTokens, TokenizedPrompt
 
 # The limits of one call over HTTP.
@@ -76,6 +77,12 @@ class PoolingProcessor:
         if options.prompt_name not in (None, *spec.text.prompts):
             known = f"Choose from: {', '.join(spec.text.prompts)}" if spec.text.prompts else "It has none: leave it out"
             raise RequestError(f"This model has no prompt {options.prompt_name!r:.100}. {known}.", "prompt_name")
+        self._template = self._score_template() if self._task == "score" and spec.labels and not spec.encoder else None
+        if options.instruction and not (self._template and self._template.takes_instruction):
+            raise RequestError(
+                "`instruction` is only for a reranker whose prompt has a place for it. Put it in the text.",
+                "instruction",
+            )
         if options.dimensions and spec.labels:
             raise RequestError("`dimensions` is for embeddings, and this model classifies. Leave it out.", "dimensions")
         if (options.dimensions or 0) > self._width:
@@ -102,13 +109,30 @@ class PoolingProcessor:
 
     def _cross_encode(self, queries: ScoreInputs, documents: ScoreInputs) -> PoolingJob[float]:
         """Runs each query and document as one input, whose single logit is the score."""
-        firsts = [self._encode(self._instruction() + text, queries.field) for text in queries.texts]
+        lead = "" if self._template else self._instruction()
+        firsts = [(text, self._encode(lead + text, queries.field)) for text in queries.texts]
         choices = self._choices(
-            self._model_input([firsts[n % len(firsts)], self._encode(text, field)], self._inputs.tokenizer.pair, field)
-            for n, (text, field) in enumerate(documents.with_fields())
+            self._pair(*firsts[n % len(firsts)], text, field) for n, (text, field) in enumerate(documents.with_fields())
         )
         sources = [[choice] for choice in choices]
         return PoolingJob(choices, sources, lambda results: [vector.item() for vector in self._vectors(results)])
+
+    def _score_template(self) -> ScoreTemplate | None:
+        tokenizer = self._inputs.tokenizer
+        source = find_score_template(tokenizer, self._inputs.template.source, self.spec)
+        return ScoreTemplate(tokenizer, source, self._options.instruction or self._instruction()) if source else None
+
+    def _pair(self, query: str, query_ids: list[int], document: str, field: str) -> TokenizedPrompt:
+        template = self._template
+        if template is None or template.is_applied_to(query):
+            special = self._inputs.tokenizer.pair
+        else:
+            whole = self._encode(template.render(query, document), field)
+            if not self._keep or len(whole) <= self._keep:
+                self._check_tokens(whole, field, is_pair=True)
+                return TokenizedPrompt(whole, None)
+            special = template.special_tokens()
+        return self._model_input([query_ids, self._encode(document, field)], special, field)
 
     def _bi_encode(self, queries: ScoreInputs, documents: ScoreInputs) -> PoolingJob[float]:
         """Embeds the queries and the documents apart, and scores by the similarity of their embeddings."""

@@ -1,10 +1,11 @@
 """From a prompt's pooled hidden states to its embedding, or to a score for each class."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from torch import Tensor, nn
 
+from nybble.core.specs import Rows
 from nybble.layers.base import Layer, Matrix, WeightLoader
 
 
@@ -32,8 +33,30 @@ class Dense(Layer):
         return y.tanh() if self.activation == "tanh" else y
 
 
+class LogitScore(Layer):
+    """A language model's logit for one token, such as "yes", less that for another. It reads only their rows."""
+
+    def __init__(self, head: str, vocabulary_size: int, inputs: int, token_ids: Sequence[int]) -> None:
+        super().__init__()
+        rows = (Rows(head, (id, id + 1), vocabulary_size, is_required=True) for id in token_ids)
+        self.rows = [
+            Matrix(name=f"pooler.{name}", inputs=inputs, outputs=1, fused=row, fewest_bits=None, exact=True)
+            for name, row in zip(("true_token", "false_token"), rows, strict=False)
+        ]
+
+    def matrices(self, path: str) -> list[Matrix]:
+        return self.rows
+
+    def load(self, path: str, loader: WeightLoader) -> None:
+        self.weights = [run.weight for row in self.rows for run in loader.linears([row])]
+
+    def forward(self, x: Tensor) -> Tensor:
+        true, *false = (self.backend.linear(x.to(self.backend.dtype), weight).float() for weight in self.weights)
+        return true - false[0] if false else true
+
+
 class Pooler(nn.Sequential):
     """The layers after pooling, in float32. They run after the captured step, so they may use PyTorch."""
 
-    def __init__(self, layers: Iterable[Dense]) -> None:
+    def __init__(self, layers: Iterable[Layer]) -> None:
         super().__init__(*layers)

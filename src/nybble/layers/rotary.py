@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nybble.backends.base import Backend, Communicator
 from nybble.core.config_sections import KeyPath, Section
+from nybble.core.errors import StartupError
 from nybble.layers.base import Layer
 
 Positive = Annotated[float, Meta(gt=0)]
@@ -53,6 +54,9 @@ class Rope(Section, frozen=True, kw_only=True, tag_field="rope_type"):
     def notes(self, context: int) -> list[str]:
         return []
 
+    def check_context(self, length: int) -> None:
+        """Refuses a length that the user asked for, if these frequencies would be the wrong ones for it."""
+
     def _scale(self, frequencies: Tensor) -> Tensor:
         return frequencies
 
@@ -76,6 +80,24 @@ class LinearRope(Rope, frozen=True, tag="linear"):
 
     def _scale(self, frequencies: Tensor) -> Tensor:
         return frequencies / self.factor
+
+
+class DynamicRope(Rope, frozen=True, tag="dynamic"):
+    """Dynamic NTK scaling, which is plain RoPE up to `max_position_embeddings`.
+
+    Past that, the base grows with each new token, so keys that are cached and shared would have no one right rotation.
+    """
+
+    factor: Positive
+    max_position_embeddings: int
+
+    def check_context(self, length: int) -> None:
+        if length > (longest := self.max_position_embeddings):
+            raise StartupError(
+                f"Past {longest:,} tokens, dynamic RoPE scaling changes with every token, which Nybble does "
+                f"not do. Lower --max-model-len to {longest}, or choose a fixed scaling, as in "
+                f"""--hf-overrides '{{"rope_scaling": {{"rope_type": "yarn", "factor": {self.factor}}}}}'."""
+            )
 
 
 class Llama3Rope(Rope, frozen=True, tag="llama3"):
@@ -179,7 +201,7 @@ class LongRope(Rope, frozen=True, tag="longrope"):
         return [f"LongRoPE's short factors serve a context of up to {original:,} tokens. For more, {remedy}."]
 
 
-AnyRope = PlainRope | LinearRope | Llama3Rope | YarnRope | LongRope | PerFrequencyRope
+AnyRope = PlainRope | LinearRope | DynamicRope | Llama3Rope | YarnRope | LongRope | PerFrequencyRope
 
 
 class Rotary(Layer):

@@ -44,7 +44,7 @@ class Model(nn.Module, ABC):
     def classifier(self, labels: int) -> list[Dense]:
         """The layers of the family's ForSequenceClassification."""
 
-    def pool_into(self, layers: Iterable[Dense]) -> None:
+    def pool_into(self, layers: Iterable[Layer]) -> None:
         """Puts these in place of whatever head the checkpoint was saved with."""
         self.lm_head, self.pooler = None, Pooler(layers)
 

@@ -230,6 +230,8 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
         return min(chunks.first_chunk if chunks else longest, *(rope.usual_context(longest) for rope in self.ropes()))
 
     def check_context(self, length: int) -> None:
+        for rope in self.ropes():
+            rope.check_context(length)
         if (chunks := self.dual_chunk_attention_config) and length > chunks.first_chunk:
             raise StartupError(
                 f"Past {chunks.first_chunk:,} tokens this model needs its dual_chunk_attention_config, which Nybble "

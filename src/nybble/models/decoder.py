@@ -125,7 +125,7 @@ class LanguageModel(Model):
     def classifier(self, labels: int) -> list[Dense]:
         return [Dense("score", self.config.hidden_size, labels, bias=False)]
 
-    def pool_into(self, layers: Iterable[Dense]) -> None:
+    def pool_into(self, layers: Iterable[Layer]) -> None:
         """Also accepts the tensor names of a model that was saved without a head, which lack `model.`."""
         super().pool_into(layers)
         self.left_out += "lm_head.", "score."

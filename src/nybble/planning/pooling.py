@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
+from tokenizers import Tokenizer
 
 from nybble.checkpoint.sentence_transformers import (
     MODULES_FILE,
@@ -21,7 +22,7 @@ from nybble.checkpoint.sentence_transformers import (
 from nybble.core.errors import StartupError
 from nybble.core.pooling import ActivationSwitch, Method, PoolingSpec
 from nybble.core.settings import Count, Settings, flag_name
-from nybble.layers.pooler import Dense
+from nybble.layers.pooler import Dense, LogitScore
 from nybble.models.base import Model
 from nybble.models.families import stored_task
 
@@ -55,7 +56,10 @@ class _HeadConfig(Struct):
     num_labels: Annotated[int, Meta(ge=1, le=2**20)] | None = None
     problem_type: Literal["regression", "single_label_classification", "multi_label_classification"] | None = None
     pad_token_id: int | None = None
-    classifier_from_token: list[str] | None = None
+    # vLLM's keys for a language model that reranks. The tokens are those for no and for yes, or only the second.
+    classifier_from_token: Annotated[list[str], Meta(max_length=2)] | None = None
+    is_original_qwen3_reranker: bool = False
+    method: str | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -76,24 +80,23 @@ class PoolingTask:
 def choose_task(model: Model, settings: Settings, folder: Path, config: dict[str, Any]) -> PoolingTask | None:
     """Gives the model the head for its task. Returns None if that is to generate."""
     stored, asked = stored_task(config), settings.asked_task
-    if stored == "generate" and (asked == "generate" or (not asked and not (folder / MODULES_FILE).exists())):
+    pools = asked or (folder / MODULES_FILE).exists() or config.get("classifier_from_token")
+    if stored == "generate" and (asked == "generate" or not pools):
         return None
     if asked == "generate":
         raise StartupError(f"This checkpoint was made to {stored}, and cannot generate. Leave out --runner and --task.")
+    recipe, head = SentenceTransformersConfig(folder, config), convert(config, _HeadConfig, "config.json")
+    own = _read_pooler_config(settings)
+    if asked != "embed" and (head.classifier_from_token or recipe.score_tokens):
+        return PoolingTask(_reranker(model, recipe, own, head, folder), recipe.longest, [])
     if asked == "classify" and stored != "classify":
         raise StartupError(
             "This checkpoint has no classifier: its architecture is no ForSequenceClassification. Use one that is, or "
             "serve this one with --convert embed, and score by similarity."
         )
-    recipe, head = SentenceTransformersConfig(folder, config), convert(config, _HeadConfig, "config.json")
-    if head.classifier_from_token:
-        raise StartupError(
-            "classifier_from_token asks for scores from the language model's head, which Nybble cannot give. Use a "
-            "checkpoint that was converted to ForSequenceClassification, without that key."
-        )
-    own = _read_pooler_config(settings)
     classifies = asked == "classify" or (stored == "classify" and asked != "embed" and not recipe.methods)
     if classifies:
+        model.pool_into(model.classifier(len(head.labels)))
         return PoolingTask(_classifier(model, recipe, own, head), recipe.longest, [])
     notes = [
         "No sentence-transformers files say how to pool, so the family's usual way is taken. If the model's card "
@@ -147,7 +150,6 @@ def _classifier(model: Model, recipe: SentenceTransformersConfig, own: _PoolerCo
     is_exclusive = len(labels) > 1 and head.problem_type != "multi_label_classification"
     # Identity is merely what sentence-transformers writes for several labels. For one, it asks for the logit.
     gives_logits = len(labels) == 1 and name == "Identity" if name else head.problem_type == "regression"
-    model.pool_into(model.classifier(len(labels)))
     return PoolingSpec(
         methods=own.methods or [model.usual_pooling],
         hidden_size=model.config.hidden_size,
@@ -158,7 +160,43 @@ def _classifier(model: Model, recipe: SentenceTransformersConfig, own: _PoolerCo
         text=recipe.text,
         encoder=model.encoder,
         padding_id=None if model.encoder else head.pad_token_id,
+        is_qwen3_reranker=head.is_original_qwen3_reranker,
     )
+
+
+def _reranker(
+    model: Model, recipe: SentenceTransformersConfig, own: _PoolerConfig, head: _HeadConfig, folder: Path
+) -> PoolingSpec:
+    """A cross-encoder that is a language model, and scores by how much likelier it is to answer yes than no."""
+    config, token_ids = model.config, recipe.score_tokens
+    if model.encoder:
+        raise unsupported("The files ask for scores from a language model's head, which an encoder lacks.")
+    if tokens := head.classifier_from_token:
+        if head.method not in (None, "from_2_way_softmax" if len(tokens) == 2 else "no_post_processing"):
+            raise StartupError(
+                f"classifier_from_token cannot be used with the method {head.method!r}. Leave the method out, and "
+                "give the tokens for no and for yes, or one token."
+            )
+        token_ids, recipe.activation = _token_ids(folder, tokens[::-1]), None  # As in vLLM, the score is a probability.
+    if not all(0 <= id < config.vocab_size for id in token_ids):
+        raise unsupported(f"The score is to come from the tokens {token_ids}, of only {config.vocab_size:,}.")
+    table = "model.embed_tokens" if config.tie_word_embeddings else "lm_head"
+    model.pool_into([LogitScore(table, config.vocab_size, config.hidden_size, token_ids)])
+    return _classifier(model, recipe, own, replace(head, id2label={}, num_labels=1, pad_token_id=None))
+
+
+def _token_ids(folder: Path, tokens: list[str]) -> list[int]:
+    try:
+        ids = list(map(Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id, tokens))
+    except Exception:  # The tokenizers library raises nothing narrower.
+        raise StartupError(
+            f"classifier_from_token names tokens of the model's head, so put the model's tokenizer.json in {folder}."
+        ) from None
+    if None in ids:
+        raise StartupError(
+            f"classifier_from_token names {tokens[ids.index(None)]!r}, which is no token. Take it from tokenizer.json."
+        )
+    return [id for id in ids if id is not None]
 
 
 def adapt(settings: Settings, pooling: PoolingTask, declared: int) -> tuple[Settings, int, list[str]]:

@@ -213,4 +213,13 @@ def _chat_templates(model: Header) -> dict[str, str]:
         if found := re.fullmatch(r"tokenizer\.chat_template(?:\.(\w{1,64}))?", key, re.ASCII):
             name = f"additional_chat_templates/{found[1]}" if found[1] else "chat_template"
             files[f"{name}.jinja"] = model.get(key, str)
+    if (rerank := "additional_chat_templates/rerank.jinja") in files:
+        files[rerank] = _as_score_template(files[rerank])
     return {name: template for name, template in files.items() if template}
+
+
+def _as_score_template(text: str) -> str:
+    """llama.cpp's template for reranking is plain text with two blanks. Jinja drops a last newline, so one is added."""
+    return (
+        re.sub("{(query|document)}", r"{{ (messages | selectattr('role', 'eq', '\1') | first).content }}", text) + "\n"
+    )

@@ -40,7 +40,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, source: str | None, settings: Settings) -> None:
         self._tokenizer = tokenizer
-        self._source = source  # If None, the tokenizer's own is used.
+        self.source = source  # If None, the tokenizer's own is used.
         self._variables = settings.default_chat_template_kwargs
         self._content_format = settings.chat_template_content_format
         self._capabilities = lru_cache(maxsize=8)(self._probe)
@@ -115,7 +115,7 @@ class ChatTemplate:
         return replace(plain, tool_set=tool_set, call_format=call_format or HERMES)
 
     def _source_for(self, conversation: Conversation, given: str | None) -> str:
-        source = given or self._source or self._tokenizer.require("messages").chat_template
+        source = given or self.source or self._tokenizer.require("messages").chat_template
         if isinstance(source, dict):  # Named templates.
             source = source.get("tool_use" if conversation.tools and "tool_use" in source else "default")
         if not source:
