@@ -36,7 +36,6 @@ class Checkpoint(ABC):
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder, self.format = folder, detect_format(folder, config)
-        self._renamed: dict[str, str] = {}
 
     def locate(self, module: str, outputs: int, fused: Rows | None = None) -> Rows:
         """Finds the stored module that holds a matrix, and the matrix's rows in it: `fused`, if that is stored."""
@@ -77,17 +76,7 @@ class Checkpoint(ABC):
 
     def stored_name(self, name: str) -> str:
         """The checkpoint's own name for a module or tensor of the model."""
-        for own, alias in self._renamed.items():
-            if _has_part(name, own):
-                name = name.replace(own, alias, 1)
         return name
-
-    def _choose_aliases(self, names: Iterable[str], aliases: NameAliases) -> None:
-        """Like vLLM's WeightsMapper, renames parts of the model's names to those that the stored `names` have."""
-        self._renamed = {
-            own: next((alias for alias in choices if any(_has_part(name, alias) for name in names)), choices[-1])
-            for own, choices in aliases.items()
-        }
 
     @abstractmethod
     def has(self, module: str) -> bool:
@@ -168,13 +157,22 @@ class DummyCheckpoint(Checkpoint):
 
 
 class StoredCheckpoint(Checkpoint):
-    """A `Checkpoint` in safetensors files."""
+    """A `Checkpoint` in safetensors files. Like vLLM's WeightsMapper, it renames parts of the model's names."""
 
     def __init__(self, folder: Path, config: dict[str, Any], aliases: NameAliases) -> None:
         super().__init__(folder, config)
-        self.tensors = Tensors(folder)
-        self._choose_aliases(self.tensors, aliases)
+        self.tensors = names = Tensors(folder)
+        self._renamed = {
+            own: next((alias for alias in choices if any(_has_part(name, alias) for name in names)), choices[-1])
+            for own, choices in aliases.items()
+        }
         self._encodings: dict[str, Encoding] = {}  # Of the quantized modules that have been described.
+
+    def stored_name(self, name: str) -> str:
+        for own, alias in self._renamed.items():
+            if _has_part(name, own):
+                name = name.replace(own, alias, 1)
+        return name
 
     def has(self, module: str) -> bool:
         stored = self.stored_name(module)
