@@ -18,7 +18,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from nybble.checkpoint.reader import open_checkpoint
 from tests.support.checkpoints import RECIPES
-from tests.support.packers import quantization_config, quantize, stored_tensors
+from tests.support.packers import Recipe, quantization_config, quantize, stored_tensors
 from tests.support.wheels import unpacked
 
 OUTPUTS, INPUTS = 256, 384
@@ -66,12 +66,15 @@ def transformers_fp8(weight, recipe):
     [
         (autoawq, "awq"),
         *((autogptq, name) for name in ("gptq", "gptq-8bit", "gptq-actorder", "gptq-channel")),
+        (autogptq, Recipe("gptq", bits=2, group_size=32, act_order=True)),
+        (autogptq, Recipe("gptq", bits=3, symmetric=False, act_order=True)),
+        (autogptq, Recipe("gptq", bits=3, group_size=-1)),
         *((compressed_tensors, name) for name in ("ct", "ct-asymmetric", "ct-8bit", "ct-channel")),
         (transformers_fp8, "fp8"),
     ],
 )
 def test_what_the_maker_packs(tmp_path, maker, weight_format):
-    recipe = RECIPES[weight_format]
+    recipe = RECIPES.get(weight_format, weight_format)
     weight = quantize(torch.randn(OUTPUTS, INPUTS, generator=torch.Generator().manual_seed(0)), recipe)
     theirs = {name: tensor.cpu().contiguous() for name, tensor in maker(weight, recipe).items()}
     # The FP8 quantizer computes its scales again, as a reciprocal, which may change their last bit.

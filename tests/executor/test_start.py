@@ -50,7 +50,7 @@ def test_a_processor_without_vector_units_falls_back_and_says_so(model, monkeypa
     [
         ({"quantization": "gptq"}, "for gptq weights, but this checkpoint's are awq"),
         ({"quantization": "int8"}, "for float or FP8 weights"),
-        ({"quantization": "bitsandbytes"}, "choose from: int4"),
+        ({"quantization": "hqq"}, "choose from: int4"),
         ({"device": "ascend"}, "Ascend NPUs need torch_npu.*CANN"),
         ({"device": "cuda"}, "--device cuda (needs a CUDA build of PyTorch|finds no GPU)"),
         ({"threads": 10**6}, "--threads"),

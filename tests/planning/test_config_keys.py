@@ -148,17 +148,11 @@ def test_every_key_that_the_formats_makers_save_is_accepted(plan):
         assert plan({"quantization_config": settings}).checkpoint.format.name == settings["quant_method"]
 
 
-@pytest.mark.parametrize(
-    ("name", "maker"),
-    [
-        ("quant_model_description.json", "ModelSlim"),
-        ("quant_model_description_w8a8.json", "ModelSlim"),
-    ],
-)
-def test_a_format_that_only_a_side_file_names_is_not_taken_for_float(plan, name, maker):
-    for config in {}, {"quantization_config": {"quant_algo": "FP8"}}:
-        with pytest.raises(StartupError, match=f"{name}.*{maker}.*not supported"):
-            plan(config, {name: {}})
+@pytest.mark.parametrize("name", ["quant_model_description.json", "quant_model_description_w8a8.json"])
+def test_a_format_that_only_a_side_file_names_is_not_taken_for_float(plan, name):
+    assert plan({"quantize": "w8a8"}, {name: {"model_quant_type": "W8A8"}}).checkpoint.format.name == "ascend"
+    with pytest.raises(StartupError, match=f"{name}.*gives no tensor's kind"):
+        plan({}, {name: {}})
     assert plan({"quantization_config": AWQ}, {name: {}}).checkpoint.format.name == "awq"
 
 

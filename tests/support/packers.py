@@ -69,6 +69,8 @@ def quantize(values, recipe, scale_dtype=torch.float16):
 
 def pack(fields, bits, order=None, word_bits=32):
     """Packs along the last axis, into signed words."""
+    if word_bits % bits:  # Then fields follow each other without gaps, across words.
+        return pack((fields[:, :, None] >> torch.arange(bits) & 1).flatten(1), 1, word_bits=word_bits)
     per_word = word_bits // bits
     fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % per_word))
     words = sum(fields[:, source::per_word] << (bits * place) for place, source in enumerate(order or range(per_word)))
@@ -85,7 +87,9 @@ def awq_tensors(weight, recipe):
 
 def gptq_tensors(weight, recipe):
     zeros = pack(weight.zeros.T, recipe.bits, word_bits=recipe.word_bits)
-    if not recipe.v2:
+    if not recipe.v2 and recipe.bits == 3:
+        zeros = pack(weight.zeros.T - 1, 3)
+    elif not recipe.v2:
         zeros = zeros - pack(torch.ones_like(weight.zeros.T), recipe.bits, word_bits=recipe.word_bits)
     tensors = {
         "qweight": pack(weight.codes, recipe.bits, word_bits=recipe.word_bits).T,

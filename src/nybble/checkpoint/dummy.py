@@ -18,7 +18,7 @@ from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
 _SPREAD = 2**19  # A matrix's rows begin within so many values of each other.
 _STARTS = 65_521  # The number of places at which its first row may begin.
 _SUB_SCALE = 8  # Of a group within a super-block. Every format has room for it.
-_EXCEPTION_LISTS = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"
+_EXCEPTION_LISTS = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "llm_int8_skip_modules"
 
 
 def float_patterns(settings: Mapping[str, Any]) -> list[re.Pattern[str]]:

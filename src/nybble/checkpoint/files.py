@@ -21,6 +21,7 @@ from nybble.core.messages import ModelFiles
 SINGLE_FILE = "model.safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 OTHER_WEIGHTS = ("consolidated", "adapter_model")  # A second copy under Mistral's own tensor names, and LoRA.
+MODELSLIM_WEIGHTS = "quant_model_weight"  # The float model's index or weights may lie beside these.
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 Stamp = tuple[int, int] | None  # A file's size and the time of its last write. None for one that is gone.
@@ -201,6 +202,7 @@ def _dense_folders(folder: Path) -> list[str]:
 
 def _choose_in_one_folder(folder: Path, file_names: Collection[str], model: str) -> list[str]:
     names = sorted(name for name in file_names if "/" not in name and not name.startswith((".", *OTHER_WEIGHTS)))
+    names = [name for name in names if name.startswith(MODELSLIM_WEIGHTS)] or names
     # As in transformers, one file wins over an index: quantizers often copy the float model's index along.
     if SINGLE_FILE in names:
         return [SINGLE_FILE]

@@ -27,6 +27,7 @@ from nybble.core.specs import MatrixSlice
 _STEPS_WITHOUT_FOLDS = {"Quantization", "GPTQ", "AutoRound", "SparseGPT", "WandaPruning", "ConstantPruning"}
 _SAMPLE = 256  # Each scale is estimated from so many weights.
 _ROUNDS = 3
+_MAY_SMOOTH = "awq", "ascend"
 _AS_GOOD = 1.2  # Known scales are taken if their squared error is within this factor of the estimate's.
 _UNRELATED = 0.5  # The share of a matrix's power that, left unexplained, shows another model.
 
@@ -44,14 +45,15 @@ def has_folds(files: ModelFiles, overrides: dict[str, Any], download_dir: str | 
     if record := read_record(folder):
         return record.method == "calibrated" or record.source_has_folds
     method = None
-    with suppress(StartupError):  # Adapters are often trained on a format that is not read here, such as bitsandbytes.
+    with suppress(StartupError):  # Adapters are often trained on a format that is not read here, such as HQQ.
         method = detect_format(folder, read_config(folder, overrides)).name
     steps: set[str] = set()
     with suppress(StartupError, FileNotFoundError):
         if method == "compressed-tensors":
             fetch_file(files, RECIPE_FILE, download_dir)
         steps = set(re.findall(r"(\w+)Modifier\b", (folder / RECIPE_FILE).read_text(errors="replace")))
-    return method == "awq" or bool(steps - _STEPS_WITHOUT_FOLDS) or (method == "compressed-tensors" and not steps)
+    is_unknown = method == "compressed-tensors" and not steps
+    return method in _MAY_SMOOTH or bool(steps - _STEPS_WITHOUT_FOLDS) or is_unknown
 
 
 def write_folds(folder: Path, folds: Mapping[str, Tensor]) -> str:

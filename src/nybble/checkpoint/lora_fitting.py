@@ -144,6 +144,11 @@ class LoraFitter:
         fetch_weights(self._files, self._settings.download_dir)
         config = read_config(self._folder, self._settings.hf_overrides)
         after = open_checkpoint(self._folder, config, dummy=False, name_aliases=self._aliases)
+        if after.has_shifts():
+            raise StartupError(
+                "Smoothing gave this checkpoint's norms a bias, and an adapter of the float model cannot be fitted to "
+                f"that. Use another build, or merge the adapter before quantizing. {_IF_SERVED}"
+            )
         log.info("Fitting adapters to this checkpoint's scales, by comparing its weights with those of %s", base)
 
         @cache

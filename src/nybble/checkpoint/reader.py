@@ -94,6 +94,14 @@ class Checkpoint(ABC):
     def _read(self, module: str, spec: WeightSpec, bias: bool, part: MatrixSlice) -> Weight:
         """Reads a slice of a stored module."""
 
+    def has_added(self, name: str) -> bool:
+        """Whether the quantizer added a vector that the float model lacks, such as a bias for an RMSNorm."""
+        return False
+
+    def has_shifts(self) -> bool:
+        """Whether the quantizer's smoothing shifted activations, besides scaling them."""
+        return False
+
     def describe_vector(self, name: str, size: int | Shape) -> None:  # noqa: B027
         """Checks a vector by its header."""
 
@@ -167,6 +175,8 @@ class StoredCheckpoint(Checkpoint):
             for own, choices in aliases.items()
         }
         self._encodings: dict[str, Encoding] = {}  # Of the quantized modules that have been described.
+        if isinstance(self.format, QuantizedFormat):
+            self.format.check_tensors(self.tensors)
 
     def stored_name(self, name: str) -> str:
         for own, alias in self._renamed.items():
@@ -177,6 +187,13 @@ class StoredCheckpoint(Checkpoint):
     def has(self, module: str) -> bool:
         stored = self.stored_name(module)
         return any(f"{stored}.{part}" in self.tensors for part in ("weight", *(each.marks[0] for each in FORMATS)))
+
+    def has_added(self, name: str) -> bool:
+        return self.format.adds_biases and self.stored_name(name) in self.tensors
+
+    def has_shifts(self) -> bool:
+        biases = (name for name in self.tensors if name.endswith(("input_layernorm.bias", "attention_layernorm.bias")))
+        return self.format.adds_biases and any(self.tensors.read(name).any() for name in biases)
 
     def describe_vector(self, name: str, size: int | Shape) -> None:
         self.tensors.expect(self.stored_name(name), FLOATS, (size,) if isinstance(size, int) else size)
@@ -207,7 +224,7 @@ class StoredCheckpoint(Checkpoint):
         else:
             header = self.tensors.expect(f"{module}.weight", FLOATS, (outputs, *shape))
             spec = WeightSpec(inputs=math.prod(shape), outputs=outputs, element=FLOATS[header.dtype])
-        if bias or self._has_quantizers_bias(module, spec):
+        if self._has_bias_tensor(module, bias):
             self.tensors.expect(f"{module}.bias", FLOATS, (outputs,))
         return spec
 
@@ -216,15 +233,18 @@ class StoredCheckpoint(Checkpoint):
             weight = encoding.read(self.tensors, module, spec, part)
         else:
             weight = cut(FloatWeight(self.tensors.read(f"{module}.weight").flatten(1)), part)
-        if bias or self._has_quantizers_bias(module, spec):
+        if self._has_bias_tensor(module, bias):
             values = self.tensors.read_floats(f"{module}.bias")
             if bias or values.any():  # A quantizer's bias counts, though the model asked for none.
                 weight = replace(weight, bias=values[slice(*part.outputs)])
         return weight
 
-    def _has_quantizers_bias(self, module: str, spec: WeightSpec) -> bool:
-        """Whether a quantized module has a bias. AutoGPTQ adds one of zeros where the model has none."""
-        return spec.is_integer and f"{module}.bias" in self.tensors
+    def _has_bias_tensor(self, module: str, is_needed: bool) -> bool:
+        """Whether to read one. A quantizer may add a bias, as AutoGPTQ does with zeros, or fold one away."""
+        encoding = self._encodings.get(module)
+        if f"{module}.bias" in self.tensors:
+            return is_needed or encoding is not None or self.format.adds_biases
+        return is_needed and not (encoding and encoding.includes_bias)
 
     def _find_encoding(self, module: str, inputs: int, outputs: int) -> tuple[Encoding, WeightSpec] | None:
         """None is for floats. Refuses tensors of a format that the config does not name."""

@@ -52,7 +52,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The hub branch, tag or commit"""
     download_dir: str | None = None
     """Where hub files are kept (default: the Hugging Face cache)"""
-    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "gguf", "bitsandbytes", "dummy"] = "auto"
     """dummy makes up the weights, and needs only a config"""
     hf_overrides: dict[str, Any] = {}
     """JSON that patches the model's config"""

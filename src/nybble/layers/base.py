@@ -84,6 +84,9 @@ class WeightLoader(Protocol):
     def vector(self, name: str, size: int | tuple[int, ...]) -> Tensor:
         """A whole small tensor, in float32."""
 
+    def optional_vector(self, name: str, size: int) -> Tensor | None:
+        """The same, if the checkpoint has it and it is not all zeros."""
+
 
 class Layer(nn.Module):
     """A module that is built as shapes, and gets its weights later.
@@ -104,6 +107,10 @@ class Layer(nn.Module):
 
     def vectors(self, path: str) -> Mapping[str, int | tuple[int, ...]]:
         """The names and the sizes or shapes of the other tensors that it needs."""
+        return {}
+
+    def optional_vectors(self, path: str) -> Mapping[str, int]:
+        """Those that a quantizer may have added."""
         return {}
 
     def load(self, path: str, loader: WeightLoader) -> None:

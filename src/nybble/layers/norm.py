@@ -10,21 +10,34 @@ class RmsNorm(Layer):
         """The weight is the stored one plus `offset`, which is 1 in Gemma."""
         super().__init__()
         self.size, self.epsilon, self.offset = size, epsilon, offset
+        self.bias: Tensor | None = None
 
     def vectors(self, path: str) -> dict[str, int]:
         return {f"{path}.weight": self.size}
 
+    def optional_vectors(self, path: str) -> dict[str, int]:
+        """Smoothing that also centres each channel, as Outlier Suppression+ does, leaves a bias."""
+        return {f"{path}.bias": self.size}
+
     def load(self, path: str, loader: WeightLoader) -> None:
         self.weight = loader.vector(f"{path}.weight", self.size) + self.offset
+        self.bias = loader.optional_vector(f"{path}.bias", self.size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.backend.rms_norm(x, self.weight, self.epsilon)
+        return self._shifted(self.backend.rms_norm(x, self.weight, self.epsilon))
 
     def after_adding(self, update: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Adds an update to the residual stream, or starts the stream with it. Returns its norm, and the stream."""
         if residual is None:
             return self(update), update
-        return self.backend.add_rms_norm(update, residual, self.weight, self.epsilon)
+        y, total = self.backend.add_rms_norm(update, residual, self.weight, self.epsilon)
+        return self._shifted(y), total
+
+    def _shifted(self, y: Tensor) -> Tensor:
+        if self.bias is None:
+            return y
+        runs = y.view(-1, self.size)
+        return self.backend.add(runs, self.bias.to(y.dtype).expand_as(runs)).view(y.shape)
 
 
 class LayerNorm(Layer):

@@ -60,7 +60,8 @@ class Inventory:
         groups: dict[tuple[str, WeightSpec], MatrixGroup] = {}
         for path, layer in find_layers(model, Layer):
             layer_index = model.layer_of(path)
-            for name, size in layer.vectors(path).items():
+            added = {name: size for name, size in layer.optional_vectors(path).items() if checkpoint.has_added(name)}
+            for name, size in {**layer.vectors(path), **added}.items():
                 checkpoint.describe_vector(name, size)
             for matrix in layer.matrices(path):
                 source, role = self.ties.get(matrix.name, matrix.name), _NUMBERS.sub("", matrix.name)
@@ -105,6 +106,8 @@ def take_inventory(settings: Settings, folder: Path, *, from_config: bool) -> In
     if origin is None:  # Before the weights are opened, which may be absent.
         check_quantization(settings.quantization, detect_format(folder, config))
     checkpoint = open_checkpoint(folder, config, dummy=from_config, name_aliases=model.name_aliases)
+    if settings.load_format == "bitsandbytes":
+        check_quantization(settings.load_format, checkpoint.format, "--load-format")
     if origin and settings.quantization != "gguf":
         check_quantization(settings.quantization, checkpoint.format)
     return Inventory(model, checkpoint, declared_float_type(config), pooling)

@@ -110,6 +110,10 @@ class _RankLoader:
         self.digests[name] = _digest(values)
         return self._backend.memory.upload(values)
 
+    def optional_vector(self, name: str, size: int) -> Tensor | None:
+        is_needed = self._checkpoint.has_added(name) and self._checkpoint.read_vector(name, size).any()
+        return self.vector(name, size) if is_needed else None
+
     def _source(self, matrix: Matrix) -> str:
         return self._ties.get(matrix.name, matrix.name)
 

@@ -9,29 +9,29 @@ from typing import Any
 
 import msgspec
 
+from nybble.checkpoint.formats.auto_round import AutoRound
 from nybble.checkpoint.formats.awq import Awq
 from nybble.checkpoint.formats.base import ROUNDING_FLAGS, Format, QuantizedFormat, unsupported
+from nybble.checkpoint.formats.bitsandbytes import BitsAndBytes
 from nybble.checkpoint.formats.compressed_tensors import CompressedTensors
 from nybble.checkpoint.formats.fp8 import FbgemmFp8, Fp8
 from nybble.checkpoint.formats.gpt_oss import GptOssMxfp4
 from nybble.checkpoint.formats.gptq import Gptq
 from nybble.checkpoint.formats.modelopt import ModelOpt
+from nybble.checkpoint.formats.modelslim import ModelSlim
 from nybble.core.config_sections import KeyPath, refuse_unapplied
 from nybble.core.errors import StartupError
 
-FORMATS: tuple[type[QuantizedFormat], ...] = Awq, Gptq, CompressedTensors, Fp8, FbgemmFp8, ModelOpt, GptOssMxfp4
-# Files that mark formats which are not read, and of which config.json may say nothing.
-OTHER_MAKERS_FILES = {
-    "quant_model_description*.json": "Ascend's ModelSlim",
-}
+FORMATS: tuple[type[QuantizedFormat], ...] = (
+    *(Awq, Gptq, AutoRound, BitsAndBytes, ModelSlim),
+    *(CompressedTensors, Fp8, FbgemmFp8, ModelOpt, GptOssMxfp4),
+)
 _SECTION_KEYS = "quantization_config", "compression_config"
 
 
 def detect_format(folder: Path, config: dict[str, Any]) -> Format:
     """Reads the format from the config alone, so that an unsupported one is refused before weights are downloaded."""
     found = _find_settings(folder, config)
-    if found is None or "quant_method" not in found[2]:  # Or else such a file is left over from the model's source.
-        _refuse_other_makers(folder)
     if found is None:
         refuse_unapplied(_other_signs(config), str(folder / "config.json"))
         return Format()
@@ -51,7 +51,7 @@ def detect_format(folder: Path, config: dict[str, Any]) -> Format:
     return weight_format
 
 
-def check_quantization(asked: str | None, stored: Format) -> None:
+def check_quantization(asked: str | None, stored: Format, flag: str = "--quantization") -> None:
     """Refuses a value of --quantization that does not go with the checkpoint's format."""
     if asked is None or asked in stored.flag_values:
         return
@@ -66,19 +66,12 @@ def check_quantization(asked: str | None, stored: Format) -> None:
         raise StartupError(f"--quantization {asked!r} is not supported. Leave it out, or choose from: {choices}.")
     remedy = ", or quantize at load with int4 or int8" if stored.name == "float" else ""
     raise StartupError(
-        f"--quantization {asked} is for {needed} weights, but this checkpoint's are {stored.name}. "
-        f"Leave the flag out{remedy}."
+        f"{flag} {asked} is for {needed} weights, but this checkpoint's are {stored.name}. Leave the flag out{remedy}."
     )
 
 
 def _names(kind: type[QuantizedFormat]) -> tuple[str, ...]:
     return kind.name, *kind.other_names
-
-
-def _refuse_other_makers(folder: Path) -> None:
-    for pattern, maker in OTHER_MAKERS_FILES.items():
-        for path in folder.glob(pattern):
-            raise unsupported(f"{path} says that {maker} quantized this checkpoint. That format")
 
 
 def _other_signs(config: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]]:

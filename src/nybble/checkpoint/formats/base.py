@@ -143,6 +143,11 @@ class GroupedConfig(_CommonKeys, frozen=True, kw_only=True):
 class Encoding(ABC):
     """How one quantized module is stored. A checkpoint's format may have several, and then each module has its own."""
 
+    @property
+    def includes_bias(self) -> bool:
+        """Whether `read` finds the bias of a module that has no tensor for it."""
+        return False
+
     @abstractmethod
     def __str__(self) -> str:
         """A few words for the log."""
@@ -172,6 +177,7 @@ class Format:
     description = "float"  # For the log.
     passed_over: tuple[str, ...] = ()  # The endings of the names of tensors that cannot matter here.
     quantizes_activations = False  # Whether its maker rounds activations or the KV cache too.
+    adds_biases = False  # Whether its maker may give a bias to an RMSNorm or a float matrix that had none.
 
     @property
     def can_round(self) -> bool:
@@ -230,6 +236,9 @@ class QuantizedFormat(Format, ABC):
         if not fitting:
             raise errors[chosen]
         return chosen, fitting[chosen]
+
+    def check_tensors(self, tensors: Tensors) -> None:
+        """Refuses what no single module shows."""
 
     def _use(self, encodings: Iterable[Encoding]) -> None:
         self.encodings = list(dict.fromkeys(encodings))
@@ -321,7 +330,7 @@ class IntegerFormat(QuantizedFormat, PackedIntegers):
     def __init__(self, schemes: Iterable[QuantScheme]) -> None:
         self.schemes = list(dict.fromkeys(schemes))
         for scheme in self.schemes:
-            if scheme.bits not in (4, 8):
+            if scheme.bits not in (2, 3, 4, 8):
                 raise unsupported(f"{self.title} with {scheme.bits} bits")
         self._use([self])
 

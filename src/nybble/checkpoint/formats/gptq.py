@@ -37,6 +37,8 @@ class Gptq(IntegerFormat):
         self._is_v1 = layout == "gptq"
         self.word_bits = int(pack_dtype.removeprefix("int"))
         super().__init__(config.schemes(may_reorder=True))
+        if self.word_bits != 32 and any(scheme.bits == 3 for scheme in self.schemes):
+            raise unsupported(f"GPTQ with 3 bits and pack_dtype {pack_dtype}")
 
     def _shapes(self, spec: WeightSpec) -> dict[str, Shape]:
         rows, columns, groups = self._words(spec.inputs, spec), self._words(spec.outputs, spec), self._groups(spec)
@@ -55,17 +57,23 @@ class Gptq(IntegerFormat):
 
     def _read_zeros(self, tensors: Tensors, name: str, spec: WeightSpec) -> Tensor:
         words = tensors.read(name)
-        if self._is_v1:
+        fills_words = not self.word_bits % spec.bits  # At 3 bits, a code may lie across two words.
+        if self._is_v1 and fills_words:
             # v1 stores each zero less one. That was subtracted from whole words, so a zero of 0 borrowed from its
             # neighbour, and only adding to whole words gives it back.
             words = words + sum(1 << shift for shift in range(0, self.word_bits, spec.bits))
         zeros = unpack_rows(words.T, spec.bits, (0, spec.outputs)).T.contiguous()  # Here outputs share a word.
+        if self._is_v1 and not fills_words:
+            zeros = (zeros + 1) % 2**spec.bits
         # A symmetric file under the other version's name would load, with every weight off by one step.
         middle = 2 ** (spec.bits - 1)
         mislabelled, other = (middle + 1, "gptq_v2") if self._is_v1 else (middle - 1, "gptq")
         if self.config.sym and (zeros == mislabelled).all():
             raise StartupError(
                 f"Tensor {tensors.header(name)} gives zero points of {mislabelled}, where a symmetric model has "
-                f'{middle}. Set "checkpoint_format": "{other}" in the quantization config.'
+                f"{middle}. Set {self._version_setting(other)} in the quantization config."
             )
         return zeros
+
+    def _version_setting(self, version: str) -> str:
+        return f'"checkpoint_format": "{version}"'

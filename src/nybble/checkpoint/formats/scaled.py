@@ -157,7 +157,7 @@ class SignedBytes(_Scaled):
             stored = self._zeros.read(tensors, module, spec, part.outputs, torch.int32)
             zeros = self._as_codes(stored, f"{module}.{self._zeros.name}")
         scales = self.grid.read(tensors, module, spec, part.outputs, torch.float32)
-        return _integer_weight(spec, part, codes=codes, scales=scales.T, zeros=zeros)
+        return integer_weight(spec, part, codes=codes, scales=scales.T, zeros=zeros)
 
     def _as_codes(self, values: Tensor, name: str) -> Tensor:
         lowest, highest = map(int, values.aminmax())
@@ -203,7 +203,7 @@ class Mxfp4(_Fp4):
 
     def read(self, tensors: Tensors, module: str, spec: WeightSpec, part: MatrixSlice) -> Weight:
         scales = self.grid.read(tensors, module, spec, part.outputs, torch.bfloat16).div_(2)
-        return _integer_weight(spec, part, codes=self._read_codes(tensors, module, part), scales=scales.T, zeros=0)
+        return integer_weight(spec, part, codes=self._read_codes(tensors, module, part), scales=scales.T, zeros=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,8 +231,8 @@ class Nvfp4(_Fp4):
         stored = ScaleGrid(name=self.global_scale).read(tensors, module, spec, part.outputs, torch.float32).T
         factors, codes = 0.5 / stored if self.divides else stored / 2, self._read_codes(tensors, module, part)
         if not (groups := spec.cut(part).super_groups):  # The slice begins inside a group.
-            return _integer_weight(spec, part, codes=codes, scales=scales * factors, zeros=0)
-        return _integer_weight(
+            return integer_weight(spec, part, codes=codes, scales=scales * factors, zeros=0)
+        return integer_weight(
             spec, part, codes=codes, scales=scales, zeros=0, super_groups=groups, super_scales=factors
         )
 
@@ -248,7 +248,7 @@ def _fp8_as_half(values: Tensor) -> Tensor:
     return bits.bitwise_and_(~0x4000).view(torch.float16).mul_(2**8)
 
 
-def _integer_weight(spec: WeightSpec, part: MatrixSlice, **fields: Any) -> IntegerWeight:
+def integer_weight(spec: WeightSpec, part: MatrixSlice, **fields: Any) -> IntegerWeight:
     """A slice of a module, from its own codes, and the scales and zero points of its outputs' whole rows."""
     group_index, size = torch.arange(*part.inputs) // spec.group_size, spec.cut(part).group_size
     return IntegerWeight.from_group_index(
