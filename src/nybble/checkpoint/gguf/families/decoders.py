@@ -107,7 +107,7 @@ def phi3(file: Metadata, read: ReadFloats) -> Config:
 def deepseek(file: Metadata, read: ReadFloats) -> Config:
     """In newer files, key_length and value_length describe the latent cache, and the heads have keys of their own."""
     rotary_size = file.size("rope.dimension_count")
-    config = _decoder(file, read) | {
+    config: Config = _decoder(file, read) | {
         "num_key_value_heads": file.heads,
         "head_dim": rotary_size,
         "partial_rotary_factor": 1.0,
