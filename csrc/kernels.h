@@ -45,15 +45,63 @@ struct Table {
   int64_t rows, width;
 };
 
-// `groups * group_size` rows of 4-bit or 8-bit codes; the group size is a multiple of 32.
+// kWithZero is a float32 scale whose lowest byte is replaced by the group's own zero point. Its offsets are float32.
+enum class ScaleType { kFloat32, kFloat16, kBFloat16, kInt8, kWithZero };
+
+constexpr int size_of(ScaleType type) {
+  return type == ScaleType::kInt8 ? 1 : type == ScaleType::kFloat16 || type == ScaleType::kBFloat16 ? 2 : 4;
+}
+
+using CodeTable = std::array<float, 16>;
+
+// The form of core/weights.py's IntegerWeight. A group is 16 rows or a multiple of 32, and so are all the rows
+// together.
 struct IntegerShape {
   int bits;
   int64_t outputs, groups, group_size;
-  int64_t words_an_output() const { return groups * group_size * bits / 32; }
+  ScaleType scale_type;
+  int zero_point;  // Of all groups.
+  bool has_offsets;
+  int64_t super_groups;  // May be 0.
+  ScaleType super_type;  // kFloat32 or kFloat16
+  std::optional<CodeTable> table;
+
+  int64_t rows() const { return groups * group_size; }
+  int64_t words_an_output() const { return rows() * bits / 32; }
+  // As AWQ's and RTN's weights are.
+  bool is_plain() const { return bits % 4 == 0 && scale_type == ScaleType::kWithZero && !has_offsets && !table; }
 };
 
 // How codes lie before they are packed: [rows, outputs] of a byte each, or in words as core/codes.py describes.
 enum class CodeLayout { kBytes, kRows, kTransposedRows, kInterleavedColumns };
+
+struct PackedCodes {
+  const void* data;
+  CodeLayout layout;
+};
+
+// These two are as in core/codes.py.
+struct BitPlane {
+  int64_t offset, bits, run;
+};
+
+struct BlockCodes {
+  std::vector<const uint8_t*> outputs;  // Where each one's blocks begin.
+  int64_t block_size, block_bytes;
+  std::vector<BitPlane> planes;
+  bool is_signed;
+};
+
+// A value for each group or super-block of each output. The strides count values.
+struct Factors {
+  const void* data;
+  int64_t group_stride, output_stride;
+};
+
+// Only those that a weight's shape calls for are read.
+struct GroupFactors {
+  Factors scales, zeros, offsets, super_scales, super_offsets;
+};
 
 // E4M3 values, with a scale for each output and each `group_size` inputs. The last group may be short.
 struct Fp8Shape {
@@ -67,12 +115,17 @@ struct TileFormat {
   int block, tile_rows;
   int64_t length;        // Of a row, with any padding.
   const int32_t* order;  // The input at each place in a row, or -1 for none. May be null.
+  // Only for rounded blocks of 32: the groups in a block, and the bits and the zero point of the decoded weights.
+  int groups = 0, weight_bits = 0, zero_point = 0;
 };
 
 using Order = std::vector<int32_t>;
 struct PackedWeight;
 struct Totals;
-using TileKernel = void (*)(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, Totals& totals);
+using TileKernel = void (*)(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, int rows,
+                            Totals& totals);
+// Writes the weights of one of a panel's outputs.
+using Dequantize = void (*)(const PackedWeight& weight, const uint8_t* panel, int output, float* to);
 
 // A weight of any form, as `linear` and `experts` see it. See matmul/panels.h.
 struct PackedWeight {
@@ -80,9 +133,13 @@ struct PackedWeight {
   int64_t panel_bytes, inputs, outputs, group_size;
   const float* bias;  // May be null.
   TileFormat format;
-  const TileKernel* kernels;  // For tiles of 1 row, of 2 rows, and so on.
+  TileKernel kernel;
+  Dequantize dequantize = nullptr;  // Null for floats.
   // What `format` points to. Nobody else can change it, so it is checked only once.
   std::shared_ptr<const Order> order = nullptr;
+  // Only for integers. The table has the values of codes as the int8 kernel multiplies them.
+  IntegerShape integers{};
+  std::array<uint8_t, 16> byte_table{};
 };
 
 // One expert: down(silu(gate(x)) * up(x)), or with no gate, down(relu2(up(x))).
@@ -190,13 +247,15 @@ struct Decay {
   const float *rates, *dt_bias;
 };
 
-int64_t packed_bytes(IntegerShape shape);
-void pack_integers(Pool& pool, IntegerShape shape, const void* codes, CodeLayout layout, const float* scales,
-                   const uint8_t* zeros, uint8_t* packed);
+int64_t packed_bytes(const IntegerShape& shape);
+void pack_integers(Pool& pool, const IntegerShape& shape, PackedCodes codes, const GroupFactors& factors,
+                   uint8_t* packed);
+void pack_integers(Pool& pool, const IntegerShape& shape, const BlockCodes& codes, const GroupFactors& factors,
+                   uint8_t* packed);
 // Round-to-nearest (RTN) quantization. It gives the same bits as core/rtn.py, with the codes in transposed rows.
 void round_to_integers(Pool& pool, IntegerShape shape, Table weight, uint32_t* words, float* scales, uint8_t* zeros);
-// Unless `exact`, activations are rounded to 8 bits and multiplied in integers.
-PackedWeight integer_weight(IntegerShape shape, const uint8_t* packed, int64_t inputs,
+// Unless `exact`, activations are rounded to 8 bits and multiplied in integers, if any table fits in bytes.
+PackedWeight integer_weight(const IntegerShape& shape, const uint8_t* packed, int64_t inputs,
                             std::shared_ptr<const Order> order, const float* bias, bool exact);
 
 // `packed` is [panels, inputs, panel_width()], in the weight's type.
@@ -210,6 +269,10 @@ PackedWeight fp8_weight(Fp8Shape shape, const uint8_t* packed, const float* bias
 
 // y = x weightᵀ + bias
 void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Output y);
+
+// As `embed`, from a quantized weight with an output for each token.
+void embed_packed(Pool& pool, int64_t rows, const int32_t* token_ids, const PackedWeight& weight, int64_t before,
+                  Output y);
 
 // y += (x downᵀ) up, with the matrices in each row's slot. The slot -1 leaves a row as it is.
 void add_low_rank(Pool& pool, int64_t rows, Input x, const int32_t* slots, LoraSlots updates, Output y);

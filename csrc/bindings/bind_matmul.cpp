@@ -2,6 +2,7 @@
 //
 // A PackedWeight holds bare addresses, so whoever asks for one keeps the arrays alive.
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -10,14 +11,24 @@
 namespace NYBBLE_ISA {
 namespace checked {
 
-IntegerShape integer_shape(int bits, int64_t outputs, int64_t groups, int64_t group_size) {
-  require(bits == 4 || bits == 8, "bits", "is not 4 or 8");
+IntegerShape integer_shape(int bits, int64_t outputs, int64_t groups, int64_t group_size, ScaleType scale_type,
+                           int zero_point, bool has_offsets, int64_t super_groups, ScaleType super_type,
+                           std::optional<CodeTable> table) {
+  require((bits >= 2 && bits <= 6) || bits == 8, "bits", "is not 2 to 6, or 8");
   require_size(outputs, "outputs");
   require_size(groups, "groups");
   require_size(group_size, "group_size");
   require_size(groups * group_size, "the number of inputs");
-  require(group_size % 32 == 0, "group_size", "is not a multiple of 32");
-  return {bits, outputs, groups, group_size};
+  require(group_size == 16 || group_size % 32 == 0, "group_size", "is neither 16 nor a multiple of 32");
+  require(groups * group_size % 32 == 0, "groups", "do not fill blocks of 32");
+  require(zero_point >= 0 && zero_point < 1 << bits, "zero_point", "is not a code");
+  require_size(super_groups, "super_groups", 0);
+  require(scale_type != ScaleType::kWithZero || (zero_point == 0 && super_groups == 0), "scale_type",
+          "allows no other zero point, and no super-blocks");
+  require(super_type == ScaleType::kFloat32 || super_type == ScaleType::kFloat16, "super_type",
+          "is not float32 or float16");
+  require(!table || bits == 4, "table", "needs 4 bits");
+  return {bits, outputs, groups, group_size, scale_type, zero_point, has_offsets, super_groups, super_type, table};
 }
 
 // Scales lie among the codes.
@@ -27,22 +38,74 @@ uint8_t* packed_buffer(Arguments& arguments, const Array& packed, int64_t bytes)
   return buffer;
 }
 
-const void* codes_in(Arguments& arguments, const Array& codes, CodeLayout layout, IntegerShape shape) {
-  const int64_t rows = shape.groups * shape.group_size, words = shape.words_an_output(), outputs = shape.outputs;
-  if (layout == CodeLayout::kBytes) return arguments.data<const uint8_t>(codes, "codes", {rows, outputs});
+const void* words_in(Arguments& arguments, const Array& codes, CodeLayout layout, const IntegerShape& shape) {
+  const int64_t rows = shape.rows(), words = shape.words_an_output(), outputs = shape.outputs;
+  require(shape.bits % 4 == 0, "layout", "needs 4 or 8 bits");
   if (layout == CodeLayout::kRows) return arguments.data<const uint32_t>(codes, "codes", {words, outputs});
   if (layout == CodeLayout::kTransposedRows) return arguments.data<const uint32_t>(codes, "codes", {outputs, words});
   require(shape.bits == 4 && outputs % 8 == 0, "layout", "needs 4 bits, and outputs that fill whole words");
   return arguments.data<const uint32_t>(codes, "codes", {rows, outputs / 8});
 }
 
-PackedWeight pack_integers(Kernels& kernels, IntegerShape shape, Array codes, Array scales, Array zeros, int64_t inputs,
-                           MaybeArray order, MaybeArray bias, bool exact, Array packed, CodeLayout layout) {
+PackedCodes codes_in(Arguments& arguments, const Array& codes, CodeLayout layout, const IntegerShape& shape) {
+  if (layout != CodeLayout::kBytes) return {words_in(arguments, codes, layout, shape), layout};
+  return {arguments.data<const uint8_t>(codes, "codes", {shape.rows(), shape.outputs}), layout};
+}
+
+// A block's codes and bytes, its planes, and whether its codes are signed. Each piece has a row for each output.
+using BlockLayout = std::tuple<int64_t, int64_t, std::vector<std::array<int64_t, 3>>, bool>;
+
+BlockCodes codes_in(Arguments& arguments, const std::vector<Array>& pieces, const BlockLayout& layout,
+                    const IntegerShape& shape) {
+  const auto& [size, bytes, planes, is_signed] = layout;
+  require(size > 0 && size % 32 == 0 && shape.rows() % size == 0, "layout", "has blocks that do not divide the rows");
+  require_size(bytes, "layout");
+  BlockCodes codes{{}, size, bytes, {}, is_signed};
+  int64_t all_bits = 0;
+  for (const auto& [offset, bits, run] : planes) {
+    require(bits > 0 && 8 % bits == 0 && (all_bits += bits) <= 8, "layout", "has planes that do not fit a byte");
+    const int64_t length = size * bits / 8;
+    require(offset >= 0 && offset <= bytes - length, "layout", "has a plane outside its block");
+    require(run > 0 && length % run == 0 && (run % 4 == 0 || (run == 1 && bits == 1)), "layout", "has an unknown run");
+    codes.planes.push_back({offset, bits, run});
+  }
+  require(all_bits >= shape.bits, "layout", "has too few bits");
+  for (const Array& piece : pieces) {
+    const auto rows = arguments.rows<const uint8_t>(piece, "codes", kAny, shape.rows() / size * bytes);
+    require(static_cast<int64_t>(codes.outputs.size() + piece.shape(0)) <= shape.outputs, "codes",
+            "have too many outputs");
+    for (size_t n = 0; n < piece.shape(0); ++n) codes.outputs.push_back(rows[n]);
+  }
+  require(static_cast<int64_t>(codes.outputs.size()) == shape.outputs, "codes", "have too few outputs");
+  return codes;
+}
+
+// Factors are [groups, outputs], or the transpose if `by_output`. Those of 16 bits come as uint16, whatever their type.
+template <typename Codes, typename Layout>
+PackedWeight pack_integers(Kernels& kernels, const IntegerShape& shape, Codes codes, Layout layout, Array scales,
+                           MaybeArray zeros, MaybeArray offsets, MaybeArray super_scales, MaybeArray super_offsets,
+                           bool by_output, int64_t inputs, MaybeArray order, MaybeArray bias, bool exact,
+                           Array packed) {
   Arguments arguments;
-  const int64_t length = shape.groups * shape.group_size;
-  const void* from = codes_in(arguments, codes, layout, shape);
-  const auto* factors = arguments.data<const float>(scales, "scales", {shape.groups, shape.outputs});
-  const auto* offsets = arguments.data<const uint8_t>(zeros, "zeros", {shape.groups, shape.outputs});
+  const auto from = codes_in(arguments, codes, layout, shape);
+  const auto take = [&](auto type, const MaybeArray& array, const char* name, int64_t groups) -> Factors {
+    require(array.has_value() == (groups > 0), name, "do not fit the shape");
+    if (!array) return {};
+    const auto rows = arguments.rows<const decltype(type)>(*array, name, by_output ? shape.outputs : groups,
+                                                           by_output ? groups : shape.outputs);
+    return {rows.data, by_output ? 1 : rows.stride, by_output ? rows.stride : 1};
+  };
+  const auto take_as = [&](ScaleType type, const MaybeArray& array, const char* name, int64_t groups) {
+    if (size_of(type) == 4) return take(float{}, array, name, groups);
+    return size_of(type) == 2 ? take(uint16_t{}, array, name, groups) : take(int8_t{}, array, name, groups);
+  };
+  const int64_t length = shape.rows(), groups = shape.groups;
+  const int64_t supers = shape.super_groups == 0 ? 0 : (groups + shape.super_groups - 1) / shape.super_groups;
+  const GroupFactors factors{take_as(shape.scale_type, scales, "scales", groups),
+                             take(uint8_t{}, zeros, "zeros", shape.scale_type == ScaleType::kWithZero ? groups : 0),
+                             take_as(shape.scale_type, offsets, "offsets", shape.has_offsets ? groups : 0),
+                             take_as(shape.super_type, super_scales, "super_scales", supers),
+                             take_as(shape.super_type, super_offsets, "super_offsets", shape.has_offsets ? supers : 0)};
   const auto* sources = arguments.data_or_null<int32_t>(order, "order", length);
   const auto* added = arguments.data_or_null<float>(bias, "bias", shape.outputs);
   auto* to = packed_buffer(arguments, packed, packed_bytes(shape));
@@ -50,13 +113,14 @@ PackedWeight pack_integers(Kernels& kernels, IntegerShape shape, Array codes, Ar
   require(order || inputs == length, "inputs", "are not whole groups");
   const auto own_order = order ? std::make_shared<const Order>(sources, sources + length) : nullptr;
   if (order) check_indices(own_order->data(), length, {"input", -1, inputs});
-  kernels.run([&](Pool& pool) { NYBBLE_ISA::pack_integers(pool, shape, from, layout, factors, offsets, to); });
+  kernels.run([&](Pool& pool) { NYBBLE_ISA::pack_integers(pool, shape, from, factors, to); });
   return integer_weight(shape, to, inputs, own_order, added, exact);
 }
 
 void round_to_integers(Kernels& kernels, IntegerShape shape, Array weight, Array words, Array scales, Array zeros) {
   Arguments arguments;
-  const int64_t inputs = shape.groups * shape.group_size;
+  require(shape.is_plain() && shape.group_size % 32 == 0, "shape", "is not one that rounding gives");
+  const int64_t inputs = shape.rows();
   const Table table{weight.data(), arguments.floats(weight, "weight", {shape.outputs, inputs}), shape.outputs, inputs};
   auto* codes = arguments.data<uint32_t>(words, "words", {shape.outputs, shape.words_an_output()});
   auto* factors = arguments.data<float>(scales, "scales", {shape.groups, shape.outputs});
@@ -98,6 +162,19 @@ void linear(Kernels& kernels, Array x, const PackedWeight& weight, Array y) {
   const auto input = arguments.rows<const float>(x, "x", kAny, weight.inputs);
   kernels.submit(arguments, x, NYBBLE_ISA::linear, input, weight,
                  arguments.rows<float>(y, "y", x.shape(0), weight.outputs));
+}
+
+void embed_packed(Kernels& kernels, Array token_ids, const PackedWeight& weight, int64_t before, int64_t after,
+                  Array y) {
+  Arguments arguments;
+  require(weight.dequantize != nullptr, "weight", "is not quantized");
+  arguments.weight(weight);
+  const auto output = arguments.rows<float>(y, "y", kAny, weight.inputs);
+  require_size(before, "before", 0);
+  require_size(after, "after", 0);
+  const Bounds vocabulary{"token id", -1, before + weight.outputs + after};
+  kernels.submit(arguments, y, NYBBLE_ISA::embed_packed,
+                 arguments.index_a_row(token_ids, "token_ids", y.shape(0), vocabulary), weight, before, output);
 }
 
 void add_low_rank(Kernels& kernels, Array x, Array slots, Array down, Array up, Array ranks, Array y) {
@@ -180,9 +257,17 @@ void bind_matmul(nanobind::module_& module, nanobind::class_<Kernels>& kernels) 
   module.attr("PANEL") = panel_width();
   nanobind::class_<PackedWeight>(module, "PackedWeight");
   nanobind::class_<Experts>(module, "Experts").def(nanobind::new_(&checked::experts_of));
+  nanobind::enum_<ScaleType>(module, "ScaleType")
+      .value("float32", ScaleType::kFloat32)
+      .value("float16", ScaleType::kFloat16)
+      .value("bfloat16", ScaleType::kBFloat16)
+      .value("int8", ScaleType::kInt8)
+      .value("with_zero", ScaleType::kWithZero);
   nanobind::class_<IntegerShape>(module, "IntegerShape")
-      .def(nanobind::new_(&checked::integer_shape))
-      .def_prop_ro("packed_bytes", nanobind::overload_cast<IntegerShape>(&packed_bytes));
+      .def(nanobind::new_(&checked::integer_shape), arg(), arg(), arg(), arg(),
+           arg("scale_type") = ScaleType::kWithZero, arg("zero_point") = 0, arg("has_offsets") = false,
+           arg("super_groups") = 0, arg("super_type") = ScaleType::kFloat32, arg("table") = nanobind::none())
+      .def_prop_ro("packed_bytes", nanobind::overload_cast<const IntegerShape&>(&packed_bytes));
   nanobind::enum_<CodeLayout>(module, "CodeLayout")
       .value("bytes", CodeLayout::kBytes)
       .value("rows", CodeLayout::kRows)
@@ -191,13 +276,19 @@ void bind_matmul(nanobind::module_& module, nanobind::class_<Kernels>& kernels) 
   nanobind::class_<Fp8Shape>(module, "Fp8Shape")
       .def(nanobind::new_(&checked::fp8_shape))
       .def_prop_ro("packed_bytes", nanobind::overload_cast<Fp8Shape>(&packed_bytes));
-  kernels
-      .def("pack_integers", &checked::pack_integers, arg(), arg(), arg(), arg(), arg(), arg().none(), arg().none(),
-           arg(), arg(), arg())
-      .def("round_to_integers", &checked::round_to_integers)
+  const auto define_packing = [&](auto function) {
+    const auto given = arg();
+    const auto maybe = arg().none();
+    kernels.def("pack_integers", function, given, given, given, given, maybe, maybe, maybe, maybe, given, given, maybe,
+                maybe, given, given);
+  };
+  define_packing(&checked::pack_integers<Array, CodeLayout>);
+  define_packing(&checked::pack_integers<std::vector<Array>, checked::BlockLayout>);
+  kernels.def("round_to_integers", &checked::round_to_integers)
       .def("pack_floats", &checked::pack_floats, arg(), arg().none(), arg())
       .def("pack_fp8", &checked::pack_fp8, arg(), arg(), arg(), arg().none(), arg())
       .def("linear", &checked::linear)
+      .def("embed_packed", &checked::embed_packed)
       .def("add_low_rank", &checked::add_low_rank)
       .def("table_matmul", &checked::table_matmul, arg(), arg(), arg().none(), arg())
       .def("route", &checked::route, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(), arg())

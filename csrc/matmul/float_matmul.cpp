@@ -63,7 +63,7 @@ PackedWeight float_weight(const void* packed, Element element, int64_t inputs, i
       static_cast<const uint8_t*>(packed), 0, inputs, outputs, inputs, bias, float_format(inputs), nullptr};
   with_type(element, [&](auto type) {
     weight.panel_bytes = inputs * kPanel * sizeof type;
-    weight.kernels = tile_kernels<FloatPanels<decltype(type)>, kFloatTileRows>();
+    weight.kernel = multiply_any_tile<FloatPanels<decltype(type)>, kFloatTileRows>;
   });
   return weight;
 }

@@ -34,6 +34,17 @@ struct Fp8Panels {
   }
 };
 
+void dequantize_fp8(const PackedWeight& weight, const uint8_t* panel, int output, float* to) {
+  for (int64_t start = 0; start < weight.inputs; start += weight.group_size) {
+    const auto scale = read<float>(panel + output * sizeof(float));
+    panel += kScaleBytes;
+    for (int64_t k = start; k < std::min(start + weight.group_size, weight.inputs); ++k, panel += kPanel) {
+      const Pair values = load_fp8(panel);
+      to[k] = scale * read<float>(reinterpret_cast<const float*>(&values) + output);
+    }
+  }
+}
+
 }  // namespace
 
 int64_t packed_bytes(Fp8Shape shape) { return divide_up(shape.outputs, kPanel) * panel_bytes(shape); }
@@ -56,9 +67,10 @@ void pack_fp8(Pool& pool, Fp8Shape shape, const uint8_t* codes, const float* sca
 }
 
 PackedWeight fp8_weight(Fp8Shape shape, const uint8_t* packed, const float* bias) {
-  const TileKernel* kernels = tile_kernels<Fp8Panels, kFloatTileRows>();
+  const TileKernel kernel = multiply_any_tile<Fp8Panels, kFloatTileRows>;
   const TileFormat format = float_format(shape.inputs);
-  return {packed, panel_bytes(shape), shape.inputs, shape.outputs, shape.group_size, bias, format, kernels};
+  return {packed, panel_bytes(shape), shape.inputs, shape.outputs, shape.group_size, bias, format,
+          kernel, dequantize_fp8};
 }
 
 }  // namespace NYBBLE_ISA

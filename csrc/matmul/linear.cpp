@@ -1,4 +1,5 @@
 // The GEMM's outer loops: shares the product of some rows and one packed weight among the threads.
+// A quantized embedding is read from the same panels, so that a tied head needs no copy.
 
 #include "kernels.h"
 #include "matmul/panels.h"
@@ -21,6 +22,15 @@ void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Outpu
       multiply_panel(weight, item % panels, tiles, bands.start(band), bands.start(band + 1), y.from(first), kStore);
     });
   }
+}
+
+void embed_packed(Pool& pool, int64_t rows, const int32_t* token_ids, const PackedWeight& weight, int64_t before,
+                  Output y) {
+  pool.for_each(rows, 1, [&](int64_t row) {
+    const int64_t own = token_ids[row] - before;
+    if (own < 0 || own >= weight.outputs) return static_cast<void>(std::fill_n(y[row], y.width, 0.0f));
+    weight.dequantize(weight, weight.panels + own / kPanel * weight.panel_bytes, own % kPanel, y[row]);
+  });
 }
 
 }  // namespace NYBBLE_ISA

@@ -2,7 +2,7 @@
 //
 // Weights are packed in panels, two vectors of outputs wide. A vector's lanes are *outputs*, and activations are
 // broadcast. So there are no horizontal sums, and one layout serves one row or a thousand. A form provides only a
-// format for its tiles of activations, and kernels that multiply one panel by one tile.
+// format for its tiles of activations, and a kernel that multiplies one panel by one tile.
 #pragma once
 
 #include "kernels.h"
@@ -18,27 +18,28 @@ constexpr int64_t kPassRows = 512;
 
 // The product of a panel and a tile.
 struct Totals {
-  Floats rows[kFloatTileRows][kColumns];
+  Floats rows[kMostTileRows][kColumns];
   Floats* operator[](int row) { return rows[row]; }
 };
 
 template <typename Form, int... kIndices>
-const TileKernel* tile_kernels(std::integer_sequence<int, kIndices...>) {
-  static constexpr TileKernel kKernels[] = {&Form::template multiply_tile<kIndices + 1>...};
-  return kKernels;
+NYBBLE_INLINE auto kernel_for(int rows, std::integer_sequence<int, kIndices...>) {
+  static constexpr std::array kKernels = {&Form::template multiply_tile<kIndices + 1>...};
+  return kKernels[rows - 1];
 }
 
-// Form::multiply_tile<rows>, for 1 to kTileRows rows.
+// A TileKernel for a form whose sums stay in registers, which has a multiply_tile<rows> for 1 to kTileRows rows.
 template <typename Form, int kTileRows>
-const TileKernel* tile_kernels() {
-  static_assert(kTileRows <= kFloatTileRows);
-  return tile_kernels<Form>(std::make_integer_sequence<int, kTileRows>{});
+void multiply_any_tile(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, int rows, Totals& totals) {
+  kernel_for<Form>(rows, std::make_integer_sequence<int, kTileRows>{})(weight, panel, tile, totals);
 }
 
 template <int kRows>
 NYBBLE_INLINE void clear(Totals& totals) {
   NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = Floats{};
 }
+
+inline void clear(Totals& totals, int rows) { std::memset(totals.rows, 0, rows * sizeof totals.rows[0]); }
 
 template <int kRows>
 NYBBLE_INLINE void add_scaled(const Floats (&sums)[kRows][kColumns], Pair scales, Totals& totals) {
@@ -55,7 +56,7 @@ NYBBLE_INLINE void accumulate_floats(const T* step, const int8_t* tile, int64_t 
                                      Floats (&sums)[kRows][kColumns], const Decode& decode) {
   while (begin < end) {
     const int64_t count = std::min(kFloatBlock - begin % kFloatBlock, end - begin);
-    const float* x = float_input<kRows>(tile, begin);
+    const float* x = float_input(tile, kRows, begin);
     for (int64_t k = 0; k < count; ++k, step += kPanel) {
       NYBBLE_UNROLL for (size_t offset = 0; offset < kPanel * sizeof(T); offset += kCacheLine) {
         __builtin_prefetch(step + (kPrefetchBytes + offset) / sizeof(T));
@@ -84,7 +85,7 @@ void multiply_panel(const PackedWeight& weight, int64_t panel, const Tiles& tile
       for (int n = 0; n < kPanel; n += kLanes) __builtin_prefetch(part[r] + n, 1);
     }
     Totals totals;
-    weight.kernels[rows - 1](weight, weight.panels + panel * weight.panel_bytes, tiles[tile], totals);
+    weight.kernel(weight, weight.panels + panel * weight.panel_bytes, tiles[tile], rows, totals);
     for (int64_t c = 0, n = 0; c < kColumns && n < width; ++c, n += kLanes) {
       const Floats bias = weight.bias == nullptr ? Floats{} : load_some(weight.bias + first + n, width - n);
       for (int r = 0; r < rows; ++r) write(part[r] + n, totals[r][c] + bias, width - n);

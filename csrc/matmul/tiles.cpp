@@ -5,7 +5,9 @@
 namespace NYBBLE_ISA {
 namespace {
 
-constexpr int64_t kBandBytes = 256 << 10;
+constexpr float kLowestCode = -127;
+
+constexpr float highest_code(int weight_bits) { return weight_bits <= kWinogradWidth ? 128 - (1 << weight_bits) : 127; }
 
 const float* gather(const float* x, const int32_t* order, int64_t length) {
   static thread_local Scratch<float> scratch;
@@ -17,7 +19,7 @@ const float* gather(const float* x, const int32_t* order, int64_t length) {
 // The value that is to have the lowest code. Floats are compared as integers, where NaN is the largest, so that it
 // reaches the scale.
 template <int kBlock>
-NYBBLE_INLINE float lowest_value(const float* values) {
+NYBBLE_INLINE float lowest_value(const float* values, float highest) {
   const auto larger = [](Floats a, Floats b) { return (Floats)max((Ints)a, (Ints)b); };
   Floats above = splat(1e-30f), below = above;
   for (int i = 0; i < kBlock; i += kLanes) {
@@ -29,23 +31,26 @@ NYBBLE_INLINE float lowest_value(const float* values) {
   const Four sides = fold_to_four(larger(both, shuffle_fours<0b10110001>(both, both)), larger);
   const float up = sides[0], down = sides[2];
   const auto [shorter, longer] = std::minmax({read<int32_t>(&up), read<int32_t>(&down)});
-  const float magnitude = std::max(read<float>(&longer), read<float>(&shorter) * (-kLowestCode / kHighestCode));
+  const float magnitude = std::max(read<float>(&longer), read<float>(&shorter) * (-kLowestCode / highest));
   return std::copysign(magnitude, up - down);
 }
 
-template <int kBlock>
-void quantize_block(const float* values, int8_t* codes, BlockHeader* header) {
-  const float lowest = lowest_value<kBlock>(values);
+#ifdef __AVX512VNNI__
+// The row's terms in Winograd's inner product are these, times the codes plus 128.
+NYBBLE_INLINE Ints four_later(Ints codes) { return _mm512_maskz_shuffle_i32x4(0x0F0F, codes, codes, 0b10110001); }
+#endif
+
+void quantize_long_block(const float* values, int8_t* codes, BlockHeader* header) {
+  const float lowest = lowest_value<kLongBlock>(values, highest_code(4));
   const Floats inverse = splat(kLowestCode / lowest);
   Ints sum = {};
   [[maybe_unused]] Ints crossed = {};
-  for (int i = 0; i < kBlock; i += kLanes) {
+  for (int i = 0; i < kLongBlock; i += kLanes) {
     const Ints rounded = round_to_ints(load(values + i) * inverse);
     store_as_bytes(codes + i, rounded);
     sum = add(sum, rounded);
-#ifdef __AVX512VNNI__  // The row's term in Winograd's inner product.
-    const Ints four_later = _mm512_maskz_shuffle_i32x4(0x0F0F, rounded, rounded, 0b10110001);
-    crossed = multiply_add(add(rounded, splat(128)), four_later, crossed);
+#ifdef __AVX512VNNI__
+    crossed = multiply_add(add(rounded, splat(128)), four_later(rounded), crossed);
 #endif
   }
   const auto fours = fold_to_four(to_floats(sum), [](Floats a, Floats b) { return a + b; });
@@ -61,17 +66,54 @@ void quantize_block(const float* values, int8_t* codes, BlockHeader* header) {
   header->sum = front + back;
 }
 
-int64_t value_bytes(const TileFormat& format) { return format.block * (format.rounded ? 1 : sizeof(float)); }
-int64_t block_bytes(const TileFormat& format) {
-  return value_bytes(format) + (format.rounded ? sizeof(BlockHeader) : 0);
+template <int kGroups>
+NYBBLE_INLINE void quantize_short_block(const TileFormat& format, const float* values, int8_t* codes,
+                                        ShortHeader<kGroups>* header) {
+  constexpr int kSize = kShortBlock / kGroups;
+  const float lowest = lowest_value<kShortBlock>(values, highest_code(format.weight_bits));
+  const Floats inverse = splat(kLowestCode / lowest);
+  header->scale = lowest / kLowestCode;
+  NYBBLE_UNROLL for (int g = 0; g < kGroups; ++g) {
+    Floats sum = {};  // These are integers below 2^24, so floats hold them exactly.
+    [[maybe_unused]] Floats later = {}, crossed = {};
+    NYBBLE_UNROLL for (int i = g * kSize; i < (g + 1) * kSize; i += kLanes) {
+      const Ints rounded = round_to_ints(load(values + i) * inverse);
+      store_as_bytes(codes + i, rounded);
+      sum += to_floats(rounded);
+#ifdef __AVX512VNNI__
+      const Floats partners = to_floats(four_later(rounded));
+      later += partners, crossed = multiply_add(to_floats(rounded), partners, crossed);
+#endif
+    }
+    float zero = format.zero_point;
+#ifdef __aarch64__
+    if (format.weight_bits == 8) zero -= 128;
+#endif
+    Floats start = sum * splat(-zero);
+#ifdef __AVX512VNNI__
+    if (format.weight_bits <= kWinogradWidth) start = multiply_add(later, splat(-128.0f), start);
+#endif
+    const Four all = sums_of({sum, start, start - crossed, Floats{}});
+    header->groups[g] = {all[0], to_int(all[1]), to_int(all[2])};
+  }
 }
+
+int64_t value_bytes(const TileFormat& format) { return format.block * (format.rounded ? 1 : sizeof(float)); }
+
+int64_t header_bytes(const TileFormat& format) {
+  if (!format.rounded) return 0;
+  return format.block == kLongBlock ? sizeof(BlockHeader) : sizeof(float) + format.groups * sizeof(GroupSums);
+}
+
+int64_t block_bytes(const TileFormat& format) { return value_bytes(format) + header_bytes(format); }
 
 }  // namespace
 
 int64_t row_bytes(const TileFormat& format) { return divide_up(format.length, format.block) * block_bytes(format); }
 
 int64_t band_tiles(const TileFormat& format) {
-  return std::max<int64_t>(2, kBandBytes / (format.tile_rows * row_bytes(format)));
+  return std::max<int64_t>(divide_up(2 * kFloatTileRows, std::max(format.tile_rows, kFloatTileRows)),
+                           kBandBytes / (format.tile_rows * row_bytes(format)));
 }
 
 int8_t* reserve_tiles(int64_t bytes) {
@@ -84,29 +126,37 @@ template <typename Visit>
 NYBBLE_INLINE void Tiles::for_each_block(int64_t row, const Visit& visit) const {
   const int64_t tile = tiling.tile_of(row), index = row - tiling.start(tile), rows = tiling.size(tile);
   const int64_t length = format.length, step = format.block, size = value_bytes(format);
-  const int64_t stride = rows * block_bytes(format);
+  const int64_t stride = rows * block_bytes(format), header = rows * size + index * header_bytes(format);
   int8_t* block = (*this)[tile];
   for (int64_t k = 0; k < length; k += step, block += stride) {
-    visit(k, block + index * size, reinterpret_cast<BlockHeader*>(block + rows * size) + index);
+    visit(k, block + index * size, static_cast<void*>(block + header));
   }
 }
 
 void Tiles::prepare_row(int64_t row, const float* x) const {
   if (format.order != nullptr) x = gather(x, format.order, format.length);
-  for_each_block(row, [x, format = format](int64_t k, int8_t* values, BlockHeader* header) {
+  for_each_block(row, [x, format = format](int64_t k, int8_t* values, void* header) {
     const int64_t count = std::min<int64_t>(format.block, format.length - k);
     if (!format.rounded) return widen(x + k, count, reinterpret_cast<float*>(values));
-    format.block == 64 ? quantize_block<64>(x + k, values, header) : quantize_block<32>(x + k, values, header);
+    if (format.block == kLongBlock) return quantize_long_block(x + k, values, static_cast<BlockHeader*>(header));
+    if (format.groups == 1) return quantize_short_block(format, x + k, values, static_cast<ShortHeader<1>*>(header));
+    quantize_short_block(format, x + k, values, static_cast<ShortHeader<2>*>(header));
   });
 }
 
 void Tiles::copy_row(int64_t row, const int8_t* prepared) const {
-  const int64_t size = value_bytes(format), stride = block_bytes(format);
-  for_each_block(row, [&, rounded = format.rounded](int64_t, int8_t* values, BlockHeader* header) {
-    size == 64 ? std::memcpy(values, prepared, 64) : std::memcpy(values, prepared, size);  // A constant is inlined.
-    if (rounded) *header = read<BlockHeader>(prepared + size);
-    prepared += stride;
-  });
+  // Copies of a constant size are inlined.
+  const auto copy = [&](auto size, auto header_size) {
+    for_each_block(row, [&](int64_t, int8_t* values, void* header) {
+      std::memcpy(values, prepared, size());
+      std::memcpy(header, prepared + size(), header_size());
+      prepared += size() + header_size();
+    });
+  };
+  if (!format.rounded) return copy(constant<kFloatBlock * sizeof(float)>, constant<0>);
+  if (format.block == kLongBlock) return copy(constant<kLongBlock>, constant<sizeof(BlockHeader)>);
+  if (format.groups == 1) return copy(constant<kShortBlock>, constant<sizeof(ShortHeader<1>)>);
+  copy(constant<kShortBlock>, constant<sizeof(ShortHeader<2>)>);
 }
 
 }  // namespace NYBBLE_ISA

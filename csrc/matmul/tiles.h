@@ -1,6 +1,6 @@
 // Activations, laid out for a product with packed weights.
 //
-// A tile is as many rows as have their sums in registers, and is read front to back. For each block of inputs, it
+// A tile is the rows that meet a panel in one pass over it, and is read front to back. For each block of inputs, it
 // holds every row's values and then, if those are rounded to int8, every row's header.
 #pragma once
 
@@ -11,23 +11,37 @@ namespace NYBBLE_ISA {
 
 constexpr int kFloatBlock = 16;  // Whole vectors to copy, and constant offsets to broadcast from.
 constexpr int kFloatTileRows = kRegisters == 32 ? 12 : 6;
+constexpr int kMostTileRows = 64;
+constexpr int kLongBlock = 64, kShortBlock = 32;  // The activations that share a scale when they are rounded.
+constexpr int64_t kBandBytes = 256 << 10;
 
-// A code leaves room for a 4-bit weight to be added to it. That costs next to nothing, since a scale may be negative:
-// the block's largest magnitude always takes the longer side.
-constexpr float kLowestCode = -127, kHighestCode = 127 - 15;
+// For Winograd's inner product, a code leaves room for a weight of up to so many bits to be added to it. That costs
+// next to nothing, since a scale may be negative: the block's largest magnitude always takes the longer side.
+constexpr int kWinogradWidth = 5;
 
+// Of a long block.
 struct BlockHeader {
   float scale;
   float sum;      // Of the codes, so that zero points can be accounted for after multiplying.
-  int32_t start;  // What the row's sums start from, on x86. block_products.h says why.
+  int32_t start;  // What the row's sums start from, on x86. long_products.h says why.
+};
+
+struct GroupSums {
+  float sum;                      // Of the codes, for offsets.
+  int32_t start, winograd_start;  // What the row's sums start from, by each way of multiplying in short_products.h.
+};
+
+template <int kGroups>
+struct ShortHeader {
+  float scale;
+  GroupSums groups[kGroups];
 };
 
 inline TileFormat float_format(int64_t inputs) { return {false, kFloatBlock, kFloatTileRows, inputs, nullptr}; }
 
 // Where input k of a float tile's first row is. The other rows follow, kFloatBlock apart.
-template <int kRows>
-NYBBLE_INLINE const float* float_input(const int8_t* tile, uint64_t k) {
-  return reinterpret_cast<const float*>(tile) + k / kFloatBlock * kFloatBlock * kRows + k % kFloatBlock;
+NYBBLE_INLINE const float* float_input(const int8_t* tile, int rows, uint64_t k) {
+  return reinterpret_cast<const float*>(tile) + k / kFloatBlock * kFloatBlock * rows + k % kFloatBlock;
 }
 
 int64_t row_bytes(const TileFormat& format);

@@ -6,7 +6,9 @@
 // values divided by 256, as matmul/fp8_matmul.cpp explains. `Four` is four floats, which can be indexed. to_int and
 // round_to_ints give some integer for any value, NaN too, where a cast would be undefined. Loading integers gives two
 // 16-bit ones in each lane, and multiply_add of `Ints` adds the products of such pairs to 32-bit sums.
-// where_at_most(a, b, values) has `values` in the lanes where a <= b, and zeros in the others.
+// where_at_most(a, b, values) has `values` in the lanes where a <= b, and zeros in the others. widen_bytes gives each
+// lane one signed byte. look_up indexes 16 floats by the lowest four bits of each lane. look_up_bytes indexes 16 bytes,
+// as repeat_bytes has loaded them, by bytes below 16.
 #pragma once
 
 #include <algorithm>
@@ -134,10 +136,13 @@ NYBBLE_INLINE Floats exponential(Floats x) {
   return series * (Floats)shift_left(add(n, splat(127)), 23);
 }
 
-// Calls visit(std::integral_constant<int, count>) for a count from 1 to kMost, to pick a tile's size at run time.
+template <int kValue>
+constexpr std::integral_constant<int, kValue> constant{};
+
+// Calls visit(constant<count>) for a count from 1 to kMost, to pick a tile's size at run time.
 template <int kMost, typename Visit>
 NYBBLE_INLINE void with_constant(int64_t count, const Visit& visit) {
-  if (count == kMost) return visit(std::integral_constant<int, kMost>{});
+  if (count == kMost) return visit(constant<kMost>);
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, visit);
 }
 

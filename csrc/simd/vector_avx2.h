@@ -60,6 +60,18 @@ NYBBLE_INLINE Ints multiply_add(Ints a, Ints b, Ints c) {
   return c;
 }
 
+NYBBLE_INLINE Ints widen_bytes(const int8_t* from) {
+  return _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
+NYBBLE_INLINE Ints repeat_bytes(const uint8_t* from) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)from));
+}
+NYBBLE_INLINE Ints look_up_bytes(Ints table, Ints indices) { return _mm256_shuffle_epi8(table, indices); }
+NYBBLE_INLINE Floats look_up(const float* table, Ints indices) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), indices),
+                          _mm256_permutevar8x32_ps(load(table + 8), indices), (Floats)shift_left(indices, 28));
+}
+
 template <typename Combine>
 NYBBLE_INLINE Four fold_to_four(Floats values, const Combine& combine) {
   return _mm256_castps256_ps128(combine(values, _mm256_permute2f128_ps(values, values, 1)));

@@ -63,6 +63,22 @@ NYBBLE_INLINE Ints multiply_add(Ints a, Ints b, Ints c) {  // In assembly, or GC
   return c;
 }
 
+#ifdef __AVX512VNNI__
+// In assembly, because GCC otherwise reorders the additions, and then runs out of registers.
+NYBBLE_INLINE void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+}
+#endif
+
+NYBBLE_INLINE Ints widen_bytes(const int8_t* from) {
+  return _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from));
+}
+NYBBLE_INLINE Ints repeat_bytes(const uint8_t* from) {
+  return _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)from));
+}
+NYBBLE_INLINE Ints look_up_bytes(Ints table, Ints indices) { return _mm512_shuffle_epi8(table, indices); }
+NYBBLE_INLINE Floats look_up(const float* table, Ints indices) { return _mm512_permutexvar_ps(indices, load(table)); }
+
 template <typename Combine>
 NYBBLE_INLINE Four fold_to_four(Floats values, const Combine& combine) {
   values = combine(values, _mm512_shuffle_f32x4(values, values, 0b01001110));

@@ -123,6 +123,25 @@ NYBBLE_INLINE Ints add_byte_products(Ints sums, Ints a, Ints b) {
           vdotq_s32(sums.high, (int8x16_t)a.high, (int8x16_t)b.high)};
 }
 
+NYBBLE_INLINE Ints widen_bytes(const int8_t* from) {
+  const int16x8_t shorts = vmovl_s8(vld1_s8(from));
+  return {vmovl_s16(vget_low_s16(shorts)), vmovl_high_s16(shorts)};
+}
+NYBBLE_INLINE Ints repeat_bytes(const uint8_t* from) {
+  return {(int32x4_t)load_half(from), (int32x4_t)load_half(from)};
+}
+NYBBLE_INLINE Ints look_up_bytes(Ints table, Ints indices) {
+  return {(int32x4_t)vqtbl1q_u8((uint8x16_t)table.low, (uint8x16_t)indices.low),
+          (int32x4_t)vqtbl1q_u8((uint8x16_t)table.low, (uint8x16_t)indices.high)};
+}
+NYBBLE_INLINE Floats look_up(const float* table, Ints indices) {
+  const int8x16x4_t bytes = {load_half(table), load_half(table + 4), load_half(table + 8), load_half(table + 12)};
+  const auto half = [&](int32x4_t at) {
+    return (Four)vqtbl4q_s8(bytes, (uint8x16_t)((at & 15) * 0x04040404 + 0x03020100));
+  };
+  return {half(indices.low), half(indices.high)};
+}
+
 template <typename Combine>
 NYBBLE_INLINE Four fold_to_four(Floats values, const Combine& combine) {
   return combine(values, Floats{values.high, values.low}).low;

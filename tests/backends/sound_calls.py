@@ -61,7 +61,14 @@ def constructors(module, kernels):
     expert, held = zip(*(float_weight(module, kernels, 6, 6) for _ in range(3)), strict=True)
     return {
         "Kernels": Call({"threads": 2}, written=()),
-        "IntegerShape": Call({"bits": 4, "outputs": 5, "groups": 2, "group_size": 32}, written=()),
+        "IntegerShape": Call(
+            {"bits": 4, "outputs": 5, "groups": 2, "group_size": 32, "scale_type": module.ScaleType.int8}
+            | {"zero_point": 8, "has_offsets": True, "super_groups": 2, "super_type": module.ScaleType.float16}
+            | {"table": list(range(16))},
+            written=(),
+            optional=("table",),
+            may_be_zero=("zero_point", "super_groups"),
+        ),
         "Fp8Shape": Call({"outputs": 5, "inputs": 6, "group_size": 4}, written=(), unbounded=("group_size",)),
         "KvBProj": Call(
             strips | {"value_size": 7, "interleaved": True}, written=(), free_axes=dict.fromkeys(strips, 2)
@@ -73,14 +80,17 @@ def constructors(module, kernels):
 def immediate_calls(module):
     """Those that a tape does not record."""
     integers, fp8 = module.IntegerShape(4, 5, 2, 32), module.Fp8Shape(5, 6, 4)
+    shifted = module.IntegerShape(4, 5, 2, 32, has_offsets=True)
     packing = {"written": ("packed",), "optional": ("bias",)}
     return {
         "pack_integers": Call(
-            {"shape": integers, "codes": codes(64, 5), "scales": floats(2, 5), "zeros": codes(2, 5), "inputs": 60}
-            | {"order": ints(*range(60), -1, -1, -1, -1), "bias": floats(5), "exact": False}
-            | {"packed": codes(integers.packed_bytes), "layout": module.CodeLayout.bytes},
+            {"shape": shifted, "codes": codes(64, 5), "layout": module.CodeLayout.bytes, "scales": floats(2, 5)}
+            | {"zeros": codes(2, 5), "offsets": floats(2, 5), "super_scales": None, "super_offsets": None}
+            | {"by_output": False, "inputs": 60, "order": ints(*range(60), -1, -1, -1, -1), "bias": floats(5)}
+            | {"exact": False, "packed": codes(shifted.packed_bytes)},
             indices={"order": range(-1, 60)},
-            **packing,
+            written=("packed",),
+            optional=("bias", "super_scales", "super_offsets"),
         ),
         "round_to_integers": Call(
             {"shape": integers, "weight": floats(5, 64), "words": np.ones((5, 8), np.uint32)}
@@ -147,11 +157,24 @@ def small_operations(module):
     }
 
 
+def packed_embedding(module, kernels):
+    shape = module.Fp8Shape(5, 6, 4)
+    held = with_room_after(shape.packed_bytes // 4)
+    weight = kernels.pack_fp8(shape, codes(5, 6), floats(5, 2), None, held.view(np.uint8))
+    return Call(
+        {"token_ids": ints(0, 3, -1), "weight": weight, "before": 2, "after": 1} | rows("y"),
+        indices={"token_ids": range(-1, 8)},
+        weights=(held,),
+        may_be_zero=("before", "after"),
+    )
+
+
 def products(module, kernels):
     experts = constructors(module, kernels)["Experts"]
     layer, (weight, held) = module.Experts(*experts.arguments.values()), float_weight(module, kernels, 6, 5)
     routed = {"chosen": ints([0, 1], [1, 2], [2, 0]), "weights": floats(ROWS, 2)}
     return {
+        "embed_packed": packed_embedding(module, kernels),
         "linear": Call(rows("x") | {"weight": weight, "y": floats(ROWS, 5)}, weights=held),
         "add_low_rank": Call(
             rows("x")

@@ -118,7 +118,7 @@ def other_alignments(name, call, argument, x):
 
 def test_every_binding_has_a_sound_call(module, calls):
     made_by_python = {name for name, kind in vars(module).items() if name[0].isupper() and isinstance(kind, type)}
-    offered = made_by_python - {"Activation", "CodeLayout", "PackedWeight", "Tape"}
+    offered = made_by_python - {"Activation", "CodeLayout", "PackedWeight", "ScaleType", "Tape"}
     offered |= {name for name in vars(module.Kernels) if name[0] != "_"} - {"start_tape", "finish_tape", "replay"}
     assert {name for name, _, _ in calls} == offered
     for _, _, call in calls:
@@ -196,8 +196,13 @@ ODD_HEADS = {each: floats(ROWS, 3) for each in ("queries", "keys", "values", "co
 ODD_ROTARY = {"queries": floats(ROWS, 12), "rotary_keys": floats(ROWS, 3), "cos_sin": floats(ROWS, 3)}
 # Each is sound by itself, or fits the others, and yet the call is not.
 MISFITS = [
-    ("IntegerShape", {"bits": 6}, "bits"),
+    ("IntegerShape", {"bits": 7}, "bits"),
     ("IntegerShape", {"group_size": 48}, "group_size"),
+    ("IntegerShape", {"groups": 3, "group_size": 16}, "groups"),
+    ("IntegerShape", {"zero_point": 16}, "zero_point"),
+    ("IntegerShape", {"bits": 5}, "table"),
+    ("pack_integers", {"offsets": None}, "offsets"),
+    ("pack_integers", {"super_scales": floats(1, 5)}, "super_scales"),
     ("KvBProj", {"value_size": 33}, "the value weight"),
     ("pack_integers", {"order": None}, "inputs"),
     ("round_to_integers", {"weight": floats(5, 32)}, "weight"),

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from nybble.backends.ascend import limits as ascend_limits
 from nybble.backends.ascend import linear
 from nybble.backends.cpu import layout
-from nybble.backends.cpu.backend import CpuBackend, Panels
+from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.cpu.packing import Panels
 from nybble.backends.cuda import layout as cuda_layout
 from nybble.core.specs import WeightSpec
 from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight

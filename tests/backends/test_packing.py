@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from nybble.backends.cpu.backend import Rounder, kernel_module
-from nybble.core.codes import PackedCodes, as_bytes, from_interleaved_columns, from_rows
+from nybble.checkpoint.gguf.blocks import BLOCK_TYPES
+from nybble.core.codes import BitPlane, BlockCodes, PackedCodes, as_bytes, from_interleaved_columns, from_rows
 from nybble.core.rtn import quantize_rtn
 from nybble.core.weights import FloatWeight, join
 from tests.backends.random_weights import integer_weight
@@ -46,6 +48,35 @@ def test_words_are_cut_and_joined_without_unpacking(cpu, layout, bits, span):
     assert isinstance(joined.codes, PackedCodes) != cuts_a_word
     assert torch.equal(joined.dequantize(), expected.dequantize())
     assert torch.equal(cpu.pack(joined, "w4a8").data, cpu.pack(expected, "w4a8").data)
+
+
+def random_blocks(name, inputs, outputs):
+    size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[name]]
+    shape = outputs, inputs // size, block_bytes
+    blocks = np.random.default_rng(outputs).integers(256, size=shape, dtype=np.uint8)
+    blocks[(blocks & 0x7C) == 0x7C] ^= 0x40  # So that every scale is finite.
+    return BLOCK_TYPES[name].read(blocks)
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_gguf_blocks_are_packed_as_their_codes_would_be(cpu, name):
+    weight = join([random_blocks(name, 512, 50).cut_outputs((3, 44)), random_blocks(name, 512, 30)])
+    by_output = as_bytes(weight.codes)
+    expected = cpu.pack(replace(weight, codes=by_output.contiguous()), "w4a8").data
+    assert isinstance(weight.codes, BlockCodes) and torch.equal(cpu.pack(weight, "w4a8").data, expected)
+    assert torch.equal(cpu.pack(replace(weight, codes=by_output), "w4a8").data, expected)
+    alone = random_blocks(name, 512, 30)  # Its scales are still a row for each output.
+    found = cpu.embed(torch.arange(30, dtype=torch.int32), cpu.pack(alone, "w4a8"))
+    torch.testing.assert_close(found, alone.dequantize())
+
+
+@pytest.mark.parametrize(
+    "plane", [(3, 4, 16), (-1, 4, 16), (2, 3, 4), (2, 2, 8), (2, 4, 0), (2, 4, 2), (2, 4, 32), (2, 0, 16)], ids=str
+)
+def test_a_plane_that_does_not_fit_its_block_is_refused(cpu, plane):
+    weight = random_blocks("Q4_0", 64, 5)
+    with pytest.raises(ValueError, match=r"^layout "):
+        cpu.pack(replace(weight, codes=replace(weight.codes, planes=(BitPlane(*plane),))), "w4a8")
 
 
 def test_words_that_do_not_fit_their_layout_are_refused(instruction_set):

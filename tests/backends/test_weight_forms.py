@@ -9,14 +9,15 @@ import torch
 from nybble.backends.ascend import limits as ascend_limits
 from nybble.backends.base import Expert
 from nybble.backends.cpu import layout as cpu_layout
+from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.cuda import layout as cuda_layout
 from nybble.checkpoint.dummy import DummyWeights
-from nybble.core.specs import MatrixSlice
-from nybble.core.weights import FloatWeight, cut
+from nybble.core.specs import E2M1, MatrixSlice
+from nybble.core.weights import FloatWeight, IntegerWeight, cut
 from tests.backends.on_gpu import OnGpu, OnNpu, tolerance
-from tests.backends.random_weights import relative_error
+from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
 from tests.backends.test_linear import assert_planned_size
-from tests.support.weight_forms import FORMS, form_spec, random_form
+from tests.support.weight_forms import FORMS, IQ4, form_spec, random_form
 
 # For each weight, with its share of the scales.
 BITS_ON_DISK = {"q4_0": 4.5, "q5_0": 5.5, "q8_0": 8.5, "q4_1": 5, "q5_1": 6, "iq4_xs": 4.25, "iq4_nl": 4.5}
@@ -27,6 +28,9 @@ SPANS = [(384, 768), (0, 352), (288, 448), (0, 200), (100, 421)]
 CUTS = [(form, span) for form in ("q4_k", "q6_k") for span in SPANS]
 CUTS += [(form, SPANS[number % 4]) for number, form in enumerate(FORMS) if form not in ("q4_k", "q6_k")]
 CUTS += [(form, SPANS[4]) for form in ("q5_1", "q2_k", "nvfp4", "nf4", "gptq3", "w8a8")]
+# For codes of so many bits, and their table.
+HIGHEST_ACTIVATIONS = [(2, None, 124), (3, None, 120), (4, None, 112), (5, None, 96), (6, None, 127), (8, None, 127)]
+HIGHEST_ACTIVATIONS += [(4, E2M1, 96), (4, IQ4, 127)]
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +87,49 @@ def test_experts_of_any_forms(backend, reference, forms):
         plain = [Expert(*(FloatWeight(matrix) for _, matrix in each)) for each in layer]
         found = backend.experts(x, chosen, weights, backend.pack_experts(packed))
         assert relative_error(found, reference.experts(x, chosen, weights, plain)) < tolerance(backend, 0.03)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_row_has_the_same_bits_in_every_batch_and_instruction_set(cpu, form, exact):
+    (weight, _), x = random_form(form, 320, 37), torch.randn(150, 320)
+    oldest, kernel = CpuBackend("avx2", threads=1), cpu_layout.kernel_name(weight.spec, exact=exact)
+    together, packed = oldest.linear(x, oldest.pack(weight, kernel)), cpu.pack(weight, kernel)
+    for rows in *range(1, 10), 75:
+        assert torch.equal(cpu.linear(x[rows : 2 * rows], packed), together[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("group_size", [16, 32])
+@pytest.mark.parametrize(("bits", "table", "highest"), HIGHEST_ACTIVATIONS)
+def test_the_extremes_of_codes_and_activations_meet_exactly(cpu, bits, table, highest, group_size):
+    """Some kernels add a weight to an activation within one byte, and some sum their products in 16 bits."""
+    codes = torch.randint(2**bits, (64, 64), dtype=torch.uint8)
+    values = torch.tensor(table or range(2**bits))
+    codes[:, ::4], codes[:, 1::4] = values.argmax(), values.argmin()
+    scales = torch.ones(64 // group_size, 64)
+    weight = IntegerWeight(bits=bits, codes=codes, scales=scales, zeros=0, group_size=group_size, table=table)
+    x = torch.tensor([-127.0, highest])[torch.randint(2, (9, 64))]
+    x[:4] = -127
+    for sign in 1, -1:
+        assert torch.equal(cpu.linear(sign * x, cpu.pack(weight, f"w{bits}a8")), sign * x @ weight.dequantize().T)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("form", ["q4_k", "q6_k"])
+def test_a_bad_activation_spoils_its_own_row_of_a_form(cpu, form, poison):
+    packed, x = cpu.pack(random_form(form, 256, 32)[0], "w4a8"), torch.randn(6, 256)
+    x[3] = 0
+    clean = cpu.linear(x, packed)
+    x[1, 70] = poison
+    y = cpu.linear(x, packed)
+    assert not y[1].isfinite().any() and not y[3].any()
+    assert torch.equal(y[2:], clean[2:]) and torch.equal(y[0], clean[0])
+
+
+def test_fp8_and_reordered_weights_embed(cpu):
+    tokens = torch.randperm(45, dtype=torch.int32)
+    for weight in fp8_weight(100, 45, 32), fp8_weight(100, 45, 100), integer_weight(4, 200, 45, 64, act_order=True):
+        assert torch.equal(cpu.embed(tokens, cpu.pack(weight, "w4a8")), weight.dequantize()[tokens])
 
 
 @pytest.mark.parametrize("layout", [cpu_layout, cuda_layout], ids=["cpu", "cuda"])

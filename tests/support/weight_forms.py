@@ -59,6 +59,7 @@ def random_form(form, inputs, outputs, seed=0):
             largest = {"q6_k": 127, "q2_k": 15, "q3_k": 31, "iq4_xs": 31}.get(form, 63)
             own, supers = (own * largest).round(), (supers * size / largest).half().float()
         own = (own if spec.super_groups else own * size).to(getattr(torch, spec.scale_type))
+        own = own.half().float() if spec.zero_point is None else own  # GPTQ's are float16 on disk.
         return own, supers, own.float()[group_of] * (1 if supers is None else supers[group_of // spec.super_groups])
 
     scales, super_scales, factor = factors(step, 0 if spec.has_offsets or form == "nvfp4" else -1)

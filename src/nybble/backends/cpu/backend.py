@@ -1,6 +1,5 @@
 """The CPU back end, on the C++ kernels in csrc/. Activations are float32 from one kernel to the next."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -9,29 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from nybble.backends.base import Activation, Backend, Expert, Forward, LatentHeads, LoraSlots, Replay, Routing
 from nybble.backends.cpu import layout
+from nybble.backends.cpu.packing import Packer, Panels
 from nybble.backends.cpu.tape import Tape
-from nybble.backends.memory import HugePages
 from nybble.backends.sampling import SamplerState
 from nybble.core.batch import Batch, KVCache
 from nybble.core.codes import PackedCodes
 from nybble.core.rtn import quantize_rtn
 from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec
 from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
-
-
-@dataclass(frozen=True, kw_only=True)
-class Panels:
-    """A weight of any form, in the panels that csrc/matmul/panels.h describes."""
-
-    native: Any  # Holds bare addresses into the tensors below.
-    outputs: int
-    data: Tensor
-    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -62,17 +50,15 @@ class CpuBackend(Backend):
         super().__init__(threads=1)  # PyTorch's threads stay asleep, or they would spin against the kernels' own.
         self._module = kernel_module(instruction_set)
         self._kernels = self._module.Kernels(threads)
-        self._pages = HugePages()  # For the weights.
+        self._packer = Packer(self._module, self._kernels)
         self._recording: Tape | None = None
 
     def pack(self, weight: Weight, kernel: str) -> Panels:
-        if isinstance(weight, IntegerWeight):
-            return self._pack_integers(weight, exact=layout.is_exact(kernel))
-        return self._pack_floats(weight) if isinstance(weight, FloatWeight) else self._pack_fp8(weight)
+        return self._packer.pack(weight, exact=layout.is_exact(kernel))
 
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         """Copies the rows as they are. A view of the checkpoint's file would change if that were overwritten."""
-        return FloatWeight(self._allocate(weight.values.shape, weight.values.dtype).copy_(weight.values), weight.bias)
+        return FloatWeight(self._packer.copy(weight.values), weight.bias)
 
     def pack_experts(self, experts: Sequence[Expert | None]) -> PackedExperts:
         weights = [each and (each.gate and each.gate.native, each.up.native, each.down.native) for each in experts]
@@ -83,7 +69,7 @@ class CpuBackend(Backend):
         if weight.inputs != heads.cache.latent_size or weight.outputs % size or weight.bias is not None:
             raise ValueError("weight does not fit the heads, or has a bias")
         key_weight, value_weight = weight.values.unflatten(0, (-1, size)).tensor_split([heads.qk_nope_head_dim], 1)
-        keys, values = self._cut_strips(key_weight), self._cut_strips(value_weight.mT)
+        keys, values = self._packer.cut_strips(key_weight), self._packer.cut_strips(value_weight.mT)
         native = self._module.KvBProj(keys, values, heads.value_size, heads.interleaved)
         return PackedKvBProj(native=native, outputs=len(values) * heads.value_size, keys=keys, values=values)
 
@@ -102,9 +88,12 @@ class CpuBackend(Backend):
         keys, values = pages(heads, size // 2, block_size, 2), pages(heads, (block_size + 1) // 2, size, 2)
         return KVCache(keys, values, pages(heads, 2, block_size, dtype=torch.float32))
 
-    def embed(self, token_ids: Tensor, table: FloatWeight, before: int = 0, after: int = 0) -> Tensor:
+    def embed(self, token_ids: Tensor, table: Panels | FloatWeight, before: int = 0, after: int = 0) -> Tensor:
         y = self._new(len(token_ids), table.inputs)
-        self._kernels.embed(token_ids, table.values, before, after, y)
+        if isinstance(table, FloatWeight):
+            self._kernels.embed(token_ids, table.values, before, after, y)
+        else:
+            self._kernels.embed_packed(token_ids, table.native, before, after, y)
         return y
 
     def linear(self, x: Tensor, weight: Panels | FloatWeight) -> Tensor:
@@ -309,42 +298,6 @@ class CpuBackend(Backend):
         if self._recording:
             return self._recording.new_buffer((rows, width), dtype)
         return torch.empty(rows, width, dtype=dtype)
-
-    def _cut_strips(self, matrices: Tensor) -> Tensor:
-        """Turns [heads, inputs, outputs] into [heads, strips, inputs, a strip's outputs]."""
-        width = self._module.PANEL
-        strips = pad(matrices, (0, -matrices.shape[2] % width)).unflatten(2, (-1, width)).transpose(1, 2)
-        return self._allocate(strips.shape, strips.dtype).copy_(strips)
-
-    def _pack_floats(self, weight: FloatWeight) -> Panels:
-        shape = math.ceil(weight.outputs / self._module.PANEL), weight.inputs, self._module.PANEL
-        data = self._allocate(shape, weight.values.dtype)
-        native = self._kernels.pack_floats(weight.values.contiguous(), weight.bias, data)
-        return Panels(native=native, outputs=weight.outputs, data=data, bias=weight.bias)
-
-    def _pack_integers(self, weight: IntegerWeight, *, exact: bool) -> Panels:
-        weight = weight.pad_groups(layout.padded_group_size(weight.group_size))
-        shape = self._module.IntegerShape(weight.bits, weight.outputs, len(weight.scales), weight.group_size)
-        data = self._pages.allocate(shape.packed_bytes)
-        codes, code_layout = weight.codes, self._module.CodeLayout.bytes
-        if isinstance(codes, PackedCodes):
-            codes, code_layout = codes.values.view(torch.uint32), self._module.CodeLayout[codes.layout]
-        parts = (part.contiguous() for part in (codes, weight.scales, weight.zeros))
-        others = weight.inputs, weight.order, weight.bias, exact
-        native = self._kernels.pack_integers(shape, *parts, *others, data, code_layout)
-        return Panels(native=native, outputs=weight.outputs, data=data, bias=weight.bias)
-
-    def _pack_fp8(self, weight: Fp8Weight) -> Panels:
-        if weight.values.dtype != torch.float8_e4m3fn:
-            raise ValueError(f"values are {weight.values.dtype}, and not float8_e4m3fn")
-        shape = self._module.Fp8Shape(weight.outputs, weight.inputs, weight.group_size)
-        data = self._pages.allocate(shape.packed_bytes)
-        codes = weight.values.view(torch.uint8).contiguous()
-        native = self._kernels.pack_fp8(shape, codes, weight.scales.contiguous(), weight.bias, data)
-        return Panels(native=native, outputs=weight.outputs, data=data, bias=weight.bias)
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._pages.allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 class Rounder:

@@ -1,30 +1,11 @@
-// The int8 microkernel, for each instruction set: one block of a panel times a tile. integer_matmul.cpp has the layout.
+// The int8 microkernel for long blocks, for each instruction set: one block of a panel times a tile.
 #pragma once
 
-#include "matmul/tiles.h"
-#include "simd/vector.h"
+#include "matmul/integer_panels.h"
 
 namespace NYBBLE_ISA {
 
-constexpr int kStepBytes = kColumns * kVectorBytes;
-
-NYBBLE_INLINE Ints nibbles(const uint8_t* from, bool high) {
-  const Ints bytes = load_ints(from);
-  return (high ? shift_right(bytes, 4) : bytes) & splat(0x0F0F0F0F);
-}
-
-// Asks for the bytes that lie ahead of [begin, end) of `from`, a level of cache at a time. Requests are spread over the
-// arithmetic: in bursts, they cost a quarter of the bandwidth.
-NYBBLE_INLINE void prefetch(const uint8_t* from, int begin, int end) {
-  constexpr int kFar = 6144, kNear = 512;
-  NYBBLE_UNROLL for (int at = round_up(begin, kCacheLine); at < end; at += kCacheLine) {
-    prefetch_far(from + kFar + at);
-    __builtin_prefetch(from + kNear + at);
-  }
-}
-
-template <int kBits>
-constexpr int kQuadBytes = kStepBytes * kBits / 8;  // Of four inputs' codes.
+NYBBLE_INLINE Ints nibbles(const uint8_t* from, bool high) { return load_plane<4>(from, high, 0); }
 
 struct Direct {};
 
@@ -35,22 +16,15 @@ struct Direct {};
 template <int kBits>
 constexpr float kCentre = 0;
 
-NYBBLE_INLINE void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
-}
-
-template <int kBits, int kBlock, int kRows>
+template <int kBits, int kRows>
 NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x, const BlockHeader*,
                                   Ints (&sums)[kRows][kColumns]) {
-  NYBBLE_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
-    prefetch(codes, quad * kQuadBytes<kBits>, (quad + 1) * kQuadBytes<kBits>);
+  NYBBLE_UNROLL for (int quad = 0; quad < kLongBlock / 4; ++quad) {
+    prefetch_quad<kBits>(codes, quad);
     Ints weights[kColumns];
-    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-      const uint8_t* from = codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes;
-      weights[c] = kBits == 8 ? load_ints(from) : nibbles(from, quad % 2);
-    }
+    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) { weights[c] = load_quad<kBits>(codes, quad, c); }
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Ints inputs = splat(read<int32_t>(x + r * kBlock + 4 * quad));
+      const Ints inputs = splat(read<int32_t>(x + r * kLongBlock + 4 * quad));
       NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
         if (quad == 0) sums[r][c] = Ints{};
         add_byte_products(sums[r][c], weights[c], inputs);
@@ -68,21 +42,21 @@ NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x,
 // for one multiplication. Doing that in the left column alone gives all four units about equal work.
 struct Winograd {};
 
-template <int kBits, int kBlock, int kRows>
+template <int kBits, int kRows>
 NYBBLE_INLINE void multiply_block(Winograd, const uint8_t* codes, const int8_t* x, const BlockHeader* headers,
                                   Ints (&sums)[kRows][kColumns]) {
   static_assert(kBits == 4, "a byte must hold an activation plus a weight");
   // With too few rows to share it, the third term costs what the others save.
-  if constexpr (kRows < 3) return multiply_block<kBits, kBlock>(Direct{}, codes, x, headers, sums);
+  if constexpr (kRows < 3) return multiply_block<kBits>(Direct{}, codes, x, headers, sums);
   Ints weights_term = {};
-  NYBBLE_UNROLL for (int step = 0; step < kBlock / 8; ++step) {
+  NYBBLE_UNROLL for (int step = 0; step < kLongBlock / 8; ++step) {
     prefetch(codes, step * kStepBytes, (step + 1) * kStepBytes);
     const uint8_t *left = codes + step * kStepBytes, *right = left + kVectorBytes;
     const Ints left1 = nibbles(left, false), left2 = nibbles(left, true) | splat(~0x7F7F7F7F);
     const Ints right1 = nibbles(right, false), right2 = nibbles(right, true);
     add_byte_products(weights_term, left2, left1);
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-      const int8_t* inputs = x + r * kBlock + 8 * step;
+      const int8_t* inputs = x + r * kLongBlock + 8 * step;
       Ints x1 = splat(read<int32_t>(inputs)), x2 = splat(read<int32_t>(inputs + 4));
       if (step == 0) sums[r][0] = splat(headers[r].start), sums[r][1] = Ints{};
       add_byte_products(sums[r][1], right1, x1);
@@ -101,16 +75,15 @@ NYBBLE_INLINE void multiply_block(Winograd, const uint8_t* codes, const int8_t* 
 template <int kBits>
 constexpr float kCentre = kBits == 4 ? 0 : 0x80;
 
-template <int kBits, int kBlock, int kRows>
+template <int kBits, int kRows>
 NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x, const BlockHeader*,
                                   Ints (&sums)[kRows][kColumns]) {
-  NYBBLE_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
-    prefetch(codes, quad * kQuadBytes<kBits>, (quad + 1) * kQuadBytes<kBits>);
+  NYBBLE_UNROLL for (int quad = 0; quad < kLongBlock / 4; ++quad) {
+    prefetch_quad<kBits>(codes, quad);
     NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-      const uint8_t* from = codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes;
-      const Ints weights = kBits == 8 ? load_ints(from) ^ splat(~0x7F7F7F7F) : nibbles(from, quad % 2);
+      const Ints weights = load_quad<kBits>(codes, quad, c) ^ splat(kBits == 8 ? ~0x7F7F7F7F : 0);
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Ints inputs = splat(read<int32_t>(x + r * kBlock + 4 * quad));
+        const Ints inputs = splat(read<int32_t>(x + r * kLongBlock + 4 * quad));
         sums[r][c] = add_byte_products(quad == 0 ? Ints{} : sums[r][c], weights, inputs);
       }
     }
@@ -126,19 +99,19 @@ NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x,
 template <int kBits>
 constexpr float kCentre = kBits == 4 ? 0x8 : 0x88;
 
-template <int kBits, int kBlock, int kRows>
+template <int kBits, int kRows>
 NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x, const BlockHeader* headers,
                                   Ints (&sums)[kRows][kColumns]) {
   NYBBLE_UNROLL for (int plane = 0; plane < kBits / 4; ++plane) {
     Ints shorts[kRows][kColumns];
-    NYBBLE_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
-      if (plane == 0) prefetch(codes, quad * kQuadBytes<kBits>, (quad + 1) * kQuadBytes<kBits>);
+    NYBBLE_UNROLL for (int quad = 0; quad < kLongBlock / 4; ++quad) {
+      if (plane == 0) prefetch_quad<kBits>(codes, quad);
       Ints weights[kColumns];
       NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
         weights[c] = nibbles(codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes, kBits == 8 ? plane : quad % 2);
       }
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Ints inputs = splat(read<int32_t>(x + r * kBlock + 4 * quad));
+        const Ints inputs = splat(read<int32_t>(x + r * kLongBlock + 4 * quad));
         NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
           const Ints before = quad == 0 ? splat(headers[r].start) : shorts[r][c];
           const Ints products = multiply_byte_pairs(weights[c], inputs);
