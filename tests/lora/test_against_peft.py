@@ -63,7 +63,9 @@ def test_mixed_adapters_on_four_bits(tuned, options, tolerance):
         assert_as_merged(llm, tuned.folders, tuned.oracles, tolerance)
 
 
-@pytest.mark.parametrize("weight_format", ["float", "gptq-actorder", slow("fp8"), slow("ct-mixed")])
+@pytest.mark.parametrize(
+    "weight_format", ["float", "gptq-actorder", "modelopt-mixture", *map(slow, ["fp8", "ct-mixed", "ct-mixture"])]
+)
 def test_base_formats(tmp_path, weight_format):
     tuned = tune(tmp_path, weight_format)
     assert_as_merged(LLM(tuned.base, dtype="float32", **SMALL), tuned.folders, tuned.oracles)

@@ -1,5 +1,6 @@
 """Configs of real checkpoints, without their weights. They are not part of this repository."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy
@@ -66,3 +67,27 @@ def test_qwens_hybrids(name, billions, gigabytes, recurrent_layers, value_heads)
     assert round(rank.weight_bytes / 1e9) == gigabytes
     state = StateSpec(((3, (2 * 16 + value_heads) * 128), (value_heads, 128, 128)))
     assert rank.kv_caches.count(state) == recurrent_layers
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("RedHatAI--Llama-3.1-70B-FP8-dynamic", {"fp8": 80 * 7}),
+        ("RedHatAI--Llama-3.1-8B-w8a8", {"int8": 32 * 7}),
+        ("RedHatAI--Qwen3-8B-NVFP4A16", {"int4": 36 * 7}),
+        ("nvidia--Llama-3.1-70B-Instruct-FP8", {"fp8": 80 * 7}),
+        ("meta-llama--Llama-3.1-405B-FP8", {"fp8": 126 * 7 - 10}),
+        # These two list each quantized module by name.
+        ("nvidia--Qwen3.6-27B-NVFP4", {"fp8": 208, "int4": 193}),
+        ("nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4", {"fp8": 46, "int4": 5935}),
+        slow("nvidia--Qwen3-235B-A22B-NVFP4", {"int4": 94 * (4 + 128 * 3)}),
+        slow("nvidia--DeepSeek-V3.1-NVFP4", {"int4": 61 + 3 * (3 + 58 * 257)}),  # Of attention, only o_proj.
+    ],
+)
+def test_each_module_is_planned_in_its_own_format(name, modules):
+    _, model, checkpoint = plan_for(CONFIGS / "published" / name, [VAST], load_format="dummy")
+    elements = {}
+    for m in (matrix for path, layer in find_layers(model, Layer) for matrix in layer.matrices(path)):
+        if not (spec := checkpoint.describe_linear(m.name, m.stored_inputs, m.outputs, m.bias, fused=m.fused)).is_float:
+            elements[checkpoint.locate(m.name, m.outputs, m.fused).module] = spec.element
+    assert Counter(elements.values()) == modules
