@@ -1,7 +1,10 @@
 """Files that llama.cpp's converter wrote, against what transformers computed from the models that it was given."""
 
 import json
+import random
 import shutil
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -222,3 +225,20 @@ def test_an_mmproj_that_cannot_be_served_is_refused(tmp_path, metadata, message)
     read_contents(FOLDER / "idefics3" / "mmproj.gguf").changed(metadata).write(tmp_path / "mmproj.gguf")
     with pytest.raises(StartupError, match=message):
         run(shutil.copy(FOLDER / "idefics3" / "model.gguf", tmp_path))
+
+
+ODD_VALUES = None, 0, 1, 3, -1, 2**31 - 1, 0.0, 1e-30, 1e30, float("nan"), True, "x", [0], [1, 2], [0.5]
+ALL_FILES = sorted(str(path.relative_to(FOLDER)) for path in FOLDER.rglob("*.gguf"))
+
+
+@pytest.mark.parametrize("name", ALL_FILES)
+def test_odd_metadata_and_missing_tensors_are_refused_or_work(tmp_path, name):
+    file, generator, path = read_contents(FOLDER / name), random.Random(name), tmp_path / Path(name).name
+    if "/" in name:
+        shutil.copytree((FOLDER / name).parent, tmp_path, dirs_exist_ok=True)
+    keys = [key for key in file.metadata if not key.startswith(("general.", "tokenizer."))]
+    changes = [({generator.choice(keys): generator.choice(ODD_VALUES)}, {}) for _ in range(4)]
+    for metadata, tensors in *changes, ({}, {generator.choice(list(file.tensors)): None}):
+        file.changed(metadata, tensors).write(path)
+        with suppress(StartupError):
+            plan_for(locate(str(path.with_stem("model") if "/" in name else path)).folder)

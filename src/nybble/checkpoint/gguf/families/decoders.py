@@ -299,6 +299,7 @@ def _experts(file: Metadata, count: str, width: str = "moe_intermediate_size", s
     """`count` and `width` are the family's names for those."""
     file.allow("expert_gating_func", scoring)
     file.allow("expert_weights_scale", 1)
+    file.allow("expert_weights_norm", True)
     for key, _ in _GROUPS.values():
         file.allow(key, 1)
     config = {
