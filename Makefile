@@ -11,6 +11,8 @@ AT_ONCE := --no-print-directory -j 3
 VENDOR := .venv/torch-npu
 # So are AutoAWQ and AutoGPTQ, whose packers check our readers. They need an older transformers.
 PACKERS := .venv/packers
+# So are bitsandbytes and AutoRound, which quantize tiny models in a process of their own.
+QUANTIZERS := .venv/quantizers
 # So is the oldest Triton that we allow. The slow tests compile with it too, since later ones hide a race on Hopper.
 OLDEST_TRITON := .venv/triton-3.6
 # Idle PyTorch threads spin by default, and would take the cores from the other worker.
@@ -69,7 +71,7 @@ test:
 	@$(MAKE) $(AT_ONCE) .venv/kernels lint $(VENDOR) $(PACKERS)
 	$(PYTEST)
 
-test-slow: ready $(VENDOR) $(OLDEST_TRITON)
+test-slow: ready $(VENDOR) $(QUANTIZERS) $(OLDEST_TRITON)
 	$(PYTEST) -m slow -rP --durations 20
 
 # Tests of the CPU kernels have an instruction set in their names. Those that measure memory would measure ASan's.
@@ -129,6 +131,9 @@ $(VENDOR): | $(BIN)/pip
 
 $(PACKERS): | $(BIN)/pip
 	$(UNPACK) --python-version 3.11 --platform manylinux2014_x86_64 autoawq==0.2.7.post3 auto-gptq==0.7.1
+
+$(QUANTIZERS): | $(BIN)/pip
+	$(UNPACK) bitsandbytes==0.51.0 auto-round==0.16.1 py-cpuinfo
 
 $(OLDEST_TRITON): | $(BIN)/pip
 	$(UNPACK) triton==$(@:.venv/triton-%=%).0

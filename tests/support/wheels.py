@@ -5,8 +5,8 @@ from pathlib import Path
 
 
 def unpacked(name):
-    """The folder of one: `torch-npu`, or `packers`."""
+    """The folder of one: `torch-npu`, `packers` or `quantizers`."""
     folder = Path(sys.prefix, name)
     if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is missing. `make test` fetches it.")
+        raise FileNotFoundError(f"{folder} is missing. `make test` or `make test-slow` fetches it.")
     return folder
