@@ -13,7 +13,6 @@ from nybble.checkpoint.formats.base import (
     ACTIVATION_TENSORS,
     HARMLESS_KEYS,
     Encoding,
-    GroupSize,
     QuantizedFormat,
     Role,
     unsupported,
@@ -34,7 +33,7 @@ class _Scheme(Section, frozen=True, kw_only=True):
     """What `extra_config` changes for some modules."""
 
     bits: int | None = None
-    group_size: GroupSize | tuple[int, int] | None = None  # FP8 has blocks.
+    group_size: int | list[int] | None = None  # FP8 has blocks. GPTQ and AWQ check any that they are given.
     sym: bool | None = None
     data_type: str | None = None
     act_bits: int | None = None
