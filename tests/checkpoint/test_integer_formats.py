@@ -29,7 +29,7 @@ DOWN, NORM = "model.layers.0.mlp.down_proj", "model.layers.0.input_layernorm"
 @pytest.mark.parametrize(
     ("maker", "variants", "tolerance"),
     # AutoRound's quantizer multiplies by its scales before they are rounded to float16 for the file.
-    [slow("bitsandbytes", 4, 1e-6), slow("auto_round", 3, 1e-3), slow("msmodelslim", 4, 1e-6)],
+    [slow("bitsandbytes", 4, 1e-6), slow("auto_round", 3, 1e-3), slow("msmodelslim", 5, 1e-6)],
 )
 def test_what_the_maker_writes(tmp_path, maker, variants, tolerance):
     if maker == "msmodelslim" and not find_spec(maker):
@@ -39,10 +39,12 @@ def test_what_the_maker_writes(tmp_path, maker, variants, tolerance):
     path = os.pathsep.join(filter(None, [str(unpacked("quantizers")), os.getenv("PYTHONPATH")]))
     command = [sys.executable, "-m", "tests.support.run_quantizers", maker, tmp_path / "source", tmp_path / "made"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2], env=os.environ | {"PYTHONPATH": path})
-    assert len(folders := list((tmp_path / "made").iterdir())) == variants
+    folders = list((tmp_path / "made").iterdir())
+    assert len(folders) == variants
     for folder in folders:
         _, _, checkpoint = plan_for(folder, kernels="reference")
-        assert DOWN in (meant := torch.load(folder / "meant.pt"))
+        meant = torch.load(folder / "meant.pt")
+        assert DOWN in meant
         for module, values in meant.items():
             outputs, inputs = values.shape
             whole = checkpoint.read_linear(module, inputs, outputs, False)

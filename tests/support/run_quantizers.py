@@ -7,7 +7,9 @@ transformers and PEFT change their ways once these packages can be imported.
 import json
 import shutil
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -41,6 +43,7 @@ def bitsandbytes(source, folder):
 
 def auto_round(source, folder):
     """Its quantizer and its packers. The tuning between them needs a data set, and only moves the codes."""
+    sys.modules["datasets"] = MagicMock(__spec__=ModuleSpec("datasets", None))
     from auto_round.data_type.int import quant_tensor_asym, quant_tensor_sym
     from auto_round.export.export_to_awq.utils import WQLinear_GEMM
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
@@ -77,10 +80,12 @@ def msmodelslim(source, folder):
     """Its quantizer and its saver, on random activations."""
     from msmodelslim.core.quant_service.modelslim_v1.save.ascendv1 import AscendV1Config, AscendV1Saver
     from msmodelslim.core.quantizer.linear import LinearQConfig, LinearQuantizer
+    from msmodelslim.ir.api import dequantize
+    from msmodelslim.ir.qal import QDType, QStorage
     from msmodelslim.model.base import BaseModelAdapter
 
     def scheme(scope, is_symmetric=True, dtype="int8", **ext):
-        method = "none" if dtype == "float" else "minmax"
+        method = "none" if dtype == "float" else "gptq" if ext else "minmax"
         return {"dtype": dtype, "scope": scope, "symmetric": is_symmetric, "method": method, "ext": ext}
 
     floats = scheme("per_tensor", dtype="float")
@@ -88,15 +93,18 @@ def msmodelslim(source, folder):
         ("static", scheme("per_tensor", False), scheme("per_channel")),
         ("dynamic", scheme("per_token"), scheme("per_channel")),
         ("mix", scheme("pd_mix", False), scheme("per_channel")),
-        ("w8a16", floats, scheme("per_channel", False)),
+        ("w8a16", floats, scheme("per_channel", False, percdamp=0.01)),
+        ("w8a16-groups", floats, scheme("per_group", False, group_size=32)),
     ]:
         model, meant = AutoModelForCausalLM.from_pretrained(source, dtype="float32"), {}
         for path, linear in [(path, each) for path, each in model.named_modules() if path.endswith("_proj")]:
             quantizer = LinearQuantizer(LinearQConfig(act=act, weight=weight))
             quantizer.setup(linear)
             quantizer(torch.randn(8, linear.in_features, generator=torch.Generator().manual_seed(0)) + 1)
-            meant[path] = quantizer.weight_quantizer(None).T.reshape(linear.weight.shape)
-            model.set_submodule(path, quantizer.deploy())
+            model.set_submodule(path, deployed := quantizer.deploy())
+            weights = quantizer.weight_quantizer
+            stored = QStorage(QDType.INT8, deployed.weight.data)
+            meant[path] = dequantize(stored.T, weights.get_q_param()).T.value
         (target := folder / name).mkdir(parents=True)
         saver = AscendV1Saver(model, AscendV1Config(save_directory=str(target)), BaseModelAdapter("tiny", source))
         saver.pre_run()
