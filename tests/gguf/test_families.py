@@ -169,6 +169,11 @@ def test_metadata_that_cannot_be_served_is_refused(tmp_path, name, metadata, mes
         run(contents(name).changed(metadata).write(tmp_path / "model.gguf"))
 
 
+def test_a_mixture_may_declare_a_dense_width_that_no_tensor_has(tmp_path):
+    file = contents("qwen3moe").changed({"qwen3moe.feed_forward_length": 6144})
+    assert_gives(file.write(tmp_path / "model.gguf"), EXPECTED["qwen3moe"])
+
+
 def test_a_window_and_longropes_long_factors_come_from_the_file(tmp_path):
     path = contents("llama").changed({"llama.attention.sliding_window": 9}).write(tmp_path / "model.gguf")
     differs = (run(path)[0] - EXPECTED["llama"]).abs().amax(1) > 1e-3

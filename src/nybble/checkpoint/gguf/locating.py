@@ -18,6 +18,7 @@ from nybble.checkpoint.gguf.tokenizer import tokenizer_files
 from nybble.core.errors import StartupError
 
 _MOST_CONFIG_BYTES = 1 << 20  # Of a tensor that the config is worked out from, such as RoPE's factors.
+_WIDEST_MLP = 1 << 17
 _SIZE_KEY = re.compile(r"(?!general|tokenizer|quantize|split).*(_count|(?<!context)_length)\w*")
 _OTHER_FILES = {
     "adapter": "a LoRA adapter. Give its base model here, and the adapter in PEFT's format as --lora-modules name=path",
@@ -120,6 +121,8 @@ def _refuse_absurd_sizes(header: Header) -> None:
     longest = max((max(tensor.shape) for tensor in header.tensors.values()), default=0)
     for key, value in header.metadata.items():
         most = len(header.tensors) if key.endswith("block_count") else longest
+        if key.endswith(".feed_forward_length"):  # With experts in every layer, no tensor has this width.
+            most = max(most, _WIDEST_MLP)
         for size in (value if isinstance(value, list) else [value]) if _SIZE_KEY.fullmatch(key) else ():
             if isinstance(size, int) and size > most:
                 raise header.invalid(f"its {key} is {size:,}, which is more than its tensors can hold")
