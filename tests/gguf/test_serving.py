@@ -50,9 +50,7 @@ def error_of(llm, model, **options):
 
 def test_it_answers_as_transformers_does_also_with_an_adapter(path, model, tmp_path):
     merged = write_adapter(tmp_path / "adapter", model)
-    with LLM(
-        path, kernels="reference", dtype="float32", enable_lora=True, quantization="gguf", load_format="gguf"
-    ) as llm:
+    with LLM(path, dtype="float32", enable_lora=True, quantization="gguf", load_format="gguf") as llm:
         assert error_of(llm, model) < 1e-3 and error_of(llm, merged) > 0.1
         assert error_of(llm, merged, lora_request=LoRARequest("a", 1, str(tmp_path / "adapter"))) < 1e-3
         with pytest.raises(RequestError, match=r"It is a GGUF.*PEFT"):
@@ -60,7 +58,7 @@ def test_it_answers_as_transformers_does_also_with_an_adapter(path, model, tmp_p
 
 
 def test_a_restart_refuses_a_changed_code_or_scale_and_nothing_stays_mapped(tiny, path):
-    arguments = Settings(model=str(path), kernels="reference"), locate(str(path)), WorkerContext()
+    arguments = Settings(model=str(path)), locate(str(path)), WorkerContext()
     first = load_model(*arguments)
     assert str(path) not in Path("/proc/self/maps").read_text()
     kind, content = tiny.tensors["blk.0.attn_k.weight"]
@@ -78,14 +76,14 @@ def test_a_gguf_drafts_for_safetensors(path, twin):
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
     answers = []
     for options in {}, {"speculative_config": {"model": str(path)}, "load_format": "safetensors"}:
-        with LLM(twin, kernels="reference", dtype="float32", **options) as llm:
+        with LLM(twin, dtype="float32", **options) as llm:
             answers.append(llm.generate("Hello", params, use_tqdm=False)[0].outputs[0].token_ids)
     assert answers[0] == answers[1]
 
 
 def test_another_tokenizer_stands_in_for_one_that_is_not_supported(tiny, twin, tmp_path):
     path = tiny.changed({"tokenizer.ggml.model": "rwkv"}).write(tmp_path / "model.gguf")
-    with LLM(path, kernels="reference", tokenizer=str(twin)) as llm:
+    with LLM(path, tokenizer=str(twin)) as llm:
         [result] = llm.chat([{"role": "user", "content": "Hello"}], SamplingParams(max_tokens=1), use_tqdm=False)
     assert result.prompt.startswith("<|im_start|>user")
 
@@ -122,5 +120,5 @@ def test_compare_and_chat(path, twin, tmp_path):
     flags = ["--text", text, "--chunks", "1", "--chunk-tokens", "64", "--json"]
     report = json.loads(subprocess.check_output([*NYBBLE, "compare", twin, path, *flags]))
     assert report["b"]["file_bytes"] == path.stat().st_size and report["b"]["weights"].startswith("GGUF")
-    assert report["kl_mean"] < 0.05
+    assert report["mean_kl"] < 0.05
     assert subprocess.check_output([*NYBBLE, "chat", path, "--max-tokens", "8"], input=b"Hello").strip()

@@ -38,6 +38,10 @@ def assert_known_answers(server, name, tolerance):
         slow("qwen3_moe-w4a16", "-tp 3 -ep"),
         slow("deepseek_v3-fp8", "-tp 3"),
         slow("deepseek_v3-awq", "-tp 2 -pp 2 -dp 2 -ep"),
+        slow("qwen3-gguf-q4_k_m", ""),
+        slow("llama-gguf-iq4_xs", "-tp 3"),
+        slow("qwen3_moe-gguf-q5_k_m", ""),
+        slow("qwen3_5-gguf-q4_k_m", "-tp 3"),
     ],
 )
 def test_float32_gives_the_known_answers(name, flags):
@@ -48,7 +52,13 @@ def test_float32_gives_the_known_answers(name, flags):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tolerance"),
-    [("llama-gptq-actorder", 0.4), ("qwen3_vl-bf16", 0.4), ("deepseek_v3-fp8", 1.5), ("qwen3_moe-w4a16", 1.5)],
+    [
+        ("llama-gptq-actorder", 0.4),
+        ("qwen3_vl-bf16", 0.4),
+        ("deepseek_v3-fp8", 1.5),
+        ("qwen3_moe-w4a16", 1.5),
+        ("qwen3-gguf-q4_k_m", 0.4),
+    ],
 )
 def test_the_default_kernels_come_near_them(name, tolerance):
     """test_cases.py serves the AWQ ones so. Rounding may flip a router's choice, hence the wider tolerance."""

@@ -60,7 +60,8 @@ class Contents:
         writer = GGUFWriter(path, self.metadata["general.architecture"], **options)
         for key, value in self.metadata.items():
             if key != "general.architecture":
-                writer.add_key_value(key, value, GGUFValueType.get_type(value))
+                is_count = type(value) is int and value >= 0  # llama.cpp takes those only as unsigned.
+                writer.add_key_value(key, value, GGUFValueType.UINT32 if is_count else GGUFValueType.get_type(value))
         for name, (kind, content) in self.tensors.items():
             writer.add_tensor(name, content, raw_dtype=GGMLQuantizationType[kind])
         writer.write_header_to_file()
