@@ -119,8 +119,8 @@ def name_all(file: Metadata, spelling: Spelling) -> dict[str, Source | None]:
         if module in _IN_CONFIG or (number and int(number) in predictors):
             sources[tensor.name] = None
         elif not number and module in outside:
-            source = _one_label(file, tensor) if outside[module] == "score" else Stored(tensor)
-            sources[outside[module] + suffix] = _less_one(source, module, spelling)
+            whole = _one_label(file, tensor) if outside[module] == "score" else Stored(tensor)
+            sources[outside[module] + suffix] = _less_one(whole, module, spelling)
         elif number:
             for piece, expert, source in _pieces(file, spelling, int(number), module, tensor):
                 if source is None:
