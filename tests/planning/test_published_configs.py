@@ -51,6 +51,20 @@ def test_parameters_and_memory(name, billions, gigabytes, cached_bytes):
 
 
 @pytest.mark.parametrize(
+    ("name", "gigabytes"),
+    [
+        slow("Intel--Qwen3-30B-A3B-int4-AutoRound", 17),
+        ("unsloth--Qwen3-8B-bnb-4bit", 7),
+        ("Eco-Tech--Qwen3-8B-w8a8-modelslim", 10),
+        ("TheBloke--Genz-70b-GPTQ", 27),
+    ],
+)
+def test_integer_formats(name, gigabytes):
+    [rank] = plan_for(CONFIGS / "published" / name, [VAST], load_format="dummy")[0].ranks
+    assert round(rank.weight_bytes / 1e9) == gigabytes
+
+
+@pytest.mark.parametrize(
     ("name", "billions", "gigabytes", "recurrent_layers", "value_heads"),
     [
         ("Qwen3.5-27B", 27, 55, 48, 48),

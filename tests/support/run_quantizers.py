@@ -65,6 +65,7 @@ def auto_round(source, folder):
             else:
                 packer = qlinear_torch_zp if "auto_gptq" in packing else qlinear_torch
                 layer = packer.QuantLinear(bits, 32, *values.shape[::-1], bias=False)
+                layer.device = "cpu"
                 layer.pack(linear, scales, zeros)
             tensors |= {f"{path}.{name}": each.contiguous() for name, each in layer.state_dict().items()}
         target = shutil.copytree(source, folder / packing.replace(":", "-"))

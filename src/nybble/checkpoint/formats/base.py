@@ -1,8 +1,11 @@
 """The base classes of the checkpoint formats, and the config keys that their quantizers share."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, cast, get_args
@@ -124,15 +127,20 @@ class GroupedConfig(_CommonKeys, frozen=True, kw_only=True):
     dynamic: dict[str, _Override | bool | None] | None = None
     rotation: str | None = None
 
+    @property
+    def overrides(self) -> dict[str, _Override]:
+        """What `dynamic` changes, by the regular expression for the modules."""
+        return {
+            pattern.removeprefix("+:"): change
+            for pattern, change in (self.dynamic or {}).items()
+            if isinstance(change, _Override) and not pattern.startswith("-:")
+        }
+
     def schemes(self, *, may_reorder: bool) -> list[QuantScheme]:
         """The default scheme, then those of `dynamic`. Shapes do not show act-order, so all have it if any has."""
         if self.rotation:  # No tensor shows it, and without it the output is nonsense.
             raise unsupported(f"A model whose activations are transformed as it runs (rotation: {self.rotation!r})")
-        changes = [
-            change
-            for pattern, change in (self.dynamic or {}).items()
-            if isinstance(change, _Override) and not pattern.startswith("-:")
-        ]
+        changes = self.overrides.values()
         act_order = may_reorder and any([self.desc_act, *(change.desc_act for change in changes)])
         return [
             QuantScheme(change.bits or self.bits, change.group_size or self.group_size or -1, act_order)
@@ -327,12 +335,27 @@ class PackedIntegers(Encoding):
 class IntegerFormat(QuantizedFormat, PackedIntegers):
     """A format that is its own only encoding, as AWQ and GPTQ are."""
 
-    def __init__(self, schemes: Iterable[QuantScheme]) -> None:
+    config: GroupedConfig
+
+    def __init__(self, schemes: Sequence[QuantScheme]) -> None:
         self.schemes = list(dict.fromkeys(schemes))
+        self._by_pattern = dict(zip(self.config.overrides, schemes[1:], strict=True))
         for scheme in self.schemes:
             if scheme.bits not in (2, 3, 4, 8):
                 raise unsupported(f"{self.title} with {scheme.bits} bits")
         self._use([self])
+
+    def planned_encoding(self, names: Sequence[str], role: Role) -> Encoding | None:
+        """The first pattern of `dynamic` that matches gives the scheme, as in GPTQModel."""
+        if role == "embedding" or (role == "head" and not self.settings.get("lm_head")):
+            return None
+        for pattern, scheme in self._by_pattern.items():
+            with suppress(re.error):
+                if any(re.match(pattern, name) for name in names):
+                    encoding = copy(self)
+                    encoding.schemes = [scheme]
+                    return encoding
+        return self
 
     @property
     def _label(self) -> str:
