@@ -50,6 +50,9 @@ class OnGpu:
 
 
 class OnNpu(OnGpu):
+    def pack(self, weight, kernel):
+        return self.backend.pack(weight, kernel)
+
     def allocate_kv_cache(self, spec, blocks, block_size, dtype):
         return self.backend.allocate_kv_cache(spec, blocks, block_size, str(self.backend.dtype).removeprefix("torch."))
 

@@ -28,7 +28,11 @@ def assert_planned_size(packed, spec):
     if isinstance(packed, Panels):
         assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
     elif isinstance(packed, linear.IntegerMatrix):
-        assert sum(x.nbytes for piece in packed.pieces for x in piece[:3]) == ascend_limits.packed_bytes(spec)
+        if packed.spec.scattered and not spec.scattered:  # A cut inside a group adds rows that no spec tells of.
+            assert 0 < packed.spec.inputs - spec.inputs < 2 * spec.group_size
+            spec = packed.spec
+        stored = (x for piece in packed.pieces for x in piece[:3] if x is not None)
+        assert sum(x.nbytes for x in stored) == ascend_limits.packed_bytes(spec)
     elif isinstance(packed, linear.FloatMatrix):
         assert packed.values.nbytes == ascend_limits.packed_bytes(spec)
     elif not spec.is_float:  # The plan gives floats the type that they will have.

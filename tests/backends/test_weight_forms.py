@@ -43,7 +43,8 @@ def packings(backend, weight, spec):
     if not isinstance(backend, OnGpu):
         names = {cpu_layout.kernel_name(spec, exact=exact): 2e-6 if exact else 0.012 for exact in (False, True)}
     elif isinstance(backend, OnNpu):
-        names = {ascend_limits.kernel_name(spec, exact=True): 0}
+        chosen = (ascend_limits.kernel_name(spec, exact=exact) for exact in (False, True))
+        names = {name: 0.012 if name == "w8a8" else 0 for name in chosen}
     else:
         names = {cuda_layout.kernel_name(spec, 80, exact=True): 0}
     return [(backend.pack(weight, name), tolerance(backend, allowed)) for name, allowed in names.items()]

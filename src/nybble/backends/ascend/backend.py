@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nybble.backends.ascend import limits, linear, mla, recurrent
+from nybble.backends.ascend import limits, mla, packing, recurrent
 from nybble.backends.ascend.attention import NpuAttention, pad_for_kv_cache, padded
-from nybble.backends.ascend.linear import FloatMatrix, NpuMatrix
+from nybble.backends.ascend.linear import NpuMatrix
 from nybble.backends.ascend.moe import NpuExperts
 from nybble.backends.ascend.segments import SegmentScan
 from nybble.backends.attention import apply_rope
@@ -41,7 +41,7 @@ class AscendBackend(Backend):
         self._gain = 1  # The rotary operator takes factors of up to 1, and YaRN's are larger. This divides them.
 
     def pack(self, weight: Weight, kernel: str) -> NpuMatrix:
-        return linear.pack(weight, kernel, self.dtype, self.memory.device)
+        return packing.pack(weight, kernel, self.dtype, self.memory.device)
 
     def pack_experts(self, experts: Sequence[Expert | None]) -> NpuExperts:
         return NpuExperts(self._npu, experts, self.memory.device)
@@ -55,8 +55,10 @@ class AscendBackend(Backend):
     def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: KVCacheDtype) -> KVCache:
         return super().allocate_kv_cache(limits.stored_cache(spec), blocks, block_size, dtype)
 
-    def embed(self, token_ids: Tensor, table: FloatMatrix, before: int = 0, after: int = 0) -> Tensor:
-        return super().embed(token_ids, FloatWeight(table.values), before, after)
+    def embed(self, token_ids: Tensor, table: NpuMatrix, before: int = 0, after: int = 0) -> Tensor:
+        rows = token_ids - before
+        nearest = rows.clamp(0, table.spec.outputs - 1)
+        return table.look_up(nearest).to(self.dtype).masked_fill_((rows != nearest)[:, None], 0)
 
     def linear(self, x: Tensor, weight: NpuMatrix) -> Tensor:
         return weight.multiply(self._npu, x)

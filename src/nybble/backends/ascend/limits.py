@@ -22,6 +22,7 @@ SCAN_CHUNK = 64  # The tokens that a recurrence takes as one matrix.
 SCAN_TOKENS, SCAN_STATES = 512, 32  # The most that a recurrence works on at once, which bounds its workspace.
 _MOST_ELEMENTS = 2**31 - 1  # Of a layer's keys, or of its values.
 _GROUP_STEP = 32
+_GROUP_BITS = 32  # A scale and an offset of 16 bits each, or for W8A8, a scale in float32.
 
 
 def has_operators(npu_name: str) -> bool:
@@ -29,9 +30,31 @@ def has_operators(npu_name: str) -> bool:
     return bool(re.match(r"Ascend910(B\d|_93)", npu_name))
 
 
+def float_cause(spec: WeightSpec) -> str | None:
+    """Why a quantized weight becomes 16-bit floats, if so. Otherwise its codes become int4 or int8, exactly."""
+    if spec.element == "fp8":
+        return "have no FP8"
+    if not all(value in range(-128, 128) for value in spec.table or ()):
+        return "have no table of code values"
+    shape = integer_shape(spec)
+    if shape.groups > 1 and bits_per_weight(spec) >= 16:
+        return f"take no groups of {spec.group_size}"  # Padded, they would be larger than floats.
+    return f"take quantized matrices of up to {LONGEST_SIDE:,} inputs" if shape.inputs > LONGEST_SIDE else None
+
+
 def stays_quantized(spec: WeightSpec) -> bool:
-    """Whether a weight is kept as integers. All others become 16-bit floats, since these NPUs have no FP8."""
-    return spec.is_integer and integer_shape(spec).inputs <= LONGEST_SIDE
+    return spec.is_integer and not float_cause(spec)
+
+
+def stored_bits(spec: WeightSpec) -> int:
+    """The narrowest of int4 and int8 that holds every code, or every value of the table."""
+    return 4 if spec.bits <= 4 and not spec.table else 8
+
+
+def takes_int8_activations(spec: WeightSpec) -> bool:
+    """Whether a weight fits the W8A8 product: int8 with one scale for each output, and nothing to add."""
+    is_symmetric = spec.element == "int8" and spec.zero_point == 128 and not spec.has_offsets
+    return is_symmetric and spec.inputs <= min(spec.group_size, LONGEST_SIDE) and not spec.scattered
 
 
 class IntegerShape(NamedTuple):
@@ -53,14 +76,21 @@ def integer_shape(spec: WeightSpec) -> IntegerShape:
 
 def kernel_name(spec: WeightSpec, *, exact: bool) -> str:
     """A kernel's name, such as w4a16 for 4-bit weights and 16-bit activations."""
-    return f"w{spec.bits}a16" if stays_quantized(spec) else f"w16a{32 if exact else 16}"
+    if takes_int8_activations(spec) and not exact:
+        return "w8a8"
+    return f"w{stored_bits(spec)}a16" if stays_quantized(spec) else f"w16a{32 if exact else 16}"
 
 
 def packed_bytes(spec: WeightSpec) -> int:
     if not stays_quantized(spec):
         return 2 * spec.inputs * spec.outputs
     shape = integer_shape(spec)
-    return shape.outputs // 8 * (shape.inputs * spec.bits + 32 * shape.groups)
+    return shape.outputs // 8 * (shape.inputs * stored_bits(spec) + _GROUP_BITS * shape.groups)
+
+
+def bits_per_weight(spec: WeightSpec) -> float:
+    """What the codes, the scale and the offset of a whole group take, for each of its weights."""
+    return ((integer_shape(spec).group_size or spec.group_size) * stored_bits(spec) + _GROUP_BITS) / spec.group_size
 
 
 def grouping_objection(spec: WeightSpec, experts: int) -> str | None:
@@ -73,11 +103,11 @@ def grouping_objection(spec: WeightSpec, experts: int) -> str | None:
         return None
     if spec.scattered:
         return "cannot give each expert its own order of inputs"
-    if spec.inputs > spec.group_size and spec.bits == 8:
+    if (shape := integer_shape(spec)).groups == 1:
+        return None
+    if stored_bits(spec) == 8:
         return "takes 8-bit weights only with one scale for each output"
-    if spec.inputs > spec.group_size and (spec.group_size % _GROUP_STEP or spec.inputs % spec.group_size):
-        return f"takes only whole groups, of a multiple of {_GROUP_STEP}"
-    return None
+    return "takes only whole groups" if shape.inputs % shape.group_size else None
 
 
 def stored_cache(spec: KVCacheSpec) -> KVCacheSpec:

@@ -53,13 +53,17 @@ def _activate(npu: Any, x: Tensor, *, is_gated: bool) -> Tensor:
     return wide
 
 
+def _projections(experts: list[Expert]) -> list[list[NpuMatrix]]:
+    """Every expert's gate, if there is one, then every up projection, and every down projection."""
+    return [list(each) for each in zip(*([*_gate_up(expert), expert.down] for expert in experts), strict=True)]
+
+
 def _can_group(experts: list[Expert]) -> bool:
-    gate_up, down = [x for each in experts for x in _gate_up(each)], [each.down for each in experts]
     return all(
         x.spec == alike[0].spec
         and (x.bias if isinstance(x, FloatMatrix) else x.pieces[0].bias) is None
         and not limits.grouping_objection(x.spec, len(experts))
-        for alike in (gate_up, down)
+        for alike in _projections(experts)
         for x in alike
     )
 
@@ -67,33 +71,54 @@ def _can_group(experts: list[Expert]) -> bool:
 class _Grouped:
     def __init__(self, npu: Any, experts: list[Expert]) -> None:
         self._npu, self._width, self._outputs = npu, experts[0].up.spec.outputs, experts[0].down.spec.outputs
-        self._gate_up = _stack([_gate_up(each) for each in experts])
-        self._is_gated = experts[0].gate is not None
-        self._down = _stack([(each.down,) for each in experts])
+        *gate_up, down = _projections(experts)
+        self._is_gated = len(gate_up) == 2
+        is_fused = gate_up[0][0].spec == gate_up[-1][0].spec
+        self._gate_up = [_Stack(gate_up)] if is_fused else [_Stack([each]) for each in gate_up]
+        self._down = _Stack([down])
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        wide = _activate(self._npu, self._multiply(rows, self._gate_up, counts), is_gated=self._is_gated)
-        y = self._multiply(wide[:, : self._width].contiguous(), self._down, counts)
-        return y[:, : self._outputs].contiguous()
+        parts = [each.multiply(self._npu, rows, counts) for each in self._gate_up]
+        both = parts[0] if len(parts) == 1 else torch.cat([part[:, : self._width] for part in parts], 1)
+        wide = _activate(self._npu, both, is_gated=self._is_gated)
+        return self._down.multiply(self._npu, wide[:, : self._width], counts)[:, : self._outputs].contiguous()
 
-    def _multiply(self, x: Tensor, weights: dict[str, list[Tensor]], counts: Tensor) -> Tensor:
-        results: list[Tensor] = self._npu.npu_grouped_matmul(
-            [x], **weights, group_list=counts, split_item=2, group_type=0, group_list_type=1
+
+class _Stack:
+    """Some projections of one form, side by side, for every expert: the arguments of one grouped GEMM."""
+
+    def __init__(self, projections: Sequence[Sequence[Any]]) -> None:
+        first, experts = projections[0][0], list(zip(*projections, strict=True))
+
+        def stacked(name: str) -> Tensor:
+            return torch.stack([torch.cat([getattr(x.pieces[0], name) for x in each], 1) for each in experts])
+
+        self._order = first.order if isinstance(first, IntegerMatrix) else None  # Of padding, so the same for all.
+        if isinstance(first, FloatMatrix):
+            self._weights = {"weight": torch.stack([torch.cat([x.values for x in each]) for each in experts]).mT}
+        elif first.is_w8a8:
+            self._weights = {"weight": stacked("codes"), "scale": stacked("scales").squeeze(1)}
+        else:
+            self._weights = {
+                "weight": stacked("codes"),
+                "antiquant_scale": stacked("scales").squeeze(1),
+                "antiquant_offset": stacked("offsets").squeeze(1),
+            }
+
+    def multiply(self, npu: Any, x: Tensor, counts: Tensor) -> Tensor:
+        """The result may have more outputs than the weights, from padding."""
+        x = x.contiguous() if self._order is None else self._order.spread(x)
+        arguments: dict[str, Any] = {name: [each] for name, each in self._weights.items()}
+        if "scale" in self._weights:
+            if x.dtype == torch.bfloat16:  # For this type of result, the operator takes no float32 scales.
+                arguments["scale"] = [self._weights["scale"].bfloat16()]
+            arguments["output_dtype"] = x.dtype
+            x, token_scales = npu.npu_dynamic_quant(x)
+            arguments["per_token_scale"] = [token_scales]
+        results: list[Tensor] = npu.npu_grouped_matmul(
+            [x], **arguments, group_list=counts, split_item=2, group_type=0, group_list_type=1
         )
         return results[0]
-
-
-def _stack(experts: Sequence[Sequence[NpuMatrix]]) -> dict[str, list[Tensor]]:
-    """Stacks the experts, each with its matrices side by side, as arguments of the grouped GEMM."""
-    floats = [[x.values for x in each if isinstance(x, FloatMatrix)] for each in experts]
-    if floats[0]:
-        return {"weight": [torch.stack([torch.cat(each) for each in floats]).mT]}
-    pieces = [[x.pieces[0] for x in each if isinstance(x, IntegerMatrix)] for each in experts]
-    codes, scales, offsets = (
-        torch.stack([torch.cat([getattr(x, name) for x in each], 1) for each in pieces])
-        for name in ("codes", "scales", "offsets")
-    )
-    return {"weight": [codes], "antiquant_scale": [scales.squeeze(1)], "antiquant_offset": [offsets.squeeze(1)]}
 
 
 class _OneByOne:

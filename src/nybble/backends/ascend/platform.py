@@ -22,6 +22,29 @@ if TYPE_CHECKING:
 _SLOWER = "so it runs the reference operation, which is slow"
 
 
+def _conversion_notes(spec: WeightSpec, kernel: str) -> Iterator[str]:
+    """What a quantized weight becomes at load, what that costs, and what is rounded."""
+    form = "FP8" if spec.element == "fp8" else f"{spec.bits}-bit codes" + " with a table" * bool(spec.table)
+    if cause := limits.float_cause(spec):
+        remedy = " --quantization int8 takes half that." * (spec.element == "fp8")
+        yield f"These NPUs {cause}, so weights in {form} are rounded to 16-bit floats at load.{remedy}"
+        return
+    if kernel == "w8a8":
+        yield "Symmetric int8 weights with one scale for each output run as W8A8: each token is rounded to int8."
+        return
+    shape, bits = limits.integer_shape(spec), limits.stored_bits(spec)
+    if shape.groups == 1 and spec.group_size % 32 == 0:
+        yield "A matrix or shard that is one group wide gets the product with one scale for each output."
+    changes = [f"stored as int{bits}"] * (bits != spec.bits)
+    if shape.groups > 1 and shape.group_size != spec.group_size:
+        changes.append(f"padded from groups of {spec.group_size} to {shape.group_size}")
+    if changes:
+        size = limits.bits_per_weight(spec) if shape.groups > 1 else bits
+        yield f"Weights in {form} are {' and '.join(changes)}, and take {size:.3g} bits each."
+    if spec.has_offsets or spec.super_groups:
+        yield "Codes stay exact, but each group's scale and offset are rounded to the activations' type."
+
+
 class AscendKernels(KernelSet):
     uses_dtype = True
     stacks_experts = True
@@ -51,14 +74,8 @@ class AscendKernels(KernelSet):
 
     def weight_notes(self, shard: WeightShard, experts: int) -> Iterator[str]:
         spec = shard.spec
-        if spec.element == "fp8":
-            yield "These NPUs have no FP8, so it becomes 16-bit floats at load. --quantization int8 takes half that."
-        elif spec.is_integer and not limits.stays_quantized(spec):
-            yield f"{shard.role} has over {limits.LONGEST_SIDE:,} inputs, so it becomes 16-bit floats at load."
-        elif spec.is_integer and (shape := limits.integer_shape(spec)).groups == 1 and spec.group_size % 32 == 0:
-            yield "A matrix or shard that is one group wide gets the product with one scale for each output."
-        elif spec.is_integer and shape.inputs != spec.inputs:
-            yield f"Groups of {spec.group_size} are padded to {shape.group_size}."
+        if not spec.is_float:
+            yield from _conversion_notes(spec, shard.kernel)
         if experts and (objection := limits.grouping_objection(spec, experts)):
             yield f"The grouped product {objection}, so experts run one at a time, which is slow."
 

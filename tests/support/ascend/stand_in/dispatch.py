@@ -17,6 +17,8 @@ from tests.support.wheels import unpacked
 
 KERNELS = (
     products.npu_weight_quant_batchmatmul,
+    products.npu_dynamic_quant,
+    products.npu_quant_matmul,
     products.npu_grouped_matmul,
     experts.npu_moe_init_routing_v2,
     experts.npu_moe_token_unpermute,

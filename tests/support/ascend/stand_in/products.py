@@ -50,15 +50,62 @@ def npu_weight_quant_batchmatmul(x, weight, antiquant_scale, antiquant_offset, b
     return compute
 
 
+def npu_dynamic_quant(input):
+    rules.dtype("input", input, *HALVES)
+    require(input.dim() > 1, "input", "rank must be above 1")
+    rules.not_empty("input", input)
+
+    def compute():
+        scale = input.float().abs().amax(-1) / 127
+        return (input / scale[..., None]).round().nan_to_num().to(torch.int8), scale
+
+    return compute
+
+
+def npu_quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
+    """Only W8A8 with a scale for each token, and a float bias."""
+    for name, operand in ("x1", x1), ("x2", x2):
+        rules.dtype(name, operand, torch.int8)
+        rules.rank(name, operand, 2)
+        rules.not_empty(name, operand)
+        rules.within(name, "the last axis", operand.shape[1], 1, LONGEST_AXIS)
+    _, width = _weight_sizes(x1, x2)
+    result_type = _result_type(output_dtype)
+    rules.dtype("scale", scale, torch.float32, *[torch.bfloat16] * (result_type == torch.bfloat16))
+    rules.shape("scale", scale, (width,), (1,))
+    _check_token_scales("pertoken_scale", pertoken_scale, x1)
+    if bias is not None:
+        rules.dtype("bias", bias, torch.float32, result_type)
+        rules.shape("bias", bias, (width,), (1, width))
+
+    def compute():
+        product = x1.float() @ x2.float() * scale * pertoken_scale[:, None]
+        return (product if bias is None else product + bias).to(result_type)
+
+    return compute
+
+
 def npu_grouped_matmul(
-    x, weight, bias, antiquant_scale, antiquant_offset, group_list, split_item, group_type, group_list_type
+    x,
+    weight,
+    bias,
+    scale,
+    antiquant_scale,
+    antiquant_offset,
+    per_token_scale,
+    group_list,
+    split_item,
+    group_type,
+    group_list_type,
+    output_dtype,
 ):
     rules.one_of("group_type", group_type, (0,))
     rules.one_of("split_item", split_item, (2, 3))
     rules.one_of("group_list_type", group_list_type, (0, 1))
     x, weight, bias = _only("x", x), _only("weight", weight), _only("bias", bias)
+    channel_scales, token_scales = _only("scale", scale), _only("per_token_scale", per_token_scale)
     scale, offset = _only("antiquant_scale", antiquant_scale), _only("antiquant_offset", antiquant_offset)
-    rules.dtype("x", x, *FLOATS)
+    rules.dtype("x", x, *FLOATS, torch.int8)
     rules.rank("x", x, 2)
     rules.contiguous("x", x)
     rules.dtype("weight", weight, x.dtype, torch.int32, torch.int8)
@@ -75,9 +122,21 @@ def npu_grouped_matmul(
     rules.within("group_list", "the number of groups", experts, 2, 1024)
     if bias is not None:
         _check_bias(bias, x, (experts, width))  # The wheel says rank 1, which can only mean lists of weights.
-    if weight.is_floating_point():
-        require(scale is None, "antiquant_scale", "is only for quantized weights")
-        require(offset is None, "antiquant_offset", "is only for quantized weights")
+    if x.dtype == torch.int8:
+        result_type = _result_type(output_dtype)
+        rules.dtype("weight", weight, torch.int8)
+        require(bias is None, "bias", "the stand-in implements none with int8 activations")
+        require(channel_scales is not None, "scale", "must be given with int8 activations")
+        rules.dtype("scale", channel_scales, torch.float32 if result_type == torch.float16 else torch.bfloat16)
+        rules.shape("scale", channel_scales, (experts, width))  # The wheel says rank 1, as for the bias.
+        _check_token_scales("per_token_scale", token_scales, x)
+    else:
+        result_type = x.dtype
+        require(channel_scales is None and token_scales is None, "scale", "is only for int8 activations")
+        require(output_dtype is None, "output_dtype", "the stand-in implements it only for int8 activations")
+    if weight.dtype == x.dtype:
+        require(scale is None, "antiquant_scale", "is only for quantized weights with float activations")
+        require(offset is None, "antiquant_offset", "is only for quantized weights with float activations")
     else:
         _check_expert_scales(x, weight, scale, offset, width)
 
@@ -87,7 +146,7 @@ def npu_grouped_matmul(
         require(all(start <= end for start, end in spans), "group_list", "no group may have a negative size")
         # vllm-ascend leaves out the rows of other ranks' experts, which the wheel's text forbids.
         require(ends[-1] == len(x), "group_list", f"must cover the {len(x)} rows of x, not {ends[-1]}")
-        result = x.new_empty(len(x), width)
+        result = x.new_empty(len(x), width, dtype=result_type)
         for expert, (start, end) in enumerate(spans):
             if start == end:
                 continue
@@ -97,10 +156,25 @@ def npu_grouped_matmul(
                 group = depth // scale.shape[1] if scale.dim() == 3 else depth
                 matrix = _dequantize(weight[expert], scale[expert], offset[expert], group)
             product = x[start:end].float() @ matrix
+            if token_scales is not None:
+                product *= channel_scales[expert] * token_scales[start:end, None]
             result[start:end] = product if bias is None else product + bias[expert]
         return [result]
 
     return compute
+
+
+def _result_type(output_dtype):
+    """The schemas pass a type as PyTorch's number for it."""
+    result_type = {5: torch.float16, 15: torch.bfloat16}.get(output_dtype, output_dtype)
+    rules.one_of("output_dtype", result_type, HALVES)
+    return result_type
+
+
+def _check_token_scales(argument, scales, x):
+    require(scales is not None, argument, "the stand-in implements int8 activations only with it")
+    rules.dtype(argument, scales, torch.float32)
+    rules.shape(argument, scales, (len(x),))
 
 
 def _only(argument, tensors):
