@@ -89,7 +89,7 @@ def test_ascend_without_torch_npu_or_its_toolkit_gets_one_message(tmp_path, has_
         ({"head_dim": 64}, "", "makes it 2 times as large"),
         ({"head_dim": 640}, "", "heads of up to 512 values.*reference operation"),
         ({"intermediate_size": 256}, "-q int4 -tp 4", "one group wide"),
-        ({"intermediate_size": 66560}, "-q int4", "down_proj has over 65,535 inputs"),
+        ({"intermediate_size": 66560}, "-q int4", "up to 65,535 inputs.*rounded to 16-bit floats"),
         ("Qwen2.5-VL-7B-Instruct-AWQ", "-tp 4", "padded from 80 to 128"),
         ("DeepSeek-R1", "-tp 8 -pp 4", "no FP8"),
         ("DeepSeek-R1", "-tp 16 -q int8", "experts run one at a time"),

@@ -53,6 +53,19 @@ def test_ascend_generates_as_transformers_does(npus, tmp_path, family, weight_fo
     assert vendor.calls[operator] if operator else not vendor.calls
 
 
+@pytest.mark.parametrize(
+    ("family", "weight_format", "config"), [("llama", "ct-mixture", {}), slow("deepseek_v3", "ct-w8a8", EVERY_EXPERT)]
+)
+def test_ascend_generates_with_int8_activations(npus, tmp_path, family, weight_format, config):
+    """The tolerance is that of the CPU's kernels, which round activations too."""
+    oracle, vendor = write_tiny(tmp_path, family, weight_format, **config), npus()
+    with strict_aten():
+        engine = start(tmp_path, dtype="float16", max_model_len=128, **SMALL)
+        vendor.calls.clear()
+        assert_right_tokens(engine, oracle, 0.4)
+    assert vendor.calls["npu_quant_matmul"]
+
+
 def test_ascend_has_an_int8_cache_only_with_the_reference_operations(npus, tmp_path):
     oracle, _ = write_tiny(tmp_path, "qwen2", "awq"), npus()
     options = SMALL | {"kv_cache_dtype": "int8", "max_model_len": 128}

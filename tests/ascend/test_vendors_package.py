@@ -23,11 +23,15 @@ CONFIGS = {
 @pytest.mark.slow
 @pytest.mark.skipif(not FITS, reason="the vendor's wheel is for Python 3.11 and the CPU build of PyTorch 2.13.0")
 @pytest.mark.parametrize(
-    ("family", "flags", "images"),
-    [("qwen2_5_vl", "-tp 2 -pp 2", [noise(90, 90)]), ("deepseek_v3", "-tp 2 -ep", []), ("qwen3_5_text", "-tp 2", [])],
+    ("family", "weight_format", "flags", "images"),
+    [
+        ("qwen2_5_vl", "awq", "-tp 2 -pp 2", [noise(90, 90)]),
+        ("deepseek_v3", "awq", "-tp 2 -ep", []),
+        ("qwen3_5_text", "ct-mixture", "-tp 2", []),  # With W8A8, and a quantized embedding.
+    ],
 )
-def test_ascend_calls_pass_the_vendors_wrappers_and_none_leaves_the_npu(tmp_path, family, flags, images):
-    write_tiny(tmp_path / "model", family, "awq", **CONFIGS.get(family, {}))
+def test_ascend_calls_pass_the_vendors_wrappers_and_none_leaves_the_npu(tmp_path, family, weight_format, flags, images):
+    write_tiny(tmp_path / "model", family, weight_format, **CONFIGS.get(family, {}))
     body = {"messages": [user("Count " * 40, *images)], "max_tokens": 2, "ignore_eos": True, "logit_bias": {"5": 1}}
     body |= {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1, "top_p": 0.9, "min_tokens": 1}
     (tmp_path / "ranks.json").write_text("{}")

@@ -8,7 +8,7 @@ import torch
 
 from nybble.backends.ascend import limits
 from nybble.backends.ascend.platform import AscendKernels
-from nybble.backends.base import Expert
+from nybble.backends.base import Expert, ReferenceBackend
 from nybble.core.errors import StartupError
 from nybble.core.plan import WeightShard
 from nybble.core.specs import MatrixSlice
@@ -119,7 +119,7 @@ def test_ascend_embeds_and_multiplies_fp8(npu, group_size):
         (["q4_k q4_k q6_k", "w8a8 nf4 mxfp4"], 0),
     ],
 )
-def test_ascend_groups_the_experts_that_it_can(npu, reference, forms, grouped_calls):
+def test_ascend_groups_the_experts_that_it_can(npu, forms, grouped_calls):
     shapes = (256, 96), (256, 96), (96, 250)
     layer = [
         [random_form(form, *shapes[m], seed=3 * e + m) for m, form in enumerate(each.split())]
@@ -128,5 +128,5 @@ def test_ascend_groups_the_experts_that_it_can(npu, reference, forms, grouped_ca
     experts = npu.pack_experts([Expert(*(packed(npu, weight) for weight, _ in each)) for each in layer])
     plain = [Expert(*(FloatWeight(matrix) for _, matrix in each)) for each in layer]
     given = torch.randn(9, 256), torch.rand(9, 2).argsort().int(), torch.rand(9, 2)
-    assert relative_error(npu.experts(*given, experts), reference.experts(*given, plain)) < 0.03
+    assert relative_error(npu.experts(*given, experts), ReferenceBackend().experts(*given, plain)) < 0.03
     assert npu.backend._npu.calls["npu_grouped_matmul"] == grouped_calls

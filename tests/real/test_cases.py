@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.test_plan import planned
-from tests.real.test_fixtures import FIXTURES, assert_known_answers
+from tests.real.test_fixtures import FIXTURES, assert_known_answers, model_of
 from tests.support.ascend.host import environment
 from tests.support.server import running
 
@@ -34,7 +34,7 @@ def plan_case(capsys, case, model, more):
 
 def assert_serves(command, twin, tolerance, env=None):
     line = re.sub(r"port \d+", "port 0", command).replace("0.0.0.0", "127.0.0.1")
-    program, *words = [str(FIXTURES / twin) if word == "MODEL" else word for word in line.split()]
+    program, *words = [str(model_of(twin)) if word == "MODEL" else word for word in line.split()]
     with running([Path(sys.executable).with_name(program), *words], env) as server:
         assert_known_answers(server, twin, tolerance)
         assert "Traceback" not in server.log
@@ -54,6 +54,7 @@ def test_the_command_serves_its_twin_on_a_cpu(case, twin, tolerance):
         pytest.param(COMMANDS["A"], "qwen2_5_vl-awq", 0.4, id="A"),
         pytest.param(COMMANDS["B"], "qwen2_vl-bf16", 0.4, id="B"),
         pytest.param("nybble serve MODEL --port 0 -tp 2 -ep", "deepseek_v3-awq", 1.5, id="deepseek_v3-awq"),
+        pytest.param("nybble serve MODEL --port 0 -tp 2 --dtype float16", "qwen3-gguf-q4_k_m", 0.05, id="gguf"),
     ],
 )
 def test_the_command_serves_its_twin_on_ascend(command, twin, tolerance):

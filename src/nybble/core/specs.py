@@ -81,6 +81,8 @@ def group_size_within(span: Span, inputs: int, group_size: int, *, scattered: bo
     """
     if span == (0, inputs):
         return group_size
+    if group_size >= max(inputs, SMALLEST_GROUP + 1) and not scattered:  # One scale for each output stays one.
+        return max(span[1] - span[0], SMALLEST_GROUP)
     lined_up = 0 if scattered else math.gcd(group_size, span[0], span[1] % inputs)
     return max(lined_up, min(SMALLEST_GROUP, group_size))
 
