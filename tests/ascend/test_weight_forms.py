@@ -47,7 +47,7 @@ def test_ascend_stores_a_form_in_the_bits_that_the_docs_say(form):
     [
         ("q5_0", "5-bit codes are stored as int8, and take 9 bits"),
         ("q2_k", "stored as int4 and padded from groups of 16 to 32, and take 10 bits"),
-        ("q4_k", "scale and offset are rounded"),
+        ("q4_k", "scales, and any float offsets, are rounded"),
         ("q6_k", "no groups of 16.*6-bit codes are rounded to 16-bit floats"),
         ("nf4", "no table.*rounded to 16-bit floats"),
         ("w8a8", "each token is rounded to int8"),

@@ -41,8 +41,7 @@ def _conversion_notes(spec: WeightSpec, kernel: str) -> Iterator[str]:
     if changes:
         size = limits.bits_per_weight(spec) if shape.groups > 1 else bits
         yield f"Weights in {form} are {' and '.join(changes)}, and take {size:.3g} bits each."
-    if spec.has_offsets or spec.super_groups:
-        yield "Codes stay exact, but each group's scale and offset are rounded to the activations' type."
+    yield "Quantized codes stay exact. Their scales, and any float offsets, are rounded to the activations' type."
 
 
 class AscendKernels(KernelSet):
