@@ -277,7 +277,8 @@ class Backend:
                 else:
                     wide = self.activate(self.linear(x[tokens], expert.gate), "silu", up)
                 results[tokens, places] = self.linear(wide, expert.down)
-        return (results * weights[:, :, None]).sum(1)
+        total: Tensor = (results * weights[:, :, None]).sum(1)
+        return total
 
     # Attention
 

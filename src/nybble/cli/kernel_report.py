@@ -33,10 +33,11 @@ _PRODUCTS = {
     "int4 with 70,000 outputs": WeightSpec(inputs=64, outputs=70_000, element="int4", group_size=32),
     "int8 in groups of 64": WeightSpec(inputs=512, outputs=256, element="int8", group_size=64),
     "int8 in one group": WeightSpec(inputs=512, outputs=256, element="int8", group_size=512),
+    "W8A8": WeightSpec(inputs=512, outputs=256, element="int8", group_size=512, zero_point=128),
     "FP8": WeightSpec(inputs=512, outputs=256, element="fp8", group_size=128),
     "floats": WeightSpec(inputs=512, outputs=256, element="bfloat16"),
 }
-_EXPERTS = "int4 in groups of 128", "int4 in one group", "int8 in groups of 64", "int8 in one group", "floats"
+_EXPERTS = "int4 in groups of 128", "int4 in one group", "int8 in groups of 64", "int8 in one group", "W8A8", "floats"
 _GROUPED = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, topk_groups=2, scores_per_group=2)
 _LATENT = LatentHeads(cache=MLAAttentionSpec(512, 64), qk_nope_head_dim=128, value_size=128, interleaved=True)
 
