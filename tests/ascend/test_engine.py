@@ -30,7 +30,7 @@ GEMMA_HEADS = {"head_dim": 256, "query_pre_attn_scalar": 256}
         ("qwen2", "gptq-head", "bfloat16", {}, "npu_weight_quant_batchmatmul"),
         ("llama", "gptq-ragged", "float16", {}, "npu_weight_quant_batchmatmul"),
         ("qwen3", "ct-8bit", "float16", {}, "npu_weight_quant_batchmatmul"),
-        ("qwen3", "ct-channel", "float16", {}, "npu_weight_quant_batchmatmul"),
+        ("qwen3", "ct-per-row", "float16", {}, "npu_weight_quant_batchmatmul"),
         ("qwen2", "fp8", "float16", {}, "npu_add_rms_norm"),
         ("mistral", "float", "float16", {"sliding_window": 7}, "npu_fused_infer_attention_score"),
         ("deepseek_v3", "awq", "bfloat16", EVERY_EXPERT | {"moe_intermediate_size": 128}, "npu_grouped_matmul"),

@@ -13,7 +13,7 @@ def dummy(folder, weight_format):
     return open_checkpoint(folder, {"torch_dtype": "float16", "quantization_config": settings}, dummy=True)
 
 
-@pytest.mark.parametrize("weight_format", ["float", "awq", "gptq-8bit", "gptq-ragged", "ct", "ct-channel", "fp8"])
+@pytest.mark.parametrize("weight_format", ["float", "awq", "gptq-8bit", "gptq-ragged", "ct", "ct-per-row", "fp8"])
 def test_modules_have_the_form_of_a_real_checkpoint(tiny, weight_format):
     model = tiny(weight_format, torch_dtype="float16")
     real, made_up = model.open(), model.open(dummy=True)

@@ -69,7 +69,7 @@ def transformers_fp8(weight, recipe):
         (autogptq, Recipe("gptq", bits=2, group_size=32, act_order=True)),
         (autogptq, Recipe("gptq", bits=3, symmetric=False, act_order=True)),
         (autogptq, Recipe("gptq", bits=3, group_size=-1)),
-        *((compressed_tensors, name) for name in ("ct", "ct-asymmetric", "ct-8bit", "ct-channel")),
+        *((compressed_tensors, name) for name in ("ct", "ct-asymmetric", "ct-8bit", "ct-per-row")),
         (transformers_fp8, "fp8"),
     ],
 )

@@ -113,7 +113,7 @@ def test_old_files_may_have_unaligned_data(tiny, weight_format):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("weight_format", ["awq", "gptq-8bit", "ct-channel"])
+@pytest.mark.parametrize("weight_format", ["awq", "gptq-8bit", "ct-per-row"])
 def test_only_live_values_or_codes_keep_the_file_mapped(tiny, weight_format):
     model = tiny(weight_format, dtype="float32")
 

@@ -122,7 +122,7 @@ def test_any_split_of_any_model_covers_it_and_equals_it(tmp_path, seed):
 
 @pytest.mark.parametrize(
     ("weight_format", "options"),
-    [("awq", {}), ("gptq-actorder", {}), ("ct-channel", {}), ("float", {"quantization": "int8"})],
+    [("awq", {}), ("gptq-actorder", {}), ("ct-per-row", {}), ("float", {"quantization": "int8"})],
 )
 def test_a_split_on_the_integer_kernels_is_as_close_as_the_whole(tmp_path, weight_format, options):
     truth = write_tiny(tmp_path, "qwen2", weight_format)(torch.tensor([TOKENS])).logits[0]

@@ -33,7 +33,7 @@ RECIPES = {
     "ct": Recipe(CT),
     "ct-asymmetric": Recipe(CT, symmetric=False),
     "ct-8bit": Recipe(CT, bits=8, symmetric=False),
-    "ct-channel": Recipe(CT, bits=8, group_size=-1),
+    "ct-per-row": Recipe(CT, bits=8, group_size=-1),
     "ct-actorder": Recipe(CT, act_order=True),
     "ct-old": Recipe(CT, symmetric=False, old=True),
     "ct-mixed": Recipe(CT, mixed=True),
