@@ -156,6 +156,9 @@ class _BlockLoader:
     def kv_b_proj(self, matrix: Matrix, heads: LatentHeads) -> Packed:
         return self._backend.pack_kv_b_proj(self._source.read(matrix), heads)
 
+    def optional_vector(self, name: str, size: int) -> Tensor | None:
+        return None  # Only formats that are never quantized again have any.
+
     def vector(self, name: str, size: int | tuple[int, ...]) -> Tensor:
         return self._backend.memory.upload(self._source.vector(name).float())
 
