@@ -63,6 +63,19 @@ def test_a_model_with_only_windows_fits_any_context(plan):
     assert plan(mistral, 8, "cuda").limits.context_length == 2**20
 
 
+def test_what_windows_give_back_serves_more_long_requests(plan):
+    gemma = plan(GEMMA_27B, 80, "cuda")
+    in_windows = gemma.limits.blocks_in(1024) * 16 * 52 * 8192
+    assert gemma.whole_contexts == 2 and 0.45 < in_windows / gemma.ranks[0].cache_bytes < 0.6
+    mistral = plan({"model_type": "mistral", "max_position_embeddings": 32768, "sliding_window": 4096}, 16, "cuda")
+    assert mistral.whole_contexts >= 16
+
+
+@pytest.mark.parametrize("change", [{"max_position_embeddings": 512}, {"full_attention_interval": 65}])
+def test_states_grow_where_keys_and_values_have_no_use_for_the_memory(plan, change):
+    assert plan(QWEN_27B | change, 80, "cuda").whole_contexts >= 120
+
+
 def test_the_plan_shows_the_states(plan):
     found = plan(QWEN_27B, 64)
     slots, [rank] = found.limits.state_slots, found.ranks

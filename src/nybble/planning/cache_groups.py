@@ -2,6 +2,9 @@
 
 Each group first gets what one request of the whole context needs, which for a window or a state is little. Beyond that,
 all grow together with one number, the blocks for a crowd of shorter requests, until a group has no use for more.
+
+Short requests want the memory in windows and states, and long ones in full attention. Equal shares of the bytes serve
+at least half as many of either as the best division would.
 """
 
 import math
@@ -62,10 +65,16 @@ class CacheCosts:
 
 
 def divide(limits: Limits, total: CacheCosts, crowd_blocks: int, *, most_blocks: int) -> Limits:
-    """The limits with every group's size, given the `total` of all ranks. Full attention gets at most `most_blocks`."""
+    """The limits with every group's size, given the `total` of all ranks.
+
+    Full attention gets at most `most_blocks`, unless one context takes more.
+    """
     size = limits.block_size
     one_context = math.ceil(limits.context_length / size)
-    full = min(max(one_context, crowd_blocks), most_blocks)
+    windows = [each for each in total.per_token if each and each < limits.context_length]
+    past_small_crowd = max(0, crowd_blocks - SMALL_CROWD_TOKENS // size)
+    for_long_requests = int(past_small_crowd * (_blocks_per_window_block(limits, total, windows) - 1))
+    full = max(one_context, min(crowd_blocks + for_long_requests, most_blocks))
 
     def window_blocks(window: int) -> int:
         each = limits.blocks_behind(window) + 1
@@ -73,12 +82,23 @@ def divide(limits: Limits, total: CacheCosts, crowd_blocks: int, *, most_blocks:
         most = 2 * limits.max_num_seqs * each + steps  # For each sequence, its window and that of its prompt's end.
         return min(full, max(min(one_context, each + steps), min(crowd_blocks, most)))
 
-    windows = {each: window_blocks(each) for each in total.per_token if each and each < limits.context_length}
     slots = 0
     if total.per_state:
         # States get as many bytes as the crowd's keys and values do, and more while the crowd is small.
         tokens = crowd_blocks * size
-        equal_share = tokens // max(size, total.per_state // max(1, total.per_token.total()))
+        longest = max(limits.context_length, SMALL_CROWD_TOKENS // _SMALL_CROWD_SLOTS)  # Each context needs a slot.
+        equal_share = tokens // max(size, min(total.per_state // max(1, total.per_token.total()), longest))
         first = _SMALL_CROWD_SLOTS * min(tokens, SMALL_CROWD_TOKENS) // SMALL_CROWD_TOKENS
         slots = max(_FEWEST_SLOTS, min(max(first, equal_share), _SLOTS_PER_SEQUENCE * limits.max_num_seqs))
-    return replace(limits, num_kv_blocks=full, window_blocks=windows, state_slots=slots)
+    by_window = {each: window_blocks(each) for each in windows}
+    return replace(limits, num_kv_blocks=full, window_blocks=by_window, state_slots=slots)
+
+
+def _blocks_per_window_block(limits: Limits, total: CacheCosts, windows: list[int]) -> float:
+    """How much faster full attention grows than the windows: to as many bytes, or to a context for each window."""
+    if not windows:
+        return 1
+    in_windows = sum(total.per_token[each] for each in windows)
+    in_full = total.per_token.total() - in_windows
+    per_request = math.ceil(limits.context_length / limits.block_size) / (limits.blocks_behind(max(windows)) + 1)
+    return max(1, min(per_request, in_windows / in_full if in_full else math.inf))
