@@ -33,13 +33,14 @@ def write_large(folder, weight_format):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": LARGE_LAYERS}))
 
 
-def measure(folder, **options):
+def measure(folder, prompts=([5] * 2040,), **options):
     """Each rank's planned bytes and resident bytes."""
     with closing(MultiprocessEngine(Settings(model=str(folder), **FULL | options), locate(str(folder)))) as ranks:
         plan = ranks.ready.plan
-        ranks.send([request(0, [5] * 2040, max_tokens=1, prompt_logprobs=0)])
-        while not ranks.step().outputs:
-            pass
+        for number, prompt in enumerate(prompts):
+            ranks.send([request(number, prompt, max_tokens=1, prompt_logprobs=0)])
+            while not ranks.step().outputs:
+                pass
         return [
             (each.weight_bytes + each.step_bytes + each.cache_bytes, process_of(ranks, number).memory_info().rss)
             for number, each in enumerate(plan.ranks)
@@ -54,7 +55,21 @@ def measure(folder, **options):
 def test_the_plan_foresees_the_memory_used(tmp_path, weight_format, options):
     write_large(tmp_path / "large", weight_format)
     write_tiny(tmp_path / "tiny", "llama", weight_format)
-    large, tiny = (measure(tmp_path / name, **options) for name in ("large", "tiny"))
+    assert_foreseen(tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_the_plan_foresees_the_memory_of_recurrent_states(tmp_path):
+    """Snapshots fill every slot, and the slots are most of the memory."""
+    heads = {"linear_num_value_heads": 32, "linear_key_head_dim": 256, "linear_value_head_dim": 256}
+    write_tiny(tmp_path / "large", "qwen3_5_text", **heads)
+    write_tiny(tmp_path / "tiny", "qwen3_5_text")
+    prompts = [[token] * 512 for token in (5, 6, 7)]
+    assert_foreseen(tmp_path, prompts=prompts, max_model_len=520)
+
+
+def assert_foreseen(root, **options):
+    large, tiny = (measure(root / name, **options) for name in ("large", "tiny"))
 
     # A tiny model's ranks stand for what the interpreter and its libraries take.
     for (planned, used), (base_planned, base_used) in zip(large, tiny, strict=True):

@@ -171,6 +171,11 @@ class StateSpec(Struct, frozen=True, tag=True):
         """In bytes."""
         return 4 * sum(map(math.prod, self.shapes))
 
+    @property
+    def outputs(self) -> int:
+        """The values that the convolution and the scan give for a token. Each sums over its second-to-last axis."""
+        return sum(math.prod(shape[:-2]) * shape[-1] for shape in self.shapes)
+
 
 class SharedCacheSpec(Struct, frozen=True, tag=True):
     """Cross-layer attention (Brandon et al., 2024): a layer that reads an earlier layer's KV cache, and writes none."""

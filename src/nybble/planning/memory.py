@@ -27,7 +27,6 @@ SHORTEST_CONTEXT = 2
 # A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
 _HOST_CACHE_SHARE = 0.25
 _SMALL_CROWD_CONTEXT = 1024
-_MOST_BLOCKS = 2**31 - 1
 
 
 class MemoryBudget:
@@ -63,13 +62,15 @@ class MemoryBudget:
 
         logit_rows = self.platform.sampler_rows(settings, device) if inventory.head in roles else 0
         scratch = max((kernels.scratch_bytes(shard.spec, shard.kernel) for shard in stored), default=0)
-        scratch += max((kernels.scan_bytes(each) for each in rank.kv_caches if isinstance(each, StateSpec)), default=0)
+        states = [cache for cache in rank.kv_caches if isinstance(cache, StateSpec)]
+        scratch += max(map(kernels.scan_bytes, states), default=0)
         self.per_step = logit_rows * model.config.vocab_size * float_bytes("float32") + scratch
         # Buffers are reused from layer to layer, so a step needs about the inputs and outputs of one of each kind.
         widths = sum(
             inventory.matrices[role].usage * (inventory.local_experts(rank, role) or 1) * (spec.inputs + spec.outputs)
             for role, spec in {shard.role: shard.spec for shard in in_layers}.items()
         )
+        widths += max((each.outputs for each in states), default=0)
         activation_bytes = float_bytes(dtype if kernels.uses_dtype else "float32")
         self.per_step_token = round(widths) * activation_bytes
         if model.visual and model.visual.reaches(rank.layers[0]):
@@ -162,9 +163,9 @@ class _CacheSizes:
 
     def limits(self, context: int, crowd_blocks: int = 0) -> Limits:
         """The limits for one whole context, or for a crowd with so many blocks if that takes more."""
-        most, one_context = _MOST_BLOCKS, math.ceil(context / self._settings.block_size)
+        most, one_context = self._most_blocks, math.ceil(context / self._settings.block_size)
         if self._total and not self._exact_blocks and (self._spares_host or not self._total.grows_with(context)):
-            most = self._settings.max_num_seqs * one_context
+            most = min(most, self._settings.max_num_seqs * one_context)
         crowd_blocks = min(self._exact_blocks or crowd_blocks, self._most_blocks)
         return divide(_limits(self._budgets[0], context), self._total, crowd_blocks, most_blocks=most)
 
