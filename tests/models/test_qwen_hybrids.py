@@ -117,7 +117,7 @@ def test_the_text_models_other_heads(name, task):
     [
         ({"layer_types": ["sliding_attention"] * 40}, "sliding_attention.*layer_types"),
         ({"layer_types": ["linear_attention"]}, "layer_types lists 1"),
-        ({"output_gate_type": "sigmoid"}, "sigmoid.*output_gate_type"),
+        ({"output_gate_type": "sigmoid"}, "'sigmoid' in .*output_gate_type, which Nybble does not support"),
         ({"attn_output_gate": False}, "attn_output_gate"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"linear_num_value_heads": 24}, "16 linear key heads do not divide 24"),

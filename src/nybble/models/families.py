@@ -1,5 +1,6 @@
 """Which family a config.json describes."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -37,6 +38,7 @@ from nybble.models.qwen3_vl_moe import Qwen3VLMoe, Qwen3VLMoeConfig
 from nybble.models.smolvlm import SmolVLM, SmolVLMConfig
 
 Task = Literal["generate", "embed", "classify"]
+_UNKNOWN_CHOICE = re.compile(r"Invalid enum value (.+) - at `\$\.(.+)`")
 
 
 def _plain(name: str) -> str:
@@ -116,6 +118,10 @@ def build_model(config: dict[str, Any], is_wanted: Callable[[MediaKind], object]
         family, _ = _find_family(msgspec.convert(config, _Identity))
         model = family.build(msgspec.convert(config, family.config))
     except msgspec.ValidationError as error:
+        if unknown := _UNKNOWN_CHOICE.fullmatch(str(error)):  # Patching it would run another model than the weights'.
+            raise StartupError(
+                f"config.json has {unknown[1]} in {unknown[2]}, which Nybble does not support. Use another checkpoint."
+            ) from None
         raise StartupError(
             f"config.json is not usable: {error}. Correct the file, or patch it with --hf-overrides."
         ) from None
