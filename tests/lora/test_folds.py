@@ -69,9 +69,10 @@ def with_rounding_errors(source, folder):
             header = original.tensors.header(f"{rows.module}.weight")
             values = content[slice(*header.span)].view(torch.float32)
             values = values.view(header.shape[::-1]).T if header.transposed else values.view(header.shape)
-            # Errors are compared where they were made. Unfolding magnifies those of channels that hardly matter.
-            folded = values[rows.indices()] * inputs * outputs[:, None]
-            assert (weight.dequantize() - folded).norm() < 0.5 * folded.norm(), matrix.name
+            # A recorded scale that is too small shows on the source's scale, and one too large on the checkpoint's.
+            unrounded = values[rows.indices()]
+            for found, wanted in (unfolded, unrounded), (weight.dequantize(), unrounded * inputs * outputs[:, None]):
+                assert (found - wanted).norm() < 0.5 * wanted.norm(), matrix.name
             values[rows.indices()] = unfolded
     assert not folds
     model = float_model(rounded)
