@@ -162,9 +162,6 @@ class _BlockLoader:
     def vector(self, name: str, size: int | tuple[int, ...]) -> Tensor:
         return self._backend.memory.upload(self._source.vector(name).float())
 
-    def optional_vector(self, name: str, size: int) -> None:
-        """Only a quantizer adds those, and the source is in floats."""
-
 
 class _OneRank:
     """The communicator of a rank that holds the whole model."""
