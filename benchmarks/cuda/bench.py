@@ -74,7 +74,7 @@ class Bench:
             multiply = torch.nn.functional.linear
         else:
             first = self.backend.pack(DummyWeights().weight("", spec, bias=False), kernel)
-            copies = range(self._copies(first.values.nbytes))
+            copies = range(self._copies(first.nbytes))
             weights = [packing.stack([first]) for _ in copies]
             multiply = self.backend.linear
 
@@ -93,7 +93,7 @@ class Bench:
             self.backend.pack(DummyWeights().weight("", int4(*shape), bias=False), "w4a16")
             for shape in ((hidden, width), (width, hidden))
         )
-        size = sum(each.values.nbytes + each.headers.nbytes for each in (up, up, down))
+        size = sum(each.nbytes for each in (up, up, down))
         layer = self.backend.pack_experts([Expert(up, up, down)] * count)
 
         def calls(tokens: int) -> tuple[Calls, float]:

@@ -36,7 +36,7 @@ def assert_planned_size(packed, spec):
     elif isinstance(packed, linear.FloatMatrix):
         assert packed.values.nbytes == ascend_limits.packed_bytes(spec)
     elif not spec.is_float:  # The plan gives floats the type that they will have.
-        assert packed.values.nbytes + packed.headers.nbytes == cuda_layout.packed_bytes(spec)
+        assert packed.nbytes == cuda_layout.packed_bytes(spec)
 
 
 # Inputs, outputs, group size, act-order: whole, tiny, ragged and single groups, and partial panels.

@@ -115,6 +115,26 @@ def test_cuda_kernels_have_no_register_race_in_their_other_forms_and_the_product
     assert report["without_the_wait"]["hazards"] > 100
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "triton", "forms"),
+    [
+        (90, "oldest", ["q4_k", "q6_k", "iq4_xs", "nvfp4", "mxfp4", "q5_1"]),
+        (90, "installed", ["q2_k", "nf4", "gptq3", "q8_0"]),
+        (80, "installed", ["q6_k", "iq4_nl", "q4_k"]),
+    ],
+)
+def test_cuda_weight_forms_are_dequantized_in_registers(capability, triton, forms):
+    *products, embedding = report_of("wgmma_forms", str(capability), *forms, oldest=triton == "oldest")["forms"]
+    assert len(products) == len(forms) and embedding["name"] == "_dequantize"
+    for kernel in products:
+        assert kernel["tensor_cores"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"], kernel
+        assert not kernel["stores_weights"], kernel
+        assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
+        assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel
+        assert_no_races(kernel)
+
+
 READS_R8_TO_R11 = "HGMMA.64x16x16.F32 R24, R8, gdesc[UR4], R24, gsb0"
 ANOTHER = "HGMMA.64x16x16.F32 R24, gdesc[UR4], R24, gsb0"
 

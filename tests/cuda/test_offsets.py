@@ -12,6 +12,7 @@ from triton.runtime.errors import InterpreterError
 
 from nybble.backends.base import Routing
 from nybble.backends.cuda.kernels import elementwise, matmul, moe, quantization
+from nybble.backends.cuda.layout import FLOATS
 from nybble.backends.cuda.packing import Matrices
 from nybble.backends.sampling import ONE_OUTPUT, SamplerState, SamplingMetadata
 from nybble.core.specs import AttentionSpec
@@ -87,7 +88,7 @@ def test_cuda_reads_rows_that_are_far_apart(backend):
 def test_cuda_embeds_and_scores_with_the_end_of_a_vast_table(backend, last_program_only):
     values, x = vast(backend, 2**23 + 64, 256), noise(backend, 1, 256)
     values[-64:] = noise(backend, 64, 256)
-    table = Matrices(form="float", inputs=256, outputs=len(values), values=values[None], result_type=torch.float32)
+    table = Matrices(form=FLOATS, inputs=256, outputs=len(values), values=values[None], result_type=torch.float32)
     assert torch.equal(backend.embed(backend.memory.upload(torch.tensor([len(values) - 1]).int()), table), values[-1:])
     assert relative_error(backend.linear(x, table)[:, -64:], x.float() @ values[-64:].float().T) < CLOSE
 

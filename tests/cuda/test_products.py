@@ -1,5 +1,6 @@
 """What the conformance suite's small shapes do not reach: every tile, split sums, slabs, shards and native FP8."""
 
+import dataclasses
 import math
 
 import pytest
@@ -12,12 +13,13 @@ from nybble.backends.cuda.backend import CudaBackend
 from nybble.backends.cuda.kernels import matmul
 from nybble.backends.cuda.packing import float_stack
 from nybble.backends.cuda.tiles import self_test_rows
-from nybble.core.specs import MatrixSlice
+from nybble.core.specs import MatrixSlice, WeightSpec
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight, cut
 from nybble.runner.input_batch import InputBatch
 from tests.backends.on_gpu import ROUNDING, OnGpu
 from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
+from tests.support.weight_forms import random_form
 
 ROUNDED = ROUNDING[torch.float16]
 
@@ -63,6 +65,60 @@ def test_cuda_takes_any_shard_of_any_grouping(backend, reference, group_size, ac
     for inputs in (0, 32), (32, 416), (448, 640):
         shard = cut(whole, MatrixSlice(outputs=(3, 70), inputs=inputs))
         assert error(backend, reference, torch.randn(2, inputs[1] - inputs[0]), shard) < ROUNDED
+
+
+@pytest.mark.parametrize("form", ["q4_k", "q6_k", "iq4_xs", "nvfp4", "q5_1"])
+def test_cuda_forms_pass_through_the_gate_and_through_slabs(backend, monkeypatch, form):
+    (weight, matrix), x = random_form(form, 512, 140), torch.randn(17, 512)
+    packed, (gate, up) = backend.pack(weight, "w4a16"), (x @ matrix.T).chunk(2, 1)
+    assert relative_error(backend.gated_linear(x, packed, "silu"), torch.nn.functional.silu(gate) * up) < ROUNDED
+    monkeypatch.setattr(tiles, "MOST_FUSED_ROWS", 16)
+    monkeypatch.setattr(layout, "SLAB_BYTES", 2 * 128 * 512)
+    monkeypatch.delattr(matmul, "_matmul")
+    assert relative_error(backend.linear(x, packed), x @ matrix.T) < ROUNDED
+
+
+@pytest.mark.parametrize("form", ["q6_k", "iq4_xs", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("factor", [2**-9, 2**16])
+def test_cuda_scales_fit_float16_if_the_weights_do(backend, form, factor):
+    """Here the scales of the smallest weights, and most super-blocks' factors, are far below its normal numbers."""
+    weight, matrix = random_form(form, 256, 16)
+    name = "super_scales" if weight.super_groups else "scales"
+    packed = backend.pack(dataclasses.replace(weight, **{name: getattr(weight, name) * factor}), "w4a16")
+    x = torch.randn(2, 256) / factor**0.5
+    assert relative_error(backend.linear(x, packed), x @ matrix.T * factor) < ROUNDED
+
+
+@pytest.mark.parametrize("form", ["iq4_nl", "q4_1", "q4_k"])
+def test_cuda_takes_zero_points_beside_tables_and_offsets(backend, reference, form):
+    weight, _ = random_form(form, 256, 16)
+    weight = dataclasses.replace(weight, zeros=torch.randint(4, weight.scales.shape, dtype=torch.uint8))
+    assert error(backend, reference, torch.randn(2, 256), weight) < ROUNDED
+
+
+@pytest.mark.parametrize("kernel", ["w4a16", "fp8a16", "fp8a8"])
+def test_cuda_embeds_from_act_order_and_fp8(hopper, kernel):
+    weight = integer_weight(4, 200, 70, 64, act_order=True) if kernel == "w4a16" else fp8_weight(200, 70, 200)
+    tokens = torch.randperm(70, dtype=torch.int32)
+    assert relative_error(hopper.embed(tokens, hopper.pack(weight, kernel)), weight.dequantize()[tokens]) < ROUNDED
+
+
+def test_cuda_quantized_heads_give_float32_logits(backend):
+    (weight, matrix), native = random_form("q6_k", 256, 16), backend.backend
+    x = native.memory.upload(torch.randn(2, 256).half())
+    logits = native.linear(x, native.as_table(native.pack(weight, "w6a16")))
+    assert logits.dtype == torch.float32
+    assert relative_error(logits.cpu(), x.cpu().float() @ matrix.T) < ROUNDED
+
+
+@pytest.mark.parametrize(("group_size", "kernel"), [(32, "fp8a16"), (256, "fp8a8"), (300, "fp8a8")])
+def test_cuda_fp8_is_native_where_a_step_has_one_scale(hopper, reference, group_size, kernel):
+    spec = WeightSpec(inputs=300, outputs=20, element="fp8", group_size=group_size)
+    assert layout.kernel_name(spec, layout.HOPPER, exact=False) == kernel
+    weight, x = fp8_weight(300, 20, group_size), torch.randn(3, 300).half().float()
+    packed, rounded = hopper.pack(weight, kernel), in_fp8(x) if kernel == "fp8a8" else x
+    assert relative_error(hopper.linear(x, packed), reference.linear(rounded, reference.pack(weight))) < 0.005
+    assert packed.nbytes == layout.packed_bytes(spec)
 
 
 def in_fp8(x):

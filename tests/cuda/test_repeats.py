@@ -44,7 +44,7 @@ def make_flaky(monkeypatch, backend, operation, when=lambda *_: True):
 
 def test_cuda_start_refuses_a_flaky_product(gpu, tmp_path, monkeypatch):
     write_tiny(tmp_path, "qwen2", "awq", num_hidden_layers=1)
-    make_flaky(monkeypatch, CudaBackend, "linear", lambda backend, x, weight: weight.form == "int4" and len(x) == 32)
+    make_flaky(monkeypatch, CudaBackend, "linear", lambda backend, x, weight: weight.form.bits == 4 and len(x) == 32)
     monkeypatch.setattr(tiles, "self_test_rows", lambda float32: [16, 32])
     with pytest.raises(StartupError, match=r"w4a16 kernel gives different bits.*q_proj.*32 rows.*check-kernels"):
         start(tmp_path, **SMALL)

@@ -9,6 +9,7 @@ import json
 import re
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 
 import torch
@@ -62,12 +63,13 @@ class Compiler:
         tensor_cores = sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync|tcgen05\.mma)", kernel.asm["ptx"])))
         self.kernels[kernel.hash] = {
             "name": kernel.name,
-            "constants": keywords,
+            "constants": {name: asdict(x) if is_dataclass(x) else x for name, x in keywords.items()},
             "shared_bytes": kernel.metadata.shared,
             "registers": int(re.search(r"Used (\d+) registers", report)[1]),
             "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
             "warnings": re.findall(r"\((C\d+)\)", report),
             "tensor_cores": tensor_cores,
+            "stores_weights": bool(re.search(r"local_alloc %.*tensor<\d+x128xb?f16", kernel.asm["ttgir"])),
             "starts_early": kernel.metadata.launch_pdl,
             "hazards": None,
             "early": None,

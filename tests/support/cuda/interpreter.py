@@ -18,6 +18,8 @@ from tests.support.cuda import shortcuts
 SMALL_FLOATS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 LOP3_AND_SPLIT = r"\{ \.reg \.b32 (\w+); lop3\.b32 \1, \$2, \$3, \$4, (0x\w+); mov\.b32 \{\$0, \$1\}, \1; \}"
 COPY = "mov.b32 $0, $1;"
+LOP3 = r"lop3\.b32 \$0, \$1, \$2, \$3, (0x\w+);"
+PERMUTE = "prmt.b32 $0, $1, $2, $3;"
 runs_last_program_only = False
 extents = []  # The first and last address of each tensor that the running kernel was given.
 
@@ -55,17 +57,31 @@ def dot(builder, a, b, sums, precision, *_):
 
 
 def inline_assembly(assembly, constraints, args, dtype, is_pure, pack):
-    return args[0] if assembly == COPY else lop3_and_split(assembly, args)
+    if assembly == COPY:
+        return args[0]
+    words = np.broadcast_arrays(*(x.handle.data if isinstance(x, tl.tensor) else np.int32(int(x)) for x in args))
+    if assembly == PERMUTE:
+        return shortcuts.tensor(permute(*words), tl.int32, is_block=True)
+    if match := re.fullmatch(LOP3, assembly):
+        return shortcuts.tensor(lop3(int(match[1], 16), *words), tl.int32, is_block=True)
+    both = lop3(int(re.fullmatch(LOP3_AND_SPLIT, assembly)[2], 16), *words)  # mov's first half is the low one.
+    return tuple(shortcuts.tensor((both >> shift).astype(np.int16), tl.int16, is_block=True) for shift in (0, 16))
 
 
-def lop3_and_split(assembly, args):
-    """From the PTX manual: lop3's constant is a truth table, indexed by a, b and c; mov's first half is the low one."""
-    table = int(re.fullmatch(LOP3_AND_SPLIT, assembly)[2], 16)
-    a, b, c = (x.handle.data if isinstance(x, tl.tensor) else np.int32(int(x)) for x in args)
+def permute(a, b, c):
+    """From the PTX manual: a nibble's low bits pick a byte of b:a, and its top bit spreads that byte's sign."""
+    source, result = b.astype(np.int64) << 32 | a.astype(np.int64) & 0xFFFFFFFF, 0
+    for place in range(4):
+        nibble = c >> 4 * place & 15
+        byte = source >> 8 * (nibble & 7) & 0xFF
+        result |= np.where(nibble & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+    return result.astype(np.int32)
+
+
+def lop3(table, a, b, c):
+    """From the PTX manual: the constant is a truth table, indexed by a, b and c."""
     rows = [row for row in range(8) if table >> row & 1]
-    both = np.bitwise_or.reduce([(a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows])
-    halves = (TensorHandle((both >> shift).astype(np.int16), tl.int16) for shift in (0, 16))
-    return tuple(tl.tensor(half, tl.block_type(tl.int16, list(both.shape))) for half in halves)
+    return np.bitwise_or.reduce([(a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows])
 
 
 def check_addresses(pointers, mask):

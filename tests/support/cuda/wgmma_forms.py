@@ -1,22 +1,27 @@
 """A program that compiles, for Hopper, the forms of kernels that no deployment in `test_compiled.py` reaches.
 
-It prints them as JSON, and beside them the int4 product without its wait, which has the race.
+It prints them as JSON, and beside them the int4 product without its wait, which has the race. Given a
+capability and some names from `weight_forms.py`, it compiles those for that GPU instead.
 """
 
 import json
+import sys
+from dataclasses import replace
 from itertools import cycle, product
 from unittest.mock import patch
 
 import torch
 import triton
 
-from nybble.backends.cuda import layout, tiles
-from nybble.backends.cuda.kernels import attention, matmul
-from nybble.backends.cuda.packing import Matrices
+from nybble.backends.cuda import layout, packing, tiles
+from nybble.backends.cuda.kernels import attention, matmul, quantization
+from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.batch import KVCache
+from nybble.core.specs import WeightSpec
 from nybble.runner.input_batch import InputBatch
 from tests.support.cuda.compiled_gpu import Compiler, gpu
 from tests.support.rehearsal import MetaMemory
+from tests.support.weight_forms import form_spec
 
 HOPPER = gpu(90)
 HALVES = torch.float16, torch.bfloat16
@@ -27,13 +32,20 @@ def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def multiply(form, dtype, rows, group_size, *, has_experts):
-    steps = 1, OUTPUTS // layout.PANEL, INPUTS // layout.STEP, layout.PANEL
-    values, headers = empty(*steps, 16 if form == "int4" else 32), empty(*steps, layout.STEP // group_size)
-    weight = Matrices(form=form, inputs=INPUTS, outputs=OUTPUTS, values=values, headers=headers, result_type=dtype)
+def packed(spec, dtype):
+    """Only its form matters to the compiler, so a small weight stands for a large one."""
+    weight = packing.pack(DummyWeights().weight("", spec, bias=False), "a16", dtype, torch.device("meta"))
+    return replace(weight, inputs=INPUTS, outputs=OUTPUTS)
+
+
+def plain(element, group_size):
+    return WeightSpec(inputs=512, outputs=layout.PANEL, element=element, group_size=group_size)
+
+
+def multiply(spec, dtype, rows, *, has_experts, capability=90):
     grouping = matmul.Grouping(empty(EXPERTS), empty(EXPERTS, rows), empty(EXPERTS)) if has_experts else None
     x, y = empty(rows, INPUTS, dtype=dtype), empty(rows * (EXPERTS if has_experts else 1), OUTPUTS, dtype=dtype)
-    matmul.Matmul(HOPPER, x.device)(x, weight, y, grouping)
+    matmul.Matmul(gpu(capability), x.device)(x, packed(spec, dtype), y, grouping)
 
 
 def attend(size, dtype, *, in_bytes, window):
@@ -46,13 +58,23 @@ def attend(size, dtype, *, in_bytes, window):
 def compile_other_forms():
     """Each form meets each tile. Types, group sizes and experts take turns, since every mix would take minutes."""
     turns = zip(cycle(product(HALVES, (False, True))), cycle((32, 64, 128)))
-    for tile, form in product(tiles._HOPPER_PRODUCTS, ("int4", "int8", "widened")):
+    for tile, element in product(tiles._HOPPER_PRODUCTS, ("int4", "int8", "fp8")):
         (dtype, has_experts), group_size = next(turns)
-        multiply(form, dtype, tile.rows, group_size, has_experts=has_experts)
+        multiply(plain(element, group_size), dtype, tile.rows, has_experts=has_experts)
     attend(64, torch.float16, in_bytes=False, window=None)
     attend(256, torch.bfloat16, in_bytes=True, window=1024)
     x = empty(1024, 16 * 64, dtype=torch.float16)
     attention.segment_attention(HOPPER, x, x, x, empty(4), 64)
+
+
+def compile_weight_forms(capability, names):
+    """Tiles, types and experts take turns. The first form is also an embedding."""
+    specs = [form_spec(name, 512, layout.PANEL) for name in names]
+    for spec, rows, dtype, has_experts in zip(
+        specs, cycle((16, 32, 64, 128)), cycle([*HALVES, HALVES[1]]), cycle((0, 0, 0, 0, 1))
+    ):
+        multiply(spec, dtype, rows, has_experts=has_experts, capability=capability)
+    quantization.embed(empty(5), packed(specs[0], HALVES[1]), 0, empty(5, INPUTS, dtype=HALVES[1]))
 
 
 @triton.jit
@@ -63,12 +85,19 @@ def without_waiting(sums):
 def compile_without_the_wait():
     fresh = triton.jit(matmul._matmul.fn)  # A kernel that has been compiled keeps the helpers that it had then.
     with patch.multiple(matmul, await_dot=without_waiting, _matmul=fresh):
-        multiply("int4", torch.float16, 64, 128, has_experts=False)
+        multiply(plain("int4", 128), torch.float16, 64, has_experts=False)
 
 
-if __name__ == "__main__":
-    compiler = Compiler(90)
+def main(capability="90", *names):
+    compiler, report = Compiler(int(capability)), {"triton": triton.__version__}
+    if names:
+        compile_weight_forms(int(capability), names)
+        return report | {"forms": compiler.report()}
     compile_other_forms()
     compile_without_the_wait()
     *forms, without_the_wait = compiler.report()
-    print(json.dumps({"triton": triton.__version__, "forms": forms, "without_the_wait": without_the_wait}))
+    return report | {"forms": forms, "without_the_wait": without_the_wait}
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:])))

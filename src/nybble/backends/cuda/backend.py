@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from nybble.backends.cuda.kernels import (
     sampling,
     scan,
 )
+from nybble.backends.cuda.layout import FLOATS
 from nybble.backends.cuda.packing import Matrices
 from nybble.backends.memory import Memory
 from nybble.backends.sampling import SamplerState
@@ -48,6 +50,9 @@ class CudaBackend(Backend):
         """Logits are float32: in bfloat16, those from 16 to 32 would be an eighth apart."""
         return self.pack(weight, "w16a32")
 
+    def as_table(self, packed: Matrices) -> Matrices:
+        return replace(packed, result_type=torch.float32)
+
     def pack_experts(self, experts: Sequence[Expert | None]) -> StackedExperts:
         return StackedExperts(experts, self._matmul, self.memory.device)
 
@@ -68,8 +73,11 @@ class CudaBackend(Backend):
         return KVCache(keys, values, self.memory.reserve((*slots, 2), torch.float32) if dtype == "int8" else None)
 
     def embed(self, token_ids: Tensor, table: Matrices, before: int = 0, after: int = 0) -> Tensor:
-        y = token_ids.new_empty(len(token_ids), table.inputs, dtype=self.dtype)
-        elementwise.embed(token_ids, table.values[0], before, y)
+        y = token_ids.new_empty(len(token_ids), table.inputs - table.padding, dtype=self.dtype)
+        if table.form == FLOATS:
+            elementwise.embed(token_ids, table.values[0], before, y)
+        else:
+            quantization.embed(token_ids, table, before, y)
         return y
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
@@ -228,9 +236,9 @@ class CudaBackend(Backend):
 
 def _suits_cublas(x: Tensor, weight: Matrices) -> bool:
     most_rows = tiles.MOST_FUSED_ROWS
-    if weight.form == "float":  # Triton loads rows that are not aligned a value at a time.
+    if weight.form == FLOATS:  # Triton loads rows that are not aligned a value at a time.
         most_rows = 0 if weight.inputs % 16 else tiles.MOST_FUSED_FLOAT_ROWS
-    return weight.result_type != torch.float32 and weight.form != "native" and len(x) > most_rows
+    return weight.result_type != torch.float32 and weight.form.kind != "native" and len(x) > most_rows
 
 
 def _in_order(x: Tensor, weight: Matrices) -> Tensor:

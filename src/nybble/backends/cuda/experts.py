@@ -10,7 +10,7 @@ from torch import Tensor
 from nybble.backends.base import Activation, Expert
 from nybble.backends.cuda.kernels import elementwise, moe, quantization
 from nybble.backends.cuda.kernels.matmul import Grouping, Matmul
-from nybble.backends.cuda.layout import PANEL
+from nybble.backends.cuda.layout import FLOATS, PANEL
 from nybble.backends.cuda.packing import Matrices, stack
 
 
@@ -59,7 +59,7 @@ class StackedExperts:
 
 def _can_join(gate: Matrices, up: Matrices) -> bool:
     """Whether the two, one after the other in memory, are one weight."""
-    return gate.kind == up.kind and gate.order is None and (gate.form == "float" or gate.outputs % PANEL == 0)
+    return gate.kind == up.kind and gate.order is None and (gate.form == FLOATS or gate.outputs % PANEL == 0)
 
 
 def _stacks(experts: Sequence[list[Matrices]], device: torch.device) -> list[_Stack]:

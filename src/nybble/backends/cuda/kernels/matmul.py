@@ -27,7 +27,7 @@ from nybble.backends.cuda.kernels.common import (
     prefetch,
 )
 from nybble.backends.cuda.kernels.elementwise import activate
-from nybble.backends.cuda.kernels.quantization import PANEL, STEP, first_step, load_headers, scales_of, unpack
+from nybble.backends.cuda.kernels.quantization import PANEL, load_step, prefetch_step
 from nybble.backends.cuda.packing import Matrices
 from nybble.core.devices import Gpu
 
@@ -65,23 +65,23 @@ class Matmul:
         experts, tokens = grouping.members.shape if grouping else (0, 0)
         usual_rows = triton.cdiv(rows // tokens * min(tokens, tiles.MOST_TOLD_APART), experts) if grouping else rows
         tile = tiles.matmul(self._gpu, usual_rows, weight.inputs * weight.outputs, float32=x.dtype == torch.float32)
-        step = tiles.matmul_step(quantized=weight.form != "float")
+        step = tiles.matmul_step(quantized=weight.form != layout.FLOATS)
         row_tiles = min(rows, triton.cdiv(rows, tile.rows) + experts)  # Each expert's last may be partly empty.
         count = row_tiles * triton.cdiv(weight.outputs, tile.columns)
         room = tile.occupancy * self._gpu.multiprocessors // (count * heads)
         splits = max(1, min(room, _MOST_SPLITS, weight.inputs // step // _FEWEST_STEPS))
         steps = triton.cdiv(weight.inputs, step)
-        prefetched = tiles.PREFETCHED_BYTES * steps // (splits * weight.values.nbytes) if row_tiles == 1 else 0
-        groups = 0 if weight.headers is None else weight.headers.shape[4]
-        x, x_scales = quantization.round_to_fp8(x) if weight.form == "native" else (x, None)
+        prefetched = tiles.PREFETCHED_BYTES * steps // (splits * weight.nbytes) if row_tiles == 1 else 0
+        x, x_scales = quantization.round_to_fp8(x) if weight.form.kind == "native" else (x, None)
         overlapped(_matmul, (count, splits, heads))(
-            *(x, x_scales, weight.values, weight.headers, weight.bias, y, self._partials, self._arrivals),
+            *(x, x_scales, *weight.parts, weight.bias, y, self._partials, self._arrivals),
             *((grouping.counts, grouping.members, grouping.slots) if grouping else (None, None, None)),
             *(rows, tokens, rows // len(x), prefetched, weight.inputs, y.shape[-1]),
             *(x.stride(0), x.stride(1) if x.dim() == 3 else 0),
             FORM=weight.form,
-            GROUPS=groups,
-            SCALES_SUMS=groups == 1 and tile.rows <= tiles.MOST_ROWS_TO_SCALE,
+            SCALES_SUMS=weight.form.groups == 1
+            and not weight.form.has_offsets
+            and tile.rows <= tiles.MOST_ROWS_TO_SCALE,
             GATE=gate,
             EXPERTS=experts,
             EXPERT_BLOCK=block_size(experts),
@@ -94,11 +94,11 @@ class Matmul:
 
 @triton.jit(do_not_specialize=["rows", "tokens", "rows_per_input", "prefetched"])
 def _matmul(
-    x: Pointer, x_scales: Pointer, values: Pointer, headers: Pointer, bias: Pointer, y: Pointer,
-    partials: Pointer, arrivals: Pointer, counts: Pointer, members: Pointer, slots: Pointer,
+    x: Pointer, x_scales: Pointer, values: Pointer, high_bits: Pointer, headers: Pointer, supers: Pointer,
+    bias: Pointer, y: Pointer, partials: Pointer, arrivals: Pointer, counts: Pointer, members: Pointer, slots: Pointer,
     rows: Scalar, tokens: Scalar, rows_per_input: Scalar, prefetched: Scalar, inputs: Scalar, width: Scalar,
     x_stride: Scalar, head_stride: Scalar,
-    FORM: tl.constexpr, GROUPS: tl.constexpr, SCALES_SUMS: tl.constexpr, GATE: tl.constexpr,
+    FORM: tl.constexpr, SCALES_SUMS: tl.constexpr, GATE: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one split of one tile. `width` is that of `y`, so half the weight's outputs with a GATE."""
@@ -132,44 +132,36 @@ def _matmul(
     stacked_output = slot.to(tl.int64) * outputs + output
     steps, k, splits = tl.cdiv(inputs, INPUTS), tl.arange(0, INPUTS), tl.num_programs(1)
     start, stop = steps * split // splits, steps * (split + 1) // splits
-    if FORM == "float":
-        WIDTH: tl.constexpr = INPUTS
-        STRIDE: tl.constexpr = INPUTS
+    if FORM.kind == "float":
         values += stacked_output * inputs
     else:
-        WIDTH: tl.constexpr = STEP if FORM == "native" else STEP // (8 if FORM == "int4" else 4)  # type: ignore[no-redef]
-        STRIDE: tl.constexpr = PANEL * WIDTH  # type: ignore[no-redef]
-        packed = first_step(output, slot * tl.cdiv(outputs, PANEL), steps)
-        values += packed * WIDTH
-        headers += packed * GROUPS
+        panel = slot * tl.cdiv(outputs, PANEL) + output // PANEL
     if not EXPERTS:  # The weights can be on their way while the kernels before this one still make its input.
         for step in range(start, tl.minimum(stop, start + prefetched)):
-            prefetch(values + step * STRIDE)
-            if GROUPS:
-                prefetch(headers + step * PANEL * GROUPS)
+            if FORM.kind == "float":
+                prefetch(values + step * INPUTS)
+            else:
+                prefetch_step(values, high_bits, headers, panel, output, steps, step, FORM)
         await_inputs()
 
     x += x_row.to(tl.int64)[None, :] * x_stride + head * head_stride + k[:, None]
-    values = values[:, None] + tl.arange(0, WIDTH)[None, :]
-    if GROUPS:
-        headers = headers[:, None] + tl.arange(0, GROUPS)[None, :]
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(start, stop):
         is_input = k < inputs - step * INPUTS
         activations = tl.load(x + step * INPUTS, is_input[:, None] & is_row[None, :], 0.0)
-        if FORM == "float":
-            weights = tl.load(values + step * STRIDE, is_input[None, :], 0.0).to(activations.dtype)
-            sums = tl.dot(weights, activations, sums, input_precision="ieee")
+        if FORM.kind == "float":
+            weights = tl.load(values[:, None] + k[None, :] + step * INPUTS, is_input[None, :], 0.0)
+            sums = tl.dot(weights.to(activations.dtype), activations, sums, input_precision="ieee")
         else:
-            codes, header = tl.load(values + step * STRIDE), load_headers(headers + step * PANEL * GROUPS)
-            if FORM == "native":
-                scales = tl.load(x_scales + x_row.to(tl.int64) * steps + step, is_row, 0.0)[None, :]
-                sums += tl.dot(codes, activations) * (header.to(tl.float32, bitcast=True) * scales)
+            weights, scales = load_step(
+                values, high_bits, headers, supers, panel, output, steps, step, FORM, activations.dtype, not SCALES_SUMS
+            )
+            if FORM.kind == "native":
+                row_scales = tl.load(x_scales + x_row.to(tl.int64) * steps + step, is_row, 0.0)[None, :]
+                sums += tl.dot(weights, activations) * (scales * row_scales)
             elif SCALES_SUMS:
-                weights = unpack(codes, header, FORM, activations.dtype, False)
-                sums += tl.dot(weights, activations, input_precision="ieee") * scales_of(header, FORM)
+                sums += tl.dot(weights, activations, input_precision="ieee") * scales
             else:
-                weights = unpack(codes, header, FORM, activations.dtype, True)
                 sums = await_dot(tl.dot(weights, activations, sums, input_precision="ieee"))
 
     if bias is not None:
@@ -215,7 +207,7 @@ def with_cublas(x: Tensor, weight: Matrices, y: Tensor) -> None:
         part = slab[: weight.outputs - first]
         columns = slice(first, first + len(part))
         if weight.headers is not None:
-            quantization.dequantize(weight.values, weight.headers, weight.form, first // layout.PANEL, part)
+            quantization.dequantize(weight, first, part)
         if weight.bias is None:
             torch.mm(x, part.T, out=y[:, columns])
         else:
