@@ -9,9 +9,11 @@ from benchmarks.cuda.figures import Figure
 from benchmarks.cuda.recurrent import Convolution, DeltaRule, Ssm
 from nybble.backends.cuda import layout, tiles
 from nybble.core.specs import AttentionSpec, FloatType, MLAAttentionSpec, WeightSpec
+from tests.support.weight_forms import form_spec
 
 LARGE = {"72B gate and up": int4(8192, 2 * 29568), "72B down": int4(29568, 8192)}
 SMALL = {"7B qkv": int4(3584, 4608), "7B gate and up": int4(3584, 2 * 18944), "7B down": int4(18944, 3584)}
+FORMS = "q4_k", "q6_k", "iq4_xs", "nvfp4", "mxfp4"
 ROWS = {1: 3.3, 16: 3.3, 64: None, 256: None, 512: None, 4096: 0.9}  # With their targets.
 GQA_72B, GQA_7B = (AttentionSpec(8, 128), 64), (AttentionSpec(4, 128), 28)
 MLA, EXPERTS = (MLAAttentionSpec(512, 64), 16), (256, 8, 7168, 256)  # Both are an eighth of DeepSeek-R1.
@@ -82,6 +84,9 @@ def main(*, small: bool) -> None:
         name, spec = next(iter(LARGE.items()))
         for element in "int4", "int8", "fp8":
             measure_products(brain, "bfloat16", name, replace(spec, element=element), dict.fromkeys((1, 1024)))
+        for form in FORMS[: 1 if small else None]:
+            in_form = form_spec(form, spec.inputs, spec.outputs)
+            measure_products(brain, "bfloat16", f"{name} in {form}", in_form, dict.fromkeys((1, 64)))
         for name, spec in list(SMALL.items())[: 1 if small else None]:
             floats = replace(spec, element="bfloat16", group_size=0)
             measure_products(brain, "bfloat16", name, floats, dict.fromkeys((1, tiles.MOST_FUSED_FLOAT_ROWS)))

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: NCCL inside a CUDA graph, and kernels that overlap."""
+"""What only a real GPU can show: NCCL inside a CUDA graph, machine code, and kernels that overlap."""
 
 import importlib
 import random
@@ -9,11 +9,14 @@ from torch.distributed import PrefixStore
 
 from benchmarks.cuda.lone_rank import LoneRank
 from nybble.backends.collectives import GpuCommunicator, RendezvousStore
-from nybble.backends.cuda import driver
+from nybble.backends.cuda import driver, layout
 from nybble.backends.cuda.kernels.common import overlapped
 from nybble.core.devices import ParallelLayout, Place
 from nybble.core.messages import Request, Sampling
+from nybble.runner.self_check import relative_error
+from tests.backends.on_gpu import ROUNDING
 from tests.support.rehearsal import shallow
+from tests.support.weight_forms import FORMS, random_form
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a real GPU")]
 
@@ -35,6 +38,19 @@ def test_cuda_graphs_replay_an_nccl_all_reduce(cuda_backend, gpu):
         x.fill_(2), replay()
         assert y.eq(6).all()
         alone._tp_group.shutdown()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("form", FORMS)
+def test_cuda_forms_give_the_right_and_the_same_bits_at_a_real_size(cuda_backend, gpu, form, dtype):
+    backend, (weight, matrix) = cuda_backend(dtype), random_form(form, 2048, 2048)
+    with backend.stepping():
+        packed = backend.pack(weight, layout.kernel_name(weight.spec, gpu.capability, exact=False))
+        for rows in 1, 100, 600:
+            x = backend.memory.upload(torch.randn(rows, 2048).to(backend.dtype))
+            first = backend.linear(x, packed)
+            assert relative_error(first, x.cpu().float() @ matrix.T) < ROUNDING[backend.dtype]
+            assert all(backend.linear(x, packed).equal(first) for _ in range(200))
 
 
 def logprobs_of_mixed_traffic(config, **options):

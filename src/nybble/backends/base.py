@@ -136,6 +136,10 @@ class Backend:
         """Prepares a table of floats with a row per token, for `embed` and `linear`. A quantized one is from `pack`."""
         return self.pack(weight, "reference")
 
+    def as_table(self, packed: Packed) -> Packed:
+        """A quantized table from `pack`, with logits of the same type as those of `pack_table`."""
+        return packed
+
     def pack_experts(self, experts: Sequence[Expert | None]) -> Packed:
         """Prepares a layer's experts, which are all of one shape. Those that another rank holds are None."""
         return experts

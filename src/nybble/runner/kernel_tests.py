@@ -206,19 +206,26 @@ def embed_and_score(width: int, backend: Backend) -> Tensor:
 
 
 def _small_expert(spec: WeightSpec) -> WeightSpec:
-    """A small weight in the form of `spec`. One group stays one and several stay several, as kernels may differ."""
+    """A small weight in the form of `spec`. One group stays one and several stay several, as kernels may differ.
+
+    So do super-blocks.
+    """
     is_grouped = spec.group_size < spec.inputs
     group_size = min(spec.group_size, _EXPERT_WIDTH // 2) if is_grouped or not spec.is_integer else _EXPERT_WIDTH
-    return replace(spec, inputs=_EXPERT_WIDTH, outputs=_EXPERT_WIDTH, group_size=group_size)
+    width, super_groups = _EXPERT_WIDTH, spec.super_groups
+    if super_groups * spec.group_size >= spec.inputs:
+        super_groups = math.ceil(width / group_size)
+    else:
+        width = max(width, 2 * super_groups * group_size)
+    return replace(spec, inputs=width, outputs=width, group_size=group_size, super_groups=super_groups)
 
 
 def mix(
     shape: MixtureShape, held: Container[int], spec: WeightSpec, kernel: str, rows: int, backend: Backend
 ) -> Tensor:
     """The shape's routing, over a few small experts. Those that are not `held` are another rank's."""
-    few = [
-        backend.pack(_made_up(str(number), _small_expert(spec), bias=False), kernel) for number in range(_FEW_EXPERTS)
-    ]
+    small = _small_expert(spec)
+    few = [backend.pack(_made_up(str(number), small, bias=False), kernel) for number in range(_FEW_EXPERTS)]
 
     def expert(number: int) -> Expert:
         gate, up, down = (few[(number + place) % _FEW_EXPERTS] for place in range(3))
@@ -227,7 +234,7 @@ def mix(
     experts = [expert(number) if number in held else None for number in range(shape.experts)]
     bias = backend.memory.upload(noise(shape.experts)[0] / 10) if shape.biased else None
     chosen, weights = backend.route(backend.memory.upload(noise(shape.experts, rows)), shape.routing, bias)
-    x = activations(backend, noise(_EXPERT_WIDTH, rows))
+    x = activations(backend, noise(small.inputs, rows))
     return backend.experts(x, chosen, weights, backend.pack_experts(experts))
 
 

@@ -83,9 +83,9 @@ class _RankLoader:
             weight = self._read(matrix, shard)
             if isinstance(weight, FloatWeight):
                 self._tables[source] = self._backend.pack_table(weight)
-                self._check(weight, self._tables[source], matrix, shard)
             else:
-                self._tables[source] = self._pack(weight, matrix, shard)
+                self._tables[source] = self._backend.as_table(self._backend.pack(weight, shard.kernel))
+            self._check(weight, self._tables[source], matrix, shard)
         return self._tables[source]
 
     def shortlist(self, matrix: Matrix) -> Packed | None:
