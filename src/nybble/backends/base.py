@@ -211,7 +211,8 @@ class Backend:
         self, x: Tensor, gate: Tensor, weight: Tensor, size: int, epsilon: float, *, gate_first: bool
     ) -> Tensor:
         """RMSNorm of each run of `size` values, with a weight as wide as a row, times silu(gate) before or after."""
-        y, factor = x.float(), functional.silu(gate.float())
+        y: Tensor = x.float()
+        factor = functional.silu(gate.float())
         runs = (y * factor if gate_first else y).unflatten(1, (-1, size))
         y = (runs * torch.rsqrt(runs.square().mean(2, keepdim=True) + epsilon)).flatten(1) * weight
         return (y if gate_first else y * factor).to(x.dtype)
@@ -281,8 +282,7 @@ class Backend:
                 else:
                     wide = self.activate(self.linear(x[tokens], expert.gate), "silu", up)
                 results[tokens, places] = self.linear(wide, expert.down)
-        total: Tensor = (results * weights[:, :, None]).sum(1)
-        return total
+        return (results * weights[:, :, None]).sum(1)
 
     # Attention
 
