@@ -38,7 +38,8 @@ def test_what_the_maker_writes(tmp_path, maker, variants, tolerance):
     write_tiny(tmp_path / "source", num_hidden_layers=1, intermediate_size=160, torch_dtype="float32")
     path = os.pathsep.join(filter(None, [str(unpacked("quantizers")), os.getenv("PYTHONPATH")]))
     command = [sys.executable, "-m", "tests.support.run_quantizers", maker, tmp_path / "source", tmp_path / "made"]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], env=os.environ | {"PYTHONPATH": path})
+    offline = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}  # bitsandbytes looks for kernels on the hub.
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], env=offline)
     folders = list((tmp_path / "made").iterdir())
     assert len(folders) == variants
     for folder in folders:

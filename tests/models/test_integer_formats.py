@@ -96,10 +96,11 @@ def test_a_qlora_adapter_serves_on_its_base(tmp_path):
     assert_as_merged(llm, {"tuned": adapter}, oracles)
 
 
-def test_a_float_models_adapter_is_refused_where_activations_are_shifted(tmp_path):
+def test_shifted_activations_are_served_but_not_with_a_float_models_adapter(tmp_path):
     source, served, adapter = tmp_path / "source", tmp_path / "served", tmp_path / "adapter"
     write_adapter(adapter, write_tiny(source))
-    write_modelslim(served, shifted=True)
-    llm, request = LLM(served, quantization="ascend", **SMALL), LoRARequest("tuned", 1, adapter)
+    oracle = write_modelslim(served, shifted=True)
+    llm, request = LLM(served, dtype="float32", quantization="ascend", **SMALL), LoRARequest("tuned", 1, adapter)
+    assert_as_merged(llm, {}, {None: oracle})
     with pytest.raises(RequestError, match="norms a bias"):
         llm.generate([TOKENS], SamplingParams(max_tokens=1), lora_request=request)
