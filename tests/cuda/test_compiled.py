@@ -129,7 +129,7 @@ def test_cuda_weight_forms_are_dequantized_in_registers(capability, triton, form
     assert len(products) == len(forms) and embedding["name"] == "_dequantize"
     for kernel in products:
         assert kernel["tensor_cores"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"], kernel
-        assert not kernel["stores_weights"], kernel
+        assert not kernel["moves_weights"], kernel
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
         assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel
         assert_no_races(kernel)

@@ -24,6 +24,9 @@ from nybble.runner import model_runner, self_check
 from tests.support.cuda import sass
 from tests.support.rehearsal import MetaMemory, NoCrossing, serve_within_the_plan
 
+# In Triton's IR: a step's dequantized weights, sent to other threads or to shared memory.
+MOVED_WEIGHTS = r"(convert_layout|local_alloc) %.*tensor<\d+x128xb?f16.*(opIdx = 0|memdesc)"
+
 
 class Recorder:
     def record(self, work):
@@ -69,7 +72,7 @@ class Compiler:
             "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
             "warnings": re.findall(r"\((C\d+)\)", report),
             "tensor_cores": tensor_cores,
-            "stores_weights": bool(re.search(r"local_alloc %.*tensor<\d+x128xb?f16", kernel.asm["ttgir"])),
+            "moves_weights": bool(re.search(MOVED_WEIGHTS, kernel.asm["ttgir"])),
             "starts_early": kernel.metadata.launch_pdl,
             "hazards": None,
             "early": None,

@@ -1,7 +1,8 @@
 """Dequantizing weights in registers, and preparing activations for the weights that need it.
 
-Triton dequantizes in the tensor cores' layout only if the weights are made of nothing but loads and constants. One
-`tl.arange` among them can send them through shared memory, in a loop that is five times as long.
+Triton decides whether all that happens in the tensor cores' layout, or passes through shared memory in a loop five
+times as long. Codes must be shifted by `tl.arange`, which suits every GPU's layout, and headers without it.
+tests/cuda/test_compiled.py checks the outcome.
 """
 
 import torch
@@ -155,8 +156,9 @@ def _by_thread(words: Block, BITS: tl.constexpr, SPAN: tl.constexpr, PLACE: tl.c
     outputs: tl.constexpr = words.shape[0]
     WORDS: tl.constexpr = words.shape[1] // 4
     own = words.reshape(outputs, 4, WORDS).permute(0, 2, 1)
-    shifted = _shifted(own, -PLACE, BITS, SPAN // BITS).reshape(outputs, WORDS, 4, SPAN // BITS)
-    return shifted.permute(0, 1, 3, 2).reshape(outputs, WORDS * SPAN // BITS, 4)
+    right = (BITS * tl.arange(0, SPAN // BITS) - PLACE)[None, None, :, None]
+    shifted = own[:, :, None, :] >> tl.maximum(right, 0) << tl.maximum(-right, 0)
+    return shifted.reshape(outputs, WORDS * SPAN // BITS, 4)
 
 
 @triton.jit
@@ -165,8 +167,6 @@ def _shifted(words: Block, FIRST: tl.constexpr, STRIDE: tl.constexpr, COUNT: tl.
     if COUNT > 1:
         even = _shifted(words, FIRST, 2 * STRIDE, COUNT // 2)
         copies = tl.join(even, _shifted(words, FIRST + STRIDE, 2 * STRIDE, COUNT // 2))
-    elif FIRST < 0:
-        copies = words << -FIRST
     else:
         copies = words >> FIRST
     return copies
@@ -178,7 +178,8 @@ def _look_up(words: Block, FORM: tl.constexpr, TYPE: tl.constexpr, BYTE: tl.cons
     index = _by_thread(words & 0x77777777, 16, 32)
     side = _by_thread(words >> 1 & 0x44444444 | 0x32103210, 16, 32)  # A code's top bit picks a half of the table.
     low, high = _look_up_byte(index, side, FORM, TYPE, BYTE), _look_up_byte(index, side, FORM, TYPE, BYTE + 1)
-    return _halves(tl.join(_permute(low, high, 0x5140), _permute(low, high, 0x7362)).permute(0, 1, 3, 2), -1, 0)
+    pair = (0x5140 + 0x2222 * tl.arange(0, 2))[None, None, :, None]
+    return _halves(_permute(low[:, :, None, :], high[:, :, None, :], pair), -1, 0)
 
 
 @triton.jit
