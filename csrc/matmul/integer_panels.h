@@ -16,6 +16,7 @@ namespace NYBBLE_ISA {
 
 constexpr int kQuads = kShortBlock / 4;
 constexpr int kStepBytes = kColumns * kVectorBytes;
+constexpr int32_t kTopBits = ~0x7F7F7F7F;  // Of a lane's four bytes.
 
 constexpr int low_plane_bits(int bits) { return bits == 3 ? 2 : bits == 5 || bits == 6 ? 4 : bits; }
 constexpr int block_bytes(int bits) { return bits * kStepBytes; }

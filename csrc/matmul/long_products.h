@@ -52,7 +52,7 @@ NYBBLE_INLINE void multiply_block(Winograd, const uint8_t* codes, const int8_t* 
   NYBBLE_UNROLL for (int step = 0; step < kLongBlock / 8; ++step) {
     prefetch(codes, step * kStepBytes, (step + 1) * kStepBytes);
     const uint8_t *left = codes + step * kStepBytes, *right = left + kVectorBytes;
-    const Ints left1 = nibbles(left, false), left2 = nibbles(left, true) | splat(~0x7F7F7F7F);
+    const Ints left1 = nibbles(left, false), left2 = nibbles(left, true) | splat(kTopBits);
     const Ints right1 = nibbles(right, false), right2 = nibbles(right, true);
     add_byte_products(weights_term, left2, left1);
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -81,7 +81,7 @@ NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x,
   NYBBLE_UNROLL for (int quad = 0; quad < kLongBlock / 4; ++quad) {
     prefetch_quad<kBits>(codes, quad);
     NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-      const Ints weights = load_quad<kBits>(codes, quad, c) ^ splat(kBits == 8 ? ~0x7F7F7F7F : 0);
+      const Ints weights = load_quad<kBits>(codes, quad, c) ^ splat(kBits == 8 ? kTopBits : 0);
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
         const Ints inputs = splat(read<int32_t>(x + r * kLongBlock + 4 * quad));
         sums[r][c] = add_byte_products(quad == 0 ? Ints{} : sums[r][c], weights, inputs);

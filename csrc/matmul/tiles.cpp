@@ -72,29 +72,29 @@ NYBBLE_INLINE void quantize_short_block(const TileFormat& format, const float* v
   constexpr int kSize = kShortBlock / kGroups;
   const float lowest = lowest_value<kShortBlock>(values, highest_code(format.weight_bits));
   const Floats inverse = splat(kLowestCode / lowest);
-  header->scale = lowest / kLowestCode;
+  const float exact_scale = lowest / kLowestCode;
+  const int32_t shortened = read<int32_t>(&exact_scale) & ~3;  // The magic number has two significant bits.
+  const float scale = read<float>(&shortened);
+  header->scale = scale, header->unmagic = -kMagicNumber * scale;
   NYBBLE_UNROLL for (int g = 0; g < kGroups; ++g) {
-    Floats sum = {};  // These are integers below 2^24, so floats hold them exactly.
-    [[maybe_unused]] Floats later = {}, crossed = {};
+    Floats sum = {}, crossed = {};  // These are integers below 2^24, so floats hold them exactly.
     NYBBLE_UNROLL for (int i = g * kSize; i < (g + 1) * kSize; i += kLanes) {
       const Ints rounded = round_to_ints(load(values + i) * inverse);
       store_as_bytes(codes + i, rounded);
       sum += to_floats(rounded);
 #ifdef __AVX512VNNI__
-      const Floats partners = to_floats(four_later(rounded));
-      later += partners, crossed = multiply_add(to_floats(rounded), partners, crossed);
+      crossed = multiply_add(to_floats(rounded) + splat(128.0f), to_floats(four_later(rounded)), crossed);
 #endif
     }
     float zero = format.zero_point;
 #ifdef __aarch64__
     if (format.weight_bits == 8) zero -= 128;
 #endif
-    Floats start = sum * splat(-zero);
-#ifdef __AVX512VNNI__
-    if (format.weight_bits <= kWinogradWidth) start = multiply_add(later, splat(-128.0f), start);
-#endif
+    const Floats start = sum * splat(-zero);
     const Four all = sums_of({sum, start, start - crossed, Floats{}});
-    header->groups[g] = {all[0], to_int(all[1]), to_int(all[2])};
+    const uint32_t magic = kGroups == 1 ? read<uint32_t>(&kMagicNumber) : 0;
+    const auto as_start = [=](float value) { return static_cast<int32_t>(magic + to_int(value)); };
+    header->groups[g] = {all[0] * scale, as_start(all[1]), as_start(all[2])};
   }
 }
 
@@ -102,7 +102,9 @@ int64_t value_bytes(const TileFormat& format) { return format.block * (format.ro
 
 int64_t header_bytes(const TileFormat& format) {
   if (!format.rounded) return 0;
-  return format.block == kLongBlock ? sizeof(BlockHeader) : sizeof(float) + format.groups * sizeof(GroupSums);
+  return format.block == kLongBlock ? sizeof(BlockHeader)
+         : format.groups == 1       ? sizeof(ShortHeader<1>)
+                                    : sizeof(ShortHeader<2>);
 }
 
 int64_t block_bytes(const TileFormat& format) { return value_bytes(format) + header_bytes(format); }

@@ -11,7 +11,7 @@ namespace NYBBLE_ISA {
 
 constexpr int kFloatBlock = 16;  // Whole vectors to copy, and constant offsets to broadcast from.
 constexpr int kFloatTileRows = kRegisters == 32 ? 12 : 6;
-constexpr int kMostTileRows = 64;
+constexpr int kMostTileRows = 128;
 constexpr int kLongBlock = 64, kShortBlock = 32;  // The activations that share a scale when they are rounded.
 constexpr int64_t kBandBytes = 256 << 10;
 
@@ -26,14 +26,20 @@ struct BlockHeader {
   int32_t start;  // What the row's sums start from, on x86. long_products.h says why.
 };
 
+// Adding a small integer to the bits of this float adds it to the float. So a sum that starts from these bits needs no
+// conversion, and one multiply-add both scales it and takes the magic number away again.
+constexpr float kMagicNumber = 0x1.8p23f;
+
 struct GroupSums {
-  float sum;                      // Of the codes, for offsets.
-  int32_t start, winograd_start;  // What the row's sums start from, by each way of multiplying in short_products.h.
+  float sum;  // Of the rounded activations, for offsets.
+  // What the row's sums start from, by each way of multiplying in short_products.h. They make up for the weights' zero
+  // point, and if a block is one group, they include the magic number.
+  int32_t start, winograd_start;
 };
 
 template <int kGroups>
 struct ShortHeader {
-  float scale;
+  float scale, unmagic;  // The second is exactly -kMagicNumber * scale.
   GroupSums groups[kGroups];
 };
 
