@@ -117,6 +117,27 @@ def test_a_second_start_converts_nothing_and_a_changed_file_is_converted_again(t
     assert Path(locate(str(path)).folder, "chat_template.jinja").read_text() == "new"
 
 
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["deleted", "empty"])
+def test_a_damaged_file_of_the_cache_is_written_again(tiny, tmp_path, damage):
+    files = locate(str(path := tiny.write(tmp_path / "model.gguf")))
+    whole = {each: each.read_bytes() for each in Path(files.folder).rglob("*.*")}
+    assert len(whole) > 5
+    for each in whole:
+        damage(each)
+        assert locate(str(path)) == files and each.read_bytes() == whole[each]
+
+
+def test_a_record_that_came_with_a_checkpoint_is_not_believed(tiny, tmp_path):
+    written = locate(str(tiny.write(tmp_path / "model.gguf"))).folder
+    (shutil.copytree(written, tmp_path / "downloaded") / "model.safetensors").touch()
+    assert used(tmp_path / "downloaded") == ["model.safetensors"]
+
+
+def test_a_type_after_a_file_is_refused(tiny, tmp_path):
+    with pytest.raises(StartupError, match=r"no type to choose\. Leave out :Q8_0"):
+        locate(f"{tiny.write(tmp_path / 'model.gguf')}:Q8_0")
+
+
 @pytest.mark.parametrize("fault", ["is a file", "is shared"])
 def test_a_cache_that_cannot_be_used_is_done_without(tiny, tmp_path, cache, fault):
     if fault == "is a file":

@@ -36,6 +36,8 @@ def locate(name: str, revision: str | None = None, download_dir: str | None = No
         place, wanted = name.rsplit(":", 1) if ":" in name and not Path(name).expanduser().exists() else (name, None)
         path = Path(place).expanduser().absolute()
         is_file, is_folder = path.is_file(), bool(place) and path.is_dir()  # An unset variable gives an empty name.
+    if is_file and wanted:
+        raise StartupError(f"{path} is one file, so there is no type to choose. Leave out :{wanted}, or give a folder.")
     if is_file or is_folder:
         with reading(path):
             return _locate_file(path) if is_file else _locate_in_folder(path, wanted)

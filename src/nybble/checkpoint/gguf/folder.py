@@ -12,17 +12,18 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from nybble.checkpoint.config import read_whole
 from nybble.checkpoint.gguf.header import Header
-from nybble.checkpoint.gguf.origin import ORIGIN_FILE, Origin
+from nybble.checkpoint.gguf.origin import CACHE, ORIGIN_FILE, Origin
 from nybble.core.errors import StartupError, first_line
 from nybble.core.version import VERSION
 
 Contents = Mapping[str, object]  # By a file's path. A string or bytes are written as they are, and the rest as JSON.
 
 _HEADERS_FILE = "headers.msgpack"
+_DIGESTS_FILE = "digests.json"  # Of the folder's other files, by their paths.
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def cached_folder(headers: Headers, configs: Contents, with_tokenizer: Callable[
     key = xxh3_128(recorded + msgspec.json.encode(configs) + _code_digest()).hexdigest()
 
     def folder_in(root: Path) -> Path:
-        if not (root / key / ORIGIN_FILE).exists():
+        if not _is_whole(root / key):
             origin, tokenizer = with_tokenizer()
             _write(root / key, {**configs, **tokenizer, _HEADERS_FILE: recorded, ORIGIN_FILE: origin})
         return root / key
@@ -65,7 +66,7 @@ def cached_folder(headers: Headers, configs: Contents, with_tokenizer: Callable[
 
 def _cache() -> Path:
     """No other user may be able to write in it, since its chat templates and paths are trusted."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nybble", "gguf").absolute()
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", CACHE).absolute()
     root.mkdir(0o700, parents=True, exist_ok=True)
     if (status := root.stat()).st_uid != os.getuid() or status.st_mode & 0o022:
         raise PermissionError(f"other users can write in {root}")
@@ -74,9 +75,9 @@ def _cache() -> Path:
 
 @cache
 def _temporary_root() -> Path:
-    root = tempfile.mkdtemp(prefix="nybble-gguf-")
+    root = tempfile.mkdtemp(prefix="nybble-")
     atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return Path(root)
+    return Path(root, CACHE)
 
 
 @cache
@@ -86,16 +87,27 @@ def _code_digest() -> bytes:
     return xxh3_128(VERSION.encode() + sources).digest()
 
 
+def _is_whole(folder: Path) -> bool:
+    """A power cut may leave files empty, and a cleaner of caches may delete some."""
+    try:
+        digests = msgspec.json.decode((folder / _DIGESTS_FILE).read_bytes(), type=dict[str, str])
+        return all(xxh3_128_hexdigest((folder / name).read_bytes()) == each for name, each in digests.items())
+    except (FileNotFoundError, msgspec.DecodeError):
+        return False
+
+
 def _write(folder: Path, contents: Contents) -> None:
-    """Writes all the files or none, also if another process does the same."""
-    with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
-        for name, content in contents.items():
-            path = Path(draft, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            content = content.encode() if isinstance(content, str) else content
-            path.write_bytes(content if isinstance(content, bytes) else msgspec.json.encode(content))
-        try:
-            Path(draft).rename(folder)
-        except OSError:
-            if not (folder / ORIGIN_FILE).exists():
-                raise
+    """Replaces each file in one step, and the digests last, so other processes may read or write the same folder."""
+    files = {name: _encoded(content) for name, content in contents.items()}
+    files[_DIGESTS_FILE] = _encoded({name: xxh3_128_hexdigest(content) for name, content in files.items()})
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as drafts:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft := Path(drafts, "draft")).write_bytes(content)
+            draft.replace(folder / name)
+
+
+def _encoded(content: object) -> bytes:
+    content = content.encode() if isinstance(content, str) else content
+    return content if isinstance(content, bytes) else msgspec.json.encode(content)

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from nybble.checkpoint.config import read_whole
 
+CACHE = "nybble/gguf"  # Within the user's cache or a temporary folder.
 ORIGIN_FILE = "gguf.json"
 SIGNATURE = b"GGUF"
 
@@ -24,8 +25,10 @@ class Origin(Struct, frozen=True):
 
 
 def read_origin(folder: Path) -> Origin | None:
+    """A record names files to read and to download, so one that came with a checkpoint is not believed."""
     path = folder / ORIGIN_FILE
-    return msgspec.json.decode(read_whole(path), type=Origin) if path.exists() else None
+    is_ours = folder.parent.match(CACHE) and path.exists()
+    return msgspec.json.decode(read_whole(path), type=Origin) if is_ours else None
 
 
 def why_only_text(folder: Path) -> str | None:
