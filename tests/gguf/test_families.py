@@ -13,12 +13,15 @@ from gguf import GGMLQuantizationType, quants
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from nybble import LLM, SamplingParams
+from nybble import LLM, LoRARequest, SamplingParams
 from nybble.checkpoint.files import locate
 from nybble.core.errors import RequestError, StartupError
 from tests.gguf.converted.cases import DECODERS, FOLDER, MESSAGES, POOLERS, TOKENS, VISION
+from tests.support.adapters import write_adapter
+from tests.support.checkpoints import write_tiny
 from tests.support.gguf_files import dequantized, read_contents
 from tests.support.ranks import plan_for, specs_by_name, split_logits
+from tests.support.tiny_tokenizer import write_tokenizer
 
 EXPECTED = load_file(FOLDER / "expected.safetensors")
 EXACT = {"dtype": "float32", "kernels": "reference"}
@@ -60,6 +63,21 @@ def assert_sees(path, name):
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_gives_the_logits_of_its_source(name, shards):
     assert_gives(FOLDER / f"{name}.gguf", EXPECTED[name], tensor_parallel_size=shards)
+
+
+@pytest.mark.parametrize("name", ["llama-fused", "qwen35", "qwen3next", "phi3"])
+def test_an_adapter_of_the_source_fits_what_the_converter_joined_or_reordered(tmp_path, name):
+    family, config, _ = DECODERS[name]
+    source = write_tiny(tmp_path / "source", family, **config)
+    write_tokenizer(tmp_path / "source", config["vocab_size"])
+    merged = write_adapter(tmp_path / "adapter", source, target_modules=r".*_attn\.\w*proj\w*")
+    options = {"tokenizer": str(tmp_path / "source"), "enable_lora": True, "max_logprobs": -1, "max_model_len": 64}
+    with LLM(FOLDER / f"{name}.gguf", **options, **EXACT) as llm:
+        adapter = LoRARequest("a", 1, str(tmp_path / "adapter"))
+        [result] = llm.generate({"prompt_token_ids": TOKENS}, ONE_TOKEN, lora_request=adapter, use_tqdm=False)
+    expected = merged(torch.tensor([TOKENS])).logits[0, -1].log_softmax(0)
+    assert_close(next_logprobs(result), expected, rtol=0, atol=2e-4)
+    assert (expected - EXPECTED[name][-1].log_softmax(0)).abs().max() > 0.05
 
 
 @pytest.mark.parametrize("name", ["llama-fused", "qwen35", "qwen3next", "deepseek3", "phi3"])

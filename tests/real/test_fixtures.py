@@ -58,6 +58,7 @@ def test_float32_gives_the_known_answers(name, flags):
         ("deepseek_v3-fp8", 1.5),
         ("qwen3_moe-w4a16", 1.5),
         ("qwen3-gguf-q4_k_m", 0.4),
+        ("qwen3_5-gguf-q4_k_m", 0.7),  # As llama.cpp. Rounded inputs move its linear queries and keys the most.
     ],
 )
 def test_the_default_kernels_come_near_them(name, tolerance):

@@ -68,8 +68,11 @@ def share_text(rank: RankPlan) -> str:
 def device_text(device: Device) -> str:
     if device.gpu:
         return f"{GPU_PLATFORMS[device.gpu.kind].noun} {device.gpu.index} ({device.gpu.name}) on {device.host}"
-    threads = f"{device.threads} thread{'s' * (device.threads != 1)}"
-    return f"{threads}{' pinned' if device.processors else ''} on {device.host}"
+    return f"{_threads(device.threads)}{' pinned' if device.processors else ''} on {device.host}"
+
+
+def _threads(count: int) -> str:
+    return f"{count} thread{'s' * (count != 1)}"
 
 
 def _run_text(run: Span) -> str:
@@ -92,7 +95,7 @@ def _kernels(plan: Plan) -> str:
         uses.append(f"{shortlist.kernel} for the head's shortlist")
     gpus = Counter(rank.device.gpu.name for rank in plan.ranks if rank.device.gpu)
     where = " and ".join(f"{count} {name}" for name, count in gpus.items())
-    where = where or f"{sum(rank.device.threads for rank in plan.ranks)} threads"
+    where = where or _threads(sum(rank.device.threads for rank in plan.ranks))
     return f"{plan.ranks[0].device.kernels} on {where}; {', '.join(uses)}"
 
 
