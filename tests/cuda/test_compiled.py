@@ -112,6 +112,7 @@ def test_cuda_kernels_have_no_register_race_in_their_other_forms_and_the_product
     assert Counter(each["name"] for each in checked) == {"_matmul": 12, "_attend": 2, "_attend_segments": 1}
     for kernel in report["forms"]:
         assert_no_races(kernel)
+        assert kernel["name"] != "_matmul" or not kernel["moves_weights"], kernel
     assert report["without_the_wait"]["hazards"] > 100
 
 

@@ -63,6 +63,7 @@ def assert_right_tokens(engine, oracle, tolerance, traffic=TRAFFIC):
         slow("deepseek_v2", "fp8", "float32", 1e-3),
         slow("qwen2", "gptq-head", "bfloat16", 0.25),
         slow("qwen3", "ct-8bit", "float32", 1e-3),
+        slow("llama", "ct-mixture", "float32", 1e-3),
         slow("llama", "float", "bfloat16", 0.25),
         slow("qwen2", "fp8", "float16", 0.6),  # From Hopper on, activations are rounded to FP8.
         slow("qwen2_moe", "gptq-actorder", "float32", 1e-3),

@@ -18,13 +18,14 @@ from nybble.backends.registry import create_backend, kernels_of
 from nybble.cli.check_env import describe_environment
 from nybble.core.devices import Device
 from nybble.core.settings import Settings
-from nybble.core.specs import AttentionSpec, FloatType, MLAAttentionSpec, WeightSpec
+from nybble.core.specs import E2M1, AttentionSpec, FloatType, MLAAttentionSpec, WeightSpec
 from nybble.layers.experts import MixtureShape
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
 from nybble.runner import kernel_tests, self_check
 from nybble.runner.kernel_tests import KernelTest, Paging
 
 _TYPES: tuple[FloatType, ...] = "float16", "bfloat16"
+_in_blocks = partial(WeightSpec, inputs=512, outputs=256, element="int4", zero_point=0, scale_type="int8")
 _PRODUCTS = {
     "int4 in groups of 128": WeightSpec(inputs=896, outputs=512, element="int4", group_size=128),
     "int4 in groups of 32": WeightSpec(inputs=96, outputs=100, element="int4", group_size=32),
@@ -34,10 +35,15 @@ _PRODUCTS = {
     "int8 in groups of 64": WeightSpec(inputs=512, outputs=256, element="int8", group_size=64),
     "int8 in one group": WeightSpec(inputs=512, outputs=256, element="int8", group_size=512),
     "W8A8": WeightSpec(inputs=512, outputs=256, element="int8", group_size=512, zero_point=128),
+    "Q4_K": _in_blocks(group_size=32, super_groups=8, has_offsets=True),
+    "Q6_K": _in_blocks(element="int6", group_size=16, super_groups=16, zero_point=32),
+    "int4 with a table": _in_blocks(group_size=32, super_groups=8, table=tuple(n * abs(n) for n in range(-8, 8))),
+    "NVFP4": _in_blocks(group_size=16, super_groups=32, table=E2M1, scale_type="float16"),
     "FP8": WeightSpec(inputs=512, outputs=256, element="fp8", group_size=128),
     "floats": WeightSpec(inputs=512, outputs=256, element="bfloat16"),
 }
 _EXPERTS = "int4 in groups of 128", "int4 in one group", "int8 in groups of 64", "int8 in one group", "W8A8", "floats"
+_EXPERTS += ("Q4_K",)
 _GROUPED = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, topk_groups=2, scores_per_group=2)
 _LATENT = LatentHeads(cache=MLAAttentionSpec(512, 64), qk_nope_head_dim=128, value_size=128, interleaved=True)
 
