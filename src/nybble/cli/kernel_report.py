@@ -42,8 +42,8 @@ _PRODUCTS = {
     "FP8": WeightSpec(inputs=512, outputs=256, element="fp8", group_size=128),
     "floats": WeightSpec(inputs=512, outputs=256, element="bfloat16"),
 }
-_EXPERTS = "int4 in groups of 128", "int4 in one group", "int8 in groups of 64", "int8 in one group", "W8A8", "floats"
-_EXPERTS += ("Q4_K",)
+_EXPERTS = ["int4 in groups of 128", "int4 in one group", "int8 in groups of 64", "int8 in one group"]
+_EXPERTS += ["W8A8", "Q4_K", "floats"]
 _GROUPED = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, topk_groups=2, scores_per_group=2)
 _LATENT = LatentHeads(cache=MLAAttentionSpec(512, 64), qk_nope_head_dim=128, value_size=128, interleaved=True)
 
