@@ -18,13 +18,17 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from nybble.backends.base import Expert, Packed
 from nybble.backends.cpu.backend import CpuBackend, state_slots
+from nybble.backends.cpu.layout import kernel_name
 from nybble.backends.host import instruction_sets
 from nybble.backends.memory import HugePages
+from nybble.checkpoint.dummy import DummyWeights
+from nybble.checkpoint.gguf.blocks import BLOCK_TYPES
 from nybble.core.batch import Batch
-from nybble.core.specs import AttentionSpec, KVCacheDtype, StateSpec, kv_bytes_per_token
+from nybble.core.specs import AttentionSpec, KVCacheDtype, StateSpec, WeightSpec, kv_bytes_per_token
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight, IntegerWeight
 from nybble.runner.input_batch import InputBatch
@@ -87,11 +91,12 @@ def in_turn(calls: list[Callable[[], object]], amount: float) -> Work:
     return work
 
 
-def product(backend: CpuBackend, bits: int, rows: int, inputs: int, outputs: int) -> Work:
+def product(backend: CpuBackend, spec: WeightSpec, rows: int) -> Work:
     """A linear layer. With few rows, its weights come from memory and not from the caches, as in a step."""
-    weight, x = integers(bits, inputs, outputs, 128), torch.randn(rows, inputs)
-    copies = 1 if rows > 64 else _COLD_BYTES * 8 // (inputs * outputs * bits) // (1 if rows == 1 else 4)
-    packed = [backend.pack(weight, f"w{bits}a8") for _ in range(copies)]
+    inputs, outputs = spec.inputs, spec.outputs
+    weight, x = DummyWeights().weight("product", spec, bias=False), torch.randn(rows, inputs)
+    copies = 1 if rows > 64 else _COLD_BYTES * 8 // (inputs * outputs * spec.bits) // (1 if rows == 1 else 4)
+    packed = [backend.pack(weight, kernel_name(spec, exact=False)) for _ in range(copies)]
     y = torch.zeros(rows, outputs)
     calls = [partial(lambda each: backend._kernels.linear(x, each.native, y), each) for each in packed]
     return in_turn(calls, packed[0].data.nbytes if rows == 1 else 2 * rows * inputs * outputs)
@@ -174,14 +179,16 @@ def scan(backend: CpuBackend, name: str, rows: int) -> Work:
 
 def cases(backend: CpuBackend) -> Iterator[Case]:
     """All the cases. The shapes are Qwen2.5-1.5B's, where no other model's are named."""
-    for bits, rows, inputs, outputs in [
-        *((4, rows, 1536, 17920) for rows in (1, 4, 16, 512)),
-        (4, 512, 8960, 1536),
-        (8, 1, 1536, 17920),
-        (8, 512, 1536, 17920),
+    forms = {f"w{bits}a8": WeightSpec(inputs=0, outputs=0, element=f"int{bits}", group_size=128) for bits in (4, 8)}
+    forms |= {name: each.form for name, each in BLOCK_TYPES.items()}
+    for form, rows, inputs, outputs in [
+        ("w4a8", 4, 1536, 17920),
+        *((form, 16, 1536, 17920) for form in ("w4a8", "Q4_K", "Q6_K")),
+        *((form, 512, 8960, 1536) for form in ("w4a8", "Q4_K", "Q6_K")),
+        *((form, rows, 1536, 17920) for form in forms for rows in (1, 512)),
     ]:
-        name = f"w{bits}a8, {rows} by {inputs} by {outputs}"
-        yield Case(name, "memory" if rows == 1 else "int8", partial(product, backend, bits, rows, inputs, outputs))
+        name, spec = f"{form}, {rows} by {inputs} by {outputs}", replace(forms[form], inputs=inputs, outputs=outputs)
+        yield Case(name, "memory" if rows == 1 else "int8", partial(product, backend, spec, rows))
     yield Case("float16 head, 1 row", "memory", partial(head, backend))
     yield Case("experts, 1 row", "memory", partial(experts, backend, 1))
     yield Case("experts, 512 rows", "int8", partial(experts, backend, 512))

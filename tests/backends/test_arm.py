@@ -15,6 +15,7 @@ from tests.backends.conftest import cpu_backend
 from tests.support.arm import emulator
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
+from tests.support.weight_forms import FORMS, form_spec
 
 pytestmark = pytest.mark.skipif(not emulator.BUILD, reason="needs the emulated Arm kernels")
 weight = partial(WeightSpec, inputs=384, outputs=50)
@@ -25,6 +26,7 @@ PRODUCTS = [
         for a in (8, 32)
         for group in (32, 128)
     ),
+    *((form_spec(form, 512, 50), "w4a8") for form in FORMS),
     (weight(element="fp8", group_size=128), "fp8a32"),
     *((weight(element=element), "w16a32") for element in ("float16", "bfloat16")),
 ]
@@ -32,8 +34,8 @@ MIXTURE = MixtureShape(experts=8, width=256, routing=Routing(top_k=2, scoring="s
 LATENT = LatentHeads(cache=MLAAttentionSpec(64, 16), qk_nope_head_dim=32, value_size=32, interleaved=True)
 TESTS = {
     **{
-        f"{kernel}-{spec.element}-{spec.group_size}-{rows}": partial(kernel_tests.multiply, spec, kernel, rows)
-        for spec, kernel in PRODUCTS
+        f"{number}-{kernel}-{spec.element}-{spec.group_size}-{rows}": partial(kernel_tests.multiply, spec, kernel, rows)
+        for number, (spec, kernel) in enumerate(PRODUCTS)
         for rows in (1, 23)
     },
     **{

@@ -65,15 +65,10 @@ class Packer:
         weight = _padded(weight.with_float_scales() if has_zeros else weight)
         spec, types = weight.spec, self._module.ScaleType
         supers = _narrowed(weight.super_scales, weight.super_offsets)
-        shape = self._module.IntegerShape(
-            *(weight.bits, weight.outputs, len(weight.scales), weight.group_size),
-            scale_type=types.with_zero if has_zeros else types[spec.scale_type],
-            zero_point=spec.zero_point or 0,
-            has_offsets=spec.has_offsets,
-            super_groups=spec.super_groups,
-            super_type=types.float16 if supers[0] is not None and supers[0].itemsize == 2 else types.float32,
-            table=spec.table,
-        )
+        sizes = weight.bits, weight.outputs, len(weight.scales), weight.group_size
+        scaling = types.with_zero if has_zeros else types[spec.scale_type], spec.zero_point or 0, spec.has_offsets
+        super_type = types.float16 if supers[0] is not None and supers[0].itemsize == 2 else types.float32
+        shape = self._module.IntegerShape(*sizes, *scaling, spec.super_groups, super_type, spec.table)
         data = self._pages.allocate(shape.packed_bytes)
         by_output = weight.scales.stride(0) == 1  # As in a file that has a row for each output.
         factors = weight.scales, weight.zero_points() if has_zeros else None, weight.offsets, *supers
@@ -89,7 +84,7 @@ class Packer:
             if codes.stride(0) != 1:
                 return codes.contiguous(), layouts.bytes
             codes = BlockCodes((codes.T.unflatten(1, (-1, 32)),), 32, (BitPlane(0, 8, 32),))
-        blocks = codes.block_size, codes.pieces[0].shape[2], codes.planes, codes.is_signed
+        blocks = codes.block_size, codes.pieces[0].shape[2], list(map(tuple, codes.planes)), codes.is_signed
         return [_in_rows(piece.flatten(1)) for piece in codes.pieces if len(piece)], blocks
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
