@@ -27,6 +27,7 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     )
     del ours["position_embedding_type"]  # Which transformers 5 no longer has.
     assert not ours.pop("auto_map")  # transformers has this only where a config gives it.
+    assert not ours.pop("gguf_metadata")  # And this never.
     assert ours == {name: getattr(theirs, name) for name in ours}
 
 

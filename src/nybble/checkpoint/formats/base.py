@@ -233,7 +233,7 @@ class QuantizedFormat(Format, ABC):
                 try:
                     fitting[encoding] = encoding.describe(tensors, module, inputs, outputs)
                 except StartupError as error:
-                    errors[encoding] = error
+                    errors[encoding] = str(error)  # Its traceback would keep the callers' weights alive.
         if not (candidates := list(fitting or errors)):
             return None
         if len({spec.group_size for spec in fitting.values()}) > 1:
@@ -242,7 +242,7 @@ class QuantizedFormat(Format, ABC):
         planned = self.planned_encoding([module], "projection") if len(candidates) > 1 else None
         chosen = planned if planned and planned in candidates else candidates[0]
         if not fitting:
-            raise errors[chosen]
+            raise StartupError(errors[chosen])
         return chosen, fitting[chosen]
 
     def check_tensors(self, tensors: Tensors) -> None:
