@@ -1,5 +1,6 @@
 """The CPU back end, on the C++ kernels in csrc/. Activations are float32 from one kernel to the next."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -14,11 +15,12 @@ from nybble.backends.base import Activation, Backend, Expert, Forward, LatentHea
 from nybble.backends.cpu import layout
 from nybble.backends.cpu.packing import Packer, Panels
 from nybble.backends.cpu.tape import Tape
+from nybble.backends.memory import HugePages
 from nybble.backends.sampling import SamplerState
-from nybble.core.batch import Batch, KVCache
+from nybble.core.batch import Batch, KVCache, States
 from nybble.core.codes import PackedCodes
 from nybble.core.rtn import quantize_rtn
-from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec
+from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec, StateSpec
 from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
 
 
@@ -87,6 +89,14 @@ class CpuBackend(Backend):
             return KVCache(pages(heads, size, block_size), pages(heads, block_size, size))
         keys, values = pages(heads, size // 2, block_size, 2), pages(heads, (block_size + 1) // 2, size, 2)
         return KVCache(keys, values, pages(heads, 2, block_size, dtype=torch.float32))
+
+    def allocate_states(self, spec: StateSpec, slots: int) -> States:
+        """Allocates them in huge pages, since a step writes whole states, and often to a slot that is still fresh."""
+        pages = HugePages(slab_bytes=0)
+        return tuple(
+            pages.allocate(4 * slots * math.prod(shape)).view(torch.float32).view(slots, *shape)
+            for shape in spec.shapes
+        )
 
     def embed(self, token_ids: Tensor, table: Panels | FloatWeight, before: int = 0, after: int = 0) -> Tensor:
         y = self._new(len(token_ids), table.inputs)
