@@ -13,6 +13,8 @@ from tests.support.families import FAMILIES
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", FAMILIES)]
 SMALL = {"max_model_len": 128, "num_gpu_blocks_override": 16, "max_num_batched_tokens": 16, "max_num_seqs": 1}
 LAYERS_ARE_ALIKE = "llama", "mistral", "phi3", "qwen2", "qwen3", "mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"
+# In these, a recurrent state takes one token's other expert to all later tokens, and so to the median.
+KEEP_A_WRONG_CHOICE = "qwen3_next", "nemotron_h"
 PROMPT = list(range(20, 36))
 
 
@@ -38,6 +40,7 @@ def test_cuda(gpu, tmp_path, family):
 
 def test_ascend(npus, tmp_path, family):
     """The operators have only 16 bits, in which a router may choose another expert for some token."""
+    dtype, most = ("float16", 0.01) if family in KEEP_A_WRONG_CHOICE else ("bfloat16", 0.06)
     npus()
     with strict_aten():
-        assert errors(tmp_path, family, device="ascend", dtype="bfloat16").median() < 0.06
+        assert errors(tmp_path, family, device="ascend", dtype=dtype).median() < most
