@@ -82,7 +82,8 @@ def test_a_worker_starts_on_first_use_is_kept_and_is_replaced_if_it_dies():
 
 def test_a_stream_that_grows_is_held_to_the_limit_on_memory():
     quick = {"preset": "ultrafast"}
-    large = video_file([Image.new("RGB", (4096, 2304))] * 3, "mpegts", options=quick, stamps=range(60, 63))
+    # There are enough large frames for the parent to look at the worker several times meanwhile.
+    large = video_file([Image.new("RGB", (4096, 2304))] * 24, "mpegts", options=quick, stamps=range(60, 84))
     data = video_file(numbered_frames(60), "mpegts") + large + video_file(numbered_frames(3), "mpegts")
     with closing(DecoderPool(*(lane._replace(memory_bytes=100 * MIB) for lane in (SMALL, LARGE)))) as pool:
         clip = open_video(data, 2, pool)
