@@ -25,7 +25,7 @@ def lasting_objects() -> Iterator[None]:
 
 
 def return_freed_memory() -> None:
-    """Gives the system the heap memory that a start has freed, which glibc would keep."""
+    """Gives the system the heap memory that has been freed, which glibc would keep."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

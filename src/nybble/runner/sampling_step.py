@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nybble.backends import sampling
 from nybble.backends.memory import Memory
+from nybble.core import heap
 from nybble.core.messages import Fault
 from nybble.core.step import Chunk, ChunkResult
 from nybble.layers.vocabulary import LMHead
@@ -57,7 +58,9 @@ class SamplingStep:
         self._faults: dict[int, Fault] = {}  # By chunk. Hidden states that are not finite outrank other causes.
         self._waits: list[Callable[[], None]] = []  # Each waits for some of the device's answers, and enters them.
         self._draft_logits: dict[LogitsRow, Tensor] = {}
-        for rows in _slices(_prompt_rows(chunks), logit_rows):
+        prompt_rows = _prompt_rows(chunks)
+        self._scores_many = len(prompt_rows) > logit_rows
+        for rows in _slices(prompt_rows, logit_rows):
             self._score_prompts(rows, head.forward(self._hidden_of(rows)).float())
         for rows in self._slices_by_head(_sampled_rows(chunks)):
             project = head.estimate if self._uses_shortlist(rows[0]) else head.forward
@@ -75,6 +78,8 @@ class SamplingStep:
                 self._waits.pop(0)()
             for rows in self._slices_by_head(list(filter(self._is_reached, self._draft_logits))):
                 self._sample(rows, torch.stack([self._draft_logits.pop(each) for each in rows]))
+        if self._scores_many:  # Each slice's small results may have kept glibc from using its logits' memory again.
+            heap.return_freed_memory()
         for chunk, fault in self._faults.items():
             self._results[chunk] = ChunkResult(fault=fault)
         return self._results
