@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from nybble.backends.base import Expert, Routing
+from nybble.backends.base import Expert, ExpertActivation, Routing
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.host import instruction_sets
 from nybble.core.step import Chunk
@@ -68,7 +68,10 @@ def test_experts_match_the_reference(backend, reference, forms, count, chosen, h
 def test_experts_without_a_gate_match_the_reference(backend, reference, forms, tokens, hidden, width):
     layer = [[None, up, down] for _, up, down in make_layer(forms, 5, hidden, width)]
     x, *routed = make_step(tokens, 5, 2, hidden)
-    found, expected = (kernels.experts(x / 4, *routed, pack(kernels, layer)) for kernels in (backend, reference))
+    found, expected = (
+        kernels.experts(x / 4, *routed, pack(kernels, layer), ExpertActivation("relu2"))
+        for kernels in (backend, reference)
+    )
     assert relative_error(found, expected) < tolerance(backend, 1e-5 if forms == EXACT else 0.03)
 
 

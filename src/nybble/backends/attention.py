@@ -1,4 +1,4 @@
-"""The parts of the reference's attention: RoPE, writing and reading the paged KV cache, and causal attention."""
+"""The parts of the reference's attention: RoPE, writing and reading the paged KV cache, masks, and attention itself."""
 
 import math
 from collections.abc import Iterator
@@ -41,11 +41,43 @@ def read_kv(queries: Tensor, cache: KVCache, batch: Batch) -> Iterator[tuple[Ten
         queries = queries[new:]
 
 
-def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None) -> Tensor:
-    """Grouped-query attention over [positions, heads, size], with the queries at the last positions."""
+def causal_mask(queries: Tensor, keys: Tensor, window: int | None = None, ahead: Tensor | int = 0) -> Tensor:
+    """Which keys each query sees, with the queries at the last positions."""
     other = torch.arange(len(keys), device=keys.device)
     own = other[-len(queries) :, None]
-    visible = (other <= own) & (other > own - (window or len(keys)))
+    return (other <= own + ahead) & (other > own - (window or len(keys)))
+
+
+def distance_mask(queries: Tensor, window: int | None, bias: Tensor | None) -> Tensor | None:
+    """What is added to the scores of attention in both directions, by the distance from a query to a key."""
+    if window is None and bias is None:
+        return None
+    rows = torch.arange(len(queries), device=queries.device)
+    distances = rows - rows[:, None]
+    added = queries.new_zeros(1, 1) if bias is None else bias
+    reach = added.shape[1] // 2
+    added = added[:, distances.clamp(-reach, reach) + reach]
+    return added.masked_fill(distances.abs() >= (window or len(rows)), -math.inf)
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Grouped-query attention over [positions, heads, size]. A soft cap or sinks need a mask of booleans."""
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    if soft_cap is None and sinks is None:
+        attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    else:
+        assert mask is not None
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = q @ k.mT * scale
+        scores = (torch.tanh(scores / soft_cap) * soft_cap if soft_cap else scores).masked_fill(~mask, -math.inf)
+        total = scores.logsumexp(3, keepdim=True)
+        attended = (scores - (total if sinks is None else total.logaddexp(sinks[:, None, None]))).exp() @ v
     return attended[0].transpose(0, 1).flatten(1)

@@ -60,10 +60,29 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Expert:
-    """One expert: down(silu(gate(x)) * up(x)), or with no gate, down(relu2(up(x))).
+class ExpertActivation:
+    """What an expert does between its products: `function(gate) * (up + offset)`, or with no gate, `function(up)`."""
 
-    Each weight is as `pack` returned it, and may be of any form. A layer's experts all have a gate, or none has.
+    function: Activation = "silu"
+    limit: float = math.inf  # Where there is a gate, it is first capped at this, and up is clamped to ± this.
+    offset: float = 0.0
+
+    def __call__(self, gate: Tensor | None, up: Tensor) -> Tensor:
+        function = _ACTIVATIONS[self.function]
+        if gate is None:
+            return function(up)
+        return function(gate.clamp(max=self.limit)) * (up.clamp(-self.limit, self.limit) + self.offset)
+
+
+SWIGLU = ExpertActivation()
+
+
+@dataclass(frozen=True)
+class Expert:
+    """One expert: an MLP, with an `ExpertActivation` before `down`.
+
+    Each weight is as `pack` returned it, of any form, with or without a bias. A layer's experts all have a gate, or
+    none has.
     """
 
     gate: Packed | None
@@ -249,14 +268,26 @@ class Backend:
         y = _ACTIVATIONS[activation](x)
         return y if times is None else y * times
 
+    @reference
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """Soft-capping: `cap * tanh(x / cap)`. What is not finite stays as it is, as a masked logit must."""
+        return (torch.tanh(x / cap) * cap).where(x.isfinite(), x)
+
+    @reference
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, length: int) -> Tensor:
+        """Attention temperature tuning: each row times `1 + beta * ln(1 + position // length)`."""
+        return (x * (1 + beta * (positions[:, :1] // length).float().log1p())).to(x.dtype)
+
     # Mixture of experts
 
     @reference
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Returns each token's top-k experts, best first, as int32, and their weights. Ties go to the lower number.
 
-        `bias` is added to the scores for choosing, not for weighting. Whatever the logits, the experts exist and
-        differ. A NaN among a token's logits makes its weights NaN.
+        `bias` is added to the scores for choosing, not for weighting. `scales` has a last factor on each expert's
+        weight. Whatever the logits, the experts exist and differ. A NaN among a token's logits makes its weights NaN.
         """
         scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
         merits = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
@@ -267,21 +298,21 @@ class Backend:
         weights = scores.gather(1, chosen)
         if routing.normalize:
             weights /= weights.sum(1, keepdim=True) + 1e-20
+        if scales is not None:
+            weights *= scales[chosen]
         return chosen.int(), (weights * routing.scale).masked_fill(logits.isnan().any(1, keepdim=True), math.nan)
 
     @eager_reference
-    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Packed) -> Tensor:
+    def experts(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Packed, activation: ExpertActivation = SWIGLU
+    ) -> Tensor:
         """Returns the weighted sum of each token's chosen experts that this rank holds, summed in that order."""
         results = x.new_zeros(*chosen.shape, next(filter(None, experts)).down.outputs)
         for number in chosen.unique().tolist():
             if expert := experts[number]:
                 tokens, places = torch.where(chosen == number)
-                up = self.linear(x[tokens], expert.up)
-                if expert.gate is None:
-                    wide = self.activate(up, "relu2")
-                else:
-                    wide = self.activate(self.linear(x[tokens], expert.gate), "silu", up)
-                results[tokens, places] = self.linear(wide, expert.down)
+                gate, up = (each and self.linear(x[tokens], each) for each in (expert.gate, expert.up))
+                results[tokens, places] = self.linear(activation(gate, up), expert.down)
         return (results * weights[:, :, None]).sum(1)
 
     # Attention
@@ -294,6 +325,11 @@ class Backend:
         """
         angles = positions[:, axes].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], 1) * scale
+
+    @reference
+    def apply_rope(self, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+        """RoPE alone, as for the queries of a layer that reads another's KV cache."""
+        return attention.apply_rope(x, cos_sin, head_size).to(x.dtype)
 
     @eager_reference
     def apply_rope_and_cache(
@@ -309,11 +345,30 @@ class Backend:
 
     @eager_reference
     def paged_attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        *,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
-        """PagedAttention: each query attends to its own position and those before it, or the last `window` of them."""
-        sequences = attention.read_kv(queries.unflatten(1, (-1, cache.keys.shape[3])), cache, batch)
-        return torch.cat([attention.causal_attention(*sequence, scale, window) for sequence in sequences])
+        """PagedAttention: each query attends to its own position and those before it, or the last `window` of them.
+
+        Scaled scores are capped at `soft_cap`. `sinks` (Xiao et al., 2023) has one more logit for each head's softmax,
+        in float32, which has no value. `ahead` says for each token how many later ones of its chunk it sees too.
+        """
+        attended, first = [], 0
+        for q, keys, values in attention.read_kv(queries.unflatten(1, (-1, cache.keys.shape[3])), cache, batch):
+            visible = attention.causal_mask(
+                q, keys, window, 0 if ahead is None else ahead[first : first + len(q), None]
+            )
+            attended.append(attention.attend(q, keys, values, visible, scale, soft_cap, sinks))
+            first += len(q)
+        return torch.cat(attended)
 
     @eager_reference
     def latent_attention(
@@ -346,23 +401,37 @@ class Backend:
             expanded = functional.linear(context[:, 0], weight).unflatten(1, (q.shape[1], -1))
             k_nope, values = expanded.tensor_split([nope_size], 2)
             keys = torch.cat([k_nope, k_rope.expand(-1, q.shape[1], -1)], 2)
-            outputs.append(attention.causal_attention(q, keys, values, scale))
+            outputs.append(attention.attend(q, keys, values, attention.causal_mask(q, keys), scale))
         return torch.cat(outputs)
 
     @eager_reference
     def segment_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor | None, lengths: Tensor, head_size: int
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cos_sin: Tensor | None,
+        lengths: Tensor,
+        head_size: int,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Bidirectional attention within each run of `lengths` rows, with no KV cache, and RoPE if there is `cos_sin`.
 
-        `lengths` is on the host, and may end in zeros. Scores are scaled by 1 / sqrt(head_size).
+        `lengths` is on the host, and may end in zeros. There may be fewer KV heads than query heads. Scores are scaled
+        by `scale`, or 1 / sqrt(head_size). A query sees only keys that are less than `window` rows away. `bias` is T5's
+        relative position bias, as [heads, 2 * reach + 1] in float32: a key d rows after its query has the column
+        `reach + d` added to its scaled score, and those further than `reach` have the first or the last.
         """
         if cos_sin is not None:
             queries, keys = (attention.apply_rope(x, cos_sin, head_size) for x in (queries, keys))
-        by_head = (x.unflatten(1, (-1, head_size)).transpose(0, 1)[None] for x in (queries, keys, values))
-        segments = zip(*(x.split(lengths.tolist(), 2) for x in by_head), strict=True)
-        attended = torch.cat([functional.scaled_dot_product_attention(*segment) for segment in segments], 2)
-        return attended[0].transpose(0, 1).flatten(1)
+        sizes, scale = list(filter(None, lengths.tolist())), scale or head_size**-0.5
+        segments = zip(*(x.unflatten(1, (-1, head_size)).split(sizes) for x in (queries, keys, values)), strict=True)
+        return torch.cat(
+            [attention.attend(q, k, v, attention.distance_mask(q, window, bias), scale) for q, k, v in segments]
+        )
 
     # Recurrent layers. recurrent.py says which slots of `states` are read and written.
 

@@ -13,7 +13,7 @@ from typing import get_args
 import torch
 
 from nybble.backends.ascend.limits import BLOCK_SIZE
-from nybble.backends.base import Activation, LatentHeads, ReferenceBackend, Routing
+from nybble.backends.base import Activation, ExpertActivation, LatentHeads, ReferenceBackend, Routing
 from nybble.backends.registry import create_backend, kernels_of
 from nybble.cli.check_env import describe_environment
 from nybble.core.devices import Device
@@ -97,7 +97,7 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
         "Experts: 5 of 16 on this rank",
         partial(kernel_tests.mix, shape, range(5), _PRODUCTS[name], kernels[name], 50),
     )
-    gateless = dataclasses.replace(shape, gated=False)
+    gateless = dataclasses.replace(shape, gated=False, activation=ExpertActivation("relu2"))
     yield "Experts: without a gate", partial(kernel_tests.mix, gateless, range(16), _PRODUCTS[name], kernels[name], 50)
     paging, spoiled = (Paging(BLOCK_SIZE, dtype, is_spoiled=each) for each in (False, True))
     for heads, cache in (

@@ -8,7 +8,16 @@ from torch import Tensor
 from nybble.core.step import NO_SLOT as NO_SLOT
 
 NO_TOKEN = -1  # In place of a token id, where an image supplies the embedding.
-_BY_TOKEN = "token_ids", "positions", "slot_mapping", "state_writes", "adapter_slots", "mm_embeddings", "hidden_states"
+_BY_TOKEN = (
+    "token_ids",
+    "positions",
+    "slot_mapping",
+    "state_writes",
+    "adapter_slots",
+    "tokens_ahead",
+    "mm_embeddings",
+    "hidden_states",
+)
 
 
 class Lengths(NamedTuple):
@@ -45,6 +54,7 @@ class Batch:
     state_writes: Tensor | None = None  # [tokens]: the slot for the recurrent state after each token, or NO_SLOT
     state_slots: list[StateSlots] = field(default_factory=list)  # Those two on the host, as `lengths` is.
     adapter_slots: Tensor | None = None  # [tokens], if there are LoRA slots.
+    tokens_ahead: Tensor | None = None  # [tokens]: the later tokens of its image, if those see each other. 0 for text.
     mm_embeddings: Tensor | None = None  # [tokens, depth, hidden size]: what images add to each token. Zeros for text.
     hidden_states: Tensor | None = None  # [tokens, hidden size]: on a later stage of a pipeline, from the stage before.
 

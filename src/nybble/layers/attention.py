@@ -40,7 +40,11 @@ class Attention(CachingLayer):
         head_norm: Callable[[int], RmsNorm] | None = None,
         scale: float | None = None,
         gated: bool = False,
+        soft_cap: float | None = None,
+        has_sinks: bool = False,
+        sees_whole_images: bool = False,
     ) -> None:
+        """If it `sees_whole_images`, the tokens of one image attend to each other in both directions."""
         head_size, group = shape.cache.head_size, shape.query_heads // shape.cache.heads
         queries, kv = (
             Units("query heads", shape.query_heads, group),
@@ -49,6 +53,8 @@ class Attention(CachingLayer):
         super().__init__()
         self.query_heads, self.kv_heads = queries, kv
         self.shape, self.scale, self.is_gated = shape, scale or head_size**-0.5, gated
+        self.soft_cap, self.has_sinks, self.sees_whole_images = soft_cap, has_sinks, sees_whole_images
+        self.sinks: Tensor | None = None
         in_q_proj = ("query_proj", "output_gate_proj") if gated else ("q_proj",)
         fused = [FusedModule("q_proj", in_q_proj, blocks=queries.number)] if gated else "qkv_proj"
         projections = dict.fromkeys(in_q_proj, queries) | {"k_proj": kv, "v_proj": kv}
@@ -62,6 +68,13 @@ class Attention(CachingLayer):
         """A shard keeps only the KV heads that its query heads read."""
         return replace(self.shape.cache, heads=len(range(*span_of(self.kv_heads))))
 
+    def vectors(self, path: str) -> dict[str, int]:
+        return {f"{path}.sinks": self.shape.query_heads} if self.has_sinks else {}
+
+    def load(self, path: str, loader: WeightLoader) -> None:
+        for name, size in self.vectors(path).items():
+            self.sinks = loader.vector(name, size)[slice(*loader.span_of(self.query_heads))]
+
     def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         if not self.o_proj.is_held:
             return self.zeros_like(x)
@@ -70,7 +83,10 @@ class Attention(CachingLayer):
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         batch = batch.for_window(window := self.shape.cache.window)
         queries = self.backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
-        attended = self.backend.paged_attention(queries, cache, batch, self.scale, window)
+        ahead = batch.tokens_ahead if self.sees_whole_images else None
+        attended = self.backend.paged_attention(
+            queries, cache, batch, self.scale, window, soft_cap=self.soft_cap, sinks=self.sinks, ahead=ahead
+        )
         return self.o_proj.forward(self.backend.activate(gates[0], "sigmoid", attended) if gates else attended)
 
 

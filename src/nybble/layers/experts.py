@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from nybble.backends.base import Expert, Routing
+from nybble.backends.base import SWIGLU, Expert, ExpertActivation, Routing
 from nybble.core.specs import stacked
 from nybble.layers.base import Layer, Matrix, Split, Units, WeightLoader
 from nybble.layers.linear import ColumnLinear, RowLinear
@@ -18,7 +18,8 @@ class MixtureShape:
     width: int
     routing: Routing
     biased: bool = False  # The router has a bias for choosing.
-    gated: bool = True  # Each expert is a SwiGLU, or else has no gate and squares a ReLU.
+    gated: bool = True  # Each expert has a gate, as a SwiGLU does.
+    activation: ExpertActivation = SWIGLU
 
     def __post_init__(self) -> None:
         routing, (group, rest) = self.routing, divmod(self.experts, self.routing.groups)
@@ -73,7 +74,9 @@ class Experts(Layer):
         self.packed = self.backend.pack_experts(experts) if any(experts) else None
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        return self.zeros_like(x) if self.packed is None else self.backend.experts(x, chosen, weights, self.packed)
+        if self.packed is None:
+            return self.zeros_like(x)
+        return self.backend.experts(x, chosen, weights, self.packed, self.shape.activation)
 
     def projections(self, path: str) -> Iterator[list[Matrix]]:
         narrow, wide, count = self.hidden_size, self.shape.width, self.shape.experts

@@ -10,7 +10,7 @@ from msgspec import Meta
 from msgspec.structs import force_setattr
 from torch import Tensor
 
-from nybble.backends.base import Routing
+from nybble.backends.base import ExpertActivation, Routing
 from nybble.core.batch import Batch, LayerCache
 from nybble.layers.base import CachingLayer, Layer
 from nybble.layers.experts import LatentMixture, Mixture, MixtureShape
@@ -115,7 +115,8 @@ class NemotronHConfig(DecoderConfig, frozen=True, kw_only=True):
             scores_per_group=2,
         )
         width = self.moe_intermediate_size
-        return MixtureShape(experts=self.n_routed_experts, width=width, routing=routing, biased=True, gated=False)
+        count, squared = self.n_routed_experts, ExpertActivation("relu2")
+        return MixtureShape(experts=count, width=width, routing=routing, biased=True, gated=False, activation=squared)
 
     def mamba(self) -> MambaShape:
         return MambaShape(

@@ -6,7 +6,7 @@ quantized ones. A product whose weight has not been quantized yet records its in
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from nybble.backends.base import Backend, Expert, ReferenceBackend
+from nybble.backends.base import SWIGLU, Backend, Expert, ExpertActivation, ReferenceBackend
 from nybble.checkpoint.formats.base import QuantScheme
 from nybble.core.batch import States
 from nybble.core.errors import StartupError
@@ -203,8 +203,15 @@ class PairedBackend(ReferenceBackend):
             raise NotQuantizedYet(weight)
         return torch.cat([self.linear(original, weight.original), self.linear(drifted, weight.quantized)])
 
-    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Sequence[Expert | None]) -> Tensor:
-        run = super().experts
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        experts: Sequence[Expert | None],
+        activation: ExpertActivation = SWIGLU,
+    ) -> Tensor:
+        run = partial(super().experts, activation=activation)
         if not isinstance(experts, PairedExperts):
             return run(x, chosen, weights, experts)
         if experts.quantized is None:

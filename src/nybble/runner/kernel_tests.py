@@ -235,7 +235,7 @@ def mix(
     bias = backend.memory.upload(noise(shape.experts)[0] / 10) if shape.biased else None
     chosen, weights = backend.route(backend.memory.upload(noise(shape.experts, rows)), shape.routing, bias)
     x = activations(backend, noise(small.inputs, rows))
-    return backend.experts(x, chosen, weights, backend.pack_experts(experts))
+    return backend.experts(x, chosen, weights, backend.pack_experts(experts), shape.activation)
 
 
 def rms_norm(size: int, epsilon: float, backend: Backend) -> Tensor:

@@ -16,7 +16,7 @@ from nybble.backends.ascend.linear import NpuMatrix
 from nybble.backends.ascend.moe import NpuExperts
 from nybble.backends.ascend.segments import SegmentScan
 from nybble.backends.attention import apply_rope
-from nybble.backends.base import Activation, Backend, Expert, LatentHeads, LoraSlots, Packed
+from nybble.backends.base import SWIGLU, Activation, Backend, Expert, ExpertActivation, LatentHeads, LoraSlots, Packed
 from nybble.backends.memory import Memory
 from nybble.backends.recurrent import time_steps
 from nybble.core.batch import Batch, KVCache
@@ -100,7 +100,10 @@ class AscendBackend(Backend):
         y = x.where(x > _RELU_BEYOND, super().activate(x.clamp(min=-_RELU_BEYOND), activation))
         return y if times is None else y * times
 
-    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: NpuExperts) -> Tensor:
+    def experts(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, experts: NpuExperts, activation: ExpertActivation = SWIGLU
+    ) -> Tensor:
+        assert activation in (SWIGLU, ExpertActivation("relu2")), "not built yet"
         return experts.forward(x, chosen, weights)
 
     def cos_sin(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -117,8 +120,18 @@ class AscendBackend(Backend):
         return queries
 
     def paged_attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        *,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
+        assert soft_cap is sinks is ahead is None, "not built yet"
         (_, heads, size), stored = queries.shape, AttentionSpec(*cache.keys.shape[2:])
         queries = padded(queries, stored.head_size)
         if limits.attention_objection(heads, stored):

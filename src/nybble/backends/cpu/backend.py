@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from nybble.backends.base import Activation, Backend, Expert, Forward, LatentHeads, LoraSlots, Replay, Routing
+from nybble.backends.base import (
+    SWIGLU,
+    Activation,
+    Backend,
+    Expert,
+    ExpertActivation,
+    Forward,
+    LatentHeads,
+    LoraSlots,
+    Replay,
+    Routing,
+)
 from nybble.backends.cpu import layout
 from nybble.backends.cpu.packing import Packer, Panels
 from nybble.backends.cpu.tape import Tape
@@ -167,7 +178,10 @@ class CpuBackend(Backend):
         self._kernels.route(logits, *weighing, *grouping, bias, chosen, weights)
         return chosen, weights
 
-    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts) -> Tensor:
+    def experts(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts, activation: ExpertActivation = SWIGLU
+    ) -> Tensor:
+        assert activation in (SWIGLU, ExpertActivation("relu2")), "not built yet"
         y = self._new(len(x), experts.held[0].down.outputs)
         self._kernels.experts(x, chosen, weights, experts.native, y)
         return y
@@ -186,8 +200,18 @@ class CpuBackend(Backend):
         return y
 
     def paged_attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        *,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
+        assert soft_cap is sinks is ahead is None, "not built yet"
         y = self._new(*queries.shape)
         sequences = batch.query_lengths, batch.context_lengths, batch.block_tables
         self._kernels.paged_attention(queries, cache.keys, cache.values, cache.scales, *sequences, scale, window, y)

@@ -7,7 +7,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Activation, Backend, Expert, Forward, LatentHeads, LoraSlots, Replay, Routing
+from nybble.backends.base import (
+    SWIGLU,
+    Activation,
+    Backend,
+    Expert,
+    ExpertActivation,
+    Forward,
+    LatentHeads,
+    LoraSlots,
+    Replay,
+    Routing,
+)
 from nybble.backends.cuda import packing, tiles
 from nybble.backends.cuda.experts import StackedExperts
 from nybble.backends.cuda.graphs import Graphs
@@ -128,7 +139,10 @@ class CudaBackend(Backend):
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return moe.route(logits, routing, bias, self._padded_slots)
 
-    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: StackedExperts) -> Tensor:
+    def experts(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, experts: StackedExperts, activation: ExpertActivation = SWIGLU
+    ) -> Tensor:
+        assert activation in (SWIGLU, ExpertActivation("relu2")), "not built yet"
         return experts.forward(_by_rows(x), chosen.contiguous(), weights.contiguous())
 
     def cos_sin(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -141,8 +155,18 @@ class CudaBackend(Backend):
         return rope.apply_rope(by_head, keys, values, cos_sin, cache, batch.slot_mapping).flatten(1)
 
     def paged_attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        *,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
+        assert soft_cap is sinks is ahead is None, "not built yet"
         by_head = _by_heads(queries.contiguous(), cache.keys.shape[3])
         return attention.paged_attention(self._gpu, by_head, cache, batch, scale, window=window).flatten(1)
 
