@@ -144,19 +144,45 @@ class LatentAttention(CachingLayer):
 class SegmentAttention(Layer):
     """Bidirectional attention with no KV cache, within each run of rows: an image, one of its windows, or a prompt."""
 
-    def __init__(self, width: int, heads: int, *, inputs: tuple[str, ...], output: str, split: bool = False) -> None:
-        """`inputs` names the projections of queries, keys and values: three, or one stored module for all."""
-        super().__init__()
-        self.head_size = width // heads
-        units = Units("query heads", heads) if split else None
-        parts = inputs if len(inputs) > 1 else [f"{inputs[0]}.{letter}" for letter in "qkv"]
-        widths, fused = dict.fromkeys(parts, width), [] if len(inputs) > 1 else [FusedModule(inputs[0], parts)]
-        self.project_in = ColumnLinear(width, widths, bias=True, units=[units] * 3 if units else [], fused=fused)
-        self.project_out = RowLinear(output, width, width, bias=True, units=units)
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        inputs: tuple[str, ...],
+        output: str,
+        split: bool = False,
+        bias: bool = True,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
+        head_norm: Callable[[int], RmsNorm] | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        """`inputs` names the projections of queries, keys and values: three, or one stored module for all.
 
-    def forward(self, x: Tensor, cos_sin: Tensor | None, lengths: Tensor) -> Tensor:
+        A query sees the keys that are less than `window` rows away.
+        """
+        super().__init__()
+        self.head_size, self.scale, self.window = head_size or width // heads, scale, window
+        self.group = heads // (kv_heads or heads)
+        self.query_heads = queries = Units("query heads", heads, self.group)
+        kv = Units("KV heads", heads // self.group, self.group) if self.group > 1 else queries
+        parts = inputs if len(inputs) > 1 else [f"{inputs[0]}.{letter}" for letter in "qkv"]
+        units, fused = [queries, kv, kv], [] if len(inputs) > 1 else [FusedModule(inputs[0], parts)]
+        widths = {name: each.number * self.head_size for name, each in zip(parts, units, strict=True)}
+        self.project_in = ColumnLinear(width, widths, bias=bias, units=units if split else [], fused=fused)
+        self.project_out = RowLinear(output, widths[parts[0]], width, bias=bias, units=queries if split else None)
+        self.q_norm = head_norm(self.head_size) if head_norm else None
+        self.k_norm = head_norm(self.head_size) if head_norm else None
+
+    def forward(self, x: Tensor, cos_sin: Tensor | None, lengths: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`bias` is the relative position bias of this shard's heads."""
         if not self.project_out.is_held:
             return self.zeros_like(x)
         queries, keys, values = self.project_in.forward(x)
-        attended = self.backend.segment_attention(queries, keys, values, cos_sin, lengths, self.head_size)
+        if self.q_norm and self.k_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        options = {k: v for k, v in dict(scale=self.scale, window=self.window, bias=bias).items() if v is not None}
+        attended = self.backend.segment_attention(queries, keys, values, cos_sin, lengths, self.head_size, **options)
         return self.project_out.forward(attended)

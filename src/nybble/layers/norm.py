@@ -41,15 +41,16 @@ class RmsNorm(Layer):
 
 
 class LayerNorm(Layer):
-    def __init__(self, size: int, epsilon: float) -> None:
+    def __init__(self, size: int, epsilon: float, *, bias: bool = True) -> None:
         super().__init__()
-        self.size, self.epsilon = size, epsilon
+        self.size, self.epsilon, self.has_bias = size, epsilon, bias
 
     def vectors(self, path: str) -> dict[str, int]:
-        return {f"{path}.weight": self.size, f"{path}.bias": self.size}
+        return {f"{path}.weight": self.size} | ({f"{path}.bias": self.size} if self.has_bias else {})
 
     def load(self, path: str, loader: WeightLoader) -> None:
-        self.weight, self.bias = (loader.vector(name, size) for name, size in self.vectors(path).items())
+        self.weight, *bias = (loader.vector(name, size) for name, size in self.vectors(path).items())
+        self.bias = bias[0] if bias else self.weight.new_zeros(self.size)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.backend.layer_norm(x, self.weight, self.bias, self.epsilon)
