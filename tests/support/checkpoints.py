@@ -90,7 +90,8 @@ def write_pooling(folder, architecture, weight_format="float", *, renames=None, 
     folder, kind = Path(folder), getattr(transformers, architecture)
     folder.mkdir(parents=True, exist_ok=True)
     family = kind.config_class.model_type
-    shape = SHARED_CONFIG | FAMILIES[family].config if family in FAMILIES else ENCODER_CONFIG
+    decoder = FAMILIES.get(family) or FAMILIES.get(family.removesuffix("_text"))
+    shape = SHARED_CONFIG | decoder.config if decoder else ENCODER_CONFIG
     config = {"model_type": family, "architectures": [architecture], "dtype": "float32"} | shape | config_overrides
     model, recipe = _random_model(config, 0, kind._from_config), RECIPES.get(weight_format)
     tensors = _store(model, recipe, torch.float32, "apart")
@@ -100,7 +101,7 @@ def write_pooling(folder, architecture, weight_format="float", *, renames=None, 
     _write_json(
         folder / "config.json", config | ({"quantization_config": quantization_config(recipe)} if recipe else {})
     )
-    if family in FAMILIES:
+    if decoder:
         write_tokenizer(folder, config["vocab_size"])
     else:
         write_encoder_tokenizer(folder, family)

@@ -52,7 +52,7 @@ class RankPlan(Struct, frozen=True, kw_only=True):
     shard_ranges: dict[str, list[Span]]  # Its heads, widths, experts and vocabulary, by the name of the unit.
     weights: list[WeightShard]
     shortlist: WeightShard | None  # The 4-bit copy of the LM head.
-    kv_caches: list[CacheSpec]  # One for each layer. An encoder has none.
+    kv_caches: list[CacheSpec]  # One for each layer.
     logit_rows: int = 0  # The positions whose logits are computed at once.
     graph_tokens: int = 0  # The largest step that is captured as a CUDA graph, or 0.
     weight_bytes: int = 0

@@ -27,7 +27,7 @@ class ActivationSwitch(Struct, kw_only=True):
 class EncoderSpec(Struct, frozen=True, kw_only=True):
     """What the frontend must know to give an encoder's tokens their positions and types."""
 
-    token_types: int
+    token_types: int  # 0 if it has no embedding of them.
     counts_from: int | None = None  # RoBERTa's positions begin after this token's id, and pass over that token.
 
 

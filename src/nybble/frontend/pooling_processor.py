@@ -268,7 +268,7 @@ def _positions(encoder: EncoderSpec, token_ids: list[int], types: list[int]) -> 
     else:
         counted = np.not_equal(token_ids, encoder.counts_from)
         positions[:, 0] = encoder.counts_from + counted.cumsum() * counted
-    positions[:, 1] = np.minimum(types, encoder.token_types - 1)
+    positions[:, 1] = np.minimum(types, max(encoder.token_types - 1, 0))
     return positions.tobytes()
 
 

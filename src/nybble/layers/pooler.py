@@ -7,13 +7,16 @@ from torch import Tensor, nn
 
 from nybble.core.specs import Rows
 from nybble.layers.base import Layer, Matrix, WeightLoader
+from nybble.layers.norm import LayerNorm
+
+DenseActivation = Literal["tanh", "gelu", "silu"]
 
 
 class Dense(Layer):
     """A linear layer of a pooler. It sees one row for each prompt, so it is never sharded or quantized at load."""
 
     def __init__(
-        self, name: str, inputs: int, outputs: int, *, bias: bool, activation: Literal["tanh", "gelu"] | None = None
+        self, name: str, inputs: int, outputs: int, *, bias: bool, activation: DenseActivation | None = None
     ) -> None:
         super().__init__()
         self.matrix = Matrix(name=name, inputs=inputs, outputs=outputs, bias=bias, fewest_bits=None, exact=True)
@@ -28,9 +31,23 @@ class Dense(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.backend.linear(x.to(self.backend.dtype), self.weight).float()
-        if self.activation == "gelu":
-            return self.backend.activate(y.to(self.backend.dtype), "gelu").float()
+        if self.activation == "gelu" or self.activation == "silu":
+            return self.backend.activate(y.to(self.backend.dtype), self.activation).float()
         return y.tanh() if self.activation == "tanh" else y
+
+
+class PooledNorm(LayerNorm):
+    """A LayerNorm of a pooler, whose tensors are under `name`."""
+
+    def __init__(self, name: str, size: int, epsilon: float, *, bias: bool) -> None:
+        super().__init__(size, epsilon, bias=bias)
+        self.name = name
+
+    def vectors(self, path: str) -> dict[str, int]:
+        return super().vectors(self.name)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.backend.dtype)).float()
 
 
 class LogitScore(Layer):

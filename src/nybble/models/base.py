@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nybble.core.pooling import EncoderSpec, Method
 from nybble.layers.base import Layer
 from nybble.layers.norm import RmsNorm
-from nybble.layers.pooler import Dense, Pooler
+from nybble.layers.pooler import Pooler
 from nybble.layers.vision import VisionEncoder
 from nybble.layers.vocabulary import LMHead
 from nybble.models.config import ModelConfig
@@ -41,7 +41,7 @@ class Model(nn.Module, ABC):
         self.left_out: list[str] = []  # Prefixes of tensors that a file may hold, and that are not read.
 
     @abstractmethod
-    def classifier(self, labels: int) -> list[Dense]:
+    def classifier(self, labels: int) -> Sequence[Layer]:
         """The layers of the family's ForSequenceClassification."""
 
     def pool_into(self, layers: Iterable[Layer]) -> None:

@@ -1,6 +1,6 @@
 """BERT, a post-norm encoder with learned positions, and RoBERTa and XLM-RoBERTa, which count those differently."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
@@ -92,6 +92,8 @@ class XlmRobertaConfig(RobertaConfig, frozen=True, kw_only=True):
 
 
 class EncoderLayer(ResidualStream):
+    position_bias: Tensor | None = None
+
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         width, heads, epsilon = config.hidden_size, config.num_attention_heads, config.layer_norm_eps
@@ -102,18 +104,20 @@ class EncoderLayer(ResidualStream):
         self.mlp_norm = LayerNorm(width, epsilon)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
-        x = self.attention_norm.forward(self.backend.add(x, self.all_reduce(self.self_attn(x, None, lengths))))
+        attended = self.self_attn(x, None, lengths, self.position_bias)
+        x = self.attention_norm.forward(self.backend.add(x, self.all_reduce(attended)))
         return self.mlp_norm.forward(self.backend.add(x, self.all_reduce(self.mlp(x))))
 
 
 class BertEncoder(ResidualStream):
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: BertConfig, layer: Callable[[Any], EncoderLayer]) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.embed_positions = EmbeddingLookup(config.max_position_embeddings, config.hidden_size)
-        self.embed_types = EmbeddingLookup(config.type_vocab_size, config.hidden_size)
+        types = config.encoder().token_types
+        self.embed_types = EmbeddingLookup(types, config.hidden_size) if types else None
         self.embedding_norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(layer(config) for _ in range(config.num_hidden_layers))
 
     def forward(self, batch: Batch, kv_caches: Sequence[LayerCache], layers: Span) -> Tensor:
         """Encodes a batch. Each sequence is a whole prompt, and `query_lengths` is on the host."""
@@ -126,7 +130,8 @@ class BertEncoder(ResidualStream):
         def add_places(x: Tensor) -> None:
             """The kernel takes its rows from a vector, so a captured step cannot read them from the columns."""
             positions, types, _ = batch.positions[: len(x)].T.contiguous()
-            x.add_(self.backend.add(self.embed_positions(positions), self.embed_types(types)))
+            places = self.embed_positions(positions)
+            x.add_(self.backend.add(places, self.embed_types(types)) if self.embed_types else places)
 
         x = self.all_reduce(self.embed_tokens(batch.token_ids))
         self.backend.between_kernels(add_places, x)
@@ -137,10 +142,11 @@ class Bert(Model):
     name_aliases = NAME_ALIASES
     usual_pooling = "cls"
     classifier_names = "model.pooler.dense", "classifier"
+    layer: Callable[[Any], EncoderLayer] = EncoderLayer
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
-        self.model, self.encoder = BertEncoder(config), config.encoder()
+        self.model, self.encoder = BertEncoder(config, self.layer), config.encoder()
         self.left_out += UNREAD
 
     def classifier(self, labels: int) -> list[Dense]:

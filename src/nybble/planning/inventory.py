@@ -50,8 +50,8 @@ class Inventory:
     ) -> None:
         self.model, self.checkpoint, self.float_type, self.pooling = model, checkpoint, float_type, pooling
         mixers = {model.layer_of(path): layer for path, layer in find_layers(model, CachingLayer)}
-        # Each layer's attention or recurrent layer, if it has one. An encoder has no entries.
-        self.mixers = [] if model.encoder else [mixers.get(n) for n in range(model.config.num_hidden_layers)]
+        # Each layer's attention or recurrent layer, if it has one that caches.
+        self.mixers = [mixers.get(n) for n in range(model.config.num_hidden_layers)]
         self.caches = [each.cache_spec(lambda units: (0, units.number)) if each else None for each in self.mixers]
         self.has_latent_cache = any(isinstance(cache, MLAAttentionSpec) for cache in self.caches)
         self.has_states = any(isinstance(cache, StateSpec) for cache in self.caches)

@@ -22,13 +22,14 @@ from nybble.checkpoint.sentence_transformers import (
 from nybble.core.errors import StartupError
 from nybble.core.pooling import ActivationSwitch, Method, PoolingSpec
 from nybble.core.settings import Count, Settings, flag_name
-from nybble.layers.pooler import Dense, LogitScore
+from nybble.layers.pooler import Dense, DenseActivation, LogitScore
 from nybble.models.base import Model
+from nybble.models.decoder import LanguageModel
 from nybble.models.families import stored_task
 
 _CACHE_SIZES = "kv_cache_memory_bytes", "num_gpu_blocks_override"
 _METHODS: dict[str, Method] = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
-_DENSE_ACTIVATIONS: dict[str, Literal["tanh", "gelu"] | None] = {"Tanh": "tanh", "GELU": "gelu", "Identity": None}
+_DENSE_ACTIVATIONS: dict[str, DenseActivation | None] = {"Tanh": "tanh", "GELU": "gelu", "Identity": None}
 _SCORE_ACTIVATIONS: dict[str, Literal["sigmoid", "tanh"] | None] = {
     "Sigmoid": "sigmoid",
     "Tanh": "tanh",
@@ -80,6 +81,8 @@ class PoolingTask:
 def choose_task(model: Model, settings: Settings, folder: Path, config: dict[str, Any]) -> PoolingTask | None:
     """Gives the model the head for its task. Returns None if that is to generate."""
     stored, asked = stored_task(config), settings.asked_task
+    if model.encoder and stored == "generate":  # A decoder that attends in both directions.
+        stored = "embed"
     pools = asked or (folder / MODULES_FILE).exists() or config.get("classifier_from_token")
     if stored == "generate" and (asked == "generate" or not pools):
         return None
@@ -159,7 +162,7 @@ def _classifier(model: Model, recipe: SentenceTransformersConfig, own: _PoolerCo
         labels=labels,
         text=recipe.text,
         encoder=model.encoder,
-        padding_id=None if model.encoder else head.pad_token_id,
+        padding_id=head.pad_token_id if isinstance(model, LanguageModel) else None,
         is_qwen3_reranker=head.is_original_qwen3_reranker,
     )
 
