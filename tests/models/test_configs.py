@@ -83,7 +83,6 @@ def test_yarn_lengthens_the_context():
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"model_type": None}, "no architecture"),
         ({"hidden_act": "relu"}, "hidden_act"),
-        ({"model_type": "mixtral", "hidden_act": "gelu"}, "experts run only with a hidden_act of silu"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 5}, "5 KV heads do not divide 32"),

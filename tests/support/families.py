@@ -139,6 +139,14 @@ GEMMA |= {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", 
 GEMMA_KEYS = ("hidden_act", "sliding_window_pattern")
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
+BESIDE_A_TOWER = {r"^model\.language_model": "language_model.model", r"^model\.": "", "^lm_": "language_model.lm_"}
+
+# The tests' prompts are many times as long as this original context.
+TUNED_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 16}
+TUNED_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+MINISTRAL = {"head_dim": 32, "rope_parameters": TUNED_YARN, "sliding_window": None}
+PIXTRAL = SIGLIP | {"model_type": "pixtral", "head_dim": 16, "patch_size": 14, "image_size": 112}
+
 MIXTRAL_EXPERTS = {r"\.gate_proj": ".w1", r"\.up_proj": ".w3", r"\.down_proj": ".w2"}
 GRANITE = {
     "num_local_experts": 6,
@@ -178,6 +186,18 @@ FAMILIES = {
     ),
     "mistral": Family(
         "MistralForCausalLM", {"sliding_window": None}, variants=[{"sliding_window": 40, "torch_dtype": "float16"}]
+    ),
+    "ministral3": Family(
+        "Ministral3ForCausalLM",
+        MINISTRAL,
+        variants=[{"rope_parameters": TUNED_YARN | {"mscale_all_dim": 0.5}, "sliding_window": 40}],
+    ),
+    "mistral3": Family(
+        "Mistral3ForConditionalGeneration",
+        {"vision_config": PIXTRAL},
+        MINISTRAL | {"model_type": "ministral3"},
+        renames=BESIDE_A_TOWER,
+        own_keys=("tie_word_embeddings",),
     ),
     "qwen2": Family(
         "Qwen2ForCausalLM",
@@ -347,7 +367,7 @@ FAMILIES = {
         "Gemma3ForConditionalGeneration",
         {"vision_config": SIGLIP},
         GEMMA,
-        renames={r"^model\.language_model": "language_model.model", r"^model\.": "", "^lm_": "language_model.lm_"},
+        renames=BESIDE_A_TOWER,
         own_keys=GEMMA_KEYS,
     ),
     "lfm2": Family(

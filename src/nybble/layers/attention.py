@@ -79,8 +79,7 @@ class Attention(CachingLayer):
         if not self.o_proj.is_held:
             return self.zeros_like(x)
         queries, *gates, keys, values = self.qkv.forward(x)
-        if self.q_norm and self.k_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        queries, keys = self.before_rope(queries, keys, batch)
         batch = batch.for_window(window := self.shape.cache.window)
         queries = self.backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
         ahead = batch.tokens_ahead if self.sees_whole_images else None
@@ -88,6 +87,9 @@ class Attention(CachingLayer):
             queries, cache, batch, self.scale, window, soft_cap=self.soft_cap, sinks=self.sinks, ahead=ahead
         )
         return self.o_proj.forward(self.backend.activate(gates[0], "sigmoid", attended) if gates else attended)
+
+    def before_rope(self, queries: Tensor, keys: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return (self.q_norm(queries), self.k_norm(keys)) if self.q_norm and self.k_norm else (queries, keys)
 
 
 class LatentAttention(CachingLayer):

@@ -18,6 +18,8 @@ class MixtureShape:
     width: int
     routing: Routing
     biased: bool = False  # The router has a bias for choosing.
+    scaled: bool = False  # The router has a factor on each expert's weight.
+    linear_bias: bool = False  # The router's logits have a bias, as has each projection of each expert.
     gated: bool = True  # Each expert has a gate, as a SwiGLU does.
     activation: ExpertActivation = SWIGLU
 
@@ -40,18 +42,26 @@ class MoeRouter(Layer):
 
     def matrices(self, path: str) -> list[Matrix]:
         # A small error here picks another expert, which is a large one.
-        return [Matrix(name=path, inputs=self.hidden_size, outputs=self.shape.experts, fewest_bits=None, exact=True)]
+        count, bias = self.shape.experts, self.shape.linear_bias
+        return [Matrix(name=path, inputs=self.hidden_size, outputs=count, bias=bias, fewest_bits=None, exact=True)]
 
     def vectors(self, path: str) -> dict[str, int]:
-        return {f"{path}.e_score_correction_bias": self.shape.experts} if self.shape.biased else {}
+        return dict.fromkeys(filter(None, self._bias_and_scales(path)), self.shape.experts)
 
     def load(self, path: str, loader: WeightLoader) -> None:
         self.weight = loader.linears(self.matrices(path))[0].weight
-        self.bias = next((loader.vector(name, size) for name, size in self.vectors(path).items()), None)
+        names = self._bias_and_scales(path)
+        self.bias, self.scales = (loader.vector(name, self.shape.experts) if name else None for name in names)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their weights."""
-        return self.backend.route(self.backend.linear(x, self.weight), self.shape.routing, self.bias)
+        scales = [] if self.scales is None else [self.scales]
+        return self.backend.route(self.backend.linear(x, self.weight), self.shape.routing, self.bias, *scales)
+
+    def _bias_and_scales(self, path: str) -> tuple[str | None, str | None]:
+        """The names of those that it has. The scales are stored beside its matrix."""
+        bias, scales = f"{path}.e_score_correction_bias", f"{path.rpartition('.')[0]}.per_expert_scale"
+        return bias if self.shape.biased else None, scales if self.shape.scaled else None
 
 
 class Experts(Layer):
@@ -84,7 +94,7 @@ class Experts(Layer):
         by_outputs, by_inputs = Split("outputs", units), Split("inputs", units)
         for number in range(count):
             name, expert = (f"{path}.{number}", (number, count)) if self.numbered else (path, None)
-            matrix = partial(Matrix, expert=expert, usage=self.shape.routing.top_k / count)
+            matrix = partial(Matrix, bias=self.shape.linear_bias, expert=expert, usage=self.shape.routing.top_k / count)
             widening = partial(matrix, inputs=narrow, outputs=wide, split=by_outputs)
             down = matrix(name=f"{name}.down_proj", inputs=wide, outputs=narrow, split=by_inputs)
             if self.shape.gated:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 import msgspec
 from msgspec import Meta
 
-from nybble.backends.base import Activation
+from nybble.backends.base import Activation, ExpertActivation, Routing
 from nybble.core.config_sections import KeyPath, Section
 from nybble.core.errors import StartupError
 from nybble.core.specs import AttentionSpec
@@ -181,8 +181,7 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
                 raise ValueError("this family applies RoPE to whole heads, so partial_rotary_factor must be 1")
             rope.frequencies(self.rotary_size)
         self.rotary_axes()
-        if self.mixture() and self.mlp_activation != "silu":
-            raise ValueError(f"experts run only with a hidden_act of silu, not {self.hidden_act}")
+        self.mixture()
 
     def neutral_values(self) -> Mapping[str, Any]:
         return {
@@ -269,6 +268,11 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
 
     def mixture(self) -> MixtureShape | None:
         return None
+
+    def mixture_of(self, experts: int, width: int, routing: Routing, *, biased: bool = False) -> MixtureShape:
+        """The usual experts, which are gated MLPs with the model's activation."""
+        function = ExpertActivation(self.mlp_activation)
+        return MixtureShape(experts=experts, width=width, routing=routing, biased=biased, activation=function)
 
     def scales(self) -> Multipliers:
         return Multipliers()

@@ -20,6 +20,7 @@ from nybble.models.granite_moe import GraniteMoe, GraniteMoeConfig
 from nybble.models.lfm2 import Lfm2, Lfm2Config
 from nybble.models.lfm2_moe import Lfm2Moe, Lfm2MoeConfig
 from nybble.models.llama import Llama, LlamaConfig
+from nybble.models.ministral3 import Ministral3, Ministral3Config, Mistral3, Mistral3Config
 from nybble.models.mistral import Mistral, MistralConfig
 from nybble.models.mixtral import Mixtral, MixtralConfig
 from nybble.models.nemotron_h import NemotronH, NemotronHConfig
@@ -70,6 +71,8 @@ class Family:
 FAMILIES = (
     Family("llama", "LlamaForCausalLM", LlamaConfig, Llama),
     Family("mistral", "MistralForCausalLM", MistralConfig, Mistral),
+    Family("ministral3", "Ministral3ForCausalLM", Ministral3Config, Ministral3),
+    Family("mistral3", "Mistral3ForConditionalGeneration", Mistral3Config, Mistral3),
     Family("qwen2", "Qwen2ForCausalLM", Qwen2Config, Qwen2),
     Family("qwen3", "Qwen3ForCausalLM", Qwen3Config, Qwen3),
     Family("gemma3_text", "Gemma3ForCausalLM", Gemma3Config, Gemma3),

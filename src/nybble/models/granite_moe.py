@@ -33,7 +33,7 @@ class GraniteMoeConfig(DecoderConfig, frozen=True, kw_only=True):
 
     def routed_experts(self) -> MixtureShape:
         routing = Routing(top_k=self.num_experts_per_tok)  # A softmax over the chosen is one over all, normalized.
-        return MixtureShape(experts=self.num_local_experts, width=self.intermediate_size, routing=routing)
+        return self.mixture_of(self.num_local_experts, self.intermediate_size, routing)
 
 
 class GraniteMoe(LanguageModel):

@@ -34,7 +34,7 @@ class Lfm2MoeConfig(lfm2.Lfm2BaseConfig, frozen=True, kw_only=True):
             scale=self.routed_scaling_factor,
         )
         width = self.moe_intermediate_size
-        return MixtureShape(experts=self.num_experts, width=width, routing=routing, biased=self.use_expert_bias)
+        return self.mixture_of(self.num_experts, width, routing, biased=self.use_expert_bias)
 
 
 class Lfm2Moe(lfm2.Lfm2):

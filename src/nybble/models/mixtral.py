@@ -23,7 +23,7 @@ class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
 
     def mixture(self) -> MixtureShape:
         routing = Routing(top_k=self.num_experts_per_tok)
-        return MixtureShape(experts=self.num_local_experts, width=self.intermediate_size, routing=routing)
+        return self.mixture_of(self.num_local_experts, self.intermediate_size, routing)
 
 
 class Mixtral(Mistral):

@@ -37,7 +37,7 @@ class Qwen2Mixture(Mixture):
         super().__init__(hidden_size, shape)
         # A gated expert is a mixture of one.
         always = Routing(top_k=1, scoring="sigmoid", normalize=False)
-        shared = MixtureShape(experts=1, width=shared_width, routing=always)
+        shared = MixtureShape(experts=1, width=shared_width, routing=always, activation=shape.activation)
         self.shared_expert_gate = MoeRouter(hidden_size, shared)
         self.shared_expert = Experts(hidden_size, shared, numbered=False)
 

@@ -25,7 +25,7 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
 
     def mixture(self) -> MixtureShape:
         routing = Routing(top_k=self.num_experts_per_tok)
-        return MixtureShape(experts=self.num_experts, width=self.moe_intermediate_size, routing=routing)
+        return self.mixture_of(self.num_experts, self.moe_intermediate_size, routing)
 
 
 class Qwen35Moe(Qwen35):

@@ -28,11 +28,8 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
         return (layer + 1) % self.decoder_sparse_step == 0 and layer not in (self.mlp_only_layers or ())
 
     def mixture(self) -> MixtureShape:
-        return MixtureShape(
-            experts=self.num_local_experts or self.num_experts,
-            width=self.moe_intermediate_size,
-            routing=Routing(top_k=self.num_experts_per_tok, normalize=self.norm_topk_prob),
-        )
+        routing = Routing(top_k=self.num_experts_per_tok, normalize=self.norm_topk_prob)
+        return self.mixture_of(self.num_local_experts or self.num_experts, self.moe_intermediate_size, routing)
 
 
 class Qwen3Moe(Qwen3):

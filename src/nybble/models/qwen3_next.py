@@ -24,7 +24,7 @@ class Qwen3NextConfig(QwenHybridConfig, frozen=True, kw_only=True):
 
     def mixture(self) -> MixtureShape:
         routing = Routing(top_k=self.num_experts_per_tok, normalize=self.norm_topk_prob)
-        return MixtureShape(experts=self.num_experts, width=self.moe_intermediate_size, routing=routing)
+        return self.mixture_of(self.num_experts, self.moe_intermediate_size, routing)
 
 
 class Qwen3Next(QwenHybrid):
