@@ -105,7 +105,7 @@ def test_yarn_lengthens_the_context():
             ({"model_type": "gemma3_text", key: 30.0}, key)
             for key in ("attn_logit_softcapping", "final_logit_softcapping")
         ),
-        ({"architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        *(({"model_type": name, "is_causal": False}, "both directions") for name in ("deepseek_v3", "qwen3_next")),
         ({"model_type": "phi3", "partial_rotary_factor": 0.99}, "an even part of it, not 95"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

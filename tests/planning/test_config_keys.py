@@ -102,9 +102,11 @@ def test_a_quantizers_own_file_is_checked_too(plan):
 
 @pytest.mark.parametrize("architecture", ["Qwen2ForCausalLM", "Qwen2Model"])
 @pytest.mark.parametrize(("key", "value"), [("is_causal", False), ("use_bidirectional_attention", True)])
-def test_a_decoder_that_attends_both_ways_is_refused_whatever_its_task(plan, architecture, key, value):
-    with pytest.raises(StartupError, match=f"{key}.*both directions"):
-        plan({"model_type": "qwen2", "architectures": [architecture], key: value})
+def test_a_decoder_that_attends_both_ways_never_generates(plan, architecture, key, value):
+    config = {"model_type": "qwen2", "architectures": [architecture], key: value}
+    assert plan(config).pooling.spec.encoder
+    with pytest.raises(StartupError, match="cannot generate"):
+        plan(config, runner="generate")
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_a_dense_module_needs_its_weights_in_safetensors(bert):
         ({"is_decoder": True}, "", "is_decoder"),
         ({"architectures": ["BertForTokenClassification"]}, "", "BertForTokenClassification"),
         ({"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": ["a"]}, "", "model's head"),
-        ({"architectures": ["Qwen2Model"], "is_causal": False}, "", "both directions"),
+        ({"architectures": ["DeepseekV3Model"], "is_causal": False}, "", "both directions"),
     ],
 )
 def test_what_cannot_run_is_refused_from_the_config(tmp_path, capsys, config, flags, message):

@@ -166,12 +166,6 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     interleaves_axes: ClassVar[bool | None] = None  # None if positions have only one axis.
 
     def __post_init__(self) -> None:
-        if self.is_causal is False or self.use_bidirectional_attention:
-            key = "use_bidirectional_attention" if self.use_bidirectional_attention else "is_causal"
-            raise ValueError(
-                f"its {key} makes this decoder attend in both directions, which Nybble cannot do, so use a causal "
-                "model, such as Qwen3-Embedding, or an encoder"
-            )
         if self.num_attention_heads % (kv_heads := self.num_key_value_heads or 1):
             raise ValueError(f"{kv_heads} KV heads do not divide {self.num_attention_heads} attention heads")
         if odd := [size for size in (self.head_size, self.rotary_size) if size % 2 or not size]:
@@ -245,6 +239,10 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     @property
     def mlp_width(self) -> int:
         return self.intermediate_size
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return self.is_causal is False or self.use_bidirectional_attention in (True, "all")
 
     @property
     def has_rope(self) -> bool:

@@ -12,7 +12,9 @@ from nybble.core.errors import StartupError
 from nybble.core.multimodal import MediaKind
 from nybble.models.base import Model
 from nybble.models.bert import Bert, BertConfig, Roberta, RobertaConfig, XlmRobertaConfig
+from nybble.models.bidirectional import make_bidirectional
 from nybble.models.config import ModelConfig
+from nybble.models.decoder import LanguageModel
 from nybble.models.deepseek import Deepseek, DeepseekV2Config, DeepseekV3Config
 from nybble.models.gemma3 import Gemma3, Gemma3Config
 from nybble.models.granite_hybrid import GraniteHybrid, GraniteHybridConfig
@@ -23,6 +25,8 @@ from nybble.models.llama import Llama, LlamaConfig
 from nybble.models.ministral3 import Ministral3, Ministral3Config, Mistral3, Mistral3Config
 from nybble.models.mistral import Mistral, MistralConfig
 from nybble.models.mixtral import Mixtral, MixtralConfig
+from nybble.models.modernbert import ModernBert, ModernBertConfig
+from nybble.models.mpnet import Mpnet, MpnetConfig
 from nybble.models.nemotron_h import NemotronH, NemotronHConfig
 from nybble.models.phi3 import Phi3, Phi3Config
 from nybble.models.qwen2 import Qwen2, Qwen2Config
@@ -104,6 +108,8 @@ ENCODERS = (
     Family("bert", "BertModel", BertConfig, Bert),
     Family("roberta", "RobertaModel", RobertaConfig, Roberta),
     Family("xlm-roberta", "XLMRobertaModel", XlmRobertaConfig, Roberta),
+    Family("mpnet", "MPNetModel", MpnetConfig, Mpnet),
+    Family("modernbert", "ModernBertModel", ModernBertConfig, ModernBert),
 )
 
 # Published names that mean a family's arithmetic exactly.
@@ -129,6 +135,8 @@ def build_model(config: dict[str, Any], is_wanted: Callable[[MediaKind], object]
             f"config.json is not usable: {error}. Correct the file, or patch it with --hf-overrides."
         ) from None
     refuse_unapplied(model.config.unapplied(config), "config.json")
+    if isinstance(model, LanguageModel) and model.config.is_bidirectional:
+        make_bidirectional(model)
     if model.visual and not any(map(is_wanted, model.visual.spec.placeholders)):
         model.drop_vision_encoder()
     return model
