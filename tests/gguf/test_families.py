@@ -174,7 +174,7 @@ def test_a_key_that_is_not_applied_is_refused_by_name(tmp_path, name, key, value
     [
         ("llama", {"general.architecture": "falcon"}, "architecture 'falcon'.*qwen35"),
         ("llama", {"llama.attention.head_count_kv": [1, 2]}, "head_count_kv differs between layers"),
-        ("llama", {"llama.attention.causal": False}, "attend in both directions"),
+        ("qwen35", {"qwen35.attention.causal": False}, "attend in both directions"),
         ("llama", {"llama.rope.scaling.factor": 2.0}, "both by rope.scaling.factor and by rope_freqs"),
         ("llama-fused", {"llama.attention.key_length": 32, "llama.rope.dimension_count": 32}, "too few rows"),
         ("qwen35", {"qwen35.rope.dimension_sections": [1, 1, 1, 1]}, "fourth axis"),

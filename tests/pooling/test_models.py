@@ -17,17 +17,30 @@ from tests.support.vision import noise
 
 OLD_NORMS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 EXACT = {"dtype": "float32"}
+MODERN_VARIANT = {
+    **dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias"], True),
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 2.0},
+    },
+}
 
 
 @pytest.mark.parametrize("family", ENCODERS, ids=lambda family: family.model_type)
 def test_absent_keys_mean_what_they_do_in_transformers(family):
-    ours, theirs = (
-        asdict(build_model({"model_type": family.model_type}).config),
-        AutoConfig.for_model(family.model_type),
-    )
+    config, theirs = build_model({"model_type": family.model_type}).config, AutoConfig.for_model(family.model_type)
+    ours = asdict(config)
     del ours["position_embedding_type"]  # Which transformers 5 no longer has.
     assert not ours.pop("auto_map")  # transformers has this only where a config gives it.
     assert not ours.pop("gguf_metadata")  # And this never.
+    if family.model_type == "mpnet":  # It has no token types, and is never a decoder.
+        del ours["type_vocab_size"], ours["is_decoder"]
+    if family.model_type == "modernbert":  # transformers derives these from the keys that it does not keep.
+        for layer, kind in enumerate(theirs.layer_types):
+            assert config.rope(layer).rope_theta == theirs.rope_parameters[kind]["rope_theta"]
+            assert config.window(layer) == (theirs.sliding_window + 1 if kind == "sliding_attention" else None)
+        ours = {name: ours[name] for name in ours.keys() & theirs.to_dict() if ours[name] is not None}
     assert ours == {name: getattr(theirs, name) for name in ours}
 
 
@@ -40,6 +53,9 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
         ("RobertaForMaskedLM", "gptq-actorder", {"type_vocab_size": 1}),
         ("XLMRobertaModel", "fp8", {"hidden_act": "gelu_new"}),
         ("XLMRobertaModel", "ct-8bit", {}),
+        ("MPNetForMaskedLM", "float", {}),
+        ("ModernBertForMaskedLM", "awq", {"global_rope_theta": 500.0, "local_rope_theta": 20.0}),
+        ("ModernBertModel", "float", MODERN_VARIANT),
     ],
 )
 def test_an_encoder_gives_the_hidden_states_of_transformers(tmp_path, architecture, weight_format, config):
@@ -50,7 +66,7 @@ def test_an_encoder_gives_the_hidden_states_of_transformers(tmp_path, architectu
     assert_near(embeddings(llm, texts), [unit(oracle.hidden(text)[0]) for text in texts])
 
 
-@pytest.mark.parametrize("family", ["Bert", "XLMRoberta", "Qwen3"])
+@pytest.mark.parametrize("family", ["Bert", "XLMRoberta", "MPNet", "ModernBert", "Qwen3"])
 def test_a_cross_encoder_reads_pairs_as_transformers_does(tmp_path, family):
     oracle = Oracle(tmp_path, f"{family}ForSequenceClassification", num_labels=1)
     llm, query = LLM(tmp_path, **EXACT), "What is the capital of France?"
@@ -68,6 +84,7 @@ def test_a_cross_encoder_reads_pairs_as_transformers_does(tmp_path, family):
     [
         ("Roberta", {}, lambda logits: logits.softmax(0)),
         ("Bert", {"problem_type": "multi_label_classification"}, torch.sigmoid),
+        ("ModernBert", {"classifier_pooling": "mean", "classifier_activation": "silu"}, lambda x: x.softmax(0)),
         ("Llama", {"problem_type": "regression", "pad_token_id": 0}, lambda logits: logits),
     ],
 )
@@ -90,6 +107,33 @@ def test_a_classifier_follows_its_problem_type(tmp_path, family, config, activat
 def test_any_decoder_embeds_by_its_last_token(tmp_path, architecture, weight_format, options):
     oracle = Oracle(tmp_path, architecture, weight_format)
     assert_near(embeddings(LLM(tmp_path, **EXACT, **options)), [unit(oracle.hidden(text)[-1]) for text in TEXTS])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "weight_format", "config"),
+    [
+        ("Gemma3TextModel", "float", {"use_bidirectional_attention": True, "num_key_value_heads": 1}),
+        ("Qwen2ForCausalLM", "awq", {"is_causal": False}),
+        ("MistralModel", "float", {"is_causal": False, "sliding_window": 5}),
+    ],
+)
+def test_a_decoder_may_attend_both_ways(tmp_path, architecture, weight_format, config):
+    """The first is EmbeddingGemma, with its two Dense modules."""
+    oracle = Oracle(tmp_path, architecture, weight_format, **config)
+    width, plain = oracle.model.config.hidden_size, {"bias": False, "activation_function": "torch.nn.Identity"}
+    up, down = oracle.add_modules(
+        ("Pooling", {"pooling_mode_mean_tokens": True}),
+        ("Dense", plain | {"in_features": width, "out_features": 200}),
+        ("Dense", plain | {"in_features": 200, "out_features": width}),
+        ("Normalize", None),
+    )
+    assert_near(embeddings(LLM(tmp_path, **EXACT)), [unit(down(up(oracle.hidden(text).mean(0)))) for text in TEXTS])
+
+
+def test_mpnet_tells_apart_every_distance_that_transformers_does(tmp_path):
+    oracle, tokens = Oracle(tmp_path, "MPNetModel", max_position_embeddings=200), list(range(3, 180))
+    [found] = LLM(tmp_path, **EXACT).encode([tokens], PoolingParams(use_activation=False), pooling_task="token_embed")
+    assert_near(found.outputs.data, oracle.hidden(tokens))
 
 
 def test_a_vision_model_embeds_its_images(tmp_path):
@@ -135,6 +179,8 @@ def test_the_python_api_says_what_is_wrong(tmp_path):
     ("family", "weight_format", "split"),
     [
         slow("Bert", "awq", {"tensor_parallel_size": 3}),
+        slow("MPNet", "float", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        slow("ModernBert", "awq", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         slow("Qwen3", "float", {"pipeline_parallel_size": 2, "max_num_batched_tokens": 8}),
         slow("XLMRoberta", "float", {"pipeline_parallel_size": 2, "data_parallel_size": 2}),
     ],

@@ -17,19 +17,31 @@ def check_encoder(folder, weight_format, device):
     assert_near(found, [oracle.logits("Hello", text)[0].sigmoid() for text in TEXTS], 0.005)
 
 
+def check_newer_encoders(folder, weight_format, device):
+    """A relative position bias, a window each way, and fewer KV heads than query heads."""
+    both_ways = {"use_bidirectional_attention": True}
+    for architecture, config in ("MPNetModel", {}), ("ModernBertModel", {}), ("Gemma3TextModel", both_ways):
+        oracle = Oracle(folder / architecture, architecture, weight_format, **config)
+        llm = LLM(oracle.folder, device=device, pooler_config=MEAN["pooler_config"], **SMALL)
+        assert_near(embeddings(llm), [unit(oracle.hidden(text).mean(0)) for text in TEXTS], 0.005)
+
+
 def check_decoder(folder, weight_format, device):
     oracle = Oracle(folder, "Qwen3Model", weight_format)
     found = embeddings(LLM(folder, device=device, **SMALL, **MEAN))
     assert_near(found, [unit(oracle.hidden(text).mean(0)) for text in TEXTS], 0.005)
 
 
-@pytest.mark.parametrize(("check", "weight_format"), [slow(check_encoder, "awq"), slow(check_decoder, "float")])
+CASES = (check_encoder, "awq"), (check_newer_encoders, "float"), (check_decoder, "float")
+
+
+@pytest.mark.parametrize(("check", "weight_format"), [slow(*case) for case in CASES])
 @pytest.mark.usefixtures("gpu", "one_run_under_the_interpreter")
 def test_cuda_pools_as_transformers_does(tmp_path, check, weight_format):
     check(tmp_path, weight_format, "cuda")
 
 
-@pytest.mark.parametrize(("check", "weight_format"), [(check_encoder, "awq"), (check_decoder, "float")])
+@pytest.mark.parametrize(("check", "weight_format"), CASES)
 def test_ascend_pools_as_transformers_does(npus, tmp_path, check, weight_format):
     npus()
     with strict_aten():

@@ -85,13 +85,16 @@ def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, experts
     return model
 
 
+ENCODER_EXTRAS = {"modernbert": {"local_attention": 8, "pad_token_id": 1}}
+
+
 def write_pooling(folder, architecture, weight_format="float", *, renames=None, **config_overrides):
     """Like `write_tiny`, for any of transformers' classes, such as BertModel or Qwen3ForSequenceClassification."""
     folder, kind = Path(folder), getattr(transformers, architecture)
     folder.mkdir(parents=True, exist_ok=True)
     family = kind.config_class.model_type
     decoder = FAMILIES.get(family) or FAMILIES.get(family.removesuffix("_text"))
-    shape = SHARED_CONFIG | decoder.config if decoder else ENCODER_CONFIG
+    shape = SHARED_CONFIG | decoder.config if decoder else ENCODER_CONFIG | ENCODER_EXTRAS.get(family, {})
     config = {"model_type": family, "architectures": [architecture], "dtype": "float32"} | shape | config_overrides
     model, recipe = _random_model(config, 0, kind._from_config), RECIPES.get(weight_format)
     tensors = _store(model, recipe, torch.float32, "apart")
@@ -178,6 +181,8 @@ def _is_quantized(module, recipe):
         return recipe.routers
     if module.endswith(("_proj", "_with_mqa", "put_linear", ".w1", ".w2", ".w3", "_qkv", "_qkvz", "_z")):
         return "vis" not in module and not re.search(recipe.skipped, module)
+    if module.endswith((".Wqkv", ".Wi", ".Wo")):
+        return True
     if "encoder.layer." in module:
         return module.endswith(("query", "key", "value", "dense"))
     return module == "lm_head" and recipe.head

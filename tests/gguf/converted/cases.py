@@ -80,12 +80,19 @@ DECODERS = {
 WITH_TOKENIZER = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 272, "num_hidden_layers": 1}
 ENCODER = WITH_TOKENIZER | {"max_position_embeddings": 34}
 QWEN3 = WITH_TOKENIZER | {"head_dim": 8, "tie_word_embeddings": True}
+MODERN = ENCODER | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "hidden_activation": "silu"}
+MODERN |= {"global_rope_theta": 500.0, "local_rope_theta": 20.0}
+RANKER = {"id2label": {0: "score"}, "classifier_pooling": "cls", "classifier_activation": "silu"}
+EMBEDDING_GEMMA = DECODERS["gemma3"][1] | {"hidden_size": 16, "vocab_size": 272, "use_bidirectional_attention": True}
 # Each one's class, its config, and how it pools.
 POOLERS = {
     "bert": ("BertModel", ENCODER, "mean"),
     "bert-classifier": ("BertForSequenceClassification", ENCODER | {"id2label": {0: "score"}}, "classifier"),
     "roberta": ("RobertaForSequenceClassification", ENCODER | {"id2label": dict(enumerate("abc"))}, "classifier"),
     "xlm-roberta": ("XLMRobertaModel", ENCODER | {"type_vocab_size": 1}, "cls"),
+    "modern-bert": ("ModernBertModel", MODERN, "mean"),
+    "modern-bert-classifier": ("ModernBertForSequenceClassification", MODERN | RANKER, "classifier"),
+    "gemma-embedding": ("Gemma3TextModel", EMBEDDING_GEMMA, "mean"),
     "qwen3-embedding": ("Qwen3Model", QWEN3, "lasttoken"),
     "qwen3-reranker": ("Qwen3ForCausalLM", QWEN3, "yes"),
 }

@@ -1,4 +1,4 @@
-"""Writes this folder's files: `python -m tests.gguf.converted.convert PATH_OF_LLAMA_CPP`."""
+"""Writes this folder's files: `python -m tests.gguf.converted.convert PATH_OF_LLAMA_CPP [CASE...]`."""
 
 import json
 import sys
@@ -78,8 +78,16 @@ def pooler(folder, name):
         parameter.copy_(parameter.bfloat16())
     model.save_pretrained(folder)
     write_tokenizer(folder, config["vocab_size"])
+    modules, dense = [{"type": "Pooling", "path": "1_Pooling"}], torch.nn.Sequential()
+    if architecture == "Gemma3TextModel":
+        torch.manual_seed(0)
+        for path, sizes in ("2_Dense", (config["hidden_size"], 40)), ("3_Dense", (40, config["hidden_size"])):
+            modules.append({"type": "Dense", "path": path})
+            dense.append(torch.nn.Linear(*sizes, bias=False).requires_grad_(False).bfloat16().float())
+            write_json(folder / path / "config.json", dict(zip(["in_features", "out_features"], sizes, strict=True)))
+            save_file({"linear.weight": dense[-1].weight}, folder / path / "model.safetensors")
     if method in ("cls", "mean", "lasttoken"):
-        write_json(folder / "modules.json", [{"type": "Pooling", "path": "1_Pooling"}])
+        write_json(folder / "modules.json", modules)
         write_json(folder / "1_Pooling" / "config.json", {"pooling_mode": method})
     if method == "yes":
         (folder / "README.md").write_text("# Qwen3-Reranker")
@@ -87,13 +95,13 @@ def pooler(folder, name):
         vocabulary = tokenizer["model"]["vocab"]
         vocabulary["yes"], vocabulary["no"] = yes, no = vocabulary.pop("~"), vocabulary.pop("^")
         write_json(folder / "tokenizer.json", tokenizer)
-    convert(folder, FOLDER / f"{name}.gguf", vocabulary=True)
+    convert(folder, FOLDER / f"{name}.gguf", vocabulary=True, sentence_transformers_dense_modules=True)
     output = model(torch.tensor([TOKENS]))[0][0]
     if method == "yes":
         return {name: output[-1, [yes, no]].softmax(0)[:1]}
     if method == "classifier":
         return {name: output.sigmoid() if len(output) == 1 else output.softmax(0)}
-    vector = {"cls": output[0], "mean": output.mean(0), "lasttoken": output[-1]}[method]
+    vector = dense({"cls": output[0], "mean": output.mean(0), "lasttoken": output[-1]}[method])
     return {name: vector / vector.norm()}
 
 
@@ -117,9 +125,11 @@ def vision(folder, name):
 
 if __name__ == "__main__":
     sys.path[:0] = sys.argv[1], f"{sys.argv[1]}/gguf-py"
-    expected = {}
+    wanted = sys.argv[2:]
+    expected = load_file(FOLDER / "expected.safetensors") if wanted else {}
+    expected = {name: each.clone() for name, each in expected.items()}  # They were views of that file.
     for write, names in (decoder, DECODERS), (pooler, POOLERS), (vision, VISION):
-        for each in names:
+        for each in (name for name in names if name in (wanted or names)):
             with tempfile.TemporaryDirectory() as scratch:
                 expected |= write(Path(scratch), each)
     save_file({name: each.clone() for name, each in expected.items()}, FOLDER / "expected.safetensors")

@@ -51,6 +51,8 @@ ARCHITECTURES = {
     "nemotron_h": GgufArchitecture(decoders.nemotron_h, tensors.NEMOTRON_H),
     "nemotron_h_moe": GgufArchitecture(decoders.nemotron_h, tensors.NEMOTRON_H),
     "bert": GgufArchitecture(pooling.bert, tensors.BERT),
+    "modern-bert": GgufArchitecture(pooling.modern_bert, tensors.MODERN_BERT),
+    "gemma-embedding": GgufArchitecture(pooling.embedding_gemma, tensors.EMBEDDING_GEMMA),
 }
 
 

@@ -3,12 +3,12 @@
 import math
 from typing import Any, Literal
 
-from nybble.checkpoint.gguf.families.metadata import Config, Metadata, family, given
+from nybble.checkpoint.gguf.families.decoders import gemma3
+from nybble.checkpoint.gguf.families.metadata import Config, Count, Metadata, family, given
 from nybble.checkpoint.gguf.stored import ReadFloats
 from nybble.core.errors import StartupError
 
 _METHODS = {1: "mean", 2: "cls", 3: "lasttoken"}  # By pooling_type. 0 is none, and 4 is a reranker's.
-_MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
 
 
 def bert(file: Metadata, read: ReadFloats) -> Config:
@@ -19,19 +19,51 @@ def bert(file: Metadata, read: ReadFloats) -> Config:
             f"{header.name} lacks cls.weight, the first layer of its classifier, which llama.cpp's converter drops "
             "from a BERT. Its scores would not be the model's. Serve the model from its safetensors."
         )
+    own = {
+        "layer_norm_eps": file.get("attention.layer_norm_epsilon", float),
+        "type_vocab_size": math.prod(header.tensor("token_types.weight").shape) // file.width,
+    }
+    return _encoder(file) | own | family("bert", "BertModel")
+
+
+def modern_bert(file: Metadata, read: ReadFloats) -> Config:
+    """Absent keys mean what they do to llama.cpp. Converters have put the one epsilon under either name."""
+    epsilon = file.get("attention.layer_norm_rms_epsilon", float, None)
+    window = file.get("attention.sliding_window", int, 0)
+    file.allow("rope.scaling.type", "none")
+    own = {
+        "norm_eps": file.get("attention.layer_norm_epsilon", float, epsilon),
+        "hidden_activation": file.get("hidden_activation", str, None),
+        "local_attention": window or None,
+        "global_attn_every_n_layers": file.get("attention.sliding_window_pattern", Count, 3) if window else 1,
+        "global_rope_theta": file.get("rope.freq_base", float, 1e4),
+        "local_rope_theta": file.get("rope.freq_base_swa", float, 1e4),
+        "classifier_pooling": _METHODS[file.get("classifier.pooling_type", Literal[1, 2], 1)],
+        "classifier_activation": file.get("classifier.activation", str, None),
+        "classifier_bias": "cls.bias" in file.header.tensors,
+        "norm_bias": "output_norm.bias" in file.header.tensors,
+        "attention_bias": file.has("attn_qkv.bias"),
+        "mlp_bias": file.has("ffn_up.bias"),
+    }
+    return _encoder(file) | given(own) | family("modernbert", "ModernBertModel")
+
+
+def embedding_gemma(file: Metadata, read: ReadFloats) -> Config:
+    return gemma3(file, read) | {"use_bidirectional_attention": True} | family("gemma3_text", "Gemma3TextModel")
+
+
+def _encoder(file: Metadata) -> Config:
     file.allow("attention.key_length", file.width // file.heads)
     file.allow("attention.head_count_kv", file.heads)
     config = {
-        "vocab_size": header.tensor("token_embd.weight").shape[0],
+        "vocab_size": file.header.tensor("token_embd.weight").shape[0],
         "hidden_size": file.width,
         "intermediate_size": file.inputs_of("ffn_down"),
         "num_hidden_layers": len(file.layers),
         "num_attention_heads": file.heads,
-        "layer_norm_eps": file.get("attention.layer_norm_epsilon", float),
         "max_position_embeddings": file.size("context_length"),
-        "type_vocab_size": math.prod(header.tensor("token_types.weight").shape) // file.width,
     }
-    return given(config) | family("bert", "BertModel")
+    return given(config)
 
 
 def with_pooler(config: Config, file: Metadata) -> dict[str, Any]:
@@ -40,7 +72,7 @@ def with_pooler(config: Config, file: Metadata) -> dict[str, Any]:
     labels = file.get("classifier.output_labels", list[str], [])
     if head := file.header.tensors.get("cls.output.weight"):
         file.allow("classifier.activation", "tanh")
-        if config["model_type"] == "bert":
+        if config["model_type"] in ("bert", "modernbert"):
             count = math.prod(head.shape) // file.width
             config |= {"id2label": dict(enumerate(labels))} if labels else {"num_labels": count}
         else:
@@ -48,5 +80,20 @@ def with_pooler(config: Config, file: Metadata) -> dict[str, Any]:
         return {"config.json": config | {"architectures": [f"{config['model_type']}ForSequenceClassification"]}}
     if not method:
         return {"config.json": config}
-    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in _MODULES.items()]
-    return {"config.json": config, "modules.json": modules, "1_Pooling/config.json": {"pooling_mode": method}}
+    modules = {"1_Pooling": {"pooling_mode": method}} | _dense_modules(file)
+    paths = {"": "Transformer"} | {path: path.partition("_")[2] for path in (*modules, "4_Normalize")}
+    listed = [{"type": f"sentence_transformers.models.{kind}", "path": path} for path, kind in paths.items()]
+    configs = {f"{path}/config.json": each for path, each in modules.items()}
+    return {"config.json": config, "modules.json": listed} | configs
+
+
+def _dense_modules(file: Metadata) -> dict[str, Config]:
+    """The linear layers after EmbeddingGemma's pooling, if the converter was asked to keep them."""
+    modules = {}
+    for number in 2, 3:
+        if weight := file.header.tensors.get(f"dense_{number}.weight"):
+            file.allow(f"dense_{number}_feat_in")
+            file.allow(f"dense_{number}_feat_out")
+            sizes = {"in_features": weight.shape[-1], "out_features": weight.shape[0]}
+            modules[f"{number}_Dense"] = sizes | {"bias": False, "activation_function": "torch.nn.Identity"}
+    return modules

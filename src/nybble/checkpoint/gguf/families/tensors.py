@@ -80,6 +80,7 @@ class Spelling:
     pairs_adjacent: bool = False  # In queries and keys, the two halves of each head were interleaved, for RoPE.
     norms_hold_one: bool = False  # The 1 that the family adds to a norm's weight was added already.
     value_heads_tiled: bool = False  # Value head h shares key head h mod their number, and not the one of its group.
+    joins_qkv: bool = False  # The model too has queries, keys and values as one module.
 
 
 PLAIN = Spelling()
@@ -106,6 +107,23 @@ BERT = Spelling(
     },
     in_layers={"attn_output_norm": "attention_norm", "layer_output_norm": "mlp_norm"},
 )
+MODERN_BERT = Spelling(
+    outside_layers={
+        "token_embd_norm": "model.embedding_norm",
+        "cls": "head.dense",
+        "cls.norm": "head.norm",
+        "cls.output": "classifier",
+    },
+    in_layers={
+        "attn_norm": "attn_norm",
+        "attn_qkv": "attn.Wqkv",
+        "attn_output": "attn.Wo",
+        "ffn_norm": "mlp_norm",
+        "ffn_up": "mlp.gate_up_proj",
+    },
+    joins_qkv=True,
+)
+EMBEDDING_GEMMA = replace(GEMMA3, outside_layers={f"dense_{number}": f"{number}_Dense/linear" for number in (2, 3)})
 
 
 def name_all(file: Metadata, spelling: Spelling) -> dict[str, Source | None]:
@@ -145,7 +163,8 @@ def _pieces(
         is_needed = module == "attn_k_b" and not file.tensor(layer, "attn_kv_b.weight")
         yield "attn_kv_b", None, _joined_kv_b(file, layer, tensor) if is_needed else None
     else:
-        sizes = _joined_sizes(file, layer, module, tensor.shape[0])
+        outputs = tensor.shape[0]
+        sizes = {module: outputs} if spelling.joins_qkv else _joined_sizes(file, layer, module, outputs)
         if min(sizes.values()) < 1:
             raise file.header.invalid(f"its tensor {tensor.name} has too few rows for the heads")
         for (piece, size), stop in zip(sizes.items(), accumulate(sizes.values()), strict=True):

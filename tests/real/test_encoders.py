@@ -1,13 +1,13 @@
-"""A real embedder and a real cross-encoder, by their hub names, against transformers."""
+"""Real embedders and a real cross-encoder, by their hub names, against transformers."""
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.embeddings import Transformers, paragraphs, with_nybble
 from nybble import LLM
 from tests.support.hub import downloaded
-from tests.support.pooling import assert_near, scores
+from tests.support.pooling import assert_near, embeddings, scores, unit
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,17 @@ def test_minilm_embeds_as_transformers_does():
     expected = Transformers(downloaded(EMBEDDER)).sorted_by_length(texts, 256)
     assert_near(with_nybble(LLM(EMBEDDER, dtype="float32"), texts, -1), expected, 0.001)
     assert torch.cosine_similarity(with_nybble(LLM(EMBEDDER), texts, -1), expected).min() > 0.999
+
+
+@pytest.mark.parametrize("name", ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"])
+def test_an_encoder_gives_the_mean_vectors_of_transformers(name):
+    """The last text is longer than ModernBERT's window, and than the distances that MPNet tells apart."""
+    folder, texts = downloaded(name), [paragraphs()[0], "Naïve café, 你好 🙂", " ".join(paragraphs())[:1300]]
+    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in texts]
+    assert len(states[-1]) > 200
+    assert_near(embeddings(LLM(name, dtype="float32", max_model_len=384), texts), [unit(x.mean(0)) for x in states])
 
 
 def test_minilm_scores_as_transformers_does():
