@@ -100,7 +100,7 @@ class CudaBackend(Backend):
         if _suits_cublas(x, weight):
             return super().gated_linear(x, weight, activation)
         y = x.new_empty(len(x), weight.outputs // 2)
-        self._matmul(_in_order(x, weight), weight, y, gate=activation)
+        self._matmul(_in_order(x, weight), weight, y, activation=ExpertActivation(activation))
         return y
 
     def add_low_rank(self, x: Tensor, y: Tensor, updates: LoraSlots, slots: Tensor) -> Tensor:
@@ -136,17 +136,27 @@ class CudaBackend(Backend):
     def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
         return elementwise.apply(activation, _by_rows(x), None if times is None else _by_rows(times))
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return moe.route(logits, routing, bias, self._padded_slots)
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return elementwise.apply("soft_cap", _by_rows(x), factor=cap)
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, length: int) -> Tensor:
+        return elementwise.scale_by_position(_by_rows(x), positions, beta, length)
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return moe.route(logits, routing, bias, scales, self._padded_slots)
 
     def experts(
         self, x: Tensor, chosen: Tensor, weights: Tensor, experts: StackedExperts, activation: ExpertActivation = SWIGLU
     ) -> Tensor:
-        assert activation in (SWIGLU, ExpertActivation("relu2")), "not built yet"
-        return experts.forward(_by_rows(x), chosen.contiguous(), weights.contiguous())
+        return experts.forward(_by_rows(x), chosen.contiguous(), weights.contiguous(), activation)
 
     def cos_sin(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         return rope.cos_sin(_by_rows(positions), axes, frequencies, scale)
+
+    def apply_rope(self, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+        return rope.apply_rope(_by_heads(_by_rows(x), head_size), None, None, cos_sin, None, None).flatten(1)
 
     def apply_rope_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
@@ -166,9 +176,10 @@ class CudaBackend(Backend):
         sinks: Tensor | None = None,
         ahead: Tensor | None = None,
     ) -> Tensor:
-        assert soft_cap is sinks is ahead is None, "not built yet"
         by_head = _by_heads(queries.contiguous(), cache.keys.shape[3])
-        return attention.paged_attention(self._gpu, by_head, cache, batch, scale, window=window).flatten(1)
+        return attention.paged_attention(
+            self._gpu, by_head, cache, batch, scale, window=window, soft_cap=soft_cap, sinks=sinks, ahead=ahead
+        ).flatten(1)
 
     def latent_attention(
         self,
@@ -191,7 +202,17 @@ class CudaBackend(Backend):
         return mla.attend(self._gpu, self._matmul, nope, rotated, kv_b_proj, cache, batch, scale).flatten(1)
 
     def segment_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor | None, lengths: Tensor, head_size: int
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cos_sin: Tensor | None,
+        lengths: Tensor,
+        head_size: int,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         if cos_sin is not None:
             rotated = keys.new_empty(len(keys), keys.shape[1] // head_size, 1, head_size)
@@ -199,7 +220,10 @@ class CudaBackend(Backend):
                 _by_heads(queries, head_size), keys, None, cos_sin, KVCache(rotated, rotated), None
             )
             queries, keys = queries.flatten(1), rotated.flatten(1)
-        return attention.segment_attention(self._gpu, queries, keys, values, self.memory.upload(lengths), head_size)
+        lengths, bias = self.memory.upload(lengths), None if bias is None else bias.contiguous()
+        return attention.segment_attention(
+            self._gpu, queries, keys, values, lengths, head_size, scale=scale, window=window, bias=bias
+        )
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, states: Tensor, batch: Batch

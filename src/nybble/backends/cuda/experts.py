@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Activation, Expert
+from nybble.backends.base import Expert, ExpertActivation
 from nybble.backends.cuda.kernels import elementwise, moe, quantization
 from nybble.backends.cuda.kernels.matmul import Grouping, Matmul
 from nybble.backends.cuda.layout import FLOATS, PANEL
@@ -28,32 +28,30 @@ class StackedExperts:
         self._matmul, self._down = matmul, stacks("down")
         self._is_held = torch.tensor([each is not None for each in experts], dtype=torch.int32).to(device)
         held = [each for each in experts if each]
-        if held[0].gate is None:
-            self._gate, self._up = list[_Stack](), stacks("up")
-        elif all(each.gate and _can_join(each.gate, each.up) for each in held):
-            self._gate, self._up = stacks("gate", "up"), []
-        else:
-            self._gate, self._up = stacks("gate"), stacks("up")
+        can_join = all(each.gate and _can_join(each.gate, each.up) for each in held)
+        self._joined = stacks("gate", "up") if can_join else []
+        self._gate = stacks("gate") if held[0].gate and not can_join else []
+        self._up = [] if can_join else stacks("up")
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, activation: ExpertActivation) -> Tensor:
         by_expert = moe.sort_by_expert(chosen, len(self._is_held))
 
-        def project(x: Tensor, stacks: list[_Stack], gate: Activation | None = None) -> Tensor:
-            y = x.new_empty(chosen.numel(), stacks[0].weights.outputs // (2 if gate else 1))
+        def project(x: Tensor, stacks: list[_Stack], fused: ExpertActivation | None = None) -> Tensor:
+            y = x.new_empty(chosen.numel(), stacks[0].weights.outputs // (2 if stacks is self._joined else 1))
             for each in stacks:
                 own = x
                 if each.weights.order is not None:
                     slots = each.slots.index_select(0, chosen.flatten().clamp(min=0))
                     own = quantization.gather(x, each.weights.order, slots, chosen.numel() // len(x))
-                self._matmul(own, each.weights, y, Grouping(*by_expert, each.slots), gate)
+                self._matmul(own, each.weights, y, Grouping(*by_expert, each.slots), fused)
             return y
 
-        if not self._gate:
-            wide = elementwise.apply("relu2", project(x, self._up))
-        elif not self._up:
-            wide = project(x, self._gate, "silu")
+        if self._gate:
+            gate, up = project(x, self._gate), project(x, self._up)
+            wide = elementwise.apply(activation.function, gate, up, limit=activation.limit, offset=activation.offset)
+            del gate, up
         else:
-            wide = elementwise.apply("silu", project(x, self._gate), project(x, self._up))
+            wide = project(x, self._joined or self._up, activation)
         return moe.mix(project(wide, self._down), chosen, weights, self._is_held)
 
 

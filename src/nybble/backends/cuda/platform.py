@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nybble.backends.cuda import layout
 from nybble.backends.platform import Driver, GpuPlatform, KernelSet
 from nybble.core.devices import Device, Gpu, Host
+from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, WeightSpec
+from nybble.core.specs import AttentionSpec, FloatType, KVCacheSpec, WeightSpec
 
 if TYPE_CHECKING:
     from nybble.backends.base import Backend
@@ -38,6 +39,14 @@ class TritonKernels(KernelSet):
         from nybble.backends.cuda.graphs import BUCKETS
 
         return BUCKETS[-1]
+
+    def attention_notes(self, query_heads: int, cache: KVCacheSpec, mla_head_size: int) -> Iterable[str]:
+        _check_head_size(cache.head_size if isinstance(cache, AttentionSpec) else cache.latent_size)
+        return ()
+
+    def encoder_notes(self, encoder: str, heads: int, head_size: int) -> Iterable[str]:
+        _check_head_size(head_size)
+        return ()
 
 
 class CudaPlatform(GpuPlatform):
@@ -87,6 +96,14 @@ class CudaPlatform(GpuPlatform):
 
     def rounding_key(self, gpu: Gpu) -> object:
         return gpu.pytorch, gpu.capability, gpu.multiprocessors  # Tiles and split-K follow these, and not the name.
+
+
+def _check_head_size(size: int) -> None:
+    if size > layout.LARGEST_HEAD:
+        raise StartupError(
+            f"The GPU's attention takes heads of up to {layout.LARGEST_HEAD} values, and this model's have {size:,}. "
+            "Use --kernels reference, or --device cpu."
+        )
 
 
 def _is_old(gpu: Gpu) -> bool:

@@ -70,10 +70,12 @@ def most_partial_sums(gpu: Gpu) -> tuple[int, int]:
     return gpu.multiprocessors * tiles, gpu.multiprocessors * values
 
 
-def prefill_attention(gpu: Gpu, value_size: int, *, float32: bool) -> Tile:
+def prefill_attention(gpu: Gpu, value_size: int, key_size: int = 0, *, float32: bool) -> Tile:
     """For prompts and images. A row is one head of one query."""
     if float32:
         return Tile(16, 16, 8, 1)
+    if key_size > 256 and not _is_hopper(gpu):
+        return Tile(32, 16, 8, 2)
     if value_size > 256:
         return Tile(32, 32, 8, 2) if _is_hopper(gpu) else Tile(16, 32, 8, 2)
     if value_size > 128:
@@ -81,10 +83,12 @@ def prefill_attention(gpu: Gpu, value_size: int, *, float32: bool) -> Tile:
     return Tile(128, 64, 8, 3) if _is_hopper(gpu) else Tile(128, 32, 8, 3)
 
 
-def decode_attention(gpu: Gpu, value_size: int, *, float32: bool) -> Tile:
+def decode_attention(gpu: Gpu, value_size: int, key_size: int = 0, *, float32: bool) -> Tile:
     if float32:
         return Tile(16, 16, 8, 1)
     stages = 5 if _is_hopper(gpu) else 3  # Half of them go to the block table, so five hold two tiles of the cache.
+    if key_size > 256:
+        return Tile(16, 32, 8, stages) if _is_hopper(gpu) else Tile(16, 16, 4, stages, 2)
     return Tile(16, 32, 4, stages, 2) if value_size > 128 else Tile(16, 64, 4, stages, 3)
 
 

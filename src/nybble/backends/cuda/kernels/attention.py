@@ -25,11 +25,13 @@ from nybble.backends.cuda.kernels.common import (
     overlapped,
     sum_before,
 )
+from nybble.backends.cuda.kernels.elementwise import capped
 from nybble.core.batch import Batch, KVCache
 from nybble.core.devices import Gpu
 
 LOG2_E = math.log2(math.e)  # Scores are in base 2.
 SMALLEST_DOT = 16
+_LOG2_E = tl.constexpr(LOG2_E)
 _SEGMENTS = 256  # That a program looks through at a time.
 
 
@@ -41,6 +43,9 @@ def paged_attention(
     scale: float,
     *,
     window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
     absorbed: Tensor | None = None,
     most_new: int | None = None,
 ) -> Tensor:
@@ -71,9 +76,10 @@ def paged_attention(
             "SHORTEST": tiles.shortest_split(decodes=decodes),
         }
         overlapped(_attend, ((most_tiles + splits) * kv_heads,))(
-            *(*shared, queries, absorbed, cache.keys, cache.values),
+            *(*shared, queries, absorbed, sinks, ahead, cache.keys, cache.values),
             *(cache.scales, batch.block_tables, batch.block_tables.stride(0), scale * LOG2_E),
             **constants,
+            CAP=soft_cap * LOG2_E if soft_cap else None,
             DECODES=decodes,
             BLOCK_SIZE=slots_in_block,
             KEY_SIZE=key_size,
@@ -86,9 +92,10 @@ def paged_attention(
         overlapped(_merge, (*grid, triton.cdiv(value_size, block)))(*shared, **constants, AT_ONCE=rows, BLOCK=block)
 
     short = tiles.MOST_DECODE_TOKENS
-    launch(tiles.decode_attention(gpu, value_size, float32=float32), 1, short, decodes=True)
+    launch(tiles.decode_attention(gpu, value_size, key_size, float32=float32), 1, short, decodes=True)
     if tokens > short and not only_decodes(batch):
-        launch(tiles.prefill_attention(gpu, value_size, float32=float32), short + 1, most_new or tokens, decodes=False)
+        tile = tiles.prefill_attention(gpu, value_size, key_size, float32=float32)
+        launch(tile, short + 1, most_new or tokens, decodes=False)
     return y
 
 
@@ -128,10 +135,11 @@ def _of(values: Block, index: Scalar) -> Scalar:
 def _attend(
     query_lengths: Pointer, context_lengths: Pointer, sequences: Scalar, fewest: Scalar, most: Scalar,
     most_splits: Scalar, means: Pointer, log_totals: Pointer, y: Pointer, queries: Pointer, absorbed: Pointer,
-    keys: Pointer, values: Pointer, scales: Pointer, tables: Pointer, table_stride: Scalar, scale: Scalar,
+    sinks: Pointer, ahead: Pointer, keys: Pointer, values: Pointer, scales: Pointer,
+    tables: Pointer, table_stride: Scalar, scale: Scalar,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr,
     SEQUENCES: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, SHORTEST: tl.constexpr,
-    DECODES: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr,
+    CAP: tl.constexpr, DECODES: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr,
     KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of queries, one KV head and one split of their context."""
@@ -151,12 +159,17 @@ def _attend(
     slot = sum_before(tl.where(all_splits > 1, all_tiles * all_splits, 0), sequence) + tile * splits + split
     row = tile * ROWS + tl.arange(0, ROWS)
     is_row, head = row < new * GROUP, kv_head * GROUP + row % GROUP
-    place = (sum_before(all_new, sequence) + row // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + head
+    token = sum_before(all_new, sequence) + row // GROUP
+    place = token.to(tl.int64) * (KV_HEADS * GROUP) + head
 
     position = tl.minimum(length - new + row // GROUP, length - 1)
     first_position = length - new + tile * ROWS // GROUP
     begin = first_position * 0 if WINDOW is None else tl.maximum(first_position + 1 - WINDOW, 0)
     end = tl.minimum(length - new + (tile * ROWS + ROWS - 1) // GROUP + 1, length)
+    last = position  # That a row sees.
+    if ahead is not None:  # It is copied with the lengths, so it too may be read already.
+        last = tl.minimum(position + tl.load(ahead + token, is_row, 0), length - 1)
+        end = tl.max(last, 0) + 1
     spans = tl.cdiv(end - begin, SPAN)
     start, stop = begin + spans * split // splits * SPAN, tl.minimum(begin + spans * (split + 1) // splits * SPAN, end)
 
@@ -166,16 +179,19 @@ def _attend(
         absorbed = load_rows(absorbed, place, is_row, VALUE_SIZE, VALUE_BLOCK)
     table = tables + sequence.to(tl.int64) * table_stride
     best, total, weighted = empty_softmax(ROWS, VALUE_BLOCK)
+    if sinks is not None:  # The first split starts with the sink as its one score, so a merge counts it once.
+        sink = tl.load(sinks + head, split == 0, -float("inf")) * _LOG2_E
+        best, total = tl.where(sink < best, best, sink), tl.where(sink < best, total, 1.0)
     if WINDOW is None and not DECODES:  # Every row sees all of these, so they need no mask.
         unmasked = tl.maximum(start, tl.minimum(first_position, stop) // SPAN * SPAN)
         best, total, weighted = _sweep(
-            best, total, weighted, query, absorbed, keys, values, scales, table, kv_head, start, unmasked, None, scale,
-            WINDOW, KV_HEADS, BLOCK_SIZE, KEY_SIZE, VALUE_SIZE, SPAN,
+            best, total, weighted, query, absorbed, keys, values, scales, table, kv_head, start, unmasked,
+            None, None, scale, CAP, WINDOW, KV_HEADS, BLOCK_SIZE, KEY_SIZE, VALUE_SIZE, SPAN,
         )  # fmt: skip
         start = unmasked
     best, total, weighted = _sweep(
-        best, total, weighted, query, absorbed, keys, values, scales, table, kv_head, start, stop, position, scale,
-        WINDOW, KV_HEADS, BLOCK_SIZE, KEY_SIZE, VALUE_SIZE, SPAN,
+        best, total, weighted, query, absorbed, keys, values, scales, table, kv_head, start, stop,
+        position, last, scale, CAP, WINDOW, KV_HEADS, BLOCK_SIZE, KEY_SIZE, VALUE_SIZE, SPAN,
     )  # fmt: skip
 
     index = tl.arange(0, VALUE_BLOCK)[None, :]
@@ -191,11 +207,11 @@ def _attend(
 @triton.jit
 def _sweep(
     best: Block, total: Block, weighted: Block, query: Block, absorbed: Block, keys: Pointer, values: Pointer,
-    scales: Pointer, table: Pointer, kv_head: Scalar, start: Scalar, stop: Scalar, position: Block, scale: Scalar,
-    WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    scales: Pointer, table: Pointer, kv_head: Scalar, start: Scalar, stop: Scalar, position: Block, last: Block,
+    scale: Scalar, CAP: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, SPAN: tl.constexpr,
 ) -> tuple[Block, Block, Block]:  # fmt: skip
-    """Takes in the positions from `start` to `stop`. Without each row's own `position`, none is masked."""
+    """Takes in the positions from `start` to `stop`. Without each row's `position` and `last`, none is masked."""
     for first in range(start, stop, SPAN):
         other = first + tl.arange(0, SPAN)
         exists = tl.full((SPAN,), True, tl.int1) if position is None else other < stop
@@ -212,12 +228,14 @@ def _sweep(
         value = value.to(query.dtype)
         if absorbed is not None:
             scores = tl.dot(absorbed, tl.trans(value), scores, input_precision="ieee")
+        if CAP is not None:
+            scores = capped(scores * scale, CAP)
         if position is not None:
-            is_seen = exists[None, :] & (other[None, :] <= position[:, None])
+            is_seen = exists[None, :] & (other[None, :] <= last[:, None])
             if WINDOW is not None:
                 is_seen &= other[None, :] > position[:, None] - WINDOW
             scores = tl.where(is_seen, scores, -float("inf"))
-        best, total, weighted = online_softmax(best, total, weighted, scores, scale, value)
+        best, total, weighted = online_softmax(best, total, weighted, scores, scale if CAP is None else 1.0, value)
     return best, total, weighted
 
 
@@ -283,13 +301,27 @@ def _merge(
     tl.store(y + place * VALUE_SIZE + index[None, :], weighted / total[:, None], is_row & (index < VALUE_SIZE)[None, :])
 
 
-def segment_attention(gpu: Gpu, queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, size: int) -> Tensor:
-    """FlashAttention with no mask, within each run of `lengths` rows. Vision encoders and BERT use it."""
+def segment_attention(
+    gpu: Gpu,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    size: int,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """FlashAttention in both directions, within each run of `lengths` rows. Vision and text encoders use it."""
     y = queries.new_empty(queries.shape)
-    tile = tiles.prefill_attention(gpu, size, float32=y.dtype == torch.float32)
+    tile = tiles.prefill_attention(gpu, size, size, float32=y.dtype == torch.float32)
     _attend_segments[len(y) // tile.rows + len(lengths), y.shape[1] // size](
-        *(queries, keys, values, lengths, y, len(lengths), queries.stride(0), keys.stride(0), values.stride(0)),
-        SCALE=LOG2_E * size**-0.5,
+        *(queries, keys, values, bias, lengths, y, len(lengths), queries.stride(0), keys.stride(0), values.stride(0)),
+        SCALE=LOG2_E * (scale or size**-0.5),
+        WINDOW=window,
+        REACH=None if bias is None else bias.shape[1] // 2,
+        GROUP=queries.shape[1] // keys.shape[1],
         SIZE=size,
         BLOCK=block_size(size, SMALLEST_DOT),
         SEGMENTS=_SEGMENTS,
@@ -302,10 +334,10 @@ def segment_attention(gpu: Gpu, queries: Tensor, keys: Tensor, values: Tensor, l
 
 @triton.jit(do_not_specialize=["segments"])
 def _attend_segments(
-    queries: Pointer, keys: Pointer, values: Pointer, lengths: Pointer, y: Pointer,
+    queries: Pointer, keys: Pointer, values: Pointer, bias: Pointer, lengths: Pointer, y: Pointer,
     segments: Scalar, query_stride: Scalar, key_stride: Scalar, value_stride: Scalar,
-    SCALE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, SEGMENTS: tl.constexpr,
-    ROWS: tl.constexpr, SPAN: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, REACH: tl.constexpr, GROUP: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, SEGMENTS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     segment, tile, start = 0, tl.program_id(0), 0
     for first in range(0, segments, SEGMENTS):
@@ -322,12 +354,21 @@ def _attend_segments(
     row, is_own = (start + own).to(tl.int64), (own < length) & (index < SIZE)
     query = tl.load(queries + row * query_stride + column, is_own, 0.0)
     best, total, weighted = empty_softmax(ROWS, BLOCK)
-    for first in range(0, length, SPAN):
+    kv_column, begin, end = tl.program_id(1) // GROUP * SIZE + index, 0, length
+    if WINDOW is not None:
+        begin, end = tl.maximum(tile * ROWS + 1 - WINDOW, 0), tl.minimum(tile * ROWS + ROWS - 1 + WINDOW, length)
+    for first in range(begin, end, SPAN):
         other = first + tl.arange(0, SPAN)
         other_row, exists = (start + other).to(tl.int64)[:, None], (other < length)[:, None] & (index < SIZE)
-        key = tl.load(keys + other_row * key_stride + column, exists, 0.0)
-        value = tl.load(values + other_row * value_stride + column, exists, 0.0)
+        key = tl.load(keys + other_row * key_stride + kv_column, exists, 0.0)
+        value = tl.load(values + other_row * value_stride + kv_column, exists, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        scores = tl.where((other < length)[None, :], scores, -float("inf"))
+        is_seen, distance = (other < length)[None, :], other[None, :] - own
+        if bias is not None:
+            entry = tl.program_id(1) * (2 * REACH + 1) + REACH + tl.minimum(tl.maximum(distance, -REACH), REACH)
+            scores += tl.load(bias + entry) * (_LOG2_E / SCALE)
+        if WINDOW is not None:
+            is_seen &= tl.abs(distance) < WINDOW
+        scores = tl.where(is_seen, scores, -float("inf"))
         best, total, weighted = online_softmax(best, total, weighted, scores, SCALE, value)
     tl.store(y + row * (tl.num_programs(1) * SIZE) + column, weighted / total[:, None], is_own)

@@ -1,5 +1,7 @@
 """Norms, activations and the embedding. They compute in float32, whatever the activations' type."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -113,13 +115,23 @@ def _warps(block: int) -> int:
     return min(16, max(4, block // 512))
 
 
-def apply(operation: str, a: Tensor, b: Tensor | None = None, factor: float = 1.0) -> Tensor:
-    """The operation may be "add", "scale", or an activation, whose result is multiplied by any `b`."""
+def apply(
+    operation: str,
+    a: Tensor,
+    b: Tensor | None = None,
+    factor: float = 1.0,
+    *,
+    limit: float = math.inf,
+    offset: float = 0.0,
+) -> Tensor:
+    """The operation may be "add", "scale", "soft_cap" at `factor`, or an activation, which with `b` is `glu`."""
     y, (rows, width) = a.new_empty(a.shape), a.shape
     block = min(_VALUES, block_size(width))
     overlapped(_apply, (triton.cdiv(rows, _VALUES // block), triton.cdiv(width, block)))(
         *(a, b, y, rows, width, a.stride(0), 0 if b is None else b.stride(0), float(factor)),
         OPERATION=operation,
+        LIMIT=limit,
+        OFFSET=offset,
         ROWS=_VALUES // block,
         BLOCK=block,
     )
@@ -129,7 +141,7 @@ def apply(operation: str, a: Tensor, b: Tensor | None = None, factor: float = 1.
 @triton.jit(do_not_specialize=["rows"])
 def _apply(
     a: Pointer, b: Pointer, y: Pointer, rows: Scalar, width: Scalar, a_stride: Scalar, b_stride: Scalar, factor: Scalar,
-    OPERATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    OPERATION: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -142,11 +154,50 @@ def _apply(
         values += others
     elif OPERATION == "scale":
         values *= factor
+    elif OPERATION == "soft_cap":
+        values = tl.where(tl.abs(values) < float("inf"), capped(values, factor), values)
     elif b is not None:
-        values = activate(values, OPERATION) * others
+        values = glu(values, others, OPERATION, LIMIT, OFFSET)
     else:
         values = activate(values, OPERATION)
     tl.store(y + row * width + column, values, exists)
+
+
+def scale_by_position(x: Tensor, positions: Tensor, beta: float, length: int) -> Tensor:
+    y, width = x.new_empty(x.shape), x.shape[1]
+    overlapped(_scale_by_position, (len(x), triton.cdiv(width, _VALUES)))(
+        x, positions, y, width, x.stride(0), positions.stride(0), float(beta), LENGTH=length, BLOCK=_VALUES
+    )
+    return y
+
+
+@triton.jit
+def _scale_by_position(
+    x: Pointer, positions: Pointer, y: Pointer, width: Scalar, x_stride: Scalar, position_stride: Scalar, beta: Scalar,
+    LENGTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs()
+    factor = 1 + beta * tl.log((1 + tl.load(positions + row * position_stride) // LENGTH).to(tl.float32))
+    values = tl.load(x + row * x_stride + column, column < width, 0.0).to(tl.float32)
+    tl.store(y + row * width + column, values * factor, column < width)
+
+
+@triton.jit
+def capped(x: Block, cap: Scalar) -> Block:
+    """`cap * tanh(x / cap)`. The GPU's own tanh has only 11 bits, and scores are exponents."""
+    return 2 * cap * tl.sigmoid(x * (2 / cap)) - cap
+
+
+@triton.jit
+def glu(gate: Block, up: Block, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr) -> Block:
+    """A gated linear unit, as `ExpertActivation` defines it. NaN passes through the clamps."""
+    if float("inf") > LIMIT:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    if OFFSET != 0:
+        up += OFFSET
+    return activate(gate, ACTIVATION) * up
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.base import Activation
+from nybble.backends.base import ExpertActivation
 from nybble.backends.cuda import layout, tiles
 from nybble.backends.cuda.kernels import quantization
 from nybble.backends.cuda.kernels.common import (
@@ -26,7 +26,7 @@ from nybble.backends.cuda.kernels.common import (
     overlapped,
     prefetch,
 )
-from nybble.backends.cuda.kernels.elementwise import activate
+from nybble.backends.cuda.kernels.elementwise import activate, glu
 from nybble.backends.cuda.kernels.quantization import PANEL, load_step, prefetch_step
 from nybble.backends.cuda.packing import Matrices
 from nybble.core.devices import Gpu
@@ -54,9 +54,14 @@ class Matmul:
         self._partials = torch.empty(values, dtype=torch.float32, device=device)
 
     def __call__(
-        self, x: Tensor, weight: Matrices, y: Tensor, grouping: Grouping | None = None, gate: Activation | None = None
+        self,
+        x: Tensor,
+        weight: Matrices,
+        y: Tensor,
+        grouping: Grouping | None = None,
+        activation: ExpertActivation | None = None,
     ) -> None:
-        """Fills `y`, which is contiguous. With a `gate`, it is the outputs' activated first half times the second.
+        """Fills `y`, which is contiguous. If it is half as wide as the outputs, their first half is the gate.
 
         With a grouping, `x` has a row for each row of `y`, or else one for each token. If `x` is [rows, heads, inputs],
         each head has its own weight of the stack.
@@ -82,7 +87,8 @@ class Matmul:
             SCALES_SUMS=weight.form.groups == 1
             and not weight.form.has_offsets
             and tile.rows <= tiles.MOST_ROWS_TO_SCALE,
-            GATE=gate,
+            ACTIVATION=activation,
+            GATED=y.shape[-1] < weight.outputs,
             EXPERTS=experts,
             EXPERT_BLOCK=block_size(experts),
             ROWS=tile.rows,
@@ -98,11 +104,11 @@ def _matmul(
     bias: Pointer, y: Pointer, partials: Pointer, arrivals: Pointer, counts: Pointer, members: Pointer, slots: Pointer,
     rows: Scalar, tokens: Scalar, rows_per_input: Scalar, prefetched: Scalar, inputs: Scalar, width: Scalar,
     x_stride: Scalar, head_stride: Scalar,
-    FORM: tl.constexpr, SCALES_SUMS: tl.constexpr, GATE: tl.constexpr,
+    FORM: tl.constexpr, SCALES_SUMS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one split of one tile. `width` is that of `y`, so half the weight's outputs with a GATE."""
-    COLUMNS: tl.constexpr = OUTPUTS if GATE is None else OUTPUTS // 2
+    """A program takes one split of one tile. `width` is that of `y`, so half the weight's outputs if GATED."""
+    COLUMNS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     tile, split, head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     across = tl.cdiv(width, COLUMNS)
     # Programs that run together share weights and inputs through the L2 cache.
@@ -125,7 +131,7 @@ def _matmul(
         is_row = y_row < rows
 
     index, outputs = tl.arange(0, OUTPUTS), width * (OUTPUTS // COLUMNS)
-    if GATE is None:
+    if not GATED:
         output = tl.minimum(column_tile * COLUMNS + index, width - 1)
     else:  # A thread holds outputs that are 8 apart, so it gets both a gate and what that multiplies.
         output = tl.minimum(column_tile * COLUMNS + index // 16 * 8 + index % 8, width - 1) + index // 8 % 2 * width
@@ -170,7 +176,7 @@ def _matmul(
     y += (y_row.to(tl.int64) * tl.num_programs(2) + head)[None, :] * width + column[:, None]
     exists = (column < width)[:, None] & is_row[None, :]
     if splits == 1:
-        _finish(y, sums, exists, GATE)
+        _finish(y, sums, exists, ACTIVATION, GATED)
     else:
         # Each split leaves its sums. The last to arrive adds them up, in order, and resets the counter.
         SIZE: tl.constexpr = OUTPUTS * ROWS
@@ -186,16 +192,18 @@ def _matmul(
                 for part in tl.static_range(AT_ONCE):
                     is_part = is_row[None, :] & (first + part < splits)
                     total += tl.load(parts + (first + part) * SIZE, is_part, 0.0, cache_modifier=".cg")
-            _finish(y, total, exists, GATE)
+            _finish(y, total, exists, ACTIVATION, GATED)
 
 
 @triton.jit
-def _finish(y: Block, sums: Block, exists: Block, GATE: tl.constexpr) -> None:
-    if GATE is not None:
+def _finish(y: Block, sums: Block, exists: Block, ACTIVATION: tl.constexpr, GATED: tl.constexpr) -> None:
+    if GATED:
         OUTPUTS: tl.constexpr = sums.shape[0]
         ROWS: tl.constexpr = sums.shape[1]
         gate, up = tl.split(sums.reshape(OUTPUTS // 16, 2, 8, ROWS).permute(0, 2, 3, 1))
-        sums = (activate(gate, GATE) * up).reshape(OUTPUTS // 2, ROWS)
+        sums = glu(gate, up, ACTIVATION.function, ACTIVATION.limit, ACTIVATION.offset).reshape(OUTPUTS // 2, ROWS)
+    elif ACTIVATION is not None:
+        sums = activate(sums, ACTIVATION.function)
     tl.store(y, sums, exists)
 
 

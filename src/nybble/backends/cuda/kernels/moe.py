@@ -11,13 +11,15 @@ from nybble.backends.cuda.kernels.common import Block, Pointer, Scalar, await_in
 _LOWEST = tl.constexpr(-3e38)  # The merit of NaN. Only what is out of the running is lower.
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None, slots: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, routing: Routing, bias: Tensor | None, scales: Tensor | None, slots: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """A token whose KV cache slot is negative pads a CUDA graph. Its experts are -1, so no weights are read for it."""
     tokens, experts = logits.shape
     chosen, weights = (logits.new_empty(tokens, routing.top_k, dtype=each) for each in (torch.int32, torch.float32))
     size = experts // routing.groups
     overlapped(_route, (tokens,))(
-        *(logits, bias, slots, chosen, weights, logits.stride(0), routing.scale),
+        *(logits, bias, scales, slots, chosen, weights, logits.stride(0), routing.scale),
         SIGMOID=routing.scoring == "sigmoid",
         NORMALIZE=routing.normalize,
         TOP_K=routing.top_k,
@@ -34,7 +36,8 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None, slots: Tensor |
 
 @triton.jit
 def _route(
-    logits: Pointer, bias: Pointer, slots: Pointer, chosen: Pointer, weights: Pointer, stride: Scalar, scale: Scalar,
+    logits: Pointer, bias: Pointer, scales: Pointer, slots: Pointer, chosen: Pointer, weights: Pointer,
+    stride: Scalar, scale: Scalar,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
     TOPK_GROUPS: tl.constexpr, SCORES_PER_GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -60,6 +63,8 @@ def _route(
         place, merits = tl.where(is_best & exists, rank, place), tl.where(is_best, -float("inf"), merits)
     if NORMALIZE:
         scores /= tl.sum(tl.where(place >= 0, scores, 0.0)) + 1e-20
+    if scales is not None:
+        scores *= tl.load(scales + expert, exists, 0.0)
     nan_if_any = tl.sum(tl.where(values == values, 0.0, values))
     if slots is not None:
         expert = tl.where(tl.load(slots + token) < 0, -1, expert)

@@ -41,20 +41,24 @@ def _cos_sin(
 
 def apply_rope(
     queries: Tensor,
-    keys: Tensor,
+    keys: Tensor | None,
     values: Tensor | None,
     angles: Tensor,
-    cache: KVCache,
+    cache: KVCache | None,
     slots: Tensor | None,
     *,
     interleaved: bool = False,
 ) -> Tensor:
-    """`queries` are [tokens, heads, size], and so is the result. Without `slots`, token i goes to slot i."""
-    tokens, heads, size = queries.shape
-    y, (_, kv_heads, slots_in_block, value_size) = queries.new_empty(queries.shape), cache.values.shape
+    """`queries` are [tokens, heads, size], and so is the result. Without `slots`, token i goes to slot i.
+
+    Without `keys`, there is no cache to write.
+    """
+    (tokens, heads, size), y = queries.shape, queries.new_empty(queries.shape)
+    cache = cache or KVCache(y[:, :, None], y[:, :, None])
+    _, kv_heads, slots_in_block, value_size = cache.values.shape
     overlapped(_apply_rope, (triton.cdiv(tokens * heads, _ROWS),))(
         *(queries, keys, values, angles, slots, y, cache.keys, cache.values, cache.scales, tokens),
-        *(*queries.stride()[:2], keys.stride(0), 0 if values is None else values.stride(0), angles.stride(0)),
+        *(*queries.stride()[:2], *(0 if each is None else each.stride(0) for each in (keys, values, angles))),
         LARGEST=torch.finfo(cache.keys.dtype if cache.scales is None else cache.scales.dtype).max,
         INTERLEAVED=interleaved,
         HEADS=heads,
@@ -103,17 +107,18 @@ def _apply_rope(
     tl.store(target + low, first, exists)
     tl.store(target + high, second, exists)
 
-    slot = token if slots is None else tl.load(slots + token, token < tokens, -1).to(tl.int64)
-    is_cached = (token < tokens) & (slot >= 0) & (head < KV_HEADS)
-    place = (slot // BLOCK_SIZE * KV_HEADS + head) * BLOCK_SIZE + slot % BLOCK_SIZE
-    source, target = keys + token * key_stride + head * 2 * PAIRS, cached_keys + place * 2 * PAIRS
-    first, second = _rotate(source + from_low, source + from_high, cos, sin, is_cached & is_pair)
-    scale = None
-    if scales is not None:
-        scale = _scale(tl.maximum(_magnitude(first), _magnitude(second)))
-        tl.store(scales + 2 * place, scale, is_cached)
-    tl.store(target + low, _encode(first, scale, LARGEST), is_cached & is_pair)
-    tl.store(target + high, _encode(second, scale, LARGEST), is_cached & is_pair)
+    if keys is not None:
+        slot = token if slots is None else tl.load(slots + token, token < tokens, -1).to(tl.int64)
+        is_cached = (token < tokens) & (slot >= 0) & (head < KV_HEADS)
+        place = (slot // BLOCK_SIZE * KV_HEADS + head) * BLOCK_SIZE + slot % BLOCK_SIZE
+        source, target = keys + token * key_stride + head * 2 * PAIRS, cached_keys + place * 2 * PAIRS
+        first, second = _rotate(source + from_low, source + from_high, cos, sin, is_cached & is_pair)
+        scale = None
+        if scales is not None:
+            scale = _scale(tl.maximum(_magnitude(first), _magnitude(second)))
+            tl.store(scales + 2 * place, scale, is_cached)
+        tl.store(target + low, _encode(first, scale, LARGEST), is_cached & is_pair)
+        tl.store(target + high, _encode(second, scale, LARGEST), is_cached & is_pair)
     if values is not None:
         index = tl.arange(0, VALUE_BLOCK)[None, :]
         is_value = is_cached & (index < VALUE_SIZE)
