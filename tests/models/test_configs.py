@@ -9,7 +9,7 @@ from nybble.core.errors import StartupError
 from nybble.layers.rotary import LinearRope, Llama3Rope, PlainRope
 from nybble.models.families import FAMILIES, build_model
 from tests.support.families import FAMILIES as TINY
-from tests.support.families import LLAMA3
+from tests.support.families import GEMMA4_EXPERTS, LLAMA3
 
 SMOL = {"scale_factor": 7, "text_config": {"model_type": "llama"}}
 NO_USABLE_DEFAULT = {"idefics3": SMOL, "smolvlm": SMOL, "deepseek_v2": {"num_experts_per_tok": 6}}
@@ -34,6 +34,13 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     derived |= {"is_causal", "use_bidirectional_attention", "gguf_metadata"}
     if tiny := TINY.get(family.model_type) or TINY.get(family.model_type.removesuffix("_text")):
         derived.update(tiny.own_keys)
+    if "unified" in family.model_type:  # It has neither experts nor per-layer embeddings.
+        derived |= {
+            *TINY["gemma4"].own_keys,
+            *GEMMA4_EXPERTS,
+            "hidden_size_per_layer_input",
+            "vocab_size_per_layer_input",
+        }
     if not hasattr(whole, "vision_config"):
         derived |= {"image_token_id", "video_token_id"}
     if ours.original_max_position_embeddings is None:
@@ -52,9 +59,11 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     if hasattr(theirs, "kv_lora_rank"):
         return
     shape = ours.attention_shape(ours.num_hidden_layers - 1)
+    theirs = theirs.per_layer_config[ours.num_hidden_layers - 1]
     head_size = getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads
     assert (shape.cache.heads, shape.cache.head_size) == (theirs.num_key_value_heads, head_size)
-    assert shape.cache.window == (getattr(theirs, "sliding_window", None) or None)
+    is_global = (getattr(theirs, "layer_types", None) or [None])[-1] == "full_attention"
+    assert shape.cache.window == (None if is_global else getattr(theirs, "sliding_window", None) or None)
 
 
 def test_every_family_has_a_tiny_instance():

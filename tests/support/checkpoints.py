@@ -114,6 +114,8 @@ def write_pooling(folder, architecture, weight_format="float", *, renames=None, 
 def _random_model(config, seed, build=None):
     settings = {key: value for key, value in copy.deepcopy(config).items() if key not in ("dtype", "torch_dtype")}
     auto = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    if settings.get("attn_logit_softcapping"):  # SDPA would leave the cap out.
+        settings["attn_implementation"] = "eager"
     with torch.random.fork_rng():
         model = (build or auto.from_config)(AutoConfig.for_model(**settings), dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
@@ -121,6 +123,10 @@ def _random_model(config, seed, build=None):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("weight") and parameter.ndim == 1:
             parameter.add_(0.2 * noise)  # A norm's starts at whatever changes nothing.
+            if name.endswith("q_norm.weight") and "vis" not in name and config["model_type"].startswith("gemma4"):
+                parameter.mul_(len(parameter) ** -0.5)  # Attention has no scale of its own.
+        elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            parameter.copy_((0.3 * noise).exp() * (8 if name.endswith("router.scale") else 1))
         elif name.endswith("A_log"):
             parameter.copy_(noise - 3)  # So a state lasts for tens of tokens.
         elif name.endswith("bias"):
@@ -190,7 +196,7 @@ def _is_quantized(module, recipe):
 
 def _parameters(model):
     """A tied head is not listed."""
-    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_bias")]
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("_bias", "layer_scalar"))]
     return [*model.named_parameters(), *biases]
 
 

@@ -137,6 +137,30 @@ DEEPSEEK = EXPERTS | {
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 48, "sliding_window": 9, "sliding_window_pattern": 2}
 GEMMA |= {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 GEMMA_KEYS = ("hidden_act", "sliding_window_pattern")
+# Layers 3 and 4 read the caches of 1 and 2. The global layers' k_proj has the shape of the others', in fewer heads.
+GEMMA4 = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+    "sliding_window": 9,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "intermediate_size": 192,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 384,
+    "final_logit_softcapping": 6.0,
+}
+GEMMA4_DENSE = {
+    "num_hidden_layers": 2,
+    "layer_types": None,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 96}
+GEMMA4_KEYS = ("hidden_act", "global_head_dim", "num_global_key_value_heads", "per_layer_config")
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 BESIDE_A_TOWER = {r"^model\.language_model": "language_model.model", r"^model\.": "", "^lm_": "language_model.lm_"}
@@ -354,6 +378,13 @@ FAMILIES = {
             longrope(48, "su") | {"hidden_size": 384, "partial_rotary_factor": 1.0, "sliding_window": 40},
         ],
     ),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        {"head_dim": 64, "query_pre_attn_scalar": 48, "sliding_window": 9}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0},
+        variants=[{"layer_types": ["full_attention", "sliding_attention"], "attn_logit_softcapping": None}],
+        own_keys=("hidden_act",),
+    ),
     "gemma3_text": Family(
         "Gemma3ForCausalLM",
         GEMMA,
@@ -369,6 +400,20 @@ FAMILIES = {
         GEMMA,
         renames=BESIDE_A_TOWER,
         own_keys=GEMMA_KEYS,
+    ),
+    "gemma4_text": Family(
+        "Gemma4ForCausalLM",
+        GEMMA4,
+        variants=[
+            {"attention_k_eq_v": False, "attention_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.01},
+        ],
+        own_keys=GEMMA4_KEYS,
+    ),
+    "gemma4": Family(
+        "Gemma4ForConditionalGeneration",
+        text_config=GEMMA4 | GEMMA4_DENSE | GEMMA4_EXPERTS,
+        experts="stacked",
+        own_keys=GEMMA4_KEYS,
     ),
     "lfm2": Family(
         "Lfm2ForCausalLM",

@@ -79,8 +79,8 @@ class Rank:
         load_weights(self.model, checkpoint, self.plan, rank, self.backend, self.communicator)
 
     def hidden(self, token_ids):
-        size, tokens = self.plan.limits.block_size, len(token_ids)
-        blocks, width = math.ceil(tokens / size), self.model.config.hidden_size if self.share.place.stage else 0
+        size, tokens, first = self.plan.limits.block_size, len(token_ids), self.share.layers[0]
+        blocks, width = math.ceil(tokens / size), self.model.stream_width(first) if first else 0
         buffers = InputBatch(
             tokens=tokens, sequences=1, context_length=tokens, block_size=size, hidden_size=width, with_states=True
         )

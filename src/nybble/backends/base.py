@@ -259,6 +259,11 @@ class Backend:
         return a + b
 
     @reference
+    def concatenate(self, a: Tensor, b: Tensor) -> Tensor:
+        """The two side by side, so that one collective can carry both."""
+        return torch.cat([a, b], 1)
+
+    @reference
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 

@@ -1,6 +1,6 @@
 """The attention layers: grouped-query and latent attention over the paged KV cache, and encoders' attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from torch import Tensor
 from nybble.backends.base import LatentHeads
 from nybble.core.batch import Batch, KVCache
 from nybble.core.devices import Span
-from nybble.core.specs import AttentionSpec, CacheSpec, MLAAttentionSpec
+from nybble.core.specs import AttentionSpec, CacheSpec, MLAAttentionSpec, SharedCacheSpec
 from nybble.layers.base import CachingLayer, Layer, Matrix, Split, Units, WeightLoader
 from nybble.layers.linear import ColumnLinear, FusedModule, RowLinear
 from nybble.layers.norm import RmsNorm
@@ -43,6 +43,7 @@ class Attention(CachingLayer):
         soft_cap: float | None = None,
         has_sinks: bool = False,
         sees_whole_images: bool = False,
+        kv_projections: Sequence[str] = ("k_proj", "v_proj"),
     ) -> None:
         """If it `sees_whole_images`, the tokens of one image attend to each other in both directions."""
         head_size, group = shape.cache.head_size, shape.query_heads // shape.cache.heads
@@ -57,7 +58,7 @@ class Attention(CachingLayer):
         self.sinks: Tensor | None = None
         in_q_proj = ("query_proj", "output_gate_proj") if gated else ("q_proj",)
         fused = [FusedModule("q_proj", in_q_proj, blocks=queries.number)] if gated else "qkv_proj"
-        projections = dict.fromkeys(in_q_proj, queries) | {"k_proj": kv, "v_proj": kv}
+        projections = dict.fromkeys(in_q_proj, queries) | dict.fromkeys(kv_projections, kv)
         widths = {name: units.number * head_size for name, units in projections.items()}
         self.qkv = ColumnLinear(shape.hidden_size, widths, bias=qkv_bias, units=list(projections.values()), fused=fused)
         self.o_proj = RowLinear("o_proj", widths[in_q_proj[0]], shape.hidden_size, bias=output_bias, units=queries)
@@ -80,16 +81,42 @@ class Attention(CachingLayer):
             return self.zeros_like(x)
         queries, *gates, keys, values = self.qkv.forward(x)
         queries, keys = self.before_rope(queries, keys, batch)
-        batch = batch.for_window(window := self.shape.cache.window)
+        batch = batch.for_window(self.shape.cache.window)
         queries = self.backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
-        ahead = batch.tokens_ahead if self.sees_whole_images else None
-        attended = self.backend.paged_attention(
-            queries, cache, batch, self.scale, window, soft_cap=self.soft_cap, sinks=self.sinks, ahead=ahead
-        )
+        attended = self.attend(queries, cache, batch)
         return self.o_proj.forward(self.backend.activate(gates[0], "sigmoid", attended) if gates else attended)
 
     def before_rope(self, queries: Tensor, keys: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return (self.q_norm(queries), self.k_norm(keys)) if self.q_norm and self.k_norm else (queries, keys)
+
+    def attend(self, queries: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        window, ahead = self.shape.cache.window, batch.tokens_ahead if self.sees_whole_images else None
+        return self.backend.paged_attention(
+            queries, cache, batch, self.scale, window, soft_cap=self.soft_cap, sinks=self.sinks, ahead=ahead
+        )
+
+
+class SharedCacheAttention(Attention):
+    """Cross-layer attention: it makes only queries, and reads the KV cache of the earlier layer `source`."""
+
+    def __init__(
+        self, shape: AttentionShape, source: int, *, bias: bool, q_norm: RmsNorm, scale: float, sees_whole_images: bool
+    ) -> None:
+        super().__init__(
+            shape, qkv_bias=bias, output_bias=bias, scale=scale, sees_whole_images=sees_whole_images, kv_projections=()
+        )
+        self.source = source
+        self.q_norm: RmsNorm = q_norm
+
+    def cache_spec(self, span_of: Callable[[Units], Span]) -> CacheSpec:
+        return SharedCacheSpec(self.source)
+
+    def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        if not self.o_proj.is_held:
+            return self.zeros_like(x)
+        [queries], spec = self.qkv.forward(x), self.shape.cache
+        queries = self.backend.apply_rope(self.q_norm(queries), cos_sin, spec.head_size)
+        return self.o_proj.forward(self.attend(queries, cache, batch.for_window(spec.window)))
 
 
 class LatentAttention(CachingLayer):

@@ -1,26 +1,32 @@
 """RMSNorm and LayerNorm."""
 
+import torch
 from torch import Tensor
 
 from nybble.layers.base import Layer, WeightLoader
 
 
 class RmsNorm(Layer):
-    def __init__(self, size: int, epsilon: float, offset: float = 0.0) -> None:
-        """The weight is the stored one plus `offset`, which is 1 in Gemma."""
+    def __init__(
+        self, size: int, epsilon: float, offset: float = 0.0, *, factor: float = 1.0, weighted: bool = True
+    ) -> None:
+        """The weight is the stored one plus `offset`, or else ones. A constant `factor` is folded into it."""
         super().__init__()
-        self.size, self.epsilon, self.offset = size, epsilon, offset
+        self.size, self.epsilon, self.offset, self.factor, self.is_weighted = size, epsilon, offset, factor, weighted
         self.bias: Tensor | None = None
 
     def vectors(self, path: str) -> dict[str, int]:
-        return {f"{path}.weight": self.size}
+        return {f"{path}.weight": self.size} if self.is_weighted else {}
 
     def optional_vectors(self, path: str) -> dict[str, int]:
         """Smoothing that also centres each channel, as Outlier Suppression+ does, leaves a bias."""
         return {f"{path}.bias": self.size}
 
     def load(self, path: str, loader: WeightLoader) -> None:
-        self.weight = loader.vector(f"{path}.weight", self.size) + self.offset
+        if self.is_weighted:
+            self.weight = (loader.vector(f"{path}.weight", self.size) + self.offset) * self.factor
+        else:
+            self.weight = self.backend.memory.upload(torch.full((self.size,), self.factor, dtype=torch.float32))
         self.bias = loader.optional_vector(f"{path}.bias", self.size)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -35,6 +35,11 @@ class Rope(Section, frozen=True, kw_only=True, tag_field="rope_type"):
     def neutral_values(self) -> Mapping[str, Any]:
         return {"factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
 
+    @property
+    def share_of_head(self) -> float:
+        """RoPE pairs up this share of a head's values, its first."""
+        return self.partial_rotary_factor
+
     def frequencies(self, size: int, context: int = 0) -> Tensor:
         """The frequency of each pair of a head's `size` rotary values, for sequences of up to `context` tokens."""
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
@@ -80,6 +85,20 @@ class LinearRope(Rope, frozen=True, tag="linear"):
 
     def _scale(self, frequencies: Tensor) -> Tensor:
         return frequencies / self.factor
+
+
+class ProportionalRope(Rope, frozen=True, tag="proportional"):
+    """p-RoPE (Barbero et al., 2024): the whole head has the usual pairs, of which only the fastest few turn."""
+
+    factor: Positive = 1
+
+    @property
+    def share_of_head(self) -> float:
+        return 1
+
+    def _scale(self, frequencies: Tensor) -> Tensor:
+        turns = torch.arange(len(frequencies)) < int(self.partial_rotary_factor * len(frequencies))
+        return frequencies / self.factor * turns
 
 
 class DynamicRope(Rope, frozen=True, tag="dynamic"):
@@ -201,7 +220,7 @@ class LongRope(Rope, frozen=True, tag="longrope"):
         return [f"LongRoPE's short factors serve a context of up to {original:,} tokens. For more, {remedy}."]
 
 
-AnyRope = PlainRope | LinearRope | DynamicRope | Llama3Rope | YarnRope | LongRope | PerFrequencyRope
+AnyRope = PlainRope | LinearRope | ProportionalRope | DynamicRope | Llama3Rope | YarnRope | LongRope | PerFrequencyRope
 
 
 class Rotary(Layer):

@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from nybble.core.batch import NO_TOKEN
+from nybble.core.weights import FloatWeight
 from nybble.layers.base import Layer, Matrix, Split, Units, WeightLoader
 
 
@@ -48,11 +51,34 @@ class Embedding(_Vocabulary):
         return self.backend.embed(token_ids, self.table, *self.rows_around)
 
 
+class PaddedEmbedding(Embedding):
+    """An embedding that can give the pad token's row to the tokens of an image."""
+
+    def __init__(self, vocabulary_size: int, width: int, pad_token: int) -> None:
+        super().__init__(vocabulary_size, width)
+        self.pad_token = pad_token
+
+    def load(self, path: str, loader: WeightLoader) -> None:
+        super().load(path, loader)
+        memory = self.backend.memory
+        row = self.forward(memory.upload(torch.tensor([self.pad_token], dtype=torch.int32)))
+        self.pad_table = self.backend.pack_table(FloatWeight(memory.download(row)()))
+
+    def padded(self, token_ids: Tensor) -> Tensor:
+        """The pad token's row is a table of its own, which begins at NO_TOKEN and so gives zeros for all text."""
+        for_images = self.backend.embed(token_ids, self.pad_table, NO_TOKEN, self.vocabulary_size)
+        return self.backend.add(self.forward(token_ids), for_images)
+
+
 class LMHead(_Vocabulary):
     """The LM head, which projects hidden states to logits (vLLM's `ParallelLMHead`).
 
     A float head can be 40% of the bytes that a 4-bit model reads per token, so it may have a low-bit copy.
     """
+
+    def __init__(self, vocabulary_size: int, width: int, soft_cap: float | None = None) -> None:
+        super().__init__(vocabulary_size, width)
+        self.soft_cap = soft_cap
 
     def load(self, path: str, loader: WeightLoader) -> None:
         super().load(path, loader)
@@ -60,8 +86,14 @@ class LMHead(_Vocabulary):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Every shard calls this, and the first gets the logits."""
-        return self.communicator.gather(self.backend.linear(hidden, self.table), self.vocabulary_size)
+        return self.communicator.gather(self.capped(self.backend.linear(hidden, self.table)), self.vocabulary_size)
+
+    def capped(self, logits: Tensor) -> Tensor:
+        return self.backend.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
 
     def estimate(self, hidden: Tensor) -> Tensor:
-        """Rough logits, good for finding the likely tokens, whose true ones `Backend.rescore` then gives."""
+        """Rough logits, good for finding the likely tokens, whose true ones `Backend.rescore` then gives.
+
+        Neither has been `capped`.
+        """
         return self.backend.linear(hidden, self.shortlist)

@@ -51,6 +51,10 @@ class Model(nn.Module, ABC):
     def limit_context(self, length: int) -> None:
         """Tells the model the longest context that will be served, before its weights are loaded."""
 
+    def stream_width(self, layer: int) -> int:
+        """How many values of each token go from the stage before to one that begins with this layer."""
+        return self.config.hidden_size
+
     def layer_of(self, path: str) -> int:
         """The index of the layer that a module stays with in a pipeline: its own, or else the first or the last."""
         if path.startswith("model.layers."):

@@ -171,7 +171,7 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
         if odd := [size for size in (self.head_size, self.rotary_size) if size % 2 or not size]:
             raise ValueError(f"rotary positions need an even head size, and an even part of it, not {odd[0]}")
         for rope in self.ropes():
-            if rope.partial_rotary_factor < 1 and not self.has_partial_rope:
+            if rope.share_of_head < 1 and not self.has_partial_rope:
                 raise ValueError("this family applies RoPE to whole heads, so partial_rotary_factor must be 1")
             rope.frequencies(self.rotary_size)
         self.rotary_axes()
@@ -245,6 +245,11 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
         return self.is_causal is False or self.use_bidirectional_attention in (True, "all")
 
     @property
+    def logit_cap(self) -> float | None:
+        """The soft cap on the LM head's logits."""
+        return None
+
+    @property
     def has_rope(self) -> bool:
         return True
 
@@ -255,7 +260,7 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     @property
     def rotary_size(self) -> int:
         """How many of a head's values RoPE applies to."""
-        return int(self.head_size * self.rope().partial_rotary_factor)
+        return int(self.head_size * self.rope().share_of_head)
 
     def notes(self, context: int) -> list[str]:
         notes = super().notes(context) + [note for rope in self.ropes() for note in rope.notes(context)]

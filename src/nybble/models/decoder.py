@@ -45,11 +45,17 @@ class DecoderLayer(ResidualStream):
         self, hidden_states: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch, cache: LayerCache
     ) -> tuple[Tensor, Tensor]:
         """Each output is added to the residual stream by the norm that follows it, so a back end can fuse the two."""
+        x, residual = self.mix_tokens(hidden_states, residual, cos_sin, batch, cache)
+        return self.all_reduce(self.mlp(x), self.scale, self.mlp_output_norm), residual
+
+    def mix_tokens(
+        self, hidden_states: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        """The first half of the layer. Returns the MLP's input, and the residual stream."""
         x, residual = self.input_layernorm.after_adding(hidden_states, residual)
         x = getattr(self, self.mixer_name)(x, cos_sin, batch, cache)
         hidden_states = self.all_reduce(x, self.scale, self.attention_output_norm)
-        x, residual = self.post_attention_layernorm.after_adding(hidden_states, residual)
-        return self.all_reduce(self.mlp(x), self.scale, self.mlp_output_norm), residual
+        return self.post_attention_layernorm.after_adding(hidden_states, residual)
 
 
 class Decoder(ResidualStream):
@@ -62,23 +68,39 @@ class Decoder(ResidualStream):
         self.make_rotaries(context=0)
 
     def make_rotaries(self, context: int) -> None:
-        """Makes one `Rotary` for each set of RoPE settings that some layer has."""
-        config, ropes = self.config, self.config.ropes()
-        size, axes = config.rotary_size, config.rotary_axes()
-        self.rotaries = nn.ModuleList(Rotary(each.frequencies(size, context), axes, each.magnitude()) for each in ropes)
-        self.rotary_of = [ropes.index(config.rope(layer)) for layer in range(len(self.layers))]
+        """Makes one `Rotary` for each set of RoPE settings and size of head that some layer has."""
+        config, axes = self.config, self.config.rotary_axes()
+        by_layer = [(config.rope(n), config.attention_shape(n).rotary_size) for n in range(len(self.layers))]
+        kinds = list(dict.fromkeys(by_layer))
+        self.rotaries = nn.ModuleList(
+            Rotary(rope.frequencies(size, context), axes if any(axes) else [0] * (size // 2), rope.magnitude())
+            for rope, size in kinds
+        )
+        self.rotary_of = list(map(kinds.index, by_layer))
 
     def forward(self, batch: Batch, kv_caches: Sequence[LayerCache], layers: Span) -> Tensor:
         """Runs some of the layers. Unless they end the model, the result is the next stage's `hidden_states`."""
-        first, stop = layers
+        hidden_states = self.embed(batch) if batch.hidden_states is None else batch.hidden_states
+        return self.run_layers(hidden_states, batch, kv_caches, layers)
+
+    def embed(self, batch: Batch) -> Tensor:
+        embedded = self.all_reduce(self.embed_tokens(batch.token_ids), self.scales.embedding)
+        return self._add_mm_embeddings(embedded, batch, 0)
+
+    def run_layers(
+        self,
+        hidden_states: Tensor,
+        batch: Batch,
+        kv_caches: Sequence[LayerCache],
+        layers: Span,
+        own_inputs: Sequence[Tensor] = (),
+    ) -> Tensor:
+        """If there are `own_inputs`, each layer gets the next of them as a last argument."""
+        (first, stop), residual = layers, None
         cos_sins = [rotary(batch.positions) for rotary in self.rotaries]
-        hidden_states, residual = batch.hidden_states, None
-        if hidden_states is None:
-            embedded = self.all_reduce(self.embed_tokens(batch.token_ids), self.scales.embedding)
-            hidden_states = self._add_mm_embeddings(embedded, batch, 0)
         for index, cache in enumerate(kv_caches, first):
-            cos_sin = cos_sins[self.rotary_of[index]]
-            hidden_states, residual = self.layers[index](hidden_states, residual, cos_sin, batch, cache)
+            cos_sin, own = cos_sins[self.rotary_of[index]], own_inputs[index - first : index - first + 1]
+            hidden_states, residual = self.layers[index](hidden_states, residual, cos_sin, batch, cache, *own)
             hidden_states = self._add_mm_embeddings(hidden_states, batch, index + 1)
         if residual is not None and stop < len(self.layers):
             return self.backend.add(hidden_states, residual)
@@ -103,8 +125,11 @@ class LanguageModel(Model):
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
-        self.model = Decoder(config, map(self.decoder_layer, range(config.num_hidden_layers)))
-        self.lm_head = LMHead(config.vocab_size, config.hidden_size)
+        self.model = self.decoder(map(self.decoder_layer, range(config.num_hidden_layers)))
+        self.lm_head = LMHead(config.vocab_size, config.hidden_size, config.logit_cap)
+
+    def decoder(self, layers: Iterable[ResidualStream]) -> Decoder:
+        return Decoder(self.config, layers)
 
     def decoder_layer(self, layer: int) -> ResidualStream:
         return DecoderLayer(self.config, self.attention(layer), self.mlp(layer))

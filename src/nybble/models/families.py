@@ -16,7 +16,10 @@ from nybble.models.bidirectional import make_bidirectional
 from nybble.models.config import ModelConfig
 from nybble.models.decoder import LanguageModel
 from nybble.models.deepseek import Deepseek, DeepseekV2Config, DeepseekV3Config
+from nybble.models.gemma2 import Gemma2, Gemma2Config
 from nybble.models.gemma3 import Gemma3, Gemma3Config
+from nybble.models.gemma4 import Gemma4
+from nybble.models.gemma4_config import Gemma4Config, Gemma4UnifiedConfig
 from nybble.models.granite_hybrid import GraniteHybrid, GraniteHybridConfig
 from nybble.models.granite_moe import GraniteMoe, GraniteMoeConfig
 from nybble.models.lfm2 import Lfm2, Lfm2Config
@@ -79,8 +82,13 @@ FAMILIES = (
     Family("mistral3", "Mistral3ForConditionalGeneration", Mistral3Config, Mistral3),
     Family("qwen2", "Qwen2ForCausalLM", Qwen2Config, Qwen2),
     Family("qwen3", "Qwen3ForCausalLM", Qwen3Config, Qwen3),
+    Family("gemma2", "Gemma2ForCausalLM", Gemma2Config, Gemma2),
     Family("gemma3_text", "Gemma3ForCausalLM", Gemma3Config, Gemma3),
     Family("gemma3", "Gemma3ForConditionalGeneration", Gemma3Config, Gemma3),
+    Family("gemma4_text", "Gemma4ForCausalLM", Gemma4Config, Gemma4),
+    Family("gemma4", "Gemma4ForConditionalGeneration", Gemma4Config, Gemma4),
+    Family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", Gemma4UnifiedConfig, Gemma4),
+    Family("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", Gemma4UnifiedConfig, Gemma4),
     Family("phi3", "Phi3ForCausalLM", Phi3Config, Phi3),
     Family("mixtral", "MixtralForCausalLM", MixtralConfig, Mixtral),
     Family("granitemoe", "GraniteMoeForCausalLM", GraniteMoeConfig, GraniteMoe),

@@ -17,7 +17,7 @@ from nybble.core.errors import StartupError
 from nybble.core.plan import RankPlan
 from nybble.core.settings import Settings
 from nybble.core.specs import FloatType, MLAAttentionSpec, StateSpec, WeightSpec
-from nybble.layers.base import CachingLayer, Layer, Matrix, find_layers
+from nybble.layers.base import CachingLayer, Layer, Matrix, Split, find_layers
 from nybble.models.base import Model
 from nybble.models.families import build_model
 from nybble.planning.pooling import PoolingTask, choose_task
@@ -27,7 +27,7 @@ _NUMBERS = re.compile(r"^model\.layers\.\d+\.|\.\d+(?=\.)")
 
 @dataclass(frozen=True, eq=False)
 class MatrixGroup:
-    """Matrices of one role and one stored form, such as every layer's `q_proj`."""
+    """Matrices of one role, stored form and split, such as every layer's `q_proj`."""
 
     role: str  # Their name, without the numbers of layers and experts.
     matrix: Matrix  # Any one of them.
@@ -57,7 +57,7 @@ class Inventory:
         self.has_states = any(isinstance(cache, StateSpec) for cache in self.caches)
         self.ties = self._find_ties()
         self.draft: Inventory | None = None  # A draft model's, which `add_draft_model` sets.
-        groups: dict[tuple[str, WeightSpec], MatrixGroup] = {}
+        groups: dict[tuple[str, WeightSpec, Split | None], MatrixGroup] = {}
         for path, layer in find_layers(model, Layer):
             layer_index = model.layer_of(path)
             added = {name: size for name, size in layer.optional_vectors(path).items() if checkpoint.has_added(name)}
@@ -67,9 +67,9 @@ class Inventory:
                 source, role = self.ties.get(matrix.name, matrix.name), _NUMBERS.sub("", matrix.name)
                 shape = matrix.stored_inputs, matrix.outputs, matrix.bias
                 spec = checkpoint.describe_linear(source, *shape, fused=matrix.fused)
-                if (role, spec) not in groups:
-                    groups[role, spec] = MatrixGroup(role, matrix, spec)
-                groups[role, spec].members.append((matrix.name, layer_index, matrix.expert[0] if matrix.expert else 0))
+                if (kind := (role, spec, matrix.split)) not in groups:
+                    groups[kind] = MatrixGroup(role, matrix, spec)
+                groups[kind].members.append((matrix.name, layer_index, matrix.expert[0] if matrix.expert else 0))
         checkpoint.refuse_surplus(model.left_out)
         self.groups = list(groups.values())
         self.matrices = {group.role: group.matrix for group in self.groups}  # One for each role.

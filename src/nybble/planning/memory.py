@@ -27,6 +27,7 @@ SHORTEST_CONTEXT = 2
 # A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
 _HOST_CACHE_SHARE = 0.25
 _SMALL_CROWD_CONTEXT = 1024
+_PER_LAYER_INPUT_COPIES = 5  # Two terms, each before and after its scaling, and their sum.
 
 
 class MemoryBudget:
@@ -50,8 +51,9 @@ class MemoryBudget:
         can_round = inventory.checkpoint.format.can_round and not device.is_reference
         self.shrinks_at_4_bits = can_round and settings.quantization != "int4"
 
-        tables = inventory.embedding, inventory.head
-        in_layers = [each for each in rank.weights if inventory.matrices[each.role].split and each.role not in tables]
+        splits = ((each, inventory.matrices[each.role].split) for each in rank.weights)
+        in_layers = [each for each, split in splits if split and split.units.name != "vocabulary"]
+        in_layers.sort(key=lambda shard: shard.spec.inputs + shard.spec.outputs)  # Of a role, the widest counts below.
         # While loading, codes take a byte each until they are packed, and a pair that is joined exists twice.
         unpacked = [4 * shard.spec.inputs * shard.spec.outputs for shard in in_layers]
         unpacked += [shard.spec.inputs * shard.spec.outputs for shard in stored if shard.spec.is_integer]
@@ -71,6 +73,7 @@ class MemoryBudget:
             for role, spec in {shard.role: shard.spec for shard in in_layers}.items()
         )
         widths += max((each.outputs for each in states), default=0)
+        widths += _PER_LAYER_INPUT_COPIES * (model.stream_width(rank.layers[0]) - model.config.hidden_size)
         activation_bytes = float_bytes(dtype if kernels.uses_dtype else "float32")
         self.per_step_token = round(widths) * activation_bytes
         if model.visual and model.visual.reaches(rank.layers[0]):

@@ -56,7 +56,7 @@ class ModelRunner:
             windows=limits.window_blocks,
             with_states=limits.state_slots > 0,
             mm_shape=(vision_encoder.depth, hidden_size) if vision_encoder and vision_encoder.reaches(first) else None,
-            hidden_size=hidden_size if first else 0,
+            hidden_size=model.stream_width(first) if first else 0,
             with_adapters=limits.adapter_slots > 0,
             memory=backend.memory,
             dtype=backend.dtype,

@@ -16,9 +16,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nybble.backends.base import Backend, Packed
+from nybble.backends.base import Backend
 from nybble.backends.sampling import IN_PROMPT, ONE_OUTPUT, SamplerState, SamplingMetadata
 from nybble.core.messages import Fault, Request, Sampling
+from nybble.layers.vocabulary import LMHead
 from nybble.runner.grammar_compiler import GrammarError
 from nybble.runner.structured_output import GrammarState
 
@@ -39,6 +40,10 @@ class SamplerRequest:
         self.has_host_rules = bool(sampling.bad_words or sampling.min_tokens or sampling.penalty_window)
         # The request alone decides on the head's shortlist, never its batch.
         self.can_use_shortlist = 0 < _top_k(sampling) <= _LARGEST_SHORTLISTED_TOP_K and sampling.logprobs is None
+        self.has_penalties = sampling.repetition_penalty != 1 or bool(
+            sampling.frequency_penalty or sampling.presence_penalty
+        )
+        self.reorders_tokens = self.has_penalties or bool(sampling.logit_bias)
         self._window_start = max(0, len(self.tokens) - sampling.penalty_window)
         # An id past the vocabulary would address the next row's logits.
         self._stops = [each for each in sampling.stop_token_ids + sampling.end_token_ids if each < vocabulary_size]
@@ -96,9 +101,9 @@ class Sampler:
     def add_request(self, request: Request) -> None:
         """A request that fails here takes no slot."""
         sampling, slot = request.sampling, self._free_slots[-1]
-        added, metadata = SamplerRequest(request, slot, self._size), _metadata(sampling, self._size)
-        self._metadata[slot] = metadata
-        if metadata.repetition_penalty != 1 or metadata.frequency_penalty or metadata.presence_penalty:
+        added = SamplerRequest(request, slot, self._size)
+        self._metadata[slot] = _metadata(sampling, self._size)
+        if added.has_penalties:
             self._write(self._state.token_counts[slot], 0, added.token_counts())
         if sampling.allowed_token_ids is not None:
             allowed = {token: sampling.logit_bias.get(token, 0) for token in sampling.allowed_token_ids}
@@ -137,7 +142,7 @@ class Sampler:
         logits: Tensor,
         requests: Sequence[SamplerRequest],
         positions: Sequence[int],
-        exact: tuple[Tensor, Packed] | None = None,
+        exact: tuple[Tensor, LMHead] | None = None,
     ) -> Tensor:
         """Returns each row's token for that position, on the device. It overwrites `logits`, which are contiguous.
 
@@ -152,8 +157,24 @@ class Sampler:
         self._apply_host_rules(logits, requests, positions)
         slots, metadata = self._upload(host_slots), self._upload(host_metadata)
         if exact:
-            self._backend.rescore(logits, slots, metadata, self._state, *exact)
+            # A soft cap keeps the tokens' order. So it can change the candidates only by way of penalties or a bias,
+            # and the token only by way of those or a temperature.
+            hidden, head = exact
+            logits = self._capped(logits, head, [each.reorders_tokens for each in requests])
+            self._backend.rescore(logits, slots, metadata, self._state, hidden, head.table)
+            logits = self._capped(
+                logits, head, [each.reorders_tokens or each.sampling.temperature > 0 for each in requests]
+            )
         return self._backend.sample(logits, slots, metadata, self._state)
+
+    def _capped(self, logits: Tensor, head: LMHead, is_wanted: list[bool]) -> Tensor:
+        """The logits, with the head's soft cap on some rows."""
+        if not head.soft_cap or not any(is_wanted):
+            return logits
+        if all(is_wanted):
+            return head.capped(logits)
+        rows = self._upload(np.flatnonzero(is_wanted))
+        return logits.index_copy_(0, rows, head.capped(logits.index_select(0, rows)))
 
     def _apply_host_rules(self, logits: Tensor, requests: Sequence[SamplerRequest], positions: Sequence[int]) -> None:
         """Applies `min_tokens` and bad words to the logits, and penalty windows to the token counts."""

@@ -108,7 +108,7 @@ class SamplingStep:
             self._faults.setdefault(rows[index].chunk, fault)
         scored = [index for index, each in enumerate(requests) if each.sampling.logprobs is not None]
         logprobs = _select(self._memory, logits, scored).log_softmax(1) if scored else None
-        exact = (self._hidden_of(rows), self._head.table) if self._uses_shortlist(rows[0]) else None
+        exact = (self._hidden_of(rows), self._head) if self._uses_shortlist(rows[0]) else None
         tokens = self._sampler.sample(logits, requests, [each.position for each in rows], exact)
         self._waits.append(partial(self._enter_tokens, rows, self._memory.download(tokens)))
         if logprobs is not None:
