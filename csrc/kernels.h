@@ -142,7 +142,7 @@ struct PackedWeight {
   std::array<uint8_t, 16> byte_table{};
 };
 
-// One expert: down(silu(gate(x)) * up(x)), or with no gate, down(relu2(up(x))).
+// One expert: an MLP, with an ExpertActivation before `down`.
 struct Expert {
   std::optional<PackedWeight> gate;
   PackedWeight up, down;
@@ -205,6 +205,22 @@ struct Segments {
   int64_t count;
 };
 
+// Which keys a query sees in `paged_attention`, and how it scores them, as in backends/base.py.
+struct CausalScoring {
+  float scale;
+  int64_t window;
+  std::optional<float> soft_cap;
+  const float* sinks;    // For each query head. May be null.
+  const int32_t* ahead;  // For each row. May be null.
+};
+
+// The same for `segment_attention`. The relative position bias is [query heads, 2 * reach + 1].
+struct SegmentScoring {
+  float scale;
+  int64_t window;
+  std::optional<Input> bias;
+};
+
 // A row of options for `sample`, as in backends/sampling.py.
 struct SamplingMetadata {
   float has_bias, repetition_penalty, frequency_penalty, presence_penalty;
@@ -219,6 +235,12 @@ struct SamplerState {
 };
 
 enum class Activation { kGelu, kGeluTanh, kQuickGelu, kSilu, kSigmoid, kRelu2, kIdentity };
+
+// function(min(gate, limit)) * (clamp(up, -limit, limit) + offset), or with no gate, function(up).
+struct ExpertActivation {
+  Activation function;
+  float limit, offset;
+};
 
 constexpr int32_t kNoSlot = -1;
 
@@ -277,9 +299,9 @@ void embed_packed(Pool& pool, int64_t rows, const int32_t* token_ids, const Pack
 // y += (x downᵀ) up, with the matrices in each row's slot. The slot -1 leaves a row as it is.
 void add_low_rank(Pool& pool, int64_t rows, Input x, const int32_t* slots, LoraSlots updates, Output y);
 
-// `bias` may be null.
-void route(Pool& pool, int64_t rows, Input logits, Routing routing, const float* bias, Rows<int32_t> chosen,
-           Output weights);
+// `bias` and `scales` may be null.
+void route(Pool& pool, int64_t rows, Input logits, Routing routing, const float* bias, const float* scales,
+           Rows<int32_t> chosen, Output weights);
 
 // Those of a layer's experts that this rank holds. They are all of one shape, and all have a gate or none has.
 struct Experts {
@@ -289,7 +311,7 @@ struct Experts {
   std::vector<int32_t> places;  // For each of the layer's experts, its index in `all`, or kElsewhere.
 };
 void experts(Pool& pool, int64_t rows, Input x, Rows<const int32_t> chosen, Input weights, const Experts* layer,
-             Output y);
+             ExpertActivation activation, Output y);
 
 // With `chosen`, output n is computed from the weight's row chosen[n].
 void table_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t* chosen, const float* bias, Output y);
@@ -298,9 +320,17 @@ void table_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t
 void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, int64_t before, int64_t after, Output y);
 void add(Pool& pool, int64_t rows, Input a, Input b, Output y);
 void scale(Pool& pool, int64_t rows, Input x, float factor, Output y);
+// cap * tanh(x / cap), where x is finite.
+void soft_cap(Pool& pool, int64_t rows, Input x, float cap, Output y);
+// Each row times 1 + beta * ln(1 + position / length), where the quotient is rounded down.
+void scale_by_position(Pool& pool, int64_t rows, Input x, Rows<const int32_t> positions, float beta, int64_t length,
+                       Output y);
 // Normalizes each run of `size` values.
 void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t size, float epsilon, Output y);
-// The same with a weight as wide as a row, times silu(gate) before or after.
+// The same for x + residual, which is also written to `total`.
+void add_rms_norm(Pool& pool, int64_t rows, Input x, Input residual, const float* weight, int64_t size, float epsilon,
+                  Output total, Output y);
+// RMSNorm with a weight as wide as a row, times silu(gate) before or after.
 void gated_rms_norm(Pool& pool, int64_t rows, Input x, Input gate, const float* weight, int64_t size, float epsilon,
                     bool gate_first, Output y);
 // The halves of an RMSNorm over `size` values that lie on several shards. Other columns than `column` get zeros.
@@ -314,13 +344,14 @@ void activate(Pool& pool, int64_t rows, Input x, Activation activation, std::opt
 // coordinate axes[i] times frequencies[i].
 void compute_cos_sin(Pool& pool, int64_t rows, Rows<const int32_t> positions, const int32_t* axes,
                      const float* frequencies, float scale, Output cos_sin);
-// Only the first `cos_sin.width` values of a head are rotated.
+// In both of these, only the first `cos_sin.width` values of a head are rotated.
+void apply_rope(Pool& pool, int64_t rows, Input x, Input cos_sin, int64_t head_size, Output y);
 void apply_rope_and_cache(Pool& pool, int64_t rows, Input queries, Input keys, Input values, Input cos_sin,
                           const int32_t* slots, Cache cache, Output rotated_queries);
 
-// Causal attention over the last `window` positions.
-void paged_attention(Pool& pool, int64_t rows, Input queries, Cache cache, Sequences sequences, float scale,
-                     int64_t window, Output y);
+// Attention to the last `window` positions up to a query's own, and to `ahead` more if its chunk has so many.
+void paged_attention(Pool& pool, int64_t rows, Input queries, Cache cache, Sequences sequences, CausalScoring scoring,
+                     Output y);
 
 void cache_latents(Pool& pool, int64_t rows, Input latents, Input rotary_keys, Input cos_sin, bool interleaved,
                    const int32_t* slots, LatentCache cache);
@@ -331,7 +362,7 @@ void latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, Kv
 
 // Bidirectional attention within each segment, with queries and keys first rotated by `cos_sin`.
 void segment_attention(Pool& pool, int64_t rows, Input queries, Input keys, Input values, std::optional<Input> cos_sin,
-                       Segments segments, int64_t head_size, Output y);
+                       Segments segments, int64_t head_size, SegmentScoring scoring, Output y);
 
 // `states` is [slots, length - 1, channels].
 void causal_conv1d(Pool& pool, int64_t rows, Input x, Convolution convolution, float* states, StateSlots slots,

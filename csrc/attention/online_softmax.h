@@ -24,6 +24,9 @@ struct Softmax {
     largest() = top;
   }
 
+  // An attention sink (Xiao et al., 2023) is a score with no value. If its weight overflows, the result is rightly 0.
+  void add_sink(float score) const { total() += std::exp(score - largest()); }
+
   void finish(float* result, int64_t size) const {
     const float factor = 1 / total();
     for (int64_t i = 0; i < size; ++i) result[i] = row[i] * factor;

@@ -21,17 +21,17 @@ constexpr int64_t kMostSharedFloats = 4 << 20;  // Bounds the segments' results 
 // Some of one sequence's new tokens, with the query heads that share one KV head.
 struct Task : Chunk {
   int64_t kv_head;
+  int64_t end_visible;  // No token sees this position, or any later one.
   const Task* next = nullptr;
 };
 
 template <typename T>
 class Attention {
  public:
-  Attention(Input queries, Cache cache, float scale, int64_t window, Output y)
+  Attention(Input queries, Cache cache, CausalScoring scoring, Output y)
       : queries_(queries),
         cache_(cache),
-        scale_(scale),
-        window_(window),
+        scoring_(scoring),
         y_(y),
         size_(cache.head_size),
         group_(queries.width / size_ / cache.heads),
@@ -65,7 +65,11 @@ class Attention {
     const int64_t most = std::max<int64_t>(1, kQueryRows / group_);
     for_each_chunk(rows, sequences, [&](const Chunk& chunk) {
       for (int64_t first = 0; first < chunk.tokens; first += most) {
-        for (int64_t head = 0; head < cache_.heads; ++head) tasks.push_back({chunk.part(first, most), head});
+        const Chunk part = chunk.part(first, most);
+        int64_t end = 0;
+        for (int64_t token = 0; token < part.tokens; ++token) end = std::max(end, end_visible(part, token));
+        end = std::min(end, chunk.end_position());
+        for (int64_t head = 0; head < cache_.heads; ++head) tasks.push_back({part, head, end});
       }
     });
     std::reverse(tasks.begin(), tasks.end());  // The last tokens of a prompt have the most to read, so they go first.
@@ -105,18 +109,20 @@ class Attention {
     });
   }
 
-  int64_t first_visible(int64_t position) const { return std::max<int64_t>(0, position + 1 - window_); }
+  int64_t first_visible(int64_t position) const { return std::max<int64_t>(0, position + 1 - scoring_.window); }
+  int64_t end_visible(const Chunk& chunk, int64_t token) const {
+    return chunk.first_position + token + 1 + (scoring_.ahead == nullptr ? 0 : scoring_.ahead[chunk.first_row + token]);
+  }
   int64_t first_segment(const Task& task) const { return first_visible(task.first_position) / kSegment; }
-  int64_t end_segment(const Task& task) const { return divide_up(task.end_position(), kSegment); }
+  int64_t end_segment(const Task& task) const { return divide_up(task.end_visible, kSegment); }
   std::pair<int64_t, int64_t> positions(const Task& task, int64_t segment) const {
     return {std::max(segment * kSegment, first_visible(task.first_position) / kSpan * kSpan),
-            std::min((segment + 1) * kSegment, task.end_position())};
+            std::min((segment + 1) * kSegment, task.end_visible)};
   }
   int64_t result_floats(const Task& task) const { return task.tokens * group_ * stride_; }
   Softmax softmax(float* results, int64_t query) const { return {results + query * stride_, width_}; }
-  int64_t head_offset(const Task& task, int64_t query) const {
-    return (task.kv_head * group_ + query % group_) * size_;
-  }
+  int64_t head_of(const Task& task, int64_t query) const { return task.kv_head * group_ + query % group_; }
+  int64_t head_offset(const Task& task, int64_t query) const { return head_of(task, query) * size_; }
 
   // Lays the task's queries out in tiles. They last until this thread's next call.
   float* prepare_queries(const Task& task) const {
@@ -132,7 +138,8 @@ class Attention {
     float* const queries = scratch.reserve(tiling.tiles * QueryTile<T>::scratch_floats(size_));
     for (int64_t tile = 0, q = 0; tile < tiling.tiles; ++tile) {
       for (int64_t row = 0; row < tiling.size(tile); ++row, ++q) {
-        tile_at(queries, tile).set_query(row, queries_[task.first_row + q / group_] + head_offset(task, q), scale_);
+        const float* query = queries_[task.first_row + q / group_] + head_offset(task, q);
+        tile_at(queries, tile).set_query(row, query, scoring_.scale);
       }
     }
     return queries;
@@ -157,14 +164,15 @@ class Attention {
       const int64_t first = tiling.start(tile);
       Visible visible[kStripRows];
       for (int64_t row = 0; row < tiling.size(tile); ++row) {
-        const int64_t position = task.first_position + (first + row) / group_;
-        visible[row] = {first_visible(position) - begin, std::min(position + 1, end) - begin};
+        const int64_t token = (first + row) / group_;
+        visible[row] = {first_visible(task.first_position + token) - begin,
+                        std::min(end_visible(task, token), end) - begin};
       }
       with_constant<kStripRows>(tiling.size(tile), [&](auto rows) {
         const Output part{results + first * stride_, width_, stride_};
         const QueryTile<T> some = tile_at(queries, tile);
-        tile == 0 ? some.template attend<rows(), true>(runs, visible, part)
-                  : some.template attend<rows(), false>(runs, visible, part);
+        tile == 0 ? some.template attend<rows(), true>(runs, visible, scoring_.soft_cap, part)
+                  : some.template attend<rows(), false>(runs, visible, scoring_.soft_cap, part);
       });
     }
   }
@@ -175,25 +183,24 @@ class Attention {
 
   void finish(const Task& task, float* merged) const {
     for (int64_t q = 0; q < task.tokens * group_; ++q) {
+      if (scoring_.sinks != nullptr) softmax(merged, q).add_sink(scoring_.sinks[head_of(task, q)]);
       softmax(merged, q).finish(y_[task.first_row + q / group_] + head_offset(task, q), size_);
     }
   }
 
   const Input queries_;
   const Cache cache_;
-  const float scale_;
-  const int64_t window_;
+  const CausalScoring scoring_;
   const Output y_;
   const int64_t size_, group_, width_, stride_;
 };
 
 }  // namespace
 
-void paged_attention(Pool& pool, int64_t rows, Input queries, Cache cache, Sequences sequences, float scale,
-                     int64_t window, Output y) {
-  with_cached_type(cache, [&](auto type) {
-    Attention<decltype(type)>(queries, cache, scale, window, y).run(pool, rows, sequences);
-  });
+void paged_attention(Pool& pool, int64_t rows, Input queries, Cache cache, Sequences sequences, CausalScoring scoring,
+                     Output y) {
+  with_cached_type(
+      cache, [&](auto type) { Attention<decltype(type)>(queries, cache, scoring, y).run(pool, rows, sequences); });
 }
 
 }  // namespace NYBBLE_ISA

@@ -6,6 +6,7 @@
 
 #include "attention/kv_cache.h"
 #include "attention/online_softmax.h"
+#include "elementwise/activations.h"
 #include "matmul/strip.h"
 #include "simd/vector.h"
 
@@ -45,14 +46,16 @@ class QueryTile {
   // Row r of `results` becomes an unfinished softmax. With kFetches, the cache is taken to be far away in memory:
   // values are asked for while keys are read, and the next keys while values are, so that memory is never idle.
   template <int kRows, bool kFetches>
-  void attend(const Runs<T>& runs, const Visible* visible, Output results) const {
+  void attend(const Runs<T>& runs, const Visible* visible, std::optional<float> soft_cap, Output results) const {
     alignas(kCacheLine) float scores[kRows][kScoreStride];
     float factors[kRows];
-    const int64_t end = std::max<int64_t>(0, visible[kRows - 1].to);
+    int64_t end = 0;
+    for (int r = 0; r < kRows; ++r) end = std::max(end, visible[r].to);
     for (int64_t start = 0; start < end; start += kSpan) {
       score<kRows, kFetches>(runs, start, scores);
     }
     for (int r = 0; r < kRows; ++r) {
+      if (soft_cap) cap_scores(scores[r], end, *soft_cap);
       weigh(scores[r], round_up(end, kLanes), visible[r], {results[r], results.width});
       if constexpr (kIsCode<T>) factors[r] = round_weights(scores[r], round_up(end, kLanes), runs.value_scales);
     }
@@ -94,6 +97,10 @@ class QueryTile {
         }
       }
     }
+  }
+
+  __attribute__((noinline)) static void cap_scores(float* scores, int64_t count, float cap) {
+    for (int64_t i = 0; i < count; i += kLanes) store(scores + i, soft_capped(load(scores + i), cap));
   }
 
   // Turns `count` scores into weights, which are zero where they are not visible.

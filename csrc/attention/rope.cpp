@@ -1,4 +1,4 @@
-// Rotary position embedding (RoPE; Su et al., 2021), fused with the write to the KV cache.
+// Rotary position embedding (RoPE; Su et al., 2021), alone or fused with the write to the KV cache.
 
 #include "attention/rope.h"
 
@@ -11,6 +11,14 @@ namespace NYBBLE_ISA {
 namespace {
 
 constexpr int64_t kSerialRows = 4;
+
+void rotate_heads(const float* x, int64_t width, int64_t head_size, const float* cos_sin, int64_t rotary_size,
+                  float* y) {
+  for (const float* const end = x + width; x < end; x += head_size, y += head_size) {
+    apply_rope(x, cos_sin, rotary_size / 2, [=](int64_t i, float value) { y[i] = value; });
+    std::copy(x + rotary_size, x + head_size, y + rotary_size);
+  }
+}
 
 // A value that is not finite would spoil even the queries that weigh it by zero, and with them blocks that other
 // requests may share. In the key, it reaches only those that see it.
@@ -60,23 +68,22 @@ void compute_cos_sin(Pool& pool, int64_t rows, Rows<const int32_t> positions, co
   });
 }
 
+void apply_rope(Pool& pool, int64_t rows, Input x, Input cos_sin, int64_t head_size, Output y) {
+  pool.for_each(rows, kSerialRows,
+                [&](int64_t row) { rotate_heads(x[row], x.width, head_size, cos_sin[row], cos_sin.width, y[row]); });
+}
+
 void apply_rope_and_cache(Pool& pool, int64_t rows, Input queries, Input keys, Input values, Input cos_sin,
                           const int32_t* slots, Cache cache, Output rotated_queries) {
   const int64_t size = cache.head_size, block_size = cache.block_size;
   with_cached_type(cache, [&](auto type) {
     using T = decltype(type);
     pool.for_each(rows, kSerialRows, [&](int64_t row) {
-      const auto rotate = [&](const float* head, float* rotated) {
-        apply_rope(head, cos_sin[row], cos_sin.width / 2, [=](int64_t i, float value) { rotated[i] = value; });
-        std::copy(head + cos_sin.width, head + size, rotated + cos_sin.width);
-      };
-      for (int64_t start = 0; start < queries.width; start += size) {
-        rotate(queries[row] + start, rotated_queries[row] + start);
-      }
+      rotate_heads(queries[row], queries.width, size, cos_sin[row], cos_sin.width, rotated_queries[row]);
       static thread_local Scratch<float> scratch;
       float* const key = scratch.reserve(size);
       for (int64_t head = 0; head < cache.heads; ++head) {
-        rotate(keys[row] + head * size, key);
+        rotate_heads(keys[row] + head * size, size, size, cos_sin[row], cos_sin.width, key);
         const auto page = Page<T>::of(cache, slots[row] / block_size, head);
         if constexpr (kIsCode<T>) {
           cache_codes(key, values[row] + head * size, page, slots[row] % block_size);

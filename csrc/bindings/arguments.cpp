@@ -1,5 +1,6 @@
 #include "bindings/arguments.h"
 
+#include <cmath>
 #include <stdexcept>
 #include <string>
 
@@ -33,6 +34,10 @@ void require(bool condition, const char* name, const char* problem) {
 
 void require_size(int64_t size, const char* name, int64_t least) {
   require(size >= least && size <= kLargestSize, name, "is out of range");
+}
+
+void require_positive(float value, const char* name) {
+  require(value > 0 && std::isnormal(value), name, "is not positive and finite");
 }
 
 void Arguments::lay_out(const Array& array, const char* name, Shape shape, bool rows_apart, Use use) {

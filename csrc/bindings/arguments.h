@@ -23,6 +23,7 @@ constexpr int64_t kLargestSize = 1 << 30;
 // These throw std::invalid_argument.
 void require(bool condition, const char* name, const char* problem);
 void require_size(int64_t size, const char* name, int64_t least = 1);
+void require_positive(float value, const char* name);
 
 inline int64_t panel_count(int64_t outputs) { return (outputs + panel_width() - 1) / panel_width(); }
 

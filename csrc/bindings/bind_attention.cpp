@@ -13,6 +13,17 @@ Output query_heads(Arguments& arguments, const Array& y, const Cache& cache) {
 
 Bounds cache_slots(int64_t blocks, int64_t block_size) { return {"cache slot", 0, blocks * block_size}; }
 
+Input rotary_angles(Arguments& arguments, const Array& cos_sin, int64_t rows, int64_t head_size) {
+  const auto angles = arguments.rows<const float>(cos_sin, "cos_sin", rows);
+  require(angles.width % 2 == 0 && angles.width <= head_size, "cos_sin", "is not pairs of a head's values");
+  return angles;
+}
+
+int64_t window_size(std::optional<int64_t> window) {
+  require(!window || *window > 0, "window", "is not positive");
+  return std::min<int64_t>(window.value_or(INT32_MAX), INT32_MAX);
+}
+
 // A position only scales an angle, so any is sound.
 void compute_cos_sin(Kernels& kernels, Array positions, Array axes, Array frequencies, float scale, Array y) {
   Arguments arguments;
@@ -23,6 +34,14 @@ void compute_cos_sin(Kernels& kernels, Array positions, Array axes, Array freque
                  arguments.indices(axes, "axes", output.width / 2, {"axis", 0, places.width}), rates, scale, output);
 }
 
+void apply_rope(Kernels& kernels, Array x, Array cos_sin, int64_t head_size, Array y) {
+  Arguments arguments;
+  const auto output = arguments.rows<float>(y, "y");
+  require(head_size > 0 && output.width % head_size == 0, "head_size", "does not divide a row");
+  kernels.submit(arguments, y, NYBBLE_ISA::apply_rope, arguments.like(x, "x", y),
+                 rotary_angles(arguments, cos_sin, y.shape(0), head_size), head_size, output);
+}
+
 void apply_rope_and_cache(Kernels& kernels, Array queries, Array keys, Array values, Array cos_sin, Array slots,
                           Array cached_keys, Array cached_values, MaybeArray cached_scales, Array y) {
   Arguments arguments;
@@ -30,8 +49,7 @@ void apply_rope_and_cache(Kernels& kernels, Array queries, Array keys, Array val
   const auto output = query_heads(arguments, y, cache);
   const int64_t rows = y.shape(0), width = cache.heads * cache.head_size;
   require(cache.head_size % 2 == 0, "the head size", "is odd");
-  const auto angles = arguments.rows<const float>(cos_sin, "cos_sin", rows);
-  require(angles.width % 2 == 0 && angles.width <= cache.head_size, "cos_sin", "is not pairs of a head's values");
+  const auto angles = rotary_angles(arguments, cos_sin, rows, cache.head_size);
   kernels.submit(arguments, y, NYBBLE_ISA::apply_rope_and_cache, arguments.like(queries, "queries", y),
                  arguments.rows<const float>(keys, "keys", rows, width),
                  arguments.rows<const float>(values, "values", rows, width), angles,
@@ -41,15 +59,20 @@ void apply_rope_and_cache(Kernels& kernels, Array queries, Array keys, Array val
 
 void paged_attention(Kernels& kernels, Array queries, Array cached_keys, Array cached_values, MaybeArray cached_scales,
                      Array query_lengths, Array context_lengths, Array block_tables, float scale,
-                     std::optional<int64_t> window, Array y) {
+                     std::optional<int64_t> window, std::optional<float> soft_cap, MaybeArray sinks, MaybeArray ahead,
+                     Array y) {
   Arguments arguments;
   const Cache cache = arguments.cache(cached_keys, cached_values, cached_scales, Use::kRead);
   const auto output = query_heads(arguments, y, cache);
   const auto sequences =
       arguments.sequences(query_lengths, context_lengths, block_tables, cache.blocks, cache.block_size);
-  require(!window || *window > 0, "window", "is not positive");
+  if (soft_cap) require_positive(*soft_cap, "soft_cap");
+  const CausalScoring scoring{
+      scale, window_size(window), soft_cap,
+      arguments.data_or_null<float>(sinks, "sinks", output.width / cache.head_size),
+      ahead ? arguments.index_a_row(*ahead, "ahead", y.shape(0), {"tokens ahead", 0, kLargestSize}) : nullptr};
   kernels.submit(arguments, y, NYBBLE_ISA::paged_attention, arguments.like(queries, "queries", y), cache, sequences,
-                 scale, window.value_or(INT32_MAX), output);
+                 scoring, output);
 }
 
 KvBProj kv_b_proj_of(Array keys, Array values, int64_t value_size, bool interleaved) {
@@ -89,16 +112,22 @@ void latent_attention(Kernels& kernels, Array queries, Array latents, Array rota
 }
 
 void segment_attention(Kernels& kernels, Array queries, Array keys, Array values, MaybeArray cos_sin, Array lengths,
-                       int64_t head_size, Array y) {
+                       int64_t head_size, float scale, std::optional<int64_t> window, MaybeArray bias, Array y) {
   Arguments arguments;
   const auto output = arguments.rows<float>(y, "y");
   require(head_size > 0 && output.width % head_size == 0, "head_size", "does not divide a row");
   require(!cos_sin || head_size % 2 == 0, "head_size", "is odd");
   std::optional<Input> angles;
   if (cos_sin) angles = arguments.rows<const float>(*cos_sin, "cos_sin", y.shape(0), head_size);
-  kernels.submit(arguments, y, NYBBLE_ISA::segment_attention, arguments.like(queries, "queries", y),
-                 arguments.like(keys, "keys", y), arguments.like(values, "values", y), angles,
-                 arguments.segments(lengths), head_size, output);
+  const auto key_heads = arguments.rows<const float>(keys, "keys", y.shape(0));
+  require(key_heads.width % head_size == 0 && output.width % key_heads.width == 0, "keys",
+          "are not a head for each group of query heads");
+  SegmentScoring scoring{scale, window_size(window), std::nullopt};
+  if (bias) scoring.bias = arguments.rows<const float>(*bias, "bias", output.width / head_size);
+  require(!bias || scoring.bias->width % 2 == 1, "bias", "has no middle column");
+  kernels.submit(arguments, y, NYBBLE_ISA::segment_attention, arguments.like(queries, "queries", y), key_heads,
+                 arguments.like(values, "values", keys), angles, arguments.segments(lengths), head_size, scoring,
+                 output);
 }
 
 }  // namespace checked
@@ -107,12 +136,14 @@ void bind_attention(nanobind::module_& module, nanobind::class_<Kernels>& kernel
   using nanobind::arg;
   nanobind::class_<KvBProj>(module, "KvBProj").def(nanobind::new_(&checked::kv_b_proj_of));
   kernels.def("compute_cos_sin", &checked::compute_cos_sin)
+      .def("apply_rope", &checked::apply_rope)
       .def("apply_rope_and_cache", &checked::apply_rope_and_cache, arg(), arg(), arg(), arg(), arg(), arg(), arg(),
            arg().none(), arg())
       .def("paged_attention", &checked::paged_attention, arg(), arg(), arg(), arg().none(), arg(), arg(), arg(), arg(),
-           arg().none(), arg())
+           arg().none(), arg().none(), arg().none(), arg().none(), arg())
       .def("latent_attention", &checked::latent_attention)
-      .def("segment_attention", &checked::segment_attention, arg(), arg(), arg(), arg().none(), arg(), arg(), arg());
+      .def("segment_attention", &checked::segment_attention, arg(), arg(), arg(), arg().none(), arg(), arg(), arg(),
+           arg().none(), arg().none(), arg());
 }
 
 }  // namespace NYBBLE_ISA

@@ -9,7 +9,7 @@ void embed(Kernels& kernels, Array token_ids, Array weight, int64_t before, int6
   Arguments arguments;
   const Table table = arguments.table(weight, "weight");
   const auto output = arguments.rows<float>(y, "y", kAny, table.width);
-  require_size(before, "before", 0);
+  require_size(before, "before", -1);  // With -1, the first row is that of the id -1.
   require_size(after, "after", 0);
   const Bounds vocabulary{"token id", -1, before + table.rows + after};
   kernels.submit(arguments, y, NYBBLE_ISA::embed, arguments.index_a_row(token_ids, "token_ids", y.shape(0), vocabulary),
@@ -28,6 +28,22 @@ void scale(Kernels& kernels, Array x, float factor, Array y) {
   kernels.submit(arguments, y, NYBBLE_ISA::scale, arguments.like(x, "x", y), factor, output);
 }
 
+void soft_cap(Kernels& kernels, Array x, float cap, Array y) {
+  Arguments arguments;
+  const auto output = arguments.rows<float>(y, "y");
+  require_positive(cap, "cap");
+  kernels.submit(arguments, y, NYBBLE_ISA::soft_cap, arguments.like(x, "x", y), cap, output);
+}
+
+// A position only scales a row, so any is sound.
+void scale_by_position(Kernels& kernels, Array x, Array positions, float beta, int64_t length, Array y) {
+  Arguments arguments;
+  const auto output = arguments.rows<float>(y, "y");
+  require_size(length, "length");
+  kernels.submit(arguments, y, NYBBLE_ISA::scale_by_position, arguments.like(x, "x", y),
+                 arguments.rows<const int32_t>(positions, "positions", y.shape(0)), beta, length, output);
+}
+
 void rms_norm(Kernels& kernels, Array x, Array weight, float epsilon, Array y) {
   Arguments arguments;
   const auto output = arguments.rows<float>(y, "y");
@@ -35,6 +51,16 @@ void rms_norm(Kernels& kernels, Array x, Array weight, float epsilon, Array y) {
   require(output.width % weight.size() == 0, "weight", "does not divide a row");
   kernels.submit(arguments, y, NYBBLE_ISA::rms_norm, arguments.like(x, "x", y), factors, weight.size(), epsilon,
                  output);
+}
+
+void add_rms_norm(Kernels& kernels, Array x, Array residual, Array weight, float epsilon, Array total, Array y) {
+  Arguments arguments;
+  const auto output = arguments.rows<float>(y, "y");
+  const auto* factors = arguments.data<const float>(weight, "weight", {kAny});
+  require(output.width % weight.size() == 0, "weight", "does not divide a row");
+  kernels.submit(arguments, y, NYBBLE_ISA::add_rms_norm, arguments.like(x, "x", y),
+                 arguments.like(residual, "residual", y), factors, weight.size(), epsilon,
+                 arguments.rows<float>(total, "total", y.shape(0), output.width), output);
 }
 
 void gated_rms_norm(Kernels& kernels, Array x, Array gate, Array weight, int64_t size, float epsilon, bool gate_first,
@@ -94,7 +120,10 @@ void bind_elementwise(nanobind::module_& module, nanobind::class_<Kernels>& kern
   kernels.def("embed", &checked::embed)
       .def("add", &checked::add)
       .def("scale", &checked::scale)
+      .def("soft_cap", &checked::soft_cap)
+      .def("scale_by_position", &checked::scale_by_position)
       .def("rms_norm", &checked::rms_norm)
+      .def("add_rms_norm", &checked::add_rms_norm)
       .def("gated_rms_norm", &checked::gated_rms_norm)
       .def("square_sums", &checked::square_sums)
       .def("divide_by_rms", &checked::divide_by_rms)

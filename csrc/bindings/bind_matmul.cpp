@@ -200,7 +200,8 @@ void table_matmul(Kernels& kernels, Array x, Array weight, MaybeArray bias, Arra
 }
 
 void route(Kernels& kernels, Array logits, bool sigmoid, bool normalize, float scale, int64_t groups,
-           int64_t topk_groups, int64_t scores_per_group, MaybeArray bias, Array chosen, Array weights) {
+           int64_t topk_groups, int64_t scores_per_group, MaybeArray bias, MaybeArray scales, Array chosen,
+           Array weights) {
   Arguments arguments;
   const auto input = arguments.rows<const float>(logits, "logits");
   const auto numbers = arguments.rows<int32_t>(chosen, "chosen", logits.shape(0));
@@ -211,7 +212,8 @@ void route(Kernels& kernels, Array logits, bool sigmoid, bool normalize, float s
           "are not some of a group");
   const Routing routing{numbers.width, sigmoid, normalize, scale, groups, topk_groups, scores_per_group};
   kernels.submit(arguments, logits, NYBBLE_ISA::route, input, routing,
-                 arguments.data_or_null<float>(bias, "bias", input.width), numbers,
+                 arguments.data_or_null<float>(bias, "bias", input.width),
+                 arguments.data_or_null<float>(scales, "scales", input.width), numbers,
                  arguments.rows<float>(weights, "weights", logits.shape(0), numbers.width));
 }
 
@@ -235,8 +237,10 @@ Experts experts_of(const std::vector<std::optional<GateUpDown>>& weights) {
   return Experts(std::move(all), std::move(places));
 }
 
-void experts(Kernels& kernels, Array x, Array chosen, Array weights, const Experts& layer, Array y) {
+void experts(Kernels& kernels, Array x, Array chosen, Array weights, const Experts& layer, Activation function,
+             float limit, float offset, Array y) {
   Arguments arguments;
+  require(limit > 0, "limit", "is not positive");
   for (const Expert& expert : layer.all) {
     if (expert.gate) arguments.weight(*expert.gate);
     arguments.weight(expert.up);
@@ -247,6 +251,7 @@ void experts(Kernels& kernels, Array x, Array chosen, Array weights, const Exper
   const auto numbers = arguments.rows_of_indices(chosen, "chosen", x.shape(0), {"expert", 0, count});
   require(numbers.width <= count, "chosen", "outnumber the experts");
   kernels.submit(arguments, x, NYBBLE_ISA::experts, input, numbers, arguments.like(weights, "weights", chosen), &layer,
+                 ExpertActivation{function, limit, offset},
                  arguments.rows<float>(y, "y", x.shape(0), layer.all[0].down.outputs));
 }
 
@@ -291,7 +296,8 @@ void bind_matmul(nanobind::module_& module, nanobind::class_<Kernels>& kernels) 
       .def("embed_packed", &checked::embed_packed)
       .def("add_low_rank", &checked::add_low_rank)
       .def("table_matmul", &checked::table_matmul, arg(), arg(), arg().none(), arg())
-      .def("route", &checked::route, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(), arg())
+      .def("route", &checked::route, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg().none(), arg(),
+           arg())
       .def("experts", &checked::experts);
 }
 

@@ -38,6 +38,12 @@ NYBBLE_INLINE Floats gelu(Floats x) {
 
 NYBBLE_INLINE Floats relu2(Floats x) { return max(Floats{}, x) * max(Floats{}, x); }
 
+// cap * tanh(x / cap), where tanh(u) is m / (m + 2) for m = e^2u - 1.
+NYBBLE_INLINE Floats soft_capped(Floats x, float cap) {
+  const Floats m = exponential_minus_one(x * splat(2 / cap));
+  return m / (m + splat(2.0f)) * splat(cap);
+}
+
 // log(1 + e^x), which is max(x, 0) + log(1 + t) for t = e^-|x|. That logarithm is 2 atanh(z) for z = t / (2 + t),
 // and z is at most 1/3, so the Taylor series is short.
 NYBBLE_INLINE Floats softplus(Floats x) {

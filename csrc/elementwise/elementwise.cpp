@@ -1,4 +1,6 @@
-// Embedding lookup, RMSNorm, LayerNorm, residual sums and gated activations such as SwiGLU.
+// Embedding lookup, RMSNorm, LayerNorm, residual sums, soft-capping and gated activations such as SwiGLU.
+
+#include <cfloat>
 
 #include "elementwise/activations.h"
 #include "kernels.h"
@@ -6,6 +8,8 @@
 
 namespace NYBBLE_ISA {
 namespace {
+
+constexpr auto kAdd = [](Floats left, Floats right) { return left + right; };
 
 // y = function(inputs...), a vector at a time.
 template <typename Function, typename... Pointers>
@@ -52,18 +56,47 @@ void embed(Pool& pool, int64_t rows, const int32_t* token_ids, Table table, int6
   });
 }
 
-void add(Pool& pool, int64_t rows, Input a, Input b, Output y) {
-  map_rows(pool, rows, y, [](Floats left, Floats right) { return left + right; }, a, b);
-}
+void add(Pool& pool, int64_t rows, Input a, Input b, Output y) { map_rows(pool, rows, y, kAdd, a, b); }
 
 void scale(Pool& pool, int64_t rows, Input x, float factor, Output y) {
   map_rows(pool, rows, y, [factor](Floats values) { return values * splat(factor); }, x);
+}
+
+// A row of logits is long, and often alone. So threads share parts of rows.
+void soft_cap(Pool& pool, int64_t rows, Input x, float cap, Output y) {
+  const auto capped = [cap](Floats values) {
+    const Floats unless_finite = values - where_at_most(max(values, -values), splat(FLT_MAX), values);
+    return soft_capped(values, cap) + unless_finite;
+  };
+  const int64_t parts = divide_up(y.width, kSerialValues);
+  pool.for_each(rows * parts, kSerialValues / y.width, [&](int64_t item) {
+    const int64_t row = item / parts, start = item % parts * kSerialValues;
+    map_values(std::min(kSerialValues, y.width - start), y[row] + start, capped, x[row] + start);
+  });
+}
+
+void scale_by_position(Pool& pool, int64_t rows, Input x, Rows<const int32_t> positions, float beta, int64_t length,
+                       Output y) {
+  pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
+    const Floats factor = splat(1 + beta * std::log1p(static_cast<float>(*positions[row] / length)));
+    map_values(y.width, y[row], [factor](Floats values) { return values * factor; }, x[row]);
+  });
 }
 
 void rms_norm(Pool& pool, int64_t rows, Input x, const float* weight, int64_t size, float epsilon, Output y) {
   pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
     for (int64_t start = 0; start < y.width; start += size) {
       normalize(x[row] + start, weight, size, epsilon, y[row] + start);
+    }
+  });
+}
+
+void add_rms_norm(Pool& pool, int64_t rows, Input x, Input residual, const float* weight, int64_t size, float epsilon,
+                  Output total, Output y) {
+  pool.for_each(rows, kSerialValues / y.width, [&](int64_t row) {
+    map_values(y.width, total[row], kAdd, x[row], residual[row]);
+    for (int64_t start = 0; start < y.width; start += size) {
+      normalize(total[row] + start, weight, size, epsilon, y[row] + start);
     }
   });
 }

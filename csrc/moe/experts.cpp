@@ -47,7 +47,7 @@ class Pass {
   }
 
   // Each job's input is dead when it ends. So one buffer serves both kinds of tiles, and one both kinds of floats.
-  void run(Pool& pool, Input x, Input weights, Output y) const {
+  void run(Pool& pool, Input x, Input weights, ExpertActivation activation, Output y) const {
     if (rows_ == 0) {
       for (int64_t token = 0; token < tokens_; ++token) std::fill_n(y[token], y.width, 0.0f);
       return;
@@ -58,14 +58,9 @@ class Pass {
     const Output wide{floats, width, padded(width)}, results{floats, y.width, padded(y.width)};
 
     pool.for_each(tokens_, 4, [&](int64_t token) { spread(token, x[token]); });
-    for_each_panel(pool, width, [&](const Band& band, int64_t panel) {
-      if (!band.expert->gate) {
-        return multiply(band, band.expert->up, band.up_offset, panel, wide,
-                        [](float* to, Floats up, int64_t count) { store_some(to, relu2(up), count); });
-      }
-      multiply(band, *band.expert->gate, band.gate_offset, panel, wide, kStore);
-      multiply(band, band.expert->up, band.up_offset, panel, wide, [](float* gate, Floats up, int64_t count) {
-        store_some(gate, silu(load_some(gate, count)) * up, count);
+    with_activation(activation.function, [&](const auto& function) {
+      for_each_panel(pool, width, [&](const Band& band, int64_t panel) {
+        project_up(band, panel, function, activation.limit, activation.offset, wide);
       });
     });
     pool.for_each(rows_, kSerialValues / width, [&](int64_t row) {
@@ -149,6 +144,22 @@ class Pass {
     multiply_panel(weight, panel, x, 0, x.tiling.tiles, y.from(band.first_row), write);
   }
 
+  // The products with gate and up, fused with the activation.
+  template <typename Function>
+  void project_up(const Band& band, int64_t panel, const Function& function, float limit, float offset,
+                  Output wide) const {
+    if (!band.expert->gate) {
+      return multiply(band, band.expert->up, band.up_offset, panel, wide,
+                      [=](float* to, Floats up, int64_t count) { store_some(to, function(up), count); });
+    }
+    multiply(band, *band.expert->gate, band.gate_offset, panel, wide, kStore);
+    multiply(band, band.expert->up, band.up_offset, panel, wide, [=](float* to, Floats up, int64_t count) {
+      // The limits come first, so that NaN passes them.
+      const Floats gate = min(splat(limit), load_some(to, count));
+      store_some(to, function(gate) * (min(splat(limit), max(splat(-limit), up)) + splat(offset)), count);
+    });
+  }
+
   void sum(int64_t token, Output results, const float* weights, float* y) const {
     const int32_t* rows = &row_of_[token * choices_];
     for (int64_t i = 0; i < results.width; i += kLanes) {
@@ -179,11 +190,12 @@ Experts::Experts(std::vector<Expert> experts, std::vector<int32_t> places)
 }
 
 void experts(Pool& pool, int64_t rows, Input x, Rows<const int32_t> chosen, Input weights, const Experts* layer,
-             Output y) {
+             ExpertActivation activation, Output y) {
   const Tiling passes(rows, kPassRows);
   for (int64_t pass = 0; pass < passes.tiles; ++pass) {
     const int64_t first = passes.start(pass);
-    Pass(*layer, passes.size(pass), chosen.from(first)).run(pool, x.from(first), weights.from(first), y.from(first));
+    Pass(*layer, passes.size(pass), chosen.from(first))
+        .run(pool, x.from(first), weights.from(first), activation, y.from(first));
   }
 }
 

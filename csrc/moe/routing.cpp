@@ -49,8 +49,8 @@ void pass_over_groups(float* merits, int64_t count, const Routing& routing) {
   }
 }
 
-void route_row(const float* logits, int64_t count, const Routing& routing, const float* bias, int32_t* chosen,
-               float* weights) {
+void route_row(const float* logits, int64_t count, const Routing& routing, const float* bias, const float* scales,
+               int32_t* chosen, float* weights) {
   const int64_t padded = round_up(count, kLanes);
   static thread_local Scratch<float> scratch;
   const auto [scores, merits] = scratch.reserve_parts({padded, padded});
@@ -70,15 +70,18 @@ void route_row(const float* logits, int64_t count, const Routing& routing, const
   }
   const bool spoilt = std::any_of(logits, logits + count, [](float logit) { return std::isnan(logit); });
   const float divisor = spoilt ? NAN : routing.normalize ? total + 1e-20f : 1.0f;
-  for (int64_t i = 0; i < routing.top_k; ++i) weights[i] = scores[chosen[i]] / divisor * routing.scale;
+  for (int64_t i = 0; i < routing.top_k; ++i) {
+    weights[i] = scores[chosen[i]] / divisor * (scales == nullptr ? 1.0f : scales[chosen[i]]) * routing.scale;
+  }
 }
 
 }  // namespace
 
-void route(Pool& pool, int64_t rows, Input logits, Routing routing, const float* bias, Rows<int32_t> chosen,
-           Output weights) {
-  pool.for_each(rows, kSerialRows,
-                [&](int64_t row) { route_row(logits[row], logits.width, routing, bias, chosen[row], weights[row]); });
+void route(Pool& pool, int64_t rows, Input logits, Routing routing, const float* bias, const float* scales,
+           Rows<int32_t> chosen, Output weights) {
+  pool.for_each(rows, kSerialRows, [&](int64_t row) {
+    route_row(logits[row], logits.width, routing, bias, scales, chosen[row], weights[row]);
+  });
 }
 
 }  // namespace NYBBLE_ISA

@@ -122,18 +122,32 @@ NYBBLE_INLINE Four sums_of(const Floats (&four)[4]) {
                       [](Floats a, Floats b) { return a + b; });
 }
 
-// e^x = 2^n e^r, with a Taylor series for the small remainder r. Exactly 0 from -88 down; NaN stays NaN.
-NYBBLE_INLINE Floats exponential(Floats x) {
+// e^x = 2^n e^r = power * (1 + r * series), with a Taylor series for the small remainder r.
+struct ExponentialParts {
+  Floats power, r, series;
+};
+
+NYBBLE_INLINE ExponentialParts exponential_parts(Floats x) {
   x = min(splat(88.0f), max(splat(-88.0f), x));
   const Ints n = round_to_ints(x * splat(1.44269504f));
   // ln 2 comes in two parts, so that the first product is exact.
   Floats r = multiply_add(to_floats(n), splat(-0.693359375f), x);
   r = multiply_add(to_floats(n), splat(2.12194440e-4f), r);
   Floats series = splat(1.0f / 720);
-  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = multiply_add(series, r, splat(term));
-  }
-  return series * (Floats)shift_left(add(n, splat(127)), 23);
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f}) series = multiply_add(series, r, splat(term));
+  return {(Floats)shift_left(add(n, splat(127)), 23), r, series};
+}
+
+// Exactly 0 from -88 down. NaN stays NaN.
+NYBBLE_INLINE Floats exponential(Floats x) {
+  const auto [power, r, series] = exponential_parts(x);
+  return multiply_add(series, r, splat(1.0f)) * power;
+}
+
+// e^x - 1, which keeps its precision near 0.
+NYBBLE_INLINE Floats exponential_minus_one(Floats x) {
+  const auto [power, r, series] = exponential_parts(x);
+  return multiply_add(series * r, power, power - splat(1.0f));
 }
 
 template <int kValue>

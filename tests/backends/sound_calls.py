@@ -16,6 +16,7 @@ class Call:
     weights: tuple = ()  # The arrays that its native arguments point into, each made by `with_room_after`.
     optional: tuple = ()
     may_be_zero: tuple = ()
+    may_be_minus_one: tuple = ()
     unbounded: tuple = ()
 
 
@@ -141,9 +142,18 @@ def small_operations(module):
             indices={"token_ids": range(-1, 8)},
             free_axes={"weight": 0},
             may_be_zero=("before", "after"),
+            may_be_minus_one=("before",),
         ),
         "add": Call(rows("a", "b", "y")),
         "scale": Call(rows("x") | {"factor": 2.0} | rows("y")),
+        "soft_cap": Call(rows("x") | {"cap": 2.0} | rows("y")),
+        "scale_by_position": Call(
+            rows("x") | {"positions": ints([0], [2], [9]), "beta": 0.1, "length": 2} | rows("y"),
+            free_axes={"positions": 1},
+        ),
+        "add_rms_norm": Call(
+            rows("x", "residual") | {"weight": floats(6), "epsilon": 0.1} | rows("total", "y"), written=("total", "y")
+        ),
         "rms_norm": Call(rows("x") | {"weight": floats(6), "epsilon": 0.1} | rows("y")),
         "gated_rms_norm": Call(
             rows("x", "gate") | {"weight": floats(6), "size": 3, "epsilon": 0.1, "gate_first": True} | rows("y")
@@ -188,13 +198,16 @@ def products(module, kernels):
         "route": Call(
             rows("logits")
             | {"sigmoid": True, "normalize": True, "scale": 1.0, "groups": 3, "topk_groups": 2, "scores_per_group": 2}
-            | {"bias": floats(6)}
+            | {"bias": floats(6), "scales": floats(6)}
             | routed,
             written=("chosen", "weights"),
-            optional=("bias",),
+            optional=("bias", "scales"),
         ),
         "experts": Call(
-            rows("x") | {name: x.copy() for name, x in routed.items()} | {"layer": layer} | rows("y"),
+            rows("x")
+            | {name: x.copy() for name, x in routed.items()}
+            | {"layer": layer, "function": module.Activation.quick_gelu, "limit": 7.0, "offset": 1.0}
+            | rows("y"),
             indices={"chosen": range(3)},
             weights=experts.weights,
         ),
@@ -216,6 +229,7 @@ def attention(module, kernels):
             indices={"axes": range(2)},
             free_axes={"positions": 1},
         ),
+        "apply_rope": Call(rows("x", width=12) | rows("cos_sin") | {"head_size": 6} | rows("y", width=12)),
         "apply_rope_and_cache": Call(
             rows("queries", "keys", "values", width=12)
             | rows("cos_sin")
@@ -226,10 +240,14 @@ def attention(module, kernels):
             indices=SLOTS,
         ),
         "paged_attention": Call(
-            rows("queries", width=12) | plain | sequences() | {"scale": 1.0, "window": 3} | rows("y", width=12),
-            indices=SEQUENCE_INDICES,
+            rows("queries", width=12)
+            | plain
+            | sequences()
+            | {"scale": 1.0, "window": 3, "soft_cap": 2.0, "sinks": floats(2), "ahead": ints(1, 0, 0)}
+            | rows("y", width=12),
+            indices=SEQUENCE_INDICES | {"ahead": range(2**30)},
             free_axes={"block_tables": 1},
-            optional=("window", "cached_scales"),
+            optional=("window", "cached_scales", "soft_cap", "sinks", "ahead"),
             unbounded=("window",),
         ),
         "latent_attention": Call(
@@ -245,13 +263,14 @@ def attention(module, kernels):
             free_axes={"block_tables": 1},
         ),
         "segment_attention": Call(
-            rows("queries", "keys", "values", width=12)
-            | rows("cos_sin")
-            | {"lengths": ints(2, 1), "head_size": 6}
+            rows("queries", width=12)
+            | rows("keys", "values", "cos_sin")
+            | {"lengths": ints(2, 1), "head_size": 6, "scale": 1.0, "window": 2, "bias": floats(2, 5)}
             | rows("y", width=12),
             indices={"lengths": range(1, ROWS + 1)},
             free_axes={"lengths": 0},
-            optional=("cos_sin",),
+            optional=("cos_sin", "window", "bias"),
+            unbounded=("window",),
         ),
     }
 

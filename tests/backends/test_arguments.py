@@ -161,7 +161,8 @@ def test_a_wrong_kind_of_object_is_refused(calls):
 def test_a_wrong_number_is_refused(calls):
     def spoil(name, call, argument, sound):
         if type(sound) is int:
-            yield from (*range(-70, 0), -(2**31), -(2**63), 2**64)
+            yield from (*range(-70, -1), -(2**31), -(2**63), 2**64)
+            yield from () if argument in call.may_be_minus_one else (-1,)
             yield from () if argument in call.may_be_zero else (0,)
             yield from () if argument in call.unbounded else (2**31 - 1, 2**32 + sound, 2**62, 2**63 - 1)
 
@@ -194,6 +195,7 @@ def test_a_result_may_touch_a_packed_weight_but_not_overlap_it(calls):
 
 ODD_HEADS = {each: floats(ROWS, 3) for each in ("queries", "keys", "values", "cos_sin", "y")}
 ODD_ROTARY = {"queries": floats(ROWS, 12), "rotary_keys": floats(ROWS, 3), "cos_sin": floats(ROWS, 3)}
+BAD_CAPS = 0.0, -1.0, 1e-40, np.inf, np.nan
 # Each is sound by itself, or fits the others, and yet the call is not.
 MISFITS = [
     ("IntegerShape", {"bits": 7}, "bits"),
@@ -213,6 +215,11 @@ MISFITS = [
     ("route", {"scores_per_group": 3}, "scores_per_group"),
     ("route", {"chosen": np.zeros((ROWS, 7), np.int32), "weights": floats(ROWS, 7)}, "chosen"),
     ("experts", {"chosen": np.zeros((ROWS, 4), np.int32), "weights": floats(ROWS, 4)}, "chosen"),
+    *(("experts", {"limit": each}, "limit") for each in (0.0, -1.0, np.nan)),
+    *(("soft_cap", {"cap": each}, "cap") for each in BAD_CAPS),
+    *(("paged_attention", {"soft_cap": each}, "soft_cap") for each in BAD_CAPS),
+    ("apply_rope", {"head_size": 5}, "head_size"),
+    ("apply_rope", {"head_size": 4}, "cos_sin"),
     ("apply_rope_and_cache", {"queries": floats(ROWS, 18), "y": floats(ROWS, 18)}, "y"),
     ("apply_rope_and_cache", {"cos_sin": floats(ROWS, 8)}, "cos_sin"),
     (
@@ -233,6 +240,8 @@ MISFITS = [
     ("ssm_scan", {"b": floats(ROWS, 7), "c": floats(ROWS, 7)}, "b"),
     ("segment_attention", ODD_HEADS | {"head_size": 3}, "head_size"),
     ("segment_attention", {"cos_sin": None, "head_size": 5}, "head_size"),
+    ("segment_attention", {"keys": floats(ROWS, 18), "values": floats(ROWS, 18)}, "keys"),
+    ("segment_attention", {"keys": floats(ROWS, 4), "values": floats(ROWS, 4)}, "keys"),
     ("segment_attention", {"lengths": ints(1, 1)}, "the segments'"),
     ("segment_attention", {"lengths": ints(0, 3)}, "a segment's"),
 ]
@@ -353,7 +362,7 @@ def test_threads_that_run_out_of_memory_raise_and_carry_on(kernels):
     try:
         for _ in range(20):
             with pytest.raises(MemoryError):
-                kernels.segment_attention(x, x, x, None, ints(*[1] * 8), x.shape[1], y)
+                kernels.segment_attention(x, x, x, None, ints(*[1] * 8), x.shape[1], 1.0, None, None, y)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
     kernels.add(x, x, y)

@@ -18,12 +18,23 @@ def make_sequences(lengths, query_heads, spec):
     return [torch.randn(n, (query_heads + 2 * spec.heads) * spec.head_size, generator=generator) for n in lengths]
 
 
-def attend(backend, sequences, spec, *, window=None, rotary_size=None, **options):
+def tokens_ahead(batch, images):
+    """Every sequence has an image at each of these ranges of positions. A chunk may end within one."""
+    ahead = [
+        next((min(image.stop, length) - 1 - position for image in images if position in image), 0)
+        for new, length in batch.lengths
+        for position in range(length - new, length)
+    ]
+    return torch.tensor(ahead, dtype=torch.int32)
+
+
+def attend(backend, sequences, spec, *, window=None, rotary_size=None, soft_cap=None, sinks=None, images=(), **options):
     def step(x, cos_sin, cache, batch):
         width = spec.heads * spec.head_size
         queries, keys, values = x.split([x.shape[1] - 2 * width, width, width], 1)
         queries = backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
-        return backend.paged_attention(queries, cache, batch, spec.head_size**-0.5, window)
+        scoring = {"soft_cap": soft_cap, "sinks": sinks, "ahead": tokens_ahead(batch, images) if images else None}
+        return backend.paged_attention(queries, cache, batch, spec.head_size**-0.5, window, **scoring)
 
     return feed(backend, step, sequences, spec, rotary_size or spec.head_size, **options)
 
@@ -54,6 +65,43 @@ def test_attention_matches_the_reference(backend, reference, query_heads, heads,
     assert_agree(backend, found, attend(reference, sequences, spec, **options), rtol=0, atol=allowed, size=3)
 
 
+IMAGES = range(3, 9), range(9, 50), range(240, 290)  # The last lies across the end of a segment of the context.
+
+
+@pytest.mark.parametrize(
+    ("query_heads", "heads", "head_size", "dtype", "window", "options"),
+    [
+        (4, 2, 64, "float32", None, "soft_cap"),
+        (8, 1, 64, "float16", 20, "sinks"),
+        (2, 1, 256, "int16", 20, "images"),
+        (16, 2, 512, "int16", None, "soft_cap+sinks+images"),
+        (3, 1, 40, "int8", None, "soft_cap+sinks+images"),
+        slow_on_gpus(8, 1, 512, "bfloat16", None, "soft_cap+sinks+images"),
+        slow_on_gpus(4, 2, 256, "float16", 37, "soft_cap+sinks+images"),
+    ],
+)
+def test_soft_caps_sinks_and_images_match_the_reference(
+    backend, reference, query_heads, heads, head_size, dtype, window, options
+):
+    spec = AttentionSpec(heads, head_size)
+    sequences = make_sequences([affordable(backend, 300), 1, 12], query_heads, spec)
+    offered = {"soft_cap": 1.5, "sinks": torch.linspace(5, -1, query_heads), "images": IMAGES}
+    given = {name: offered[name] for name in options.split("+")} | {"dtype": dtype, "window": window}
+    found, expected = (attend(each, sequences, spec, chunks=(1, 4, 200), **given) for each in (backend, reference))
+    allowed = {"float32": 2e-5, "float16": 1e-3, "int16": 1e-3, "bfloat16": 1e-2, "int8": 2e-2}[dtype]
+    assert_agree(backend, found, expected, rtol=0, atol=allowed, size=3)
+
+
+@pytest.mark.parametrize("dtype", ["float32"])
+def test_a_sink_may_take_all_of_the_attention_or_none(backend, dtype):
+    spec = AttentionSpec(1, 16)
+    sequences, sinks = make_sequences([6], 2, spec), torch.tensor([1000.0, -1000.0])
+    [plain], [found] = (
+        attend(backend, sequences, spec, sinks=each, dtype=dtype, chunks=(5,)) for each in (None, sinks)
+    )
+    assert_agree(backend, found, plain * torch.arange(2).repeat_interleave(16), size=3)
+
+
 @pytest.mark.parametrize("dtype", ["float32"])
 @pytest.mark.parametrize(("head_size", "rotary_size"), [(96, 72), (256, 2)])
 def test_only_the_first_values_of_a_head_may_be_rotated(backend, reference, head_size, rotary_size, dtype):
@@ -76,6 +124,17 @@ def test_bits_do_not_depend_on_chunks_neighbours_blocks_or_threads(instruction_s
         backend = CpuBackend(instruction_set, threads)
         found = attend(backend, sequences[:crowd], spec, block_size=block_size, chunks=chunks, **options)
         assert torch.equal(found[0], alone)
+
+
+@pytest.mark.parametrize(("window", "dtype"), [(None, "int16"), (100, "int8"), (290, "float16")])
+@pytest.mark.parametrize(("images", "chunks"), [((), (1, 1, 5)), ((range(30, 60), range(240, 270)), (30, 90))])
+def test_nor_do_they_with_a_soft_cap_sinks_and_whole_images(instruction_set, window, dtype, images, chunks):
+    spec = AttentionSpec(2, 40)
+    sequences = make_sequences([540, 70], 6, spec)
+    options = {"dtype": dtype, "window": window, "soft_cap": 2.0, "sinks": torch.arange(6.0), "images": images}
+    [alone] = attend(CpuBackend(instruction_set, 1), sequences[:1], spec, **options)
+    found, _ = attend(CpuBackend(instruction_set, 4), sequences, spec, block_size=7, chunks=chunks, **options)
+    assert torch.equal(found, alone)
 
 
 @pytest.mark.parametrize("dtype", ["float16"])
@@ -111,11 +170,12 @@ def test_int16_keys_with_outliers_are_no_coarser_than_float16(cpu, reference):
 
 @pytest.mark.parametrize(("column", "poison"), [(20, math.nan), (40, math.nan), (40, math.inf)])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int16", "int8"])
-def test_a_bad_key_or_value_reaches_only_the_queries_that_see_it(cpu, column, poison, dtype):
+@pytest.mark.parametrize("options", [{}, {"soft_cap": 2.0, "sinks": torch.ones(1)}], ids=["plain", "capped"])
+def test_a_bad_key_or_value_reaches_only_the_queries_that_see_it(cpu, column, poison, dtype, options):
     spec = AttentionSpec(1, 16)
     [sequence] = make_sequences([300], 1, spec)
     sequence[280, column] = poison
-    [y] = attend(cpu, [sequence], spec, dtype=dtype)
+    [y] = attend(cpu, [sequence], spec, dtype=dtype, **options)
     assert y[:280].isfinite().all()
     assert y[280:].isnan().all()
 

@@ -86,6 +86,37 @@ def test_activations_keep_nan_and_make_none(backend, activation):
     assert_agree(backend, backend.activate(x, activation), limits.get(activation, x.relu()), equal_nan=True)
 
 
+@pytest.mark.parametrize(("rows", "width", "cap"), [(2, 40_001, 30.0), (40, 101, 0.5)])
+def test_a_soft_cap_matches_the_reference(backend, reference, rows, width, cap):
+    x = (cap * torch.randn(rows, width + 3) ** 3)[:, 3:]
+    x[0, :8] = torch.tensor([0, 1e-4, 1e4, -1e4, 3e38, math.inf, -math.inf, math.nan])
+    x = representable(backend, x)
+    expected = reference.soft_cap(x.double(), cap).float()
+    assert_agree(backend, backend.soft_cap(x, cap), expected, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize("coordinates", [1, 3])
+def test_scaling_by_position_matches_the_reference(backend, reference, coordinates):
+    times = torch.tensor([0, 8191, 8192, 16383, 16384, 1_000_000], dtype=torch.int32)
+    positions = torch.stack([times, times.flip(0), times // 3], 1)[:, :coordinates]
+    arguments = representable(backend, torch.randn(6, 103))[:, 3:], positions, 0.1, 8192
+    assert_agree(backend, backend.scale_by_position(*arguments), reference.scale_by_position(*arguments))
+
+
+@pytest.mark.parametrize(("rows", "heads", "head_size", "rotary_size"), [(1, 8, 256, 256), (9, 3, 72, 20)])
+def test_rope_alone_matches_the_reference(backend, reference, rows, heads, head_size, rotary_size):
+    x = representable(backend, torch.randn(rows, heads * head_size + 8))[:, 8:]
+    arguments = x, torch.randn(rows, rotary_size).cos(), head_size
+    assert_agree(backend, backend.apply_rope(*arguments), reference.apply_rope(*arguments), size=3)
+
+
+def test_no_token_has_the_first_row_of_a_table_that_starts_before_the_others(cpu, reference):
+    weight, token_ids = FloatWeight(torch.randn(1, 21)), torch.tensor([0, NO_TOKEN, 4], dtype=torch.int32)
+    for kernels in cpu, reference:
+        found = kernels.embed(token_ids, kernels.pack_table(weight), NO_TOKEN, 5)
+        assert torch.equal(found, torch.tensor([[0], [1], [0]]) * weight.values)
+
+
 def test_a_part_of_a_table_embeds_only_its_own_tokens(backend, reference):
     weight, token_ids = (
         FloatWeight(representable(backend, torch.randn(3, 21))),

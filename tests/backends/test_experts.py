@@ -1,5 +1,6 @@
 import gc
 import math
+from dataclasses import replace
 from itertools import cycle
 
 import psutil
@@ -27,6 +28,7 @@ FORMS = {
     "fp8": lambda *shape: (fp8_weight(*shape, 40), "fp8a32"),
 }
 EXACT = ["exact", "exact_act_order", "float", "fp8"]
+CLAMPED = ExpertActivation("quick_gelu", limit=7.0, offset=1.0)  # As in gpt-oss.
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +75,51 @@ def test_experts_without_a_gate_match_the_reference(backend, reference, forms, t
         for kernels in (backend, reference)
     )
     assert relative_error(found, expected) < tolerance(backend, 1e-5 if forms == EXACT else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("forms", "activation", "gated", "tokens"),
+    [
+        (EXACT, CLAMPED, True, 20),
+        (["int4"], CLAMPED, True, 1),
+        (["exact"], ExpertActivation("gelu_tanh"), True, 1),
+        (["float"], ExpertActivation("gelu", limit=0.5, offset=1.0), False, 3),
+        slow_on_gpus(["int8"], ExpertActivation("gelu_tanh"), True, 20),
+        slow_on_gpus(["act_order"], ExpertActivation("silu", limit=3.0), True, 20),
+        slow_on_gpus(["fp8"], ExpertActivation("relu2", offset=-2.0), True, 3),
+        slow_on_gpus(["float"], ExpertActivation("sigmoid"), True, 3),
+        slow_on_gpus(["exact"], ExpertActivation("identity"), False, 3),
+    ],
+)
+def test_activations_and_biases_match_the_reference(backend, reference, forms, activation, gated, tokens):
+    def biased(weight, kernel):
+        return replace(weight, bias=4 * torch.randn(weight.outputs)), kernel
+
+    layer = [[biased(*matrix) for matrix in expert] for expert in make_layer(forms, 4, 192, 96)]
+    layer = [[gate if gated else None, up, down] for gate, up, down in layer]
+    x, *routed = make_step(tokens, 4, 2, 192)
+    found, expected = (each.experts(x / 2, *routed, pack(each, layer), activation) for each in (backend, reference))
+    assert relative_error(found, expected) < tolerance(backend, 1e-5 if set(forms) <= set(EXACT) else 0.03)
+
+
+@pytest.mark.parametrize(("hidden", "width"), [(2880, 2880), (2816, 704)], ids=["gpt-oss", "Gemma 4"])
+def test_experts_of_real_sizes_that_are_not_whole_groups(cpu, reference, hidden, width):
+    shapes = (hidden, width), (width, hidden)
+    made = {shape: replace(integer_weight(4, *shape, 128), bias=torch.randn(shape[1])) for shape in set(shapes)}
+    x, *routed = make_step(2, 1, 1, hidden)
+
+    def run(backend):
+        up, down = (backend.pack(made[shape], "w4a8") for shape in shapes)
+        return backend.experts(x / 8, *routed, backend.pack_experts([Expert(up, up, down)]), CLAMPED)
+
+    assert relative_error(run(cpu), run(reference)) < 0.03
+
+
+@pytest.mark.parametrize("spoiled", range(2), ids=["gate", "up"])
+def test_nan_passes_the_limit(backend, spoiled):
+    [expert] = make_layer(["float"], 1, 64, 64)
+    expert[spoiled][0].values[5, 5] = math.nan
+    assert backend.experts(*make_step(2, 1, 1, 64), pack(backend, [expert]), CLAMPED).isnan().all()
 
 
 @pytest.mark.parametrize("forms", [["int4"], ["act_order"], list(FORMS)], ids="+".join)

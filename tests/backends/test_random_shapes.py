@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nybble.backends.base import Activation, Expert, LatentHeads, LoraSlots, Routing
+from nybble.backends.base import Activation, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.sampling import NO_TOKEN_LEFT, SamplerState
 from nybble.core.specs import AttentionSpec, MLAAttentionSpec
@@ -37,6 +37,9 @@ class Chance(random.Random):
 
     def flip(self):
         return self.random() < 0.5
+
+    def maybe(self, value):
+        return value if self.flip() else None
 
     def float_type(self):
         return getattr(torch, self.choice(FLOAT_TYPES))
@@ -115,6 +118,10 @@ def test_small_operations(compare, chance):
     compare(lambda each: (each.square_sums(x, column, 3), each.divide_by_rms(x, sums, weight, 7, 0.01)))
     compare(lambda each: each.layer_norm(x, weight, bias, 0.01))
     compare(lambda each: (each.scale(x, 0.3), each.activate(x, activation), each.activate(x, activation, other)))
+    positions, length = ints(0, 100_000, rows, chance.size(3)), chance.size(9000)
+    compare(lambda each: each.scale_by_position(x, positions, 0.1, length))
+    logits = chance.matrix(chance.size(3), chance.size(40_000))
+    compare(lambda each: each.soft_cap(logits, 0.7))
 
 
 def test_token_bitmask(cpu, chance):
@@ -189,7 +196,8 @@ def test_routing(compare, chance):
     logits = chance.matrix(rows, groups * size)
     logits.copy_(logits.argsort() / (groups * size) * 4 - 2)
     bias = 2.0 * torch.randperm(groups * size) if biased else None
-    compare(lambda each: each.route(logits, routing, bias))
+    scales = torch.randn(groups * size) if chance.flip() else None
+    compare(lambda each: each.route(logits, routing, bias, scales))
 
 
 def test_experts(cpu, reference, chance):
@@ -205,14 +213,21 @@ def test_experts(cpu, reference, chance):
             Expert(*(each and backend.pack(*each) for each in layer[n])) if n in layer else None for n in range(count)
         ]
 
+    function, limit, offset = chance.choice(get_args(Activation)), chance.choice([2.0, math.inf]), chance.randrange(2)
+
+    def activate(gate, up):
+        if gate is None:
+            return cpu.activate(up, function)
+        return cpu.activate(gate.clamp(max=limit), function, up.clamp(-limit, limit) + offset)
+
     class WithRoundedProducts(type(reference)):
         """Three roundings to int8 would need a tolerance that hides faults. `test_linear` vouches for these."""
 
-        linear, activate = cpu.linear, cpu.activate
+        linear = cpu.linear
 
     experts = pack(cpu)
-    expected = WithRoundedProducts().experts(*step, experts)
-    found = cpu.experts(*step, cpu.pack_experts(experts))
+    expected = WithRoundedProducts().experts(*step, experts, activate)
+    found = cpu.experts(*step, cpu.pack_experts(experts), ExpertActivation(function, limit, offset))
     assert_close(found, expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
 
 
@@ -221,17 +236,25 @@ def test_rotation(compare, chance):
     positions, axes = ints(-9, 100_000, chance.size(70), coordinates), ints(0, coordinates, half)
     frequencies = torch.rand(half)
     compare(lambda each: each.cos_sin(positions, axes, frequencies, 1.1))
+    head_size = 2 * half + chance.size(9) - 1
+    x, cos_sin = chance.matrix(len(positions), chance.size(4) * head_size), chance.matrix(len(positions), 2 * half)
+    compare(lambda each: each.apply_rope(x, cos_sin, head_size))
 
 
 def test_paged_attention(compare, chance):
     spec, paging = AttentionSpec(chance.size(3), 2 * chance.size(40)), chance.paging(list(CACHE_ERRORS))
     widths = [spec.heads * spec.head_size * group for group in (chance.size(7), 1, 1)]
     sequences = [torch.randn(chance.size(600), sum(widths)) for _ in range(chance.size(3))]
-    window = chance.size(600) if chance.flip() else None
+    window, soft_cap = chance.maybe(chance.size(600)), chance.maybe(1.5)
+    sinks = chance.maybe(3 * torch.randn(widths[0] // spec.head_size))
+    # These are in no order, and may point past the end of a chunk.
+    by_position = chance.maybe(ints(0, chance.size(300), 600) * ints(0, 2, 600))
 
     def step(backend, x, cos_sin, cache, batch):
         queries = backend.apply_rope_and_cache(*(part.clone() for part in x.split(widths, 1)), cos_sin, cache, batch)
-        return backend.paged_attention(queries, cache, batch, spec.head_size**-0.5, window)
+        ahead = None if by_position is None else by_position[batch.positions[:, 0]]
+        scoring = {"soft_cap": soft_cap, "sinks": sinks, "ahead": ahead}
+        return backend.paged_attention(queries, cache, batch, spec.head_size**-0.5, window, **scoring)
 
     allowed = CACHE_ERRORS[paging["dtype"]]
     compare(lambda each: feed(each, partial(step, each), sequences, spec, spec.head_size, **paging), allowed, rtol=0)
@@ -278,8 +301,10 @@ def test_recurrences(cpu, reference, chance, kind):
 
 def test_segment_attention(compare, chance):
     lengths, head_size = [chance.size(600) for _ in range(chance.size(4))], chance.size(80)
-    rows, width = sum(lengths), chance.size(3) * head_size
-    parts = [chance.matrix(rows, width) for _ in range(3)]
+    rows, kv_heads, group = sum(lengths), chance.size(3), chance.size(3)
+    parts = [chance.matrix(rows, each * kv_heads * head_size) for each in (group, 1, 1)]
+    bias = chance.maybe(chance.matrix(group * kv_heads, 2 * chance.size(200) - 1))
+    scoring = {"scale": chance.maybe(0.1), "window": chance.maybe(chance.size(300)), "bias": bias}
     cos_sin = chance.matrix(rows, head_size).cos_() if head_size % 2 == 0 and chance.flip() else None
     with_spare = torch.tensor(lengths + [0] * chance.randrange(3), dtype=torch.int32)
-    compare(lambda each: each.segment_attention(*parts, cos_sin, with_spare, head_size))
+    compare(lambda each: each.segment_attention(*parts, cos_sin, with_spare, head_size, **scoring))

@@ -32,6 +32,12 @@ def test_routing_matches_the_reference(backend, reference, count, routing, biase
     assert torch.equal(backend.route(logits[7:8], routing, bias)[1], weights[7:8])
 
 
+@pytest.mark.parametrize(("count", "routing"), ROUTINGS[::2])
+def test_scales_weigh_and_do_not_choose(backend, reference, count, routing):
+    logits, scales = 2 * torch.randn(9, count), torch.randn(count)
+    assert_close(backend.route(logits, routing, None, scales), reference.route(logits, routing, None, scales))
+
+
 @pytest.mark.parametrize(("count", "routing"), ROUTINGS)
 def test_of_equals_the_lower_number_wins(backend, reference, count, routing):
     logits = torch.randint(2, (40, count)).float()

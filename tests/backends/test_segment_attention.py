@@ -5,6 +5,7 @@ import torch
 
 from nybble.backends.cpu.backend import CpuBackend
 from tests.backends.on_gpu import affordable, assert_agree, representable
+from tests.support.marks import slow_on_gpus
 
 
 @pytest.fixture(autouse=True)
@@ -12,8 +13,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-def attend(backend, x, cos_sin, lengths, head_size):
-    return backend.segment_attention(*x.chunk(3, 1), cos_sin, torch.tensor(lengths, dtype=torch.int32), head_size)
+def attend(backend, x, cos_sin, lengths, head_size, group=1, **options):
+    parts = x.split([each * x.shape[1] // (group + 2) for each in (group, 1, 1)], 1)
+    return backend.segment_attention(*parts, cos_sin, torch.tensor(lengths, dtype=torch.int32), head_size, **options)
 
 
 def random_cos_sin(rows, head_size):
@@ -39,6 +41,34 @@ def test_segments_match_the_reference(backend, reference, lengths, heads, head_s
     assert_agree(backend, attend(backend, *arguments), attend(reference, *arguments), rtol=0, atol=1e-5, size=3)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "kv_heads", "group", "head_size", "scale", "window", "reach"),
+    [
+        ([300, 65, 66], 1, 1, 64, None, 65, None),
+        ([70, 1, 9], 2, 1, 32, 0.3, None, 5),
+        ([40, 3], 2, 3, 72, 0.05, None, None),
+        slow_on_gpus([9, 130], 1, 3, 256, 0.04, 4, 128),
+        slow_on_gpus([20], 1, 2, 8, None, 1, 0),
+    ],
+)
+def test_windows_biases_and_groups_match_the_reference(
+    backend, reference, lengths, kv_heads, group, head_size, scale, window, reach
+):
+    x = torch.randn(sum(lengths), (group + 2) * kv_heads * head_size)
+    bias = None if reach is None else torch.randn(kv_heads * group, 2 * reach + 1)
+    arguments = x, random_cos_sin(len(x), head_size), lengths, head_size, group
+    found, expected = (attend(each, *arguments, scale=scale, window=window, bias=bias) for each in (backend, reference))
+    assert_agree(backend, found, expected, rtol=0, atol=1e-5, size=3)
+
+
+def test_keys_far_outside_a_window_are_not_read(cpu):
+    x = torch.randn(2000, 48)
+    x[1000, 40] = math.nan  # A value, which a weight of zero would not hide.
+    spoiled = attend(cpu, x, None, [2000], 16, window=65).isnan().any(1)
+    assert spoiled[936:1065].all()
+    assert spoiled.sum() < 129 + 64
+
+
 @pytest.mark.parametrize("direction", [1, -1])
 def test_scores_may_span_more_than_an_exponential_can(backend, reference, direction):
     x = torch.randn(400, 48)
@@ -47,11 +77,14 @@ def test_scores_may_span_more_than_an_exponential_can(backend, reference, direct
     assert_agree(backend, attend(backend, x, None, [400], 16), attend(reference, x, None, [400], 16), rtol=0, atol=1e-3)
 
 
-def test_bits_do_not_depend_on_neighbours_or_threads(instruction_set):
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 65, "bias": torch.arange(18.0).view(2, 9).cos()}], ids=["all", "near"]
+)
+def test_bits_do_not_depend_on_neighbours_or_threads(instruction_set, options):
     x, cos_sin, own = torch.randn(1000, 3 * 144), random_cos_sin(1000, 72), slice(37, 737)
-    alone = attend(CpuBackend(instruction_set, 1), x[own], cos_sin[own], [700], 72)
+    alone = attend(CpuBackend(instruction_set, 1), x[own], cos_sin[own], [700], 72, **options)
     for threads in 1, 2, 5:
-        found = attend(CpuBackend(instruction_set, threads), x, cos_sin, [37, 700, 263], 72)
+        found = attend(CpuBackend(instruction_set, threads), x, cos_sin, [37, 700, 263], 72, **options)
         assert torch.equal(found[own], alone)
 
 

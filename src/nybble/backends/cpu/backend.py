@@ -134,6 +134,11 @@ class CpuBackend(Backend):
         self._kernels.rms_norm(x, weight, epsilon, y)
         return y
 
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        total, y = self._new(*x.shape), self._new(*x.shape)
+        self._kernels.add_rms_norm(x, residual, weight, epsilon, total, y)
+        return y, total
+
     def gated_rms_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, size: int, epsilon: float, *, gate_first: bool
     ) -> Tensor:
@@ -171,24 +176,41 @@ class CpuBackend(Backend):
         self._kernels.activate(x, self._module.Activation[activation], times, y)
         return y
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.soft_cap(to_dlpack(x), cap, to_dlpack(y))
+        return y
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, length: int) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.scale_by_position(x, positions, beta, length, y)
+        return y
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         chosen, weights = (self._new(len(logits), routing.top_k, dtype=each) for each in (torch.int32, torch.float32))
         weighing = routing.scoring == "sigmoid", routing.normalize, routing.scale
         grouping = routing.groups, routing.topk_groups, routing.scores_per_group
-        self._kernels.route(logits, *weighing, *grouping, bias, chosen, weights)
+        self._kernels.route(logits, *weighing, *grouping, bias, scales, chosen, weights)
         return chosen, weights
 
     def experts(
         self, x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts, activation: ExpertActivation = SWIGLU
     ) -> Tensor:
-        assert activation in (SWIGLU, ExpertActivation("relu2")), "not built yet"
         y = self._new(len(x), experts.held[0].down.outputs)
-        self._kernels.experts(x, chosen, weights, experts.native, y)
+        function = self._module.Activation[activation.function]
+        self._kernels.experts(x, chosen, weights, experts.native, function, activation.limit, activation.offset, y)
         return y
 
     def cos_sin(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         y = self._new(len(positions), 2 * len(frequencies))
         self._kernels.compute_cos_sin(positions, axes, frequencies, scale, y)
+        return y
+
+    def apply_rope(self, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+        y = self._new(*x.shape)
+        self._kernels.apply_rope(x, cos_sin, head_size, y)
         return y
 
     def apply_rope_and_cache(
@@ -211,10 +233,10 @@ class CpuBackend(Backend):
         sinks: Tensor | None = None,
         ahead: Tensor | None = None,
     ) -> Tensor:
-        assert soft_cap is sinks is ahead is None, "not built yet"
         y = self._new(*queries.shape)
         sequences = batch.query_lengths, batch.context_lengths, batch.block_tables
-        self._kernels.paged_attention(queries, cache.keys, cache.values, cache.scales, *sequences, scale, window, y)
+        scoring = scale, window, soft_cap or None, sinks, ahead
+        self._kernels.paged_attention(queries, cache.keys, cache.values, cache.scales, *sequences, *scoring, y)
         return y
 
     def latent_attention(
@@ -241,10 +263,21 @@ class CpuBackend(Backend):
         return y
 
     def segment_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor | None, lengths: Tensor, head_size: int
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cos_sin: Tensor | None,
+        lengths: Tensor,
+        head_size: int,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         y = self._new(*queries.shape)
-        self._kernels.segment_attention(queries, keys, values, cos_sin, lengths, head_size, y)
+        scoring = scale or head_size**-0.5, window, bias
+        self._kernels.segment_attention(queries, keys, values, cos_sin, lengths, head_size, *scoring, y)
         return y
 
     def causal_conv1d(
