@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from nybble.core.batch import Batch, KVCache
 
+_SCORES_AT_ONCE = 2**24
+
 
 def apply_rope(x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
     """Rotary position embedding (RoPE), which rotates dimension i of a head together with i + half."""
@@ -41,10 +43,23 @@ def read_kv(queries: Tensor, cache: KVCache, batch: Batch) -> Iterator[tuple[Ten
         queries = queries[new:]
 
 
-def causal_mask(queries: Tensor, keys: Tensor, window: int | None = None, ahead: Tensor | int = 0) -> Tensor:
-    """Which keys each query sees, with the queries at the last positions."""
+def query_blocks(queries: Tensor, keys: Tensor) -> list[slice]:
+    """The rows to attend for at a time, so that the scores of a long prompt are never whole."""
+    rows = max(1, _SCORES_AT_ONCE // (queries.shape[1] * len(keys)))
+    return [slice(first, first + rows) for first in range(0, len(queries), rows)]
+
+
+def workspace_bytes(query_heads: int, kv_width: int, context: int) -> int:
+    """What paged attention holds at once: a few float32 copies of a block's scores, and of a sequence's KV cache."""
+    return 4 * (4 * max(_SCORES_AT_ONCE, query_heads * context) + 4 * kv_width * context)
+
+
+def causal_mask(
+    queries: Tensor, keys: Tensor, window: int | None = None, ahead: Tensor | int = 0, rows: slice = slice(None)
+) -> Tensor:
+    """Which keys those `rows` of the queries see, with the queries at the last positions."""
     other = torch.arange(len(keys), device=keys.device)
-    own = other[-len(queries) :, None]
+    own = other[-len(queries) :, None][rows]
     return (other <= own + ahead) & (other > own - (window or len(keys)))
 
 
@@ -57,7 +72,7 @@ def distance_mask(queries: Tensor, window: int | None, bias: Tensor | None) -> T
     added = queries.new_zeros(1, 1) if bias is None else bias
     reach = added.shape[1] // 2
     added = added[:, distances.clamp(-reach, reach) + reach]
-    return added.masked_fill(distances.abs() >= (window or len(rows)), -math.inf)
+    return added.masked_fill(distances.abs() >= (window or len(rows)), -math.inf)[None]  # An NPU takes no rank of 3.
 
 
 def attend(
@@ -75,9 +90,10 @@ def attend(
         attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     else:
         assert mask is not None
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        scores = q @ k.mT * scale
+        by_kv_head = 1, k.shape[1], -1
+        scores = (q.reshape(*by_kv_head, q.shape[3]) @ k.mT * scale).view(*q.shape[:3], -1)
         scores = (torch.tanh(scores / soft_cap) * soft_cap if soft_cap else scores).masked_fill(~mask, -math.inf)
         total = scores.logsumexp(3, keepdim=True)
-        attended = (scores - (total if sinks is None else total.logaddexp(sinks[:, None, None]))).exp() @ v
+        weights = (scores - (total if sinks is None else total.logaddexp(sinks[:, None, None]))).exp()
+        attended = (weights.view(*by_kv_head, len(keys)) @ v).view(*q.shape[:3], -1)
     return attended[0].transpose(0, 1).flatten(1)

@@ -368,10 +368,10 @@ class Backend:
         """
         attended, first = [], 0
         for q, keys, values in attention.read_kv(queries.unflatten(1, (-1, cache.keys.shape[3])), cache, batch):
-            visible = attention.causal_mask(
-                q, keys, window, 0 if ahead is None else ahead[first : first + len(q), None]
-            )
-            attended.append(attention.attend(q, keys, values, visible, scale, soft_cap, sinks))
+            for rows in attention.query_blocks(q, keys):
+                later = 0 if ahead is None else ahead[first : first + len(q), None][rows]
+                visible = attention.causal_mask(q, keys, window, later, rows)
+                attended.append(attention.attend(q[rows], keys, values, visible, scale, soft_cap, sinks))
             first += len(q)
         return torch.cat(attended)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from nybble.core.devices import Device, Gpu, Host
 from nybble.core.plan import WeightShard
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, StateSpec, WeightSpec
+from nybble.core.specs import AttentionSpec, FloatType, KVCacheDtype, KVCacheSpec, StateSpec, WeightSpec
 
 if TYPE_CHECKING:
     from nybble.backends.base import Backend
@@ -58,6 +58,10 @@ class KernelSet:
         """The workspace that a recurrent layer with this state needs."""
         return 0
 
+    def attention_bytes(self, query_heads: int, cache: AttentionSpec, context: int, *, has_soft_cap: bool) -> int:
+        """The workspace that a rank's part of a layer's paged attention needs."""
+        return 0
+
     def graph_tokens(self) -> int:
         """The largest step that is captured as a graph, with activations of its own. 0 if there are no graphs."""
         return 0
@@ -78,7 +82,9 @@ class KernelSet:
         """Notes on a weight that is padded, converted or slow. `experts` counts the rank's, if it is an expert's."""
         return ()
 
-    def attention_notes(self, query_heads: int, cache: KVCacheSpec, mla_head_size: int) -> Iterable[str]:
+    def attention_notes(
+        self, query_heads: int, cache: KVCacheSpec, mla_head_size: int, *, has_soft_cap: bool
+    ) -> Iterable[str]:
         """Notes on a rank's part of a decoder's attention, if it is padded or slow. MLA also gives its head size."""
         return ()
 

@@ -6,7 +6,7 @@ before it is downloaded.
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
 
@@ -16,11 +16,13 @@ from nybble.backends.registry import kernels_of, platform_of
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, RankPlan, Shortfall
 from nybble.core.settings import Settings
-from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, StateSpec, float_bytes
+from nybble.core.specs import AttentionSpec, FloatType, KVCacheDtype, KVCacheSpec, StateSpec, float_bytes
 from nybble.core.text import size_text
+from nybble.layers.attention import Attention
 from nybble.planning.adapters import slot_bytes
 from nybble.planning.cache_groups import SMALL_CROWD_TOKENS, CacheCosts, divide
 from nybble.planning.inventory import Inventory
+from nybble.planning.partition import split_units
 from nybble.planning.vision import feature_bytes
 
 SHORTEST_CONTEXT = 2
@@ -66,6 +68,7 @@ class MemoryBudget:
         scratch = max((kernels.scratch_bytes(shard.spec, shard.kernel) for shard in stored), default=0)
         states = [cache for cache in rank.kv_caches if isinstance(cache, StateSpec)]
         scratch += max(map(kernels.scan_bytes, states), default=0)
+        scratch += max(_attention_workspaces(settings, inventory, rank), default=0)
         self.per_step = logit_rows * model.config.vocab_size * float_bytes("float32") + scratch
         # Buffers are reused from layer to layer, so a step needs about the inputs and outputs of one of each kind.
         widths = sum(
@@ -189,6 +192,14 @@ class _CacheSizes:
             modest = _largest(blocks, partial(self.fit, context, share=_HOST_CACHE_SHARE))
             blocks = min(blocks, max(modest, self.small_crowd()))
         return self.limits(context, blocks)
+
+
+def _attention_workspaces(settings: Settings, inventory: Inventory, rank: RankPlan) -> Iterator[int]:
+    kernels, context = kernels_of(rank.device), settings.max_model_len or inventory.model.config.usual_context
+    for layer, cache in zip(inventory.mixers[slice(*rank.layers)], rank.kv_caches, strict=True):
+        if isinstance(layer, Attention) and isinstance(cache, AttentionSpec):
+            heads = len(range(*split_units(layer.query_heads, rank.place.shard, settings.layout.shards)))
+            yield kernels.attention_bytes(heads, cache, context, has_soft_cap=bool(layer.soft_cap))
 
 
 def _largest(most: int, fits: Callable[[int], bool]) -> int:

@@ -162,7 +162,8 @@ def _kernel_notes(kernels: KernelSet, inventory: Inventory, plan: Plan) -> Itera
             size = 0
             if isinstance(layer, LatentAttention):
                 size = max(layer.heads.qk_nope_head_dim, layer.heads.value_size)
-            yield from kernels.attention_notes(heads, cache, size)
+            has_soft_cap = isinstance(layer, Attention) and bool(layer.soft_cap)
+            yield from kernels.attention_notes(heads, cache, size, has_soft_cap=has_soft_cap)
     encoder = "encoder" if inventory.model.encoder else "vision encoder"
     for _, attention in find_layers(inventory.model, SegmentAttention):
         heads = attention.project_out.inputs // attention.head_size

@@ -2,11 +2,13 @@
 
 Sequences are packed end to end and described by their lengths, and the causal mask is one constant triangle. That
 layout (TND) has no large heads. Those take another (BSND), in which a call's sequences have equally many queries.
+So do prompts in which an image's tokens see each other, since only that layout takes a mask of any shape.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,7 +20,13 @@ from nybble.backends.ascend import limits
 from nybble.core.batch import Batch, KVCache, Lengths
 
 _MASK_SIDE = 2048
+_MASK_BYTES = 2**24  # Of a mask that is made for one call.
 _CAUSAL, _BAND = 3, 4  # Both are aligned at the last query and the last key.
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedCache(KVCache):
+    head_size: int  # Without the padding.
 
 
 class NpuAttention:
@@ -40,34 +48,50 @@ class NpuAttention:
         return results
 
     def causal(self, window: int | None = None) -> dict[str, Any]:
-        band = {"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0} if window else {}
-        return {"atten_mask": self._causal_mask, "sparse_mode": _CAUSAL} | band
+        return self.band(window - 1, 0) if window else {"atten_mask": self._causal_mask, "sparse_mode": _CAUSAL}
 
-    def paged(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
-        batch, is_packed = _within_window(batch, window), queries.shape[2] == limits.HEAD_SIZE
+    def band(self, before: int, after: int) -> dict[str, Any]:
+        """A query sees its own position, and so many on each side."""
+        return {"atten_mask": self._causal_mask, "sparse_mode": _BAND, "pre_tokens": before, "next_tokens": after}
+
+    def paged(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
+        ahead: Tensor | None,
+    ) -> Tensor:
+        batch, ahead = _within_window(batch, window), ahead if max(batch.lengths).new > 1 else None
+        is_packed = queries.shape[2] == limits.HEAD_SIZE and ahead is None
         keys, values, results = cache.keys.flatten(2), cache.values.flatten(2), []
         for sequences, rows in split_into_calls(batch.lengths, len(keys), of_one_length=not is_packed):
             new, contexts = zip(*batch.lengths[sequences], strict=True)
             tables = batch.block_tables[sequences]
             more = {"actual_seq_lengths_kv": list(contexts), "block_size": limits.BLOCK_SIZE, "scale": scale}
             more |= {"block_table": tables, "num_key_value_heads": cache.keys.shape[2]}
+            more |= {"softmax_lse_flag": sinks is not None}
             if is_packed:
-                results.append(self.call(queries[rows], keys, values, new, **more, **self.causal(window))[0])
+                y, log_totals = self.call(queries[rows], keys, values, new, **more, **self.causal(window))
+                results.append(y if sinks is None else _with_sinks(y, log_totals, sinks))
                 continue
-            if new[0] > 1:
-                more |= self.causal(window)
-            elif window:  # In this layout a lone query ignores the band, and takes a mask as wide as the tables.
-                tables = more["block_table"] = tables[:, : _blocks(max(contexts))].contiguous()
-                positions = torch.arange(tables.shape[1] * limits.BLOCK_SIZE, dtype=torch.int32, device=tables.device)
-                more["atten_mask"] = positions < batch.context_lengths[sequences, None, None, None] - window
             by_sequence = queries[rows].unflatten(0, (len(new), -1))
-            y, _ = self._npu.npu_fused_infer_attention_score(
-                by_sequence, keys, values, input_layout="BSND", num_heads=queries.shape[1], **more
-            )
+            attend = partial(self._call_by_sequence, keys=keys, values=values, sinks=sinks)
+            if (ahead is not None) if new[0] > 1 else window:  # In this layout a lone query ignores the band.
+                tables = more["block_table"] = tables[:, : _blocks(max(contexts))].contiguous()
+                later = 0 if ahead is None else ahead[rows].view(len(new), -1)
+                masks = _masks(batch.context_lengths[sequences], new[0], tables.shape[1], window, later)
+                y = joined([attend(by_sequence[:, some], atten_mask=mask, **more) for some, mask in masks], 1)
+            else:
+                y = attend(by_sequence, **more, **(self.causal(window) if new[0] > 1 else {}))
             results.append(y.flatten(0, 1))
         return joined(results)
 
-    def unmasked(self, queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int], scale: float) -> Tensor:
+    def bidirectional(
+        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int], scale: float, window: int | None
+    ) -> Tensor:
         results = []
         for segments, rows in split_into_calls([Lengths(each, 0) for each in lengths]):
             y, _ = self.call(
@@ -75,9 +99,38 @@ class NpuAttention:
                 actual_seq_lengths_kv=list(accumulate(lengths[segments])),
                 num_key_value_heads=keys.shape[1],
                 scale=scale,
+                **(self.band(window - 1, window - 1) if window else {}),
             )
             results.append(y)
         return joined(results)
+
+    def _call_by_sequence(
+        self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, **more: Any
+    ) -> Tensor:
+        """The queries and the result are [sequences, tokens, heads, size]."""
+        y: Tensor
+        y, log_totals = self._npu.npu_fused_infer_attention_score(
+            queries.contiguous(), keys, values, input_layout="BSND", num_heads=queries.shape[2], **more
+        )
+        return y if sinks is None else _with_sinks(y, log_totals.transpose(1, 2), sinks)
+
+
+def _with_sinks(y: Tensor, log_totals: Tensor, sinks: Tensor) -> Tensor:
+    """Leaves a result the share of the softmax that its sink does not take. The vendor's own sinks are bfloat16."""
+    return y.mul_((log_totals - sinks[:, None]).sigmoid())
+
+
+def _masks(
+    contexts: Tensor, new: int, blocks: int, window: int | None, ahead: Tensor | int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yields a few of each sequence's `new` queries at a time, and which slots of its `blocks` are hidden from them."""
+    other = torch.arange(blocks * limits.BLOCK_SIZE, dtype=torch.int32, device=contexts.device)
+    own = contexts[:, None] - new + other[:new]
+    last, at_once = own + ahead, max(1, _MASK_BYTES // (len(contexts) * len(other)))
+    for first in range(0, new, at_once):
+        some = slice(first, first + at_once)
+        hidden = other > last[:, None, some, None]
+        yield some, hidden.logical_or_(other <= own[:, None, some, None] - window) if window else hidden
 
 
 def _within_window(batch: Batch, window: int | None) -> Batch:
@@ -116,8 +169,8 @@ def split_into_calls(
     yield slice(first, len(lengths)), slice(first_row, row)
 
 
-def joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def joined(parts: list[Tensor], axis: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def padded(x: Tensor, size: int) -> Tensor:

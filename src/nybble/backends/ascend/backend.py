@@ -11,11 +11,10 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nybble.backends.ascend import limits, mla, packing, recurrent
-from nybble.backends.ascend.attention import NpuAttention, pad_for_kv_cache, padded
+from nybble.backends.ascend.attention import NpuAttention, PaddedCache, pad_for_kv_cache, padded
 from nybble.backends.ascend.linear import NpuMatrix
 from nybble.backends.ascend.moe import NpuExperts
 from nybble.backends.ascend.segments import SegmentScan
-from nybble.backends.attention import apply_rope
 from nybble.backends.base import SWIGLU, Activation, Backend, Expert, ExpertActivation, LatentHeads, LoraSlots, Packed
 from nybble.backends.memory import Memory
 from nybble.backends.recurrent import time_steps
@@ -53,7 +52,8 @@ class AscendBackend(Backend):
         return mla.pack_kv_b_proj(weight, heads, self.dtype, self.memory.device)
 
     def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: KVCacheDtype) -> KVCache:
-        return super().allocate_kv_cache(limits.stored_cache(spec), blocks, block_size, dtype)
+        cache = super().allocate_kv_cache(limits.stored_cache(spec), blocks, block_size, dtype)
+        return PaddedCache(**vars(cache), head_size=spec.head_size) if isinstance(spec, AttentionSpec) else cache
 
     def embed(self, token_ids: Tensor, table: NpuMatrix, before: int = 0, after: int = 0) -> Tensor:
         rows = token_ids - before
@@ -103,21 +103,35 @@ class AscendBackend(Backend):
     def experts(
         self, x: Tensor, chosen: Tensor, weights: Tensor, experts: NpuExperts, activation: ExpertActivation = SWIGLU
     ) -> Tensor:
-        assert activation in (SWIGLU, ExpertActivation("relu2")), "not built yet"
-        return experts.forward(x, chosen, weights)
+        def activate(wide: Tensor, is_gated: bool) -> Tensor:
+            if not is_gated:
+                return self.activate(wide, activation.function)
+            gate, up = wide.chunk(2, 1)
+            if activation.limit < math.inf:
+                gate.clamp_(max=activation.limit)
+                up.clamp_(-activation.limit, activation.limit)
+            return self.activate(gate, activation.function, up.add_(activation.offset) if activation.offset else up)
+
+        return experts.forward(x, chosen, weights, activate)
 
     def cos_sin(self, positions: Tensor, axes: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         self._gain = max(self._gain, 2 ** math.ceil(math.log2(scale)))
         return super().cos_sin(positions, axes, frequencies, scale)
 
+    def apply_rope(self, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+        by_head, size = x.unflatten(1, (-1, head_size))[None], cos_sin.shape[1]
+        if not limits.can_apply_rope(by_head.shape[2], size):
+            return super().apply_rope(x, cos_sin, head_size)
+        rotated = self._rotary_mul(by_head[..., :size].contiguous(), cos_sin)
+        return (rotated if size == head_size else torch.cat([rotated, by_head[..., size:]], 3)).view(x.shape)
+
     def apply_rope_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
     ) -> Tensor:
-        """Returns the queries as [tokens, heads, size], since a padded cache does not tell their size."""
-        queries, keys = self._apply_rope(queries, keys, cos_sin, keys.shape[1] // cache.keys.shape[2])
+        queries, keys = self._rotate_both(queries, keys, cos_sin, keys.shape[1] // cache.keys.shape[2])
         new = (pad_for_kv_cache(x, cache.keys.shape[3]) for x in (keys, values.unflatten(1, keys.shape[1:])))
         self._npu.npu_scatter_pa_kv_cache(*new, cache.keys, cache.values, batch.slot_mapping, cache_mode="Norm")
-        return queries
+        return queries.flatten(1)
 
     def paged_attention(
         self,
@@ -131,15 +145,16 @@ class AscendBackend(Backend):
         sinks: Tensor | None = None,
         ahead: Tensor | None = None,
     ) -> Tensor:
-        assert soft_cap is sinks is ahead is None, "not built yet"
-        (_, heads, size), stored = queries.shape, AttentionSpec(*cache.keys.shape[2:])
-        queries = padded(queries, stored.head_size)
-        if limits.attention_objection(heads, stored):
-            y = super().paged_attention(queries.flatten(1).float(), cache, batch, scale, window)
+        assert isinstance(cache, PaddedCache)
+        stored = AttentionSpec(*cache.keys.shape[2:])
+        queries = padded(queries.unflatten(1, (-1, cache.head_size)), stored.head_size)
+        if limits.attention_objection(queries.shape[1], stored, has_soft_cap=bool(soft_cap)):
+            exact = queries.flatten(1).float()
+            y = super().paged_attention(exact, cache, batch, scale, window, soft_cap=soft_cap, sinks=sinks, ahead=ahead)
             y = y.view(queries.shape).to(self.dtype)
         else:
-            y = self._attention.paged(queries, cache, batch, scale, window)
-        return y[:, :, :size].flatten(1)
+            y = self._attention.paged(queries, cache, batch, scale, window, sinks, ahead)
+        return y[:, :, : cache.head_size].flatten(1)
 
     def latent_attention(
         self,
@@ -160,21 +175,33 @@ class AscendBackend(Backend):
         q_nope, q_rope = queries.unflatten(1, (len(kv_b_proj.keys), -1)).tensor_split([heads.qk_nope_head_dim], 2)
         if heads.interleaved:
             q_rope, rotary_keys = (x.unflatten(-1, (-1, 2)).mT for x in (q_rope, rotary_keys))
-        q_rope, k_rope = self._apply_rope(q_rope.flatten(1), rotary_keys.flatten(1), cos_sin, heads.cache.rotary_size)
+        q_rope, k_rope = self._rotate_both(q_rope.flatten(1), rotary_keys.flatten(1), cos_sin, heads.cache.rotary_size)
         layer = mla.NpuLatentAttention(self._npu, self._attention, kv_b_proj, cache, scale)
         return layer.attend(q_nope, q_rope, latents[:, None], k_rope, batch).flatten(1)
 
     def segment_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor | None, lengths: Tensor, head_size: int
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cos_sin: Tensor | None,
+        lengths: Tensor,
+        head_size: int,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        heads = queries.shape[1] // head_size
-        if limits.attention_objection(heads, AttentionSpec(heads, head_size), is_paged=False):
+        heads, spec = queries.shape[1] // head_size, AttentionSpec(keys.shape[1] // head_size, head_size)
+        if bias is not None or limits.attention_objection(heads, spec, is_paged=False):  # TND takes no bias.
             exact = queries.float(), keys.float(), values.float()
-            return super().segment_attention(*exact, cos_sin, lengths, head_size).to(self.dtype)
+            y = super().segment_attention(*exact, cos_sin, lengths, head_size, scale=scale, window=window, bias=bias)
+            return y.to(self.dtype)
         if cos_sin is not None:
-            queries, keys = self._apply_rope(queries, keys, cos_sin, head_size)
-        q, k, v = (padded(x.reshape(len(x), heads, head_size), limits.HEAD_SIZE) for x in (queries, keys, values))
-        return self._attention.unmasked(q, k, v, lengths.tolist(), head_size**-0.5)[:, :, :head_size].flatten(1)
+            queries, keys = self._rotate_both(queries, keys, cos_sin, head_size)
+        q, k, v = (padded(x.reshape(len(x), -1, head_size), limits.HEAD_SIZE) for x in (queries, keys, values))
+        y = self._attention.bidirectional(q, k, v, lengths.tolist(), scale or head_size**-0.5, window)
+        return y[:, :, :head_size].flatten(1)
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, states: Tensor, batch: Batch
@@ -216,17 +243,11 @@ class AscendBackend(Backend):
         steps = time_steps(dt, dt_bias).clamp(*dt_limit)
         return self._scan.run(partial(recurrent.selective_scan, skip), states, batch, x, b, c, rates * steps, steps)
 
-    def _apply_rope(self, queries: Tensor, keys: Tensor, cos_sin: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
+    def _rotate_both(self, queries: Tensor, keys: Tensor, cos_sin: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
         """Applies RoPE to queries and keys in one call. Both are returned as [tokens, heads, size]."""
-        both, size = torch.cat([queries, keys], 1).view(1, len(keys), -1, head_size), cos_sin.shape[1]
-        if not limits.can_apply_rope(both.shape[2], size):
-            both = apply_rope(both.view(len(keys), -1), cos_sin, head_size).to(self.dtype).view(both.shape)
-        elif size == head_size:
-            both = self._rotary_mul(both, cos_sin)
-        else:
-            both = torch.cat([self._rotary_mul(both[..., :size].contiguous(), cos_sin), both[..., size:]], 3)
+        both = self.apply_rope(torch.cat([queries, keys], 1), cos_sin, head_size).unflatten(1, (-1, head_size))
         heads = queries.shape[1] // head_size
-        return both[0, :, :heads], both[0, :, heads:]
+        return both[:, :heads], both[:, heads:]
 
     def _rotary_mul(self, x: Tensor, cos_sin: Tensor) -> Tensor:
         if cos_sin not in self._rope_tables:

@@ -133,7 +133,11 @@ def scan_bytes(spec: StateSpec) -> int:
     return 4 * max(map(values, spec.shapes))
 
 
-def attention_objection(query_heads: int, spec: AttentionSpec, *, is_paged: bool = True) -> str | None:
+def attention_objection(
+    query_heads: int, spec: AttentionSpec, *, is_paged: bool = True, has_soft_cap: bool = False
+) -> str | None:
+    if has_soft_cap:
+        return "has no soft cap"
     if spec.head_size > (largest := LARGEST_HEAD if is_paged else HEAD_SIZE):
         return f"takes heads of up to {largest} values"
     if query_heads > min(256, 64 * spec.heads):

@@ -1,7 +1,7 @@
 """Mixture of experts on an NPU: tokens are sorted by expert, go through a grouped GEMM, and are summed back."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from nybble.backends.ascend import limits
 from nybble.backends.ascend.linear import FloatMatrix, IntegerMatrix, NpuMatrix
 from nybble.backends.base import Expert
+
+Activate = Callable[[Tensor, bool], Tensor]  # Takes outputs to overwrite, and whether their first half is a gate.
 
 
 class NpuExperts:
@@ -21,7 +23,7 @@ class NpuExperts:
         is_held = torch.tensor([each is not None for each in experts])
         self._local_ids = None if is_held.all() else (is_held.cumsum(0) * is_held - 1).int().to(device)
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, activate: Activate) -> Tensor:
         # The operators must have an expert for every row. So our first stands in for another rank's.
         local_ids = None if self._local_ids is None else self._local_ids.index_select(0, chosen.flatten())
         if local_ids is not None:
@@ -37,7 +39,7 @@ class NpuExperts:
             active_expert_range=[0, self._count],
             row_idx_type=0,
         )
-        results = self._matmuls.forward(rows, counts)
+        results = self._matmuls.forward(rows, counts, activate)
         if local_ids is not None:  # A weight of 0 would not do, since what it computed may have overflowed.
             results.masked_fill_(local_ids.scatter(0, row_indices.long(), local_ids)[:, None] < 0, 0)
         mixed: Tensor = self._npu.npu_moe_token_unpermute(results, row_indices, probs=weights.to(x.dtype))
@@ -48,9 +50,13 @@ def _gate_up(expert: Expert) -> list[NpuMatrix]:
     return [expert.up] if expert.gate is None else [expert.gate, expert.up]
 
 
-def _activate(npu: Any, x: Tensor, *, is_gated: bool) -> Tensor:
-    wide: Tensor = npu.npu_swiglu(x) if is_gated else x.relu().square_()
-    return wide
+def _bias(matrix: NpuMatrix) -> Tensor | None:
+    return matrix.bias if isinstance(matrix, FloatMatrix) else matrix.pieces[0].bias
+
+
+def _kind(matrix: NpuMatrix) -> object:
+    """Equal for matrices that can be stacked."""
+    return matrix.spec, _bias(matrix) is None
 
 
 def _projections(experts: list[Expert]) -> list[list[NpuMatrix]]:
@@ -60,9 +66,7 @@ def _projections(experts: list[Expert]) -> list[list[NpuMatrix]]:
 
 def _can_group(experts: list[Expert]) -> bool:
     return all(
-        x.spec == alike[0].spec
-        and (x.bias if isinstance(x, FloatMatrix) else x.pieces[0].bias) is None
-        and not limits.grouping_objection(x.spec, len(experts))
+        _kind(x) == _kind(alike[0]) and not limits.grouping_objection(x.spec, len(experts))
         for alike in _projections(experts)
         for x in alike
     )
@@ -73,14 +77,14 @@ class _Grouped:
         self._npu, self._width, self._outputs = npu, experts[0].up.spec.outputs, experts[0].down.spec.outputs
         *gate_up, down = _projections(experts)
         self._is_gated = len(gate_up) == 2
-        is_fused = gate_up[0][0].spec == gate_up[-1][0].spec
+        is_fused = _kind(gate_up[0][0]) == _kind(gate_up[-1][0])
         self._gate_up = [_Stack(gate_up)] if is_fused else [_Stack([each]) for each in gate_up]
         self._down = _Stack([down])
 
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, counts: Tensor, activate: Activate) -> Tensor:
         parts = [each.multiply(self._npu, rows, counts) for each in self._gate_up]
         both = parts[0] if len(parts) == 1 else torch.cat([part[:, : self._width] for part in parts], 1)
-        wide = _activate(self._npu, both, is_gated=self._is_gated)
+        wide = activate(both, self._is_gated)
         return self._down.multiply(self._npu, wide[:, : self._width], counts)[:, : self._outputs].contiguous()
 
 
@@ -104,6 +108,10 @@ class _Stack:
                 "antiquant_scale": stacked("scales").squeeze(1),
                 "antiquant_offset": stacked("offsets").squeeze(1),
             }
+        self._bias = None
+        if _bias(first) is not None:  # The operator takes float32 in place of bfloat16.
+            bias = torch.stack([torch.cat([cast(Tensor, _bias(x)) for x in each]) for each in experts])
+            self._bias = bias.float() if bias.dtype == torch.bfloat16 else bias
 
     def multiply(self, npu: Any, x: Tensor, counts: Tensor) -> Tensor:
         """The result may have more outputs than the weights, from padding."""
@@ -115,9 +123,13 @@ class _Stack:
             arguments["output_dtype"] = x.dtype
             x, token_scales = npu.npu_dynamic_quant(x)
             arguments["per_token_scale"] = [token_scales]
+        elif self._bias is not None:
+            arguments["bias"] = [self._bias]
         results: list[Tensor] = npu.npu_grouped_matmul(
             [x], **arguments, group_list=counts, split_item=2, group_type=0, group_list_type=1
         )
+        if self._bias is not None and "bias" not in arguments:  # For W8A8, the operator's bias would be int32.
+            results[0] += self._bias.repeat_interleave(counts, 0, output_size=len(x))
         return results[0]
 
 
@@ -127,11 +139,11 @@ class _OneByOne:
     def __init__(self, npu: Any, experts: list[Expert]) -> None:
         self._npu, self._experts = npu, experts
 
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, counts: Tensor, activate: Activate) -> Tensor:
         runs = rows.split(counts.tolist()) if len(self._experts) > 1 else [rows]
-        return torch.cat([self._run(each, x) for each, x in zip(self._experts, runs, strict=True) if len(x)])
+        return torch.cat([self._run(each, x, activate) for each, x in zip(self._experts, runs, strict=True) if len(x)])
 
-    def _run(self, expert: Expert, x: Tensor) -> Tensor:
+    def _run(self, expert: Expert, x: Tensor, activate: Activate) -> Tensor:
         both = torch.cat([matrix.multiply(self._npu, x).to(x.dtype) for matrix in _gate_up(expert)], 1)
-        y: Tensor = expert.down.multiply(self._npu, _activate(self._npu, both, is_gated=expert.gate is not None))
+        y: Tensor = expert.down.multiply(self._npu, activate(both, expert.gate is not None))
         return y.to(x.dtype)

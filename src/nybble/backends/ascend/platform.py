@@ -61,6 +61,13 @@ class AscendKernels(KernelSet):
     def kernel_name(self, spec: WeightSpec, device: Device, *, exact: bool) -> str:
         return limits.kernel_name(spec, exact=exact)
 
+    def attention_bytes(self, query_heads: int, cache: AttentionSpec, context: int, *, has_soft_cap: bool) -> int:
+        from nybble.backends.attention import workspace_bytes
+
+        if not limits.attention_objection(query_heads, cache, has_soft_cap=has_soft_cap):
+            return 0
+        return workspace_bytes(query_heads, self.padded_cache(cache).width, min(context, limits.LONGEST_CONTEXT))
+
     def adapt(self, settings: Settings, context: int) -> tuple[Settings, int, list[str]]:
         notes, longest, block_size = [], limits.LONGEST_CONTEXT, limits.BLOCK_SIZE
         if (settings.max_model_len or 0) > longest:
@@ -78,13 +85,16 @@ class AscendKernels(KernelSet):
         if experts and (objection := limits.grouping_objection(spec, experts)):
             yield f"The grouped product {objection}, so experts run one at a time, which is slow."
 
-    def attention_notes(self, query_heads: int, cache: KVCacheSpec, mla_head_size: int) -> Iterator[str]:
+    def attention_notes(
+        self, query_heads: int, cache: KVCacheSpec, mla_head_size: int, *, has_soft_cap: bool
+    ) -> Iterator[str]:
         if isinstance(cache, AttentionSpec):
-            objection = limits.attention_objection(query_heads, cache)
+            objection = limits.attention_objection(query_heads, cache, has_soft_cap=has_soft_cap)
         else:
             objection = limits.latent_objection(query_heads, cache, mla_head_size)
         if objection:
-            yield f"The vendor's attention {objection}. This model's is larger, {_SLOWER}."
+            contrast = "has one" if has_soft_cap else "is larger"
+            yield f"The vendor's attention {objection}. This model's {contrast}, {_SLOWER}."
         if (padded := self.padded_cache(cache)).width > cache.width:
             growth = padded.width / cache.width
             yield f"The cache is padded to the sizes that attention takes, which makes it {growth:.2g} times as large."

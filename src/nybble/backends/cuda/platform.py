@@ -40,7 +40,9 @@ class TritonKernels(KernelSet):
 
         return BUCKETS[-1]
 
-    def attention_notes(self, query_heads: int, cache: KVCacheSpec, mla_head_size: int) -> Iterable[str]:
+    def attention_notes(
+        self, query_heads: int, cache: KVCacheSpec, mla_head_size: int, *, has_soft_cap: bool
+    ) -> Iterable[str]:
         _check_head_size(cache.head_size if isinstance(cache, AttentionSpec) else cache.latent_size)
         return ()
 

@@ -52,7 +52,7 @@ def npu_fused_infer_attention_score(
     require((query_rope is None) == (key_rope is None), "key_rope", "must be given with query_rope, and only with it")
     paged, mla = block_table is not None, query_rope is not None
     if not packed:
-        is_plain = paged and not mla and not softmax_lse_flag and actual_seq_lengths is None
+        is_plain = paged and not mla and actual_seq_lengths is None
         require(is_plain, "input_layout", "the stand-in implements 'BSND' only for plain, paged and whole sequences")
         rules.rank("key", key, 3)
         actual_seq_lengths = [query.shape[1] * (number + 1) for number in range(len(query))]
@@ -98,11 +98,13 @@ def npu_fused_infer_attention_score(
     hidden = None
     if not packed and longest_query == 1:
         rules.one_of("sparse_mode", sparse_mode, (FULL,), "pre_tokens has no effect on one query, so it must be")
+    if not packed and sparse_mode == FULL:
         hidden, atten_mask = atten_mask, None
     if hidden is not None:
         rules.dtype("atten_mask", hidden, torch.bool, torch.int8, torch.uint8)
         rules.contiguous("atten_mask", hidden)
-        rules.shape("atten_mask", hidden, (len(query), 1, 1, max(hidden.shape[-1], block_table.shape[1] * block_size)))
+        columns = max(hidden.shape[-1], block_table.shape[1] * block_size)
+        rules.shape("atten_mask", hidden, (len(query_spans), 1, longest_query, columns))
     _check_sparsity(sparse_mode, atten_mask, pre_tokens, next_tokens, query_lengths, key_lengths)
     band = {FULL: None, CAUSAL: (UNLIMITED, 0), BAND: (pre_tokens, next_tokens)}[sparse_mode]
 
@@ -118,12 +120,16 @@ def npu_fused_infer_attention_score(
             if start == end or first == last:
                 continue
             place = _slots(block_table[sequence], last, len(key), block_size) if paged else slice(first, last)
-            if hidden is not None:
-                place = tuple(each[hidden[sequence, 0, 0, :last] == 0] for each in place)
+            mask = None if hidden is None else hidden[sequence, 0, :, :last] != 0
+            if mask is not None:
+                is_read = ~mask.all(0)
+                place, mask = tuple(each[is_read] for each in place), mask[:, is_read]
             context = torch.cat((keys[place], key_ropes[place]), -1) if mla else keys[place]
-            _attend(queries[start:end], context, values[place], scale, band, output[start:end], lse[start:end])
+            _attend(queries[start:end], context, values[place], scale, band, mask, output[start:end], lse[start:end])
         if not key.numel():  # Zeros are promised for this case alone, not for one sequence without keys.
             output.zero_()
+        if not packed:
+            lse = lse.view(*result_shape, 1).transpose(1, 2).contiguous()
         # Without the flag the texts promise one zero, and the meta function nothing.
         return output.view(*result_shape, -1), lse if softmax_lse_flag else lse.new_empty(0)
 
@@ -202,7 +208,7 @@ def _check_sparsity(mode, mask, before, after, query_lengths, key_lengths):
         harmless = after == UNLIMITED or (after == 0 and mode == CAUSAL)
         require(harmless, "next_tokens", "has no effect unless sparse_mode is 4")
     if mode == FULL:
-        require(mask is None, "atten_mask", "must be None with sparse_mode 0, but for one query in BSND")
+        require(mask is None, "atten_mask", "must be None with sparse_mode 0, but in BSND")
         return
     require(mask is not None, "atten_mask", "must be given with sparse_mode 3 or 4")
     rules.dtype("atten_mask", mask, torch.bool, torch.int8, torch.uint8)
@@ -237,7 +243,7 @@ def _slots(row, length, blocks, block_size):
     return ids, positions % block_size
 
 
-def _attend(queries, keys, values, scale, band, output, lse):
+def _attend(queries, keys, values, scale, band, mask, output, lse):
     """Fills `output` and `lse` for one sequence. A query that sees no key gets NaN."""
     kv_heads = keys.shape[1]
     keys, values = keys.float().permute(1, 2, 0), values.float().transpose(0, 1)
@@ -251,6 +257,8 @@ def _attend(queries, keys, values, scale, band, output, lse):
             # The last query lines up with the last key, and both ends of the band are inside it.
             distance = torch.arange(length) - (torch.arange(count) + start + length - len(queries))[:, None]
             scores.masked_fill_((distance < -band[0]) | (distance > band[1]), -torch.inf)
+        if mask is not None:
+            scores.masked_fill_(mask[rows], -torch.inf)
         weights = scores.softmax(-1)
         output[rows] = (weights.view(kv_heads, -1, length) @ values).view(heads, count, -1).transpose(0, 1)
         # The largest weight is exp(largest score - lse).
