@@ -27,7 +27,7 @@ def feed(backend, attend, sequences, spec, rotary_size, *, block_size=16, dtype=
         pytest.skip("too long for emulated VNNI")
     chance, block_size = random.Random(0), BLOCK_SIZE if isinstance(backend, OnNpu) else block_size
     needs = [math.ceil(len(sequence) / block_size) for sequence in sequences]
-    free = chance.sample(range(sum(needs)), sum(needs))
+    free = random.Random(0).sample(range(sum(needs)), sum(needs))  # So the chunks do not depend on the block size.
     tables = [[free.pop() for _ in range(need)] for need in needs]
     cache = backend.allocate_kv_cache(spec, sum(needs), block_size, dtype)
     for pages in (cache.keys, cache.values) if cache.scales is None else (cache.scales,):

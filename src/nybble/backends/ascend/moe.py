@@ -1,7 +1,7 @@
 """Mixture of experts on an NPU: tokens are sorted by expert, go through a grouped GEMM, and are summed back."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +51,11 @@ def _gate_up(expert: Expert) -> list[NpuMatrix]:
 
 
 def _bias(matrix: NpuMatrix) -> Tensor | None:
-    return matrix.bias if isinstance(matrix, FloatMatrix) else matrix.pieces[0].bias
+    """In the type that the operator takes, which is float32 beside bfloat16."""
+    if isinstance(matrix, IntegerMatrix):
+        return matrix.pieces[0].bias
+    dtype = torch.float16 if matrix.values.dtype == torch.float16 else torch.float32
+    return None if matrix.bias is None else matrix.bias.to(dtype)
 
 
 def _kind(matrix: NpuMatrix) -> object:
@@ -108,10 +112,8 @@ class _Stack:
                 "antiquant_scale": stacked("scales").squeeze(1),
                 "antiquant_offset": stacked("offsets").squeeze(1),
             }
-        self._bias = None
-        if _bias(first) is not None:  # The operator takes float32 in place of bfloat16.
-            bias = torch.stack([torch.cat([cast(Tensor, _bias(x)) for x in each]) for each in experts])
-            self._bias = bias.float() if bias.dtype == torch.bfloat16 else bias
+        biases = [bias for each in experts for bias in map(_bias, each) if bias is not None]
+        self._bias = torch.cat(biases).view(len(experts), -1) if biases else None
 
     def multiply(self, npu: Any, x: Tensor, counts: Tensor) -> Tensor:
         """The result may have more outputs than the weights, from padding."""
