@@ -12,7 +12,12 @@ from tests.support.families import FAMILIES as TINY
 from tests.support.families import GEMMA4_EXPERTS, LLAMA3
 
 SMOL = {"scale_factor": 7, "text_config": {"model_type": "llama"}}
-NO_USABLE_DEFAULT = {"idefics3": SMOL, "smolvlm": SMOL, "deepseek_v2": {"num_experts_per_tok": 6}}
+NO_USABLE_DEFAULT = {
+    "glm4_moe": {"head_dim": 128},
+    "idefics3": SMOL,
+    "smolvlm": SMOL,
+    "deepseek_v2": {"num_experts_per_tok": 6},
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)

@@ -141,7 +141,9 @@ def _store(model, recipe, dtype, experts):
     """The tensors to save. The model's parameters become what those stand for."""
     tensors = {}
     for name, parameter in _parameters(model):
-        if parameter.ndim != 3 or ".experts." not in name:
+        if ".experts." in name and model.config.model_type == "gpt_oss":
+            tensors |= _store_interleaved(name, parameter, recipe, dtype, experts)
+        elif parameter.ndim != 3 or ".experts." not in name:
             tensors |= _store_one(name, parameter, recipe, dtype)
         elif experts == "apart":
             block, _, stack = name.rpartition(".")
@@ -157,6 +159,31 @@ def _store(model, recipe, dtype, experts):
                 short = re.sub(r"\.weight(?=$|_scale_inv)", "", short)
                 tensors[short] = stack.mT.contiguous() if experts == "transposed" and stack.ndim == 3 else stack
     return tensors
+
+
+def _store_interleaved(name, parameter, recipe, dtype, experts):
+    """One of gpt-oss's stacks, as [experts, inputs, outputs] or a bias, with gate and up in turn among the outputs.
+
+    Only floats and MXFP4 stay "stacked". If they are "listed", each expert's gate and up stay one module.
+    """
+    is_mxfp4, is_bias = recipe and recipe.method == "mxfp4", name.endswith("_bias")
+    if experts == "stacked" and (not recipe or (is_mxfp4 and is_bias)):
+        return _store_one(name, parameter, None, dtype)
+    if is_mxfp4:
+        each = [_store_one("experts_proj.weight", expert.T, recipe, dtype) for expert in parameter]
+        return {f"{name}_{key.partition('.')[2]}": torch.stack([own[key] for own in each]) for key in each[0]}
+    (block, _, stack), tensors = name.removesuffix("_bias").rpartition("."), {}
+    projections = ["gate_proj", "up_proj"] if stack == "gate_up_proj" and experts != "listed" else [stack]
+    for number, expert in enumerate(parameter if is_bias else parameter.mT):
+        for at, projection in enumerate(projections):
+            part = expert[at :: len(projections)]
+            own = part.contiguous()
+            tensors |= _store_one(
+                f"{block}.{number}.{projection}.{'bias' if is_bias else 'weight'}", own, recipe, dtype
+            )
+            part.copy_(own)
+    numbered = r"experts\.(\d+)\.(\w+)"
+    return {re.sub(numbered, r"experts.\2s.\1", key) if experts == "listed" else key: tensors[key] for key in tensors}
 
 
 def _store_one(name, parameter, recipe, dtype):

@@ -172,14 +172,14 @@ MINISTRAL = {"head_dim": 32, "rope_parameters": TUNED_YARN, "sliding_window": No
 PIXTRAL = SIGLIP | {"model_type": "pixtral", "head_dim": 16, "patch_size": 14, "image_size": 112}
 
 MIXTRAL_EXPERTS = {r"\.gate_proj": ".w1", r"\.up_proj": ".w3", r"\.down_proj": ".w2"}
-GRANITE = {
-    "num_local_experts": 6,
-    "intermediate_size": 64,
+MIXTRAL_NAMES = {r"\.mlp\.": ".block_sparse_moe.", **MIXTRAL_EXPERTS}
+GRANITE_FACTORS = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.1,
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+GRANITE = GRANITE_FACTORS | {"num_local_experts": 6, "intermediate_size": 64}
 GRANITE_FILES = {
     "experts": "stacked",
     "renames": {
@@ -245,9 +245,28 @@ FAMILIES = {
     "mixtral": Family(
         "MixtralForCausalLM",
         {"num_local_experts": 4, "intermediate_size": 160},
-        renames={r"\.mlp\.": ".block_sparse_moe.", **MIXTRAL_EXPERTS},
+        renames=MIXTRAL_NAMES,
         variants=[{"sliding_window": 30}],
     ),
+    "gpt_oss": Family(
+        "GptOssForCausalLM",
+        # A third of the gates and half of the other values pass this limit.
+        {"head_dim": 32, "num_local_experts": 6, "intermediate_size": 128, "sliding_window": 9, "swiglu_limit": 0.5},
+        experts="stacked",
+        variants=[{"layer_types": ["full_attention", "sliding_attention"], "attention_bias": False}],
+    ),
+    "glm4_moe": Family(
+        "Glm4MoeForCausalLM",
+        EXPERTS | {"head_dim": 32, "n_routed_experts": 8, "attention_bias": True, "routed_scaling_factor": 1.5},
+        variants=[{"use_qk_norm": True, "n_group": 4, "topk_group": 2, "norm_topk_prob": False, "hidden_act": "gelu"}],
+    ),
+    "minimax_m2": Family(
+        "MiniMaxM2ForCausalLM",
+        {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 96},
+        renames=MIXTRAL_NAMES,
+        own_keys=("rotary_dim", "num_mtp_modules"),
+    ),
+    "granite": Family("GraniteForCausalLM", GRANITE_FACTORS | {"attention_bias": True, "mlp_bias": True}),
     "granitemoe": Family(
         "GraniteMoeForCausalLM",
         GRANITE,

@@ -12,6 +12,10 @@ from nybble.core.multimodal import MediaKind
 from nybble.core.specs import FloatType
 
 LFS_SIGNATURE = b"version https://git-lfs"
+USUAL_LAYOUT = (
+    "Use a repository that also has the Hugging Face layout (config.json and model*.safetensors), or a GGUF, or "
+    "convert this one with transformers' script for the family."
+)
 _ROPE_BASE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
 # transformers 4 saved these with their true tie_word_embeddings in text_config, and a false one outside.
 _TIED_BY_EITHER = ("qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text")
@@ -120,6 +124,8 @@ def _where_to_look(folder: Path) -> str:
         return f"Did you mean {nearby[0].parent}?"
     if (folder / "adapter_config.json").exists():
         return "It holds an adapter. Give its base model here, and the adapter as --lora-modules name=path."
+    if (folder / "params.json").exists():
+        return f"Its params.json is Mistral's or Meta's own layout. {USUAL_LAYOUT}"
     return "Give a model in the Hugging Face layout, with config.json and safetensors weights, or a GGUF file."
 
 

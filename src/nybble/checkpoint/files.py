@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from nybble.checkpoint.config import read_json, reading
+from nybble.checkpoint.config import USUAL_LAYOUT, read_json, reading
 from nybble.checkpoint.gguf import names as gguf_names
 from nybble.checkpoint.gguf.origin import SIGNATURE, read_origin
 from nybble.checkpoint.record import FOLDS_FILE, RECIPE_FILE
@@ -20,7 +20,8 @@ from nybble.core.messages import ModelFiles
 
 SINGLE_FILE = "model.safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
-OTHER_WEIGHTS = ("consolidated", "adapter_model")  # A second copy under Mistral's own tensor names, and LoRA.
+MISTRAL_WEIGHTS = "consolidated"  # Usually a second copy, under Mistral's own tensor names.
+OTHER_WEIGHTS = MISTRAL_WEIGHTS, "adapter_model"
 MODELSLIM_WEIGHTS = "quant_model_weight"  # The float model's index or weights may lie beside these.
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
@@ -223,6 +224,8 @@ def _choose_in_one_folder(folder: Path, file_names: Collection[str], model: str)
             f"{model} has its weights only as pickles ({pickles[0]}), which can run code and are never read. "
             "Convert them to safetensors: load the model in transformers and call save_pretrained."
         )
+    if any(name.startswith(MISTRAL_WEIGHTS) for name in file_names):
+        raise StartupError(f"{model} has only {MISTRAL_WEIGHTS} weights, under Mistral's own names. {USUAL_LAYOUT}")
     raise StartupError(
         f"{model} has no {SINGLE_FILE} or shards of it. Download the safetensors weights, or give a GGUF file, "
         "or pass --load-format dummy to run on random ones."

@@ -63,7 +63,7 @@ _IN_DECODER = re.compile(r"(?:(?:model|language_model|text_model|backbone)\.)*(?
 _PARTS = {
     r"(^|\.)(visual|vision_\w+|connector)\.": "the vision encoder",
     r"(^|\.)(embed_tokens|lm_head)\b": "the embedding or the output head",
-    r"\.(experts|shared_expert|shared_expert_gate|block_sparse_moe|gate)\b": "experts or their router",
+    r"\.(experts|shared_expert|shared_expert_gate|block_sparse_moe|gate|router)\b": "experts or their router",
     r"\.kv_b_proj\b": "the matrix that latent attention folds into its queries",
 }
 _OTHER_BASE = "It was made for another model: see base_model_name_or_path in its " + CONFIG_FILE

@@ -72,6 +72,8 @@ class Checkpoint(ABC):
         weight = self._read(rows.module, spec, bias, MatrixSlice((first, last), columns))
         if len(spans) == 1:
             return weight
+        if rows.size == rows.blocks:  # Single rows, which are too many to join.
+            return weight.cut_outputs((0, last - first), rows.outputs // rows.blocks)
         return join([weight.cut_outputs((start - first, stop - first)) for start, stop in spans])
 
     def stored_name(self, name: str) -> str:

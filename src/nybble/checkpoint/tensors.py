@@ -35,6 +35,8 @@ _PROJECTIONS = {
 _STACK = re.compile(
     rf"(?P<block>.*)(?<!shared_mlp)\.(?P<stack>{'|'.join(map(re.escape, _PROJECTIONS))})(?:[._](?P<part>\w+))?"
 )
+# Unsloth and GPTQModel keep a list for each projection of gpt-oss's experts, so the number comes last.
+_LISTED = re.compile(r"\.experts\.(gate_up|down)(?:_projs)?\.(\d+)\.")
 _PARTS = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 
 FLOATS: dict[str, FloatType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -204,7 +206,7 @@ def _unstacked(headers: Mapping[str, TensorHeader]) -> Iterator[tuple[str, Tenso
             parts = stacks.setdefault((match["block"], match["stack"]), {})
             if parts.setdefault(_PARTS.get(match["part"], match["part"]), header) is header:
                 continue
-        yield name, header
+        yield _LISTED.sub(r".experts.\2.\1_proj.", name), header
     for (block, stack), parts in stacks.items():
         largest = max((header.shape for header in parts.values()), key=len)
         projection, is_transposed = _PROJECTIONS[stack], _is_transposed(headers, block)

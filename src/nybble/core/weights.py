@@ -34,8 +34,8 @@ class FloatWeight:
     def dequantize(self) -> Tensor:
         return self.values.float()
 
-    def cut_outputs(self, span: Span) -> Self:
-        rows = slice(*span)
+    def cut_outputs(self, span: Span, step: int = 1) -> Self:
+        rows = slice(*span, step)
         return replace(self, values=self.values[rows], bias=None if self.bias is None else self.bias[rows])
 
     def cut_inputs(self, span: Span) -> Self:
@@ -141,11 +141,12 @@ class IntegerWeight:
             rows += by_row.offsets
         return (rows if self.order is None else rows[self._rows_by_input()]).T
 
-    def cut_outputs(self, span: Span) -> Self:
-        part = slice(*span)
+    def cut_outputs(self, span: Span, step: int = 1) -> Self:
+        part = slice(*span, step)
         bias = None if self.bias is None else self.bias[part]
         weight = self._indexed(_BY_GROUP + _BY_SUPER_BLOCK, (slice(None), part))
-        return replace(weight, codes=cut_columns(self.codes, span), bias=bias)
+        codes = cut_columns(self.codes, span)
+        return replace(weight, codes=codes if step == 1 else as_bytes(codes)[:, ::step], bias=bias)
 
     def cut_inputs(self, span: Span) -> Self:
         if span == (0, self.inputs):
@@ -218,8 +219,8 @@ class Fp8Weight:
     def dequantize(self) -> Tensor:
         return self.values.float() * self.scales[:, torch.arange(self.inputs) // self.group_size]
 
-    def cut_outputs(self, span: Span) -> Self:
-        rows = slice(*span)
+    def cut_outputs(self, span: Span, step: int = 1) -> Self:
+        rows = slice(*span, step)
         bias = None if self.bias is None else self.bias[rows]
         return replace(self, values=self.values[rows], scales=self.scales[rows], bias=bias)
 

@@ -21,6 +21,7 @@ class MixtureShape:
     scaled: bool = False  # The router has a factor on each expert's weight.
     linear_bias: bool = False  # The router's logits have a bias, as has each projection of each expert.
     gated: bool = True  # Each expert has a gate, as a SwiGLU does.
+    interleaved: bool = False  # A module that holds both gate and up has a row of each in turn.
     activation: ExpertActivation = SWIGLU
 
     def __post_init__(self) -> None:
@@ -98,7 +99,7 @@ class Experts(Layer):
             widening = partial(matrix, inputs=narrow, outputs=wide, split=by_outputs)
             down = matrix(name=f"{name}.down_proj", inputs=wide, outputs=narrow, split=by_inputs)
             if self.shape.gated:
-                gate, up = stacked(f"{name}.gate_up_proj", [wide, wide])
+                gate, up = stacked(f"{name}.gate_up_proj", [wide, wide], wide if self.shape.interleaved else 1)
                 yield [widening(name=f"{name}.gate_proj", fused=gate), widening(name=f"{name}.up_proj", fused=up), down]
             else:
                 yield [widening(name=f"{name}.up_proj"), down]

@@ -61,6 +61,10 @@ class Model(nn.Module, ABC):
             return int(path.split(".")[2])
         return self.config.num_hidden_layers - 1 if path.startswith(("model.norm", "lm_head", "pooler")) else 0
 
+    def leave_out_predictors(self, count: int) -> None:
+        """Passes over so many layers for multi-token prediction (MTP), which are numbered on from the last other."""
+        self.left_out += (f"model.layers.{self.config.num_hidden_layers + extra}." for extra in range(count))
+
     def drop_vision_encoder(self) -> None:
         self.visual = None
         self.left_out += (prefix for prefix in self.name_aliases if prefix.startswith("visual."))

@@ -20,11 +20,15 @@ from nybble.models.gemma2 import Gemma2, Gemma2Config
 from nybble.models.gemma3 import Gemma3, Gemma3Config
 from nybble.models.gemma4 import Gemma4
 from nybble.models.gemma4_config import Gemma4Config, Gemma4UnifiedConfig
+from nybble.models.glm4_moe import Glm4Moe, Glm4MoeConfig
+from nybble.models.gpt_oss import GptOss, GptOssConfig
+from nybble.models.granite import Granite, GraniteConfig
 from nybble.models.granite_hybrid import GraniteHybrid, GraniteHybridConfig
 from nybble.models.granite_moe import GraniteMoe, GraniteMoeConfig
 from nybble.models.lfm2 import Lfm2, Lfm2Config
 from nybble.models.lfm2_moe import Lfm2Moe, Lfm2MoeConfig
 from nybble.models.llama import Llama, LlamaConfig
+from nybble.models.minimax_m2 import MiniMaxM2, MiniMaxM2Config
 from nybble.models.ministral3 import Ministral3, Ministral3Config, Mistral3, Mistral3Config
 from nybble.models.mistral import Mistral, MistralConfig
 from nybble.models.mixtral import Mixtral, MixtralConfig
@@ -91,6 +95,10 @@ FAMILIES = (
     Family("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", Gemma4UnifiedConfig, Gemma4),
     Family("phi3", "Phi3ForCausalLM", Phi3Config, Phi3),
     Family("mixtral", "MixtralForCausalLM", MixtralConfig, Mixtral),
+    Family("gpt_oss", "GptOssForCausalLM", GptOssConfig, GptOss),
+    Family("glm4_moe", "Glm4MoeForCausalLM", Glm4MoeConfig, Glm4Moe),
+    Family("minimax_m2", "MiniMaxM2ForCausalLM", MiniMaxM2Config, MiniMaxM2),
+    Family("granite", "GraniteForCausalLM", GraniteConfig, Granite),
     Family("granitemoe", "GraniteMoeForCausalLM", GraniteMoeConfig, GraniteMoe),
     Family("qwen2_moe", "Qwen2MoeForCausalLM", Qwen2MoeConfig, Qwen2Moe),
     Family("qwen3_moe", "Qwen3MoeForCausalLM", Qwen3MoeConfig, Qwen3Moe),

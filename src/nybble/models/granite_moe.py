@@ -1,11 +1,10 @@
-"""Granite MoE: like Mixtral, with constant factors on the embedding, attention, updates and logits."""
+"""Granite MoE: Granite, with a mixture of experts in place of each MLP."""
 
 from nybble.backends.base import Routing
-from nybble.layers.attention import Attention
 from nybble.layers.base import Layer
 from nybble.layers.experts import Mixture, MixtureShape
-from nybble.models.config import DecoderConfig, ExpertCount, Factor, Multipliers
-from nybble.models.decoder import LanguageModel
+from nybble.models.config import ExpertCount
+from nybble.models.granite import GraniteBase, GraniteBaseConfig
 from nybble.models.mixtral import EXPERT_SPELLINGS
 
 # As published, and as transformers names them in memory.
@@ -16,17 +15,9 @@ NAME_ALIASES = {
 }
 
 
-class GraniteMoeConfig(DecoderConfig, frozen=True, kw_only=True):
-    attention_bias: bool = False
+class GraniteMoeConfig(GraniteBaseConfig, frozen=True, kw_only=True):
     num_local_experts: ExpertCount = 8
     num_experts_per_tok: ExpertCount = 2
-    embedding_multiplier: Factor = 1.0
-    attention_multiplier: Factor = 1.0
-    residual_multiplier: Factor = 1.0
-    logits_scaling: Factor = 1.0
-
-    def scales(self) -> Multipliers:
-        return Multipliers(self.embedding_multiplier, self.residual_multiplier, 1 / self.logits_scaling)
 
     def mixture(self) -> MixtureShape | None:
         return self.routed_experts() if self.num_local_experts else None
@@ -36,13 +27,9 @@ class GraniteMoeConfig(DecoderConfig, frozen=True, kw_only=True):
         return self.mixture_of(self.num_local_experts, self.intermediate_size, routing)
 
 
-class GraniteMoe(LanguageModel):
+class GraniteMoe(GraniteBase):
     config: GraniteMoeConfig
     name_aliases = NAME_ALIASES
-
-    def attention(self, layer: int) -> Attention:
-        bias, scale = self.config.attention_bias, self.config.attention_multiplier
-        return Attention(self.config.attention_shape(layer), qkv_bias=bias, output_bias=bias, scale=scale)
 
     def mlp(self, layer: int) -> Layer:
         return Mixture(self.config.hidden_size, self.config.routed_experts())

@@ -103,7 +103,7 @@ class Partitioner:
     def _loaded_spec(self, group: MatrixGroup) -> WeightSpec:
         """A whole matrix as its kernel gets it, after any quantizing or converting at load."""
         spec, matrix, asked = group.spec, group.matrix, self._settings.quantization
-        if asked in QUANTIZED_AT_LOAD and matrix.fewest_bits:
+        if asked in QUANTIZED_AT_LOAD and matrix.fewest_bits and not spec.is_integer:
             return _rounded(spec, asked if matrix.fewest_bits == 4 else "int8")
         if self._kernels.uses_dtype and not self._exact and (spec.is_float or matrix.dequantized):
             return WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element=self._dtype)

@@ -4,6 +4,7 @@ A matrix's inputs can be scaled if one operation makes them, and if they are in 
 multiplies them on the way, as a gate does, changes nothing. A layer that is not named here is quantized without scales.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from nybble.layers.attention import Attention
 from nybble.layers.base import Layer, Matrix, find_layers
 from nybble.layers.delta_net import GatedDeltaNet
-from nybble.layers.experts import Experts
+from nybble.layers.experts import Experts, MixtureShape
 from nybble.layers.linear import ColumnLinear
 from nybble.layers.mamba import Mamba2
 from nybble.layers.mlp import GatedMlp, Mlp
@@ -113,7 +114,13 @@ def _within(path: str, layer: Layer) -> Iterator[tuple[str, PreviousOp]]:
     elif isinstance(layer, Mlp) and layer.activation == "relu2":
         [up], [down] = layer.up.matrices(f"{path}.up"), layer.down.matrices(f"{path}.down")
         yield down.name, PreviousMatrix(up.name, torch.arange(down.inputs), is_squared=True)
-    elif isinstance(layer, Experts):
+    elif isinstance(layer, Experts) and _passes_scales(layer.shape):
         channels = torch.arange(layer.shape.width)
         for *_, up, down in layer.projections(path):
             yield down.name, PreviousMatrix(up.name, channels, is_squared=not layer.shape.gated)
+
+
+def _passes_scales(shape: MixtureShape) -> bool:
+    """Whether a factor on the up projection reaches the down projection. A clamp or an offset would not scale."""
+    activation = shape.activation
+    return (activation.limit == math.inf and not activation.offset) if shape.gated else activation.function == "relu2"

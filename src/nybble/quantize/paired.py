@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from nybble.backends.base import SWIGLU, Backend, Expert, ExpertActivation, ReferenceBackend
 from nybble.checkpoint.formats.base import QuantScheme
@@ -121,8 +121,9 @@ class PairedExperts(list[Expert | None]):
         self._recorded: list[tuple[Tensor, ...]] = []
         self.quantized: list[Expert | None] | None = None
 
-    def record(self, x: Tensor, chosen: Tensor, weights: Tensor) -> None:
+    def record(self, x: Tensor, chosen: Tensor, weights: Tensor, activation: ExpertActivation) -> None:
         """Keeps both models' inputs, and the quantized model's routing."""
+        self._activation = activation
         self._recorded.append(tuple(each.cpu() for each in (*x.chunk(2), chosen.chunk(2)[1], weights.chunk(2)[1])))
 
     def quantize(self) -> None:
@@ -143,22 +144,20 @@ class PairedExperts(list[Expert | None]):
                 gate_up.statistics.add(*inputs)
             quantized, width = gate_up.quantize(), down.original.inputs
             for x, drifted_x, importance in inputs_of(number, down.work.device):
-                wide = _activations(x, gate_up.original, width), _activations(drifted_x, quantized, width)
+                wide = self._widened(x, gate_up.original, width), self._widened(drifted_x, quantized, width)
                 down.statistics.add(*wide, importance)
             self.quantized.append(_expert(quantized, down.quantize()))
 
+    def _widened(self, x: Tensor, gate_up: FloatWeight, width: int) -> Tensor:
+        """The inputs of an expert's down projection."""
+        with low_precision_matmuls():
+            *gate, up = linear(x, gate_up.values.float(), gate_up.bias).split(width, 1)
+        return self._activation(gate[0] if gate else None, up)
+
 
 def _expert(gate_up: FloatWeight, down: FloatWeight) -> Expert:
-    *gate, up = map(FloatWeight, gate_up.values.split(down.inputs))
+    *gate, up = (gate_up.cut_outputs((at, at + down.inputs)) for at in range(0, gate_up.outputs, down.inputs))
     return Expert(gate[0] if gate else None, up, down)
-
-
-def _activations(x: Tensor, gate_up: FloatWeight, width: int) -> Tensor:
-    """The inputs of an expert's down projection."""
-    with low_precision_matmuls():
-        *gate, up = linear(x, gate_up.values.float()).split(width, 1)
-    wide: Tensor = silu(gate[0]) * up if gate else up.relu().square()
-    return wide
 
 
 class NotQuantizedYet(Exception):
@@ -215,6 +214,6 @@ class PairedBackend(ReferenceBackend):
         if not isinstance(experts, PairedExperts):
             return run(x, chosen, weights, experts)
         if experts.quantized is None:
-            experts.record(x, chosen, weights)
+            experts.record(x, chosen, weights, activation)
             raise NotQuantizedYet(experts)
         return torch.cat(list(map(run, x.chunk(2), chosen.chunk(2), weights.chunk(2), (experts, experts.quantized))))

@@ -149,7 +149,7 @@ class CheckpointWriter:
 
 def _as_stored(matrices: list[Matrix], weights: Sequence[Weight]) -> Weight:
     """Joins a module's matrices in their stored order: one after another, or interleaved block by block."""
-    blocks = matrices[0].fused.blocks if matrices[0].fused else 1
+    blocks = matrices[0].fused.blocks if matrices[0].fused and len(matrices) > 1 else 1
     runs = [(weight, weight.outputs // blocks) for weight in weights]
     return join([each.cut_outputs((at * run, (at + 1) * run)) for at in range(blocks) for each, run in runs])
 

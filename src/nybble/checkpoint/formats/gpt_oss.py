@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from nybble.checkpoint.formats.base import HARMLESS_KEYS, Encoding, QuantizedFormat, Role
+from nybble.checkpoint.formats.base import HARMLESS_KEYS, ROUNDING_FLAGS, Encoding, QuantizedFormat, Role
 from nybble.checkpoint.formats.scaled import MX_SCALES, Mxfp4
 from nybble.checkpoint.tensors import Shape
 from nybble.core.config_sections import Section
@@ -29,13 +29,18 @@ class GptOssMxfp4(QuantizedFormat):
     name = "mxfp4"
     other_names = ("gpt_oss_mxfp4",)
     title = "gpt-oss"
-    flag_values = name, *other_names
+    flag_values = name, *other_names, *ROUNDING_FLAGS  # Those round attention, whose floats are much of a token's work.
     marks = ("blocks",)
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.config = msgspec.convert(settings, _Config)
         self.encodings = [_Blocks("blocks", replace(MX_SCALES, name="scales"))]
         self.description = "MXFP4 experts"
+
+    @property
+    def can_round(self) -> bool:
+        """Its experts, which are nearly all of it, stay as they are."""
+        return False
 
     def planned_encoding(self, names: Sequence[str], role: Role) -> Encoding | None:
         return self.encodings[0] if ".experts." in names[0] else None
