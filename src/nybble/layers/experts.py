@@ -56,8 +56,7 @@ class MoeRouter(Layer):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their weights."""
-        scales = [] if self.scales is None else [self.scales]
-        return self.backend.route(self.backend.linear(x, self.weight), self.shape.routing, self.bias, *scales)
+        return self.backend.route(self.backend.linear(x, self.weight), self.shape.routing, self.bias, self.scales)
 
     def _bias_and_scales(self, path: str) -> tuple[str | None, str | None]:
         """The names of those that it has. The scales are stored beside its matrix."""

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tests.support.families import DEEPSEEK_YARN, GEMMA, LLAMA3, QWEN3_5_TEXT, QWEN3_VL_TEXT, YARN, longrope
+from tests.support import scaled_recipes
+from tests.support.families import DEEPSEEK_YARN, GEMMA, LLAMA3, QWEN3_5_TEXT, QWEN3_VL_TEXT, TUNED_YARN, YARN, longrope
 from tests.support.tiny_tokenizer import END_OF_TEXT
 from tests.support.vision import noise, user
 
@@ -29,6 +30,11 @@ LFM2 = TWO | {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": 
 NEMOTRON = {"hidden_size": 32, "intermediate_size": 16, "vocab_size": 32, "head_dim": 8, "layer_norm_epsilon": 0.01}
 NEMOTRON |= {"num_hidden_layers": 4, "hybrid_override_pattern": "ME*-", "mamba_head_dim": 8, "ssm_state_size": 4}
 NEMOTRON |= {"moe_intermediate_size": 8, "moe_shared_expert_intermediate_size": 24, "moe_latent_size": 16}
+TUNED_SOON = {"original_max_position_embeddings": 8, "mscale_all_dim": 0.5, "rope_theta": 50.0}
+GPT_OSS = SMALL | {"head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2, "swiglu_limit": 7.0}
+GPT_OSS |= {"rope_scaling": {"rope_type": "yarn", "truncate": False, **YARN}}
+GLM = {"head_dim": 8, "moe_intermediate_size": 8, "intermediate_size": 16, "num_experts_per_tok": 2}
+MINIMAX = {"head_dim": 8, "rotary_dim": 4, "intermediate_size": 8, "num_local_experts": 4}
 
 
 def yarn(strength):
@@ -70,6 +76,12 @@ DECODERS = {
         GRANITE_4 | NO_EXPERTS | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
         {},
     ),
+    "granite-dense": ("granite", SMALL, {}),
+    "mistral3": ("ministral3", SMALL | {"head_dim": 8, "rope_parameters": TUNED_YARN | TUNED_SOON}, {}),
+    "gpt-oss": ("gpt_oss", GPT_OSS | {"num_hidden_layers": 2, "intermediate_size": 8}, {}),
+    "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS | {"weight_format": scaled_recipes.GPT_OSS}, {}),
+    "glm4moe": ("glm4_moe", TWO | GLM | {"use_qk_norm": True, "n_group": 2, "topk_group": 1}, {}),
+    "minimax-m2": ("minimax_m2", SMALL | MINIMAX | {"scoring_func": "sigmoid"}, {}),
     "granitemoe": ("granitemoe", SMALL | GRANITE, {}),
     "granitehybrid": ("granitemoehybrid", GRANITE_4 | {"mamba_n_groups": 2}, {}),
     "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 8}, {}),

@@ -27,6 +27,7 @@ def convert(folder, path, *, mmproj=False, vocabulary=False, mtp=False, **option
     kind = conversion.ModelType.MMPROJ if mmproj else conversion.ModelType.TEXT
     architecture = conversion.get_model_architecture(conversion.ModelBase.load_hparams(folder, False), kind)
     base = conversion.get_model_class(architecture, mmproj=mmproj)
+    base = getattr(base, "Ministral3Model", base)  # Mistral 3's class hands all of its work to this one.
 
     class Converter(base):
         model_arch, no_mtp = base.model_arch, not mtp

@@ -1,7 +1,8 @@
 """Each GGUF architecture's config.json, and the model's name for each of its tensors.
 
 metadata    Reads an architecture's keys, and knows which were not read.
-decoders    The config of each language model.
+common_keys The parts of a config that many decoders share.
+decoders    The config of each language model, but for those in `mixtures`.
 pooling     The config of an encoder, and the way that any model pools.
 tensors     The names of their tensors, with the converter's changes undone.
 projectors  The config and the tensors of a vision encoder, from its mmproj file.
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nybble.checkpoint.gguf.families import decoders, pooling, projectors, tensors
+from nybble.checkpoint.gguf.families import decoders, mixtures, pooling, projectors, tensors
 from nybble.checkpoint.gguf.families.metadata import Config, Metadata
 from nybble.checkpoint.gguf.families.projectors import ProjectorType
 from nybble.checkpoint.gguf.families.tensors import Spelling
@@ -30,6 +31,7 @@ class GgufArchitecture:
 
 ARCHITECTURES = {
     "llama": GgufArchitecture(decoders.llama, tensors.LLAMA, (projectors.IDEFICS3,)),
+    "mistral3": GgufArchitecture(decoders.mistral3, tensors.LLAMA),
     "qwen2": GgufArchitecture(decoders.qwen2),
     "qwen2moe": GgufArchitecture(decoders.qwen2_moe, tensors.QWEN2_MOE),
     "qwen2vl": GgufArchitecture(decoders.qwen2, projectors=(projectors.QWEN2_VL, projectors.QWEN2_5_VL)),
@@ -43,6 +45,9 @@ ARCHITECTURES = {
     "gemma3": GgufArchitecture(decoders.gemma3, tensors.GEMMA3),
     "phi3": GgufArchitecture(decoders.phi3, tensors.PHI3),
     "deepseek2": GgufArchitecture(decoders.deepseek),
+    "gpt-oss": GgufArchitecture(mixtures.gpt_oss, tensors.POST_ATTENTION),
+    "glm4moe": GgufArchitecture(mixtures.glm4_moe, tensors.POST_ATTENTION),
+    "minimax-m2": GgufArchitecture(mixtures.minimax_m2),
     "granite": GgufArchitecture(decoders.granite, tensors.LLAMA),
     "granitemoe": GgufArchitecture(decoders.granite, tensors.LLAMA),
     "granitehybrid": GgufArchitecture(decoders.granite, tensors.LLAMA),

@@ -33,6 +33,7 @@ _IN_LAYERS = {
     "attn_output": "{attention}.o_proj",
     "attn_q_norm": "{attention}.q_norm",
     "attn_k_norm": "{attention}.k_norm",
+    "attn_sinks": "{attention}.sinks$",
     "attn_q_a": "{attention}.q_a_proj",
     "attn_q_a_norm": "{attention}.q_a_layernorm",
     "attn_q_b": "{attention}.q_b_proj",
@@ -85,6 +86,7 @@ class Spelling:
 
 PLAIN = Spelling()
 LLAMA = Spelling(pairs_adjacent=True)
+POST_ATTENTION = Spelling(in_layers={"post_attention_norm": "post_attention_layernorm"})  # In place of ffn_norm.
 QWEN2_MOE = Spelling(shared="shared_expert")
 QWEN3_NEXT = replace(QWEN2_MOE, in_layers=_DELTA_NET, recurrent="linear_attn", norms_hold_one=True)
 QWEN3_5 = replace(QWEN3_NEXT, value_heads_tiled=True)
