@@ -29,7 +29,7 @@ def write_uneven(folder, family="llama", weight_format="float", **config):
             gains = (torch.randn(len(tensor), *[1] * (tensor.ndim - 1), generator=generator) - 1).exp()
             # So many gains multiply before the next matrix, whose inputs should be as uneven as in other families.
             gains **= 1 / (3 if "conv.in_proj" in name else 2 if "mixer.up_proj" in name else 1)
-            offset = float(family.startswith(("gemma", "qwen3_5", "qwen3_next")) and "layernorm" in name)
+            offset = float(family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next")) and "layernorm" in name)
             tensors[name] = ((tensor + offset) * gains - offset).to(tensor.dtype)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

@@ -61,8 +61,9 @@ _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB
 # Each version of transformers has put a vision model's decoder somewhere else.
 _IN_DECODER = re.compile(r"(?:(?:model|language_model|text_model|backbone)\.)*(?P<own>layers\.(?P<layer>\d+)\..+)")
 _PARTS = {
-    r"(^|\.)(visual|vision_\w+|connector)\.": "the vision encoder",
-    r"(^|\.)(embed_tokens|lm_head)\b": "the embedding or the output head",
+    r"(^|\.)(visual|vision_\w+|embed_vision|connector)\.": "the vision encoder",
+    r"(^|\.)(audio_tower|embed_audio)\.": "the audio encoder",
+    r"(^|\.)(embed_tokens\w*|per_layer_model_projection|lm_head)\b": "the embedding or the output head",
     r"\.(experts|shared_expert|shared_expert_gate|block_sparse_moe|gate|router)\b": "experts or their router",
     r"\.kv_b_proj\b": "the matrix that latent attention folds into its queries",
 }
@@ -135,6 +136,8 @@ def read_updates(
     factors: dict[str, tuple[Tensor, Tensor]] = {}
     for name, pair in sorted(pairs.items()):
         inputs, matrices = targets[name]
+        if not matrices:  # The model never computes with that module.
+            continue
         down, up = _factors(pair, config, next(iter(matrices.values())).outputs, inputs)
         for matrix, rows in matrices.items():
             if matrix in factors:

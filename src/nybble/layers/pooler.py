@@ -53,8 +53,11 @@ class PooledNorm(LayerNorm):
 class LogitScore(Layer):
     """A language model's logit for one token, such as "yes", less that for another. It reads only their rows."""
 
-    def __init__(self, head: str, vocabulary_size: int, inputs: int, token_ids: Sequence[int]) -> None:
+    def __init__(
+        self, head: str, vocabulary_size: int, inputs: int, token_ids: Sequence[int], soft_cap: float | None
+    ) -> None:
         super().__init__()
+        self.soft_cap = soft_cap
         rows = (Rows(head, (id, id + 1), vocabulary_size, is_required=True) for id in token_ids)
         self.rows = [
             Matrix(name=f"pooler.{name}", inputs=inputs, outputs=1, fused=row, fewest_bits=None, exact=True)
@@ -68,7 +71,8 @@ class LogitScore(Layer):
         self.weights = [run.weight for row in self.rows for run in loader.linears([row])]
 
     def forward(self, x: Tensor) -> Tensor:
-        true, *false = (self.backend.linear(x.to(self.backend.dtype), weight).float() for weight in self.weights)
+        logits = (self.backend.linear(x.to(self.backend.dtype), weight).float() for weight in self.weights)
+        true, *false = (self.backend.soft_cap(each, self.soft_cap) if self.soft_cap else each for each in logits)
         return true - false[0] if false else true
 
 

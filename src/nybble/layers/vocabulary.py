@@ -51,12 +51,16 @@ class Embedding(_Vocabulary):
         return self.backend.embed(token_ids, self.table, *self.rows_around)
 
 
-class PaddedEmbedding(Embedding):
-    """An embedding that can give the pad token's row to the tokens of an image."""
+class PerLayerEmbedding(Embedding):
+    """A row for each token that holds an input for every layer. The tokens of an image get the pad token's."""
 
     def __init__(self, vocabulary_size: int, width: int, pad_token: int) -> None:
         super().__init__(vocabulary_size, width)
         self.pad_token = pad_token
+
+    def matrices(self, path: str) -> list[Matrix]:
+        """It is about half of its model, so quantizing at load takes it to 8 bits."""
+        return [replace(matrix, fewest_bits=8) for matrix in super().matrices(path)]
 
     def load(self, path: str, loader: WeightLoader) -> None:
         super().load(path, loader)

@@ -39,6 +39,7 @@ class Model(nn.Module, ABC):
         self.pooler: Pooler | None = None
         self.visual: VisionEncoder | None = None
         self.left_out: list[str] = []  # Prefixes of tensors that a file may hold, and that are not read.
+        self.idle_modules: list[str] = []  # A file or an adapter may have these, which no engine computes with.
 
     @abstractmethod
     def classifier(self, labels: int) -> Sequence[Layer]:

@@ -13,7 +13,7 @@ from nybble.layers.experts import Experts, MoeRouter
 from nybble.layers.linear import ColumnLinear, RowLinear
 from nybble.layers.mlp import GatedMlp
 from nybble.layers.norm import RmsNorm
-from nybble.layers.vocabulary import PaddedEmbedding
+from nybble.layers.vocabulary import PerLayerEmbedding
 from nybble.models.base import ResidualStream
 from nybble.models.decoder import Decoder, DecoderLayer, LanguageModel
 from nybble.models.gemma2 import NORM_ALIASES
@@ -126,7 +126,7 @@ class PerLayerDecoder(Decoder):
         super().__init__(config, layers)
         size, self.width = config.hidden_size, config.hidden_size_per_layer_input
         total, rows = self.width * len(self.layers), config.vocab_size_per_layer_input
-        self.embed_tokens_per_layer = PaddedEmbedding(rows, total, config.pad_token_id or 0)
+        self.embed_tokens_per_layer = PerLayerEmbedding(rows, total, config.pad_token_id or 0)
         self.per_layer_model_projection = ColumnLinear(size, {"per_layer_model_projection": total}, bias=False)
         # Dividing a norm's input by sqrt(size) is the same as multiplying its epsilon by that size.
         self.per_layer_projection_norm = RmsNorm(self.width, config.rms_norm_eps * size, factor=0.5**0.5)
@@ -158,7 +158,7 @@ class Gemma4(LanguageModel):
         self.drop_vision_encoder()
         self.left_out += "audio.", "audio.projector."
         for layer in range(config.num_hidden_layers - config.num_kv_shared_layers, config.num_hidden_layers):
-            self.left_out += (f"model.layers.{layer}.self_attn.{name}." for name in ("k_proj", "v_proj", "k_norm"))
+            self.idle_modules += (f"model.layers.{layer}.self_attn.{name}" for name in ("k_proj", "v_proj", "k_norm"))
 
     def stream_width(self, layer: int) -> int:
         config = self.config

@@ -20,7 +20,7 @@ def adaptable_shapes(settings: Settings, folder: Path) -> tuple[Targets, NameAli
     config = read_config(folder, settings.hf_overrides)
     model = build_model(config, settings.media_limit)
     choose_task(model, settings, folder, config)
-    targets: Targets = {}
+    targets: Targets = {module: (0, {}) for module in model.idle_modules}
     for matrix in (matrix for _, matrices in _adaptable(model) for matrix in matrices):
         is_module = not (matrix.fused and matrix.fused.is_required)
         own = Rows(matrix.name, (0, matrix.outputs), matrix.outputs) if is_module else None

@@ -70,7 +70,7 @@ class Inventory:
                 if (kind := (role, spec, matrix.split)) not in groups:
                     groups[kind] = MatrixGroup(role, matrix, spec)
                 groups[kind].members.append((matrix.name, layer_index, matrix.expert[0] if matrix.expert else 0))
-        checkpoint.refuse_surplus(model.left_out)
+        checkpoint.refuse_surplus([*model.left_out, *(f"{module}." for module in model.idle_modules)])
         self.groups = list(groups.values())
         self.matrices = {group.role: group.matrix for group in self.groups}  # One for each role.
         self.has_experts = any(group.matrix.expert for group in self.groups)

@@ -184,7 +184,8 @@ def _reranker(
     if not all(0 <= id < config.vocab_size for id in token_ids):
         raise unsupported(f"The score is to come from the tokens {token_ids}, of only {config.vocab_size:,}.")
     table = "model.embed_tokens" if config.tie_word_embeddings else "lm_head"
-    model.pool_into([LogitScore(table, config.vocab_size, config.hidden_size, token_ids)])
+    cap = model.lm_head.soft_cap if model.lm_head else None
+    model.pool_into([LogitScore(table, config.vocab_size, config.hidden_size, token_ids, cap)])
     return _classifier(model, recipe, own, replace(head, id2label={}, num_labels=1, pad_token_id=None))
 
 

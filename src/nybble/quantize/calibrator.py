@@ -18,10 +18,10 @@ from nybble.backends.base import Backend, Communicator, LatentHeads, Packed
 from nybble.backends.cuda import driver
 from nybble.backends.registry import create_backend, platform_of
 from nybble.checkpoint.formats.base import QuantScheme
-from nybble.core.batch import LayerCache
+from nybble.core.batch import KVCache, LayerCache
 from nybble.core.devices import Device, Span
 from nybble.core.errors import StartupError
-from nybble.core.specs import KVCacheSpec, StateSpec
+from nybble.core.specs import KVCacheSpec, SharedCacheSpec, StateSpec
 from nybble.core.step import Chunk
 from nybble.core.text import size_text
 from nybble.core.weights import join
@@ -44,6 +44,8 @@ class Calibrator:
     def __init__(self, source: SourceModel, scheme: QuantScheme, samples: Samples, device: Device) -> None:
         self._source, self._scheme, self._batches = source, scheme, list(_in_batches(samples))
         self._streams: list[Tensor | None] = [None] * len(self._batches)  # The next block's inputs, on the host.
+        # On the host too: each batch's KV cache of the layers that later ones read.
+        self._shared: dict[int, dict[int, KVCache]] = {layer: {} for layer in _shared_layers(source)}
         self._backend = PairedBackend(device.threads, create_backend(device))
         for layers in source.blocks:
             for _, layer in layers:
@@ -65,17 +67,18 @@ class Calibrator:
     def _pass(self, block: int) -> PairedWeight | PairedExperts | None:
         """Runs all the batches. Returns the weights that stopped them, or None once they have passed the block."""
         waiting = None
-        for number, samples in enumerate(self._batches):
+        for number in range(len(self._batches)):
             try:
                 with low_precision_matmuls():
-                    self._streams[number] = self._forward(block, samples, self._streams[number]).cpu()
+                    self._streams[number] = self._forward(block, number).cpu()
             except NotQuantizedYet as stop:
                 waiting = stop.weights
         return waiting
 
-    def _forward(self, block: int, samples: Samples, stream: Tensor | None) -> Tensor:
+    def _forward(self, block: int, number: int) -> Tensor:
         """Runs a batch through one block. Each sample is in it twice, once for each model."""
         backend, decoder, free = self._backend, self._source.model.model, count()
+        samples, stream = self._batches[number], self._streams[number]
         chunks = [
             Chunk(request_id=0, start=0, token_ids=each, blocks=list(islice(free, -(-len(each) // _KV_BLOCK_SIZE))))
             for each in 2 * samples
@@ -91,15 +94,25 @@ class Calibrator:
         buffers.fill(chunks)
         buffers.send()
         batch = replace(buffers.batch, hidden_states=None if stream is None else backend.memory.upload(stream))
-        after: Tensor = decoder.forward(batch, [self._cache(block, next(free))], (block, block + 1))
+        cache = self._cache(block, number, next(free))
+        after: Tensor = decoder.forward(batch, [cache], (block, block + 1))
+        if block in self._shared and isinstance(cache, KVCache):
+            self._shared[block][number] = KVCache(cache.keys.cpu(), cache.values.cpu())
         return after
 
-    def _cache(self, block: int, kv_blocks: int) -> LayerCache:
+    def _cache(self, block: int, number: int, kv_blocks: int) -> LayerCache:
         """Each sample is one chunk, so no recurrent state is read or written. The slot only gives its shape."""
         spec = self._source.caches[block]
+        if isinstance(spec, SharedCacheSpec):
+            kept = self._shared[spec.layer][number]
+            return KVCache(*map(self._backend.memory.upload, (kept.keys, kept.values)))
         if isinstance(spec, KVCacheSpec):
             return self._backend.allocate_kv_cache(spec, kv_blocks, _KV_BLOCK_SIZE, "float32")
         return self._backend.allocate_states(spec, 1) if isinstance(spec, StateSpec) else None
+
+
+def _shared_layers(source: SourceModel) -> set[int]:
+    return {spec.layer for spec in source.caches if isinstance(spec, SharedCacheSpec)}
 
 
 def _in_batches(samples: Samples) -> Iterator[Samples]:
@@ -196,8 +209,10 @@ def choose_device(source: SourceModel, tokens: int) -> Device:
 
 
 def _stream_bytes(source: SourceModel, tokens: int) -> int:
-    """The memory for both models' residual streams, on the host. Experts' inputs are as large, and are copied."""
-    return (2 + 4 * source.has_experts) * tokens * source.model.config.hidden_size * 4
+    """The host's memory for both models' residual streams and shared caches, and for two copies of experts' inputs."""
+    shared = (source.caches[layer] for layer in _shared_layers(source))
+    width = source.model.stream_width(0) + sum(spec.width for spec in shared if isinstance(spec, KVCacheSpec))
+    return 2 * tokens * (width + 2 * source.has_experts * source.model.config.hidden_size) * 4
 
 
 def _block_bytes(source: SourceModel) -> int:

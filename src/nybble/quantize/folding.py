@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nybble.layers.attention import Attention
+from nybble.layers.attention import Attention, SharedCacheAttention
 from nybble.layers.base import Layer, Matrix, find_layers
 from nybble.layers.delta_net import GatedDeltaNet
 from nybble.layers.experts import Experts, MixtureShape
@@ -20,6 +20,7 @@ from nybble.layers.mamba import Mamba2
 from nybble.layers.mlp import GatedMlp, Mlp
 from nybble.layers.short_conv import ShortConv
 from nybble.models.decoder import DecoderLayer
+from nybble.models.gemma4 import Gemma4Attention
 from nybble.models.nemotron_h import NemotronHLayer
 from nybble.quantize.source import Layers, QuantizedBlock, SourceModel
 
@@ -97,6 +98,8 @@ def _after_norms(path: str, layer: Layer, source: SourceModel) -> Iterator[tuple
 
 def _within(path: str, layer: Layer) -> Iterator[tuple[str, PreviousOp]]:
     """The inputs of a layer's last matrix."""
+    if isinstance(layer, Gemma4Attention | SharedCacheAttention):
+        return  # Its values pass through a norm, or are another layer's.
     if isinstance(layer, Attention):
         cache = layer.shape.cache
         by_head = torch.arange(cache.heads * cache.head_size).view(cache.heads, -1)

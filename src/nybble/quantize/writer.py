@@ -121,12 +121,12 @@ class CheckpointWriter:
         self._shards.add(tensors)
 
     def _copy_unused_tensors(self) -> None:
-        """Copies a vision encoder that Nybble does not run, for engines that do. MTP blocks are left out."""
+        """Copies an encoder of images or audio that Nybble does not run, for engines that do. Not MTP blocks."""
         source = self._source
         for prefix in source.model.left_out:
             stored_prefix = source.checkpoint.stored_name(prefix)
             names = [name for name in source.checkpoint.tensors if name.startswith(stored_prefix)]
-            if names and not prefix.startswith("visual."):
+            if names and not prefix.startswith(("visual.", "audio.")):
                 log.warning("%s only predicts further tokens, and is left out.", prefix.rstrip("."))
                 continue
             for name in names:

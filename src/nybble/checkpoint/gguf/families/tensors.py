@@ -12,7 +12,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from nybble.checkpoint.gguf.families.metadata import Few, Metadata
+from nybble.checkpoint.gguf.families.metadata import Count, Few, Metadata
 from nybble.checkpoint.gguf.header import TensorInfo
 from nybble.checkpoint.gguf.stored import Computed, Floats, Source, Stored
 
@@ -93,6 +93,26 @@ QWEN3_5 = replace(QWEN3_NEXT, value_heads_tiled=True)
 GEMMA3 = Spelling(
     in_layers={"post_attention_norm": "attention_output_norm", "post_ffw_norm": "mlp_output_norm"}, norms_hold_one=True
 )
+GEMMA4 = Spelling(
+    outside_layers={
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    },
+    in_layers={
+        **GEMMA3.in_layers,
+        **{f"ffn_{part}_exps": f"experts.{{expert}}.{part}_proj" for part in ("gate", "up", "gate_up", "down")},
+        **{f"post_ffw_norm_{number}": f"post_feedforward_layernorm_{number}" for number in (1, 2)},
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        "ffn_gate_inp": "router.proj",
+        "ffn_gate_inp.scale": "router.norm.weight",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "layer_output_scale": "layer_scalar$",
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+    },
+)
 PHI3 = Spelling(in_layers={"ffn_up": "mlp.gate_up_proj"})
 LFM2 = Spelling(
     outside_layers={"token_embd_norm": "model.norm"},
@@ -159,6 +179,9 @@ def _pieces(
         if tensor.shape[0] != (count := file.get("expert_count", Few)) or len(tensor.shape) < 2:
             raise file.header.invalid(f"its tensor {tensor.name} is no stack of {count} experts")
         yield from ((module, expert, Stored(tensor, expert)) for expert in range(count))
+    elif module == "ffn_down_exps.scale" and (down := file.tensor(layer, "ffn_down_exps.weight")):
+        # Beside NVFP4 it is that type's own factor, into which the converter has multiplied the router's.
+        yield module, None, _computed(Stored(tensor), np.ones_like) if down.type == "NVFP4" else Stored(tensor)
     elif match := _ONE_EXPERT.fullmatch(module):
         yield f"ffn_{match[1]}_exps", int(match[2]), Stored(tensor)
     elif module in ("attn_k_b", "attn_v_b"):
@@ -181,7 +204,10 @@ def _joined_sizes(file: Metadata, layer: int, module: str, rows: int) -> dict[st
     if module not in ("attn_qkv", "attn_qkv_gate"):
         return {module: rows}
     if not file.tensor(layer, "ssm_out.weight"):
-        keys = file.kv_heads * file.head_size
+        if file.get("attention.key_length_swa", Count, None):  # The layers differ in their heads.
+            keys = (rows - file.header.tensor(f"blk.{layer}.attn_output.weight").shape[-1]) // 2
+        else:
+            keys = file.kv_heads * file.head_size
         return {"attn_q": rows - 2 * keys, "attn_k": keys, "attn_v": keys}
     keys = file.size("ssm.group_count") * file.size("ssm.state_size")
     gate = {"attn_gate": file.size("ssm.inner_size")} if module == "attn_qkv_gate" else {}
