@@ -19,13 +19,17 @@ VAST = Device(kernels="avx2", threads=1, free_bytes=2**41)
 pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the configs are absent")
 
 
-def assert_parameters(model, folder, billions):
-    ours = sum(
+def parameters_of(model):
+    return sum(
         sum(map(numpy.prod, layer.vectors(path).values()))
         + sum(m.inputs * m.outputs for m in layer.matrices(path))
         + sum(m.outputs for m in layer.matrices(path) if m.bias)
         for path, layer in find_layers(model, Layer)
     )
+
+
+def assert_parameters(model, folder, billions):
+    ours = parameters_of(model)
     auto = AutoModelForImageTextToText if model.visual else AutoModelForCausalLM
     with torch.device("meta"):
         theirs = auto.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
@@ -105,3 +109,19 @@ def test_each_module_is_planned_in_its_own_format(name, modules):
         if not (spec := checkpoint.describe_linear(m.name, m.stored_inputs, m.outputs, m.bias, fused=m.fused)).is_float:
             elements[checkpoint.locate(m.name, m.outputs, m.fused).module] = spec.element
     assert Counter(elements.values()) == modules
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "local_heads", "global_heads"),
+    [("nvidia--Gemma-4-31B-IT-NVFP4", 33, 50 * 16, 10 * 4), slow("google--gemma-4-26B-A4B", 50, 25 * 8, 5 * 2)],
+)
+def test_gemma4(name, gigabytes, local_heads, global_heads):
+    folder, gpu = CONFIGS / "published" / name, Device(kind="cuda", kernels="triton", threads=1, free_bytes=2**37)
+    plan, model, _ = plan_for(folder, [gpu], load_format="dummy", language_model_only=True)
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder).text_config)
+    assert parameters_of(model) == sum(tensor.numel() for tensor in theirs.state_dict().values())
+    [rank], limits = plan.ranks, plan.limits
+    assert (plan.dtype, round(rank.weight_bytes / 1e9)) == ("bfloat16", gigabytes)
+    values = limits.window_blocks[1024] * local_heads * 256 + limits.num_kv_blocks * global_heads * 512
+    assert rank.cache_bytes == values * limits.block_size * 2 * 2
