@@ -3,7 +3,18 @@
 from pathlib import Path
 
 from tests.support import scaled_recipes
-from tests.support.families import DEEPSEEK_YARN, GEMMA, LLAMA3, QWEN3_5_TEXT, QWEN3_VL_TEXT, TUNED_YARN, YARN, longrope
+from tests.support.families import (
+    DEEPSEEK_YARN,
+    GEMMA,
+    GEMMA4_DENSE,
+    GEMMA4_EXPERTS,
+    LLAMA3,
+    QWEN3_5_TEXT,
+    QWEN3_VL_TEXT,
+    TUNED_YARN,
+    YARN,
+    longrope,
+)
 from tests.support.tiny_tokenizer import END_OF_TEXT
 from tests.support.vision import noise, user
 
@@ -35,6 +46,16 @@ GPT_OSS = SMALL | {"head_dim": 8, "num_local_experts": 3, "num_experts_per_tok":
 GPT_OSS |= {"rope_scaling": {"rope_type": "yarn", "truncate": False, **YARN}}
 GLM = {"head_dim": 8, "moe_intermediate_size": 8, "intermediate_size": 16, "num_experts_per_tok": 2}
 MINIMAX = {"head_dim": 8, "rotary_dim": 4, "intermediate_size": 8, "num_local_experts": 4}
+GEMMA2 = {"tie_word_embeddings": True, "rope_theta": 1e4}  # Its converter records neither.
+GEMMA4 = {"hidden_size": 32, "intermediate_size": 8, "vocab_size": 32, "head_dim": 4, "global_head_dim": 8}
+GEMMA4["rope_parameters"] = {
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+TWO_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4_STACKS = GEMMA4_EXPERTS | {"moe_intermediate_size": 8, "experts": "stacked"}
+PER_LAYER = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 32, "tie_word_embeddings": True}
+PER_LAYER |= {"attention_k_eq_v": False, "num_global_key_value_heads": None}
 
 
 def yarn(strength):
@@ -56,6 +77,10 @@ DECODERS = {
     "qwen3moe": ("qwen3_moe", SMALL | HEADS | EXPERTS, {}),
     "qwen3next": ("qwen3_next", HYBRID | NARROW_HEADS | EXPERTS | SHARED_EXPERT, {"fuse_gate_up_exps": True}),
     "qwen35": ("qwen3_5_text", QWEN3_5, {"mtp": True}),
+    "gemma2": ("gemma2", TWO | {"head_dim": 4, "query_pre_attn_scalar": 4, "intermediate_size": 8} | GEMMA2, {}),
+    "gemma4-dense": ("gemma4_text", GEMMA4 | GEMMA4_DENSE | TWO_KINDS, {}),
+    "gemma4-moe": ("gemma4_text", GEMMA4 | GEMMA4_DENSE | TWO_KINDS | GEMMA4_STACKS, {}),
+    "gemma4-per-layer": ("gemma4_text", GEMMA4 | PER_LAYER, {"fuse_qkv": True}),
     "gemma3": (
         "gemma3_text",
         SMALL

@@ -2,7 +2,7 @@
 
 metadata    Reads an architecture's keys, and knows which were not read.
 common_keys The parts of a config that many decoders share.
-decoders    The config of each language model, but for those in `mixtures`.
+decoders    The config of each language model, but for those in `gemma` and `mixtures`.
 pooling     The config of an encoder, and the way that any model pools.
 tensors     The names of their tensors, with the converter's changes undone.
 projectors  The config and the tensors of a vision encoder, from its mmproj file.
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nybble.checkpoint.gguf.families import decoders, mixtures, pooling, projectors, tensors
+from nybble.checkpoint.gguf.families import decoders, gemma, mixtures, pooling, projectors, tensors
 from nybble.checkpoint.gguf.families.metadata import Config, Metadata
 from nybble.checkpoint.gguf.families.projectors import ProjectorType
 from nybble.checkpoint.gguf.families.tensors import Spelling
@@ -42,9 +42,9 @@ ARCHITECTURES = {
     "qwen3next": GgufArchitecture(decoders.qwen3_next, tensors.QWEN3_NEXT),
     "qwen35": GgufArchitecture(decoders.qwen3_5, tensors.QWEN3_5, (projectors.QWEN3_VL,)),
     "qwen35moe": GgufArchitecture(decoders.qwen3_5_moe, tensors.QWEN3_5, (projectors.QWEN3_VL,)),
-    "gemma2": GgufArchitecture(decoders.gemma2, tensors.GEMMA3),
-    "gemma3": GgufArchitecture(decoders.gemma3, tensors.GEMMA3),
-    "gemma4": GgufArchitecture(decoders.gemma4, tensors.GEMMA4),
+    "gemma2": GgufArchitecture(gemma.gemma2, tensors.GEMMA3),
+    "gemma3": GgufArchitecture(gemma.gemma3, tensors.GEMMA3),
+    "gemma4": GgufArchitecture(gemma.gemma4, tensors.GEMMA4),
     "phi3": GgufArchitecture(decoders.phi3, tensors.PHI3),
     "deepseek2": GgufArchitecture(decoders.deepseek),
     "gpt-oss": GgufArchitecture(mixtures.gpt_oss, tensors.POST_ATTENTION),

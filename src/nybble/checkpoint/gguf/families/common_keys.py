@@ -18,8 +18,8 @@ _YARN = {
 }
 
 
-def decoder_keys(file: Metadata, read: ReadFloats, epsilon: float = 0) -> Config:
-    """What all decoders have. An `epsilon` wins over the file's for RMSNorm."""
+def decoder_keys(file: Metadata, read: ReadFloats, epsilon: float = 0, *, kv_heads: int = 0) -> Config:
+    """What all decoders have. An `epsilon` for RMSNorm and `kv_heads` win over the file's."""
     head_size, rms = file.head_size, "attention.layer_norm_rms_epsilon"
     rotary_size = file.get("rope.dimension_count", Count, head_size)
     share = rotary_size / head_size
@@ -33,7 +33,7 @@ def decoder_keys(file: Metadata, read: ReadFloats, epsilon: float = 0) -> Config
         "intermediate_size": file.inputs_of("ffn_down"),
         "num_hidden_layers": len(file.layers),
         "num_attention_heads": file.heads,
-        "num_key_value_heads": file.kv_heads,
+        "num_key_value_heads": kv_heads or file.kv_heads,
         "head_dim": head_size,
         "max_position_embeddings": file.size("context_length"),
         "rms_norm_eps": epsilon or file.get(rms, float),

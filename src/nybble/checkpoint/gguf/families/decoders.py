@@ -16,12 +16,10 @@ from nybble.checkpoint.gguf.families.common_keys import (
     layer_types,
     original_context,
     scaled_routing,
-    windows,
 )
 from nybble.checkpoint.gguf.families.metadata import Config, Count, Few, Metadata, family, given
 from nybble.checkpoint.gguf.stored import ReadFloats
 
-_GEMMA3_27B_LAYERS = 62
 _GRANITE_FACTORS = {
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
@@ -90,19 +88,6 @@ def qwen3_5_moe(file: Metadata, read: ReadFloats) -> Config:
 
 def qwen3_next(file: Metadata, read: ReadFloats) -> Config:
     return qwen3_5_moe(file, read) | family("qwen3_next", "Qwen3NextForCausalLM")
-
-
-def gemma3(file: Metadata, read: ReadFloats) -> Config:
-    """No file records the scale of attention, and the 27B model's differs from the others'."""
-    usual_scalar = file.width // file.heads if len(file.layers) == _GEMMA3_27B_LAYERS else file.head_size
-    scale = file.get("attention.scale", float, 0)
-    own = {
-        **windows(file, 6),
-        "rope_local_base_freq": file.get("rope.freq_base_swa", float, 1e4),
-        "query_pre_attn_scalar": scale**-2 if scale else usual_scalar,
-        "attention_bias": file.has(*QKV_BIASES),
-    }
-    return decoder_keys(file, read) | given(own) | family("gemma3_text", "Gemma3ForCausalLM")
 
 
 def phi3(file: Metadata, read: ReadFloats) -> Config:

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from nybble.checkpoint.gguf.families.decoders import gemma3
+from nybble.checkpoint.gguf.families.gemma import gemma3
 from nybble.checkpoint.gguf.families.metadata import Config, Count, Metadata, family, given
 from nybble.checkpoint.gguf.stored import ReadFloats
 from nybble.core.errors import StartupError
