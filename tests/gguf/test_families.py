@@ -19,7 +19,7 @@ from nybble.core.errors import RequestError, StartupError
 from tests.gguf.converted.cases import DECODERS, FOLDER, MESSAGES, POOLERS, TOKENS, VISION
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny
-from tests.support.gguf_files import dequantized, read_contents
+from tests.support.gguf_files import dequantized, random_blocks, read_contents
 from tests.support.ranks import plan_for, specs_by_name, split_logits
 from tests.support.tiny_tokenizer import write_tokenizer
 
@@ -98,6 +98,18 @@ def test_quantized_tensors_are_cut_and_reordered_as_floats_are(tmp_path, name):
     reordered += ["model.layers.0.linear_attn.out_proj"] * (name == "qwen35")
     assert reordered
     assert not any(specs[each].is_float for each in reordered)
+
+
+def test_gemma4s_factor_on_each_expert_counts_once_beside_nvfp4(tmp_path):
+    """One tensor holds it, be the experts floats or NVFP4, whose own factor has that name."""
+    file, generator, codes, twins = contents("gemma4-moe"), np.random.default_rng(0), {}, {}
+    for layer in "blk.0", "blk.1":
+        blocks = "NVFP4", random_blocks("NVFP4", (6, 32, 64), largest=(0.05, 1))
+        wider = {f"{layer}.ffn_gate_up_exps.weight": floats(generator.normal(0, 0.2, (6, 128, 32)))}
+        codes |= wider | {f"{layer}.ffn_down_exps.weight": blocks}
+        twins |= wider | {f"{layer}.ffn_down_exps.weight": floats(dequantized(*blocks))}
+    expected, _ = run(file.changed(tensors=twins).write(tmp_path / "floats.gguf"))
+    assert_gives(file.changed(tensors=codes).write(tmp_path / "codes.gguf"), expected)
 
 
 def with_whole_kv_b(file):

@@ -46,7 +46,7 @@ GPT_OSS = SMALL | {"head_dim": 8, "num_local_experts": 3, "num_experts_per_tok":
 GPT_OSS |= {"rope_scaling": {"rope_type": "yarn", "truncate": False, **YARN}}
 GLM = {"head_dim": 8, "moe_intermediate_size": 8, "intermediate_size": 16, "num_experts_per_tok": 2}
 MINIMAX = {"head_dim": 8, "rotary_dim": 4, "intermediate_size": 8, "num_local_experts": 4}
-GEMMA2 = {"tie_word_embeddings": True, "rope_theta": 1e4}  # Its converter records neither.
+GEMMA2 = {"tie_word_embeddings": True, "rope_theta": 1e4}  # A GGUF of it can say nothing else.
 GEMMA4 = {"hidden_size": 32, "intermediate_size": 8, "vocab_size": 32, "head_dim": 4, "global_head_dim": 8}
 GEMMA4["rope_parameters"] = {
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 500.0},
