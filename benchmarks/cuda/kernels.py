@@ -19,6 +19,7 @@ GQA_72B, GQA_7B = (AttentionSpec(8, 128), 64), (AttentionSpec(4, 128), 28)
 MLA, EXPERTS = (MLAAttentionSpec(512, 64), 16), (256, 8, 7168, 256)  # Both are an eighth of DeepSeek-R1.
 GQA_27B, CONVOLUTION, DELTA_RULE = (AttentionSpec(4, 256), 24), Convolution(10240, 4), DeltaRule(48, 16, 128, 128)
 MAMBA = Ssm(64, 8, 128, 64)  # Nemotron-H's. The three above are Qwen3.5-27B's.
+GQA_GPT_OSS, GQA_GEMMA_4, GEMMA_4_EXPERTS = (AttentionSpec(8, 64), 64), (AttentionSpec(2, 512), 16), (128, 8, 2816, 704)
 
 
 def measure_products(
@@ -44,10 +45,13 @@ def measure_reading(bench: Bench) -> None:
         ("Attention of 5 tokens over 32,768, 7B", lambda: bench.attention(*GQA_7B, 1, 32768, new=5), None),
         ("Attention of 30 tokens over 32,768, 7B", lambda: bench.attention(*GQA_7B, 1, 32768, new=30), None),
         ("Decode attention, heads of 256, 32 x 16,384 tokens", lambda: bench.attention(*GQA_27B, 32, 16384), 80),
+        ("Decode attention, heads of 64, 32 x 16,384 tokens", lambda: bench.attention(*GQA_GPT_OSS, 32, 16384), None),
+        ("Decode attention, heads of 512, 32 x 16,384 tokens", lambda: bench.attention(*GQA_GEMMA_4, 32, 16384), None),
         ("MLA decode, 32 x 16,384 tokens", lambda: bench.attention(*MLA, 32, 16384), 80),
         ("Experts, 1 token", lambda: experts(1), None),
         ("Experts, 32 tokens", lambda: experts(32), None),
         ("Experts, 256 tokens", lambda: experts(256), None),
+        ("Experts of Gemma 4, 32 tokens", lambda: bench.experts(*GEMMA_4_EXPERTS)(32), None),
         ("Convolution, 256 sequences", lambda: bench.recurrent(CONVOLUTION, 256), None),
         ("Delta rule, 1 sequence", lambda: bench.recurrent(DELTA_RULE, 1), None),
         ("Delta rule, 256 sequences", lambda: bench.recurrent(DELTA_RULE, 256), 80),
@@ -65,6 +69,7 @@ def measure_prefill(bench: Bench, tokens: int = 8192) -> None:
     for name, (spec, heads), sizes in [
         ("Causal attention", GQA_72B, 128 + 128),
         ("Causal attention, heads of 256", GQA_27B, 256 + 256),
+        ("Causal attention, heads of 512", GQA_GEMMA_4, 512 + 512),
         ("MLA prefill", MLA, 192 + 128),
     ]:
         seconds = bench.seconds(bench.attention(spec, heads, 1, tokens, new=tokens)[0][:1])

@@ -88,6 +88,7 @@ def test_ascend_without_torch_npu_or_its_toolkit_gets_one_message(tmp_path, has_
         ({"max_position_embeddings": 10**6, "num_hidden_layers": 2}, "", "cut to 262,144 tokens"),
         ({"head_dim": 64}, "", "makes it 2 times as large"),
         ({"head_dim": 640}, "", "heads of up to 512 values.*reference operation"),
+        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "", "no soft cap.*reference operation"),
         ({"intermediate_size": 256}, "-q int4 -tp 4", "one group wide"),
         ({"intermediate_size": 66560}, "-q int4", "up to 65,535 inputs.*rounded to 16-bit floats"),
         ("Qwen2.5-VL-7B-Instruct-AWQ", "-tp 4", "padded from 80 to 128"),

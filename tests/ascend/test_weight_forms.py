@@ -119,14 +119,19 @@ def test_ascend_embeds_and_multiplies_fp8(npu, group_size):
         (["q4_k q4_k q6_k", "w8a8 nf4 mxfp4"], 0),
     ],
 )
-def test_ascend_groups_the_experts_that_it_can(npu, forms, grouped_calls):
+@pytest.mark.parametrize("has_biases", [False, True])
+def test_ascend_groups_the_experts_that_it_can(npu, forms, grouped_calls, has_biases):
     shapes = (256, 96), (256, 96), (96, 250)
     layer = [
         [random_form(form, *shapes[m], seed=3 * e + m) for m, form in enumerate(each.split())]
         for e, each in enumerate(forms)
     ]
+    for each in layer if has_biases else ():
+        each[:] = [
+            (replace(weight, bias=matrix.norm(dim=1) * torch.randn(len(matrix))), matrix) for weight, matrix in each
+        ]
     experts = npu.pack_experts([Expert(*(packed(npu, weight) for weight, _ in each)) for each in layer])
-    plain = [Expert(*(FloatWeight(matrix) for _, matrix in each)) for each in layer]
+    plain = [Expert(*(FloatWeight(matrix, weight.bias) for weight, matrix in each)) for each in layer]
     given = torch.randn(9, 256), torch.rand(9, 2).argsort().int(), torch.rand(9, 2)
     assert relative_error(npu.experts(*given, experts), ReferenceBackend().experts(*given, plain)) < 0.03
     assert npu.backend._npu.calls["npu_grouped_matmul"] == grouped_calls

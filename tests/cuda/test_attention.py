@@ -1,6 +1,7 @@
 """What the conformance suite's small shapes do not reach: split contexts of any tile, and MLA's slabs."""
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from nybble.backends.cuda import layout, tiles
@@ -28,6 +29,16 @@ def test_cuda_splits_the_contexts_of_drafts_and_of_prompts(backend, reference, m
     expected = paged.attend(reference, sequences, spec, **options)
     for chunks in (280,), (1, 8, 9, 130):
         assert_agree(backend, paged.attend(backend, sequences, spec, chunks=chunks, **options), expected, size=3)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_cuda_counts_a_sink_once_and_sees_ahead_across_splits(backend, reference, monkeypatch, window):
+    monkeypatch.setattr(tiles, "shortest_split", lambda decodes: 32)
+    spec = AttentionSpec(1, 16)
+    sequences, options = paged.make_sequences([140], 2, spec), {"dtype": "float16", "window": window, "chunks": (137,)}
+    options |= {"soft_cap": 2.0, "sinks": torch.tensor([5.0, -torch.inf]), "images": [range(20, 100), range(136, 140)]}
+    found, expected = (paged.attend(each, sequences, spec, **options) for each in (backend, reference))
+    assert_agree(backend, found, expected, size=3)
 
 
 @pytest.mark.parametrize("slab_bytes", [1, 60_000, 2**20])

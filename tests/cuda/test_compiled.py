@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from nybble.backends.cuda import layout
 from tests.support.cuda import sass
 from tests.support.rehearsal import shallow
 
@@ -133,6 +134,22 @@ def test_cuda_weight_forms_are_dequantized_in_registers(capability, triton, form
         assert not kernel["moves_weights"], kernel
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
         assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel
+        assert_no_races(kernel)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "triton", "with_wgmma"),
+    [(90, "oldest", ["_attend", "_attend_segments", "_matmul"]), (80, "installed", [])],
+)
+def test_cuda_kernels_fit_with_the_largest_heads_and_every_option(capability, triton, with_wgmma):
+    forms = report_of("wgmma_forms", str(capability), "options", oldest=triton == "oldest")["forms"]
+    assert [each["name"] for each in forms if each["hazards"] is not None] == with_wgmma
+    assert sum(each["constants"].get("KEY_SIZE") == layout.LARGEST_HEAD for each in forms) == 2
+    for kernel in forms:
+        assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
+        assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES, kernel
+        assert kernel["tensor_cores"] or kernel["name"] not in PRODUCTS, kernel
         assert_no_races(kernel)
 
 

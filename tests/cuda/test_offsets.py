@@ -67,6 +67,7 @@ def test_cuda_interpreter_notices_an_offset_that_overflows(interpreted, backend)
 def test_cuda_reads_rows_that_are_far_apart(backend):
     x, upload = noise(backend, 3, 128), backend.memory.upload
     vector, turns, lengths = upload(torch.randn(128)), upload(torch.rand(3, 32)), torch.tensor([1, 2]).int()
+    positions, bias = upload(torch.tensor([[0], [9], [70]]).int()), upload(torch.randn(4, 3))
     weights = [
         backend.pack(integer_weight(4, 128, 8, 32), "w4a16"),
         backend.pack(integer_weight(8, 128, 8, 32, act_order=True), "w8a16"),
@@ -78,7 +79,11 @@ def test_cuda_reads_rows_that_are_far_apart(backend):
             *(backend.linear(x, weight) for weight in weights),
             *backend.add_rms_norm(x, x, vector, 1e-6),
             backend.activate(x, "silu", x),
+            backend.soft_cap(x, 2.0),
+            backend.scale_by_position(x, positions, 0.1, 8),
+            backend.apply_rope(x, turns, 32),
             *backend.route(x, Routing(top_k=2), None),
+            backend.segment_attention(x, x[:, :64], x[:, 64:], None, lengths, 32, window=2, bias=bias),
             *(backend.segment_attention(x, x, x, each, lengths, 32) for each in (None, turns)),
         ]
 

@@ -1,5 +1,6 @@
 """GPUs that cannot be used, alone or together, as each command meets them."""
 
+import json
 import os
 import re
 import subprocess
@@ -139,6 +140,19 @@ def test_cuda_refusals_name_the_host_and_hold_for_npus_too(models):
     npus = [Gpu(kind="ascend", index=0, identity="", name=name) for name in ("Ascend910B2", "Ascend910B4")]
     with pytest.raises(StartupError, match=r"Ascend910B2 on node0.*Ascend910B4 on node1"):
         plan_across_hosts(models["mixtral"], npus, tensor_parallel_size=2)
+
+
+def test_cuda_refuses_heads_that_no_tile_holds(models, tmp_path):
+    def plan(head_dim, **options):
+        config = json.loads((models["llama"] / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": head_dim}))
+        return plan_across_hosts(tmp_path, [H100], **options)
+
+    with pytest.raises(
+        StartupError, match=r"heads of up to 512 values, and this model's have 528.*--kernels reference"
+    ):
+        plan(528)
+    assert not plan(512).shortfall and not plan(528, kernels="reference").shortfall
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """A program that compiles, for Hopper, the forms of kernels that no deployment in `test_compiled.py` reaches.
 
 It prints them as JSON, and beside them the int4 product without its wait, which has the race. Given a
-capability and some names from `weight_forms.py`, it compiles those for that GPU instead.
+capability and some names from `weight_forms.py`, it compiles those for that GPU instead. Given a capability and
+"options", it compiles the largest heads, and the options of attention and of experts.
 """
 
 import json
@@ -13,6 +14,7 @@ from unittest.mock import patch
 import torch
 import triton
 
+from nybble.backends.base import ExpertActivation
 from nybble.backends.cuda import layout, packing, tiles
 from nybble.backends.cuda.kernels import attention, matmul, quantization
 from nybble.checkpoint.dummy import DummyWeights
@@ -48,11 +50,13 @@ def multiply(spec, dtype, rows, *, has_experts, capability=90):
     matmul.Matmul(gpu(capability), x.device)(x, packed(spec, dtype), y, grouping)
 
 
-def attend(size, dtype, *, in_bytes, window):
+def attend(size, dtype, *, in_bytes, window, capability=90, **options):
     pages = empty(8, 4, 16, size, dtype=torch.int8 if in_bytes else dtype)
     cache = KVCache(pages, pages, empty(8, 4, 16, 2, dtype=torch.float32) if in_bytes else None)
     batch = InputBatch(tokens=64, sequences=8, context_length=128, block_size=16, memory=MetaMemory()).batch
-    attention.paged_attention(HOPPER, empty(64, 16, size, dtype=dtype), cache, batch, 0.1, window=window)
+    attention.paged_attention(
+        gpu(capability), empty(64, 16, size, dtype=dtype), cache, batch, 0.1, window=window, **options
+    )
 
 
 def compile_other_forms():
@@ -77,6 +81,22 @@ def compile_weight_forms(capability, names):
     quantization.embed(empty(5), packed(specs[0], HALVES[1]), 0, empty(5, INPUTS, dtype=HALVES[1]))
 
 
+def compile_options(capability):
+    """With Gemma 4's heads, an encoder's window and bias, and gpt-oss's experts."""
+    dtype, own = torch.bfloat16, gpu(capability)
+    options = {"capability": capability, "soft_cap": 50.0, "sinks": empty(16, dtype=torch.float32), "ahead": empty(64)}
+    attend(512, dtype, in_bytes=False, window=None, **options)
+    if own == HOPPER:  # Only these smaller heads are multiplied by wgmma.
+        attend(256, dtype, in_bytes=False, window=1024, **options)
+        x, bias = empty(1024, 16 * 64, dtype=dtype), empty(16, 257, dtype=torch.float32)
+        attention.segment_attention(own, x, x[:, :256], x[:, :256], empty(4), 64, window=65, bias=bias)
+    weight = packed(form_spec("mxfp4", 512, layout.PANEL), dtype)
+    weight = replace(weight, inputs=2880, outputs=5760, bias=empty(EXPERTS, 5760, dtype=dtype))
+    x, grouping = empty(128, 2880, dtype=dtype), matmul.Grouping(empty(EXPERTS), empty(EXPERTS, 128), empty(EXPERTS))
+    y, clamped = empty(128 * EXPERTS, 2880, dtype=dtype), ExpertActivation("quick_gelu", limit=7.0, offset=1.0)
+    matmul.Matmul(own, x.device)(x, weight, y, grouping, clamped)
+
+
 @triton.jit
 def without_waiting(sums):
     return sums
@@ -90,6 +110,9 @@ def compile_without_the_wait():
 
 def main(capability="90", *names):
     compiler, report = Compiler(int(capability)), {"triton": triton.__version__}
+    if names == ("options",):
+        compile_options(int(capability))
+        return report | {"forms": compiler.report()}
     if names:
         compile_weight_forms(int(capability), names)
         return report | {"forms": compiler.report()}

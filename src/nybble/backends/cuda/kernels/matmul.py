@@ -197,13 +197,14 @@ def _matmul(
 
 @triton.jit
 def _finish(y: Block, sums: Block, exists: Block, ACTIVATION: tl.constexpr, GATED: tl.constexpr) -> None:
+    FUNCTION: tl.constexpr = None if ACTIVATION is None else ACTIVATION.function  # Triton 3.6 passes on no bare text.
     if GATED:
         OUTPUTS: tl.constexpr = sums.shape[0]
         ROWS: tl.constexpr = sums.shape[1]
         gate, up = tl.split(sums.reshape(OUTPUTS // 16, 2, 8, ROWS).permute(0, 2, 3, 1))
-        sums = glu(gate, up, ACTIVATION.function, ACTIVATION.limit, ACTIVATION.offset).reshape(OUTPUTS // 2, ROWS)
+        sums = glu(gate, up, FUNCTION, ACTIVATION.limit, ACTIVATION.offset).reshape(OUTPUTS // 2, ROWS)
     elif ACTIVATION is not None:
-        sums = activate(sums, ACTIVATION.function)
+        sums = activate(sums, FUNCTION)
     tl.store(y, sums, exists)
 
 
