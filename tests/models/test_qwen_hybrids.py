@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from nybble import LLM, LoRARequest, StartupError
 from nybble.core.specs import stacked
-from nybble.models.families import build_model, stored_task
+from nybble.models.families import build_model
 from tests.lora.test_against_peft import SMALL, assert_as_merged
 from tests.models.test_mixtures import edit
 from tests.support.adapters import change_config, change_tensors, write_adapter
@@ -109,7 +109,7 @@ def test_dummy_weights_run(tmp_path, family):
     ("name", "task"), [("Qwen3_5TextModel", "embed"), ("Qwen3_5TextForSequenceClassification", "classify")]
 )
 def test_the_text_models_other_heads(name, task):
-    assert stored_task({"model_type": "qwen3_5_text", "architectures": [name]}) == task
+    assert build_model({"model_type": "qwen3_5_text", "architectures": [name]}).stored_task == task
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from nybble.checkpoint.files import fetch_weights, locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GPT2 = "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -15,5 +16,5 @@ def downloaded(name):
 
 
 if __name__ == "__main__":
-    for model in SMOLLM, SMOLVLM, GRANITE:
+    for model in SMOLLM, GPT2, SMOLVLM, GRANITE:
         downloaded(model)

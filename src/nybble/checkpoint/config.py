@@ -76,6 +76,24 @@ def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     return _merged(config, overrides) | _overridden_rope(config, overrides)
 
 
+def read_nested_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Returns config.json as transformers takes it. As in `read_config`, overrides reach into `text_config`."""
+    config = read_json(folder / "config.json")
+    if overrides.get("architectures"):
+        config.pop("model_type", None)
+    if isinstance(nested := config.get("text_config"), dict):
+        own = {key: value for key, value in _flattened(overrides).items() if key not in ("architectures", "model_type")}
+        config["text_config"] = _patched(nested, own)
+    return _patched(config, overrides)
+
+
+def _patched(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    patched = _merged(config, overrides)
+    if rope := _overridden_rope(config, overrides):
+        patched = {key: value for key, value in (patched | rope).items() if key != "rope_scaling"}
+    return patched
+
+
 def read_processor_config(folder: Path, kind: MediaKind) -> dict[str, Any] | None:
     """Returns the image or video processor's config, from wherever transformers kept it. Video falls back on images."""
     combined = read_json(folder / "processor_config.json") if (folder / "processor_config.json").exists() else {}

@@ -21,6 +21,7 @@ from nybble.checkpoint.gguf.origin import read_origin
 from nybble.checkpoint.tensors import FLOATS, MISMATCH_REMEDY, Shape, Tensors
 from nybble.core.errors import StartupError
 from nybble.core.specs import MatrixSlice, Rows, WeightSpec
+from nybble.core.translation import Translation
 from nybble.core.weights import FloatWeight, Weight, cut, join
 
 # For a part of a model's weight names, what checkpoints may have in its place, the most specific first. A part that
@@ -28,6 +29,8 @@ from nybble.core.weights import FloatWeight, Weight, cut, join
 NameAliases = Mapping[str, Sequence[str]]
 # Buffers that old versions of transformers saved, and that follow from the config.
 LEFTOVERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
+_IN_DECODER_LAYER = re.compile(r"(?!visual\.|pooler\.).*\.\d+\.")
+_ROUTER = re.compile(r"(gate|router|router\.\w+|embed\w*|conv\w*)$")
 _ROLES: dict[str, Role] = {"lm_head": "head", "model.embed_tokens": "embedding"}
 
 
@@ -115,14 +118,21 @@ class Checkpoint(ABC):
 
 
 def open_checkpoint(
-    folder: Path, config: dict[str, Any], *, dummy: bool, name_aliases: NameAliases | None = None
+    folder: Path,
+    config: dict[str, Any],
+    *,
+    dummy: bool,
+    name_aliases: NameAliases | None = None,
+    translation: Translation | None = None,
 ) -> Checkpoint:
     """Opens a folder's weights. A GGUF's are described by its header, which is at hand even if they are not."""
     if read_origin(folder):
         from nybble.checkpoint.gguf.reader import GgufCheckpoint  # The gguf package is slow to import.
 
         return GgufCheckpoint(folder, config)
-    return (DummyCheckpoint if dummy else StoredCheckpoint)(folder, config, name_aliases or {})
+    if dummy:
+        return DummyCheckpoint(folder, config, name_aliases or {})
+    return StoredCheckpoint(folder, config, name_aliases or {}, translation)
 
 
 class DummyCheckpoint(Checkpoint):
@@ -154,7 +164,7 @@ class DummyCheckpoint(Checkpoint):
         return cut(self._weights.weight(module, spec, bias), part)
 
     def _plan_encoding(self, module: str) -> Encoding | None:
-        is_projection = module.startswith("model.layers.") and "_proj" in module  # Not a router.
+        is_projection = _IN_DECODER_LAYER.match(module) and not _ROUTER.search(module)
         role = "projection" if is_projection else _ROLES.get(module)
         if not role or not isinstance(self.format, QuantizedFormat):
             return None
@@ -169,9 +179,11 @@ class DummyCheckpoint(Checkpoint):
 class StoredCheckpoint(Checkpoint):
     """A `Checkpoint` in safetensors files. Like vLLM's WeightsMapper, it renames parts of the model's names."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], aliases: NameAliases) -> None:
+    def __init__(
+        self, folder: Path, config: dict[str, Any], aliases: NameAliases, translation: Translation | None = None
+    ) -> None:
         super().__init__(folder, config)
-        self.tensors = names = Tensors(folder)
+        self.tensors = names = Tensors(folder, translation)
         self._renamed = {
             own: next((alias for alias in choices if any(_has_part(name, alias) for name in names)), choices[-1])
             for own, choices in aliases.items()

@@ -3,8 +3,9 @@
 import math
 import mmap
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,7 @@ from nybble.checkpoint.files import stamp, stamp_shards
 from nybble.checkpoint.sentence_transformers import read_modules
 from nybble.core.errors import StartupError
 from nybble.core.specs import FloatType
+from nybble.core.translation import Source, Translation
 
 Shape = tuple[int, ...]
 _Count = Annotated[int, Meta(ge=0)]
@@ -59,6 +61,8 @@ class TensorHeader:
     span: tuple[int, ...]  # Its first byte in the file, and the one after its last.
     transposed: bool = False  # The file has the two axes of `shape` the other way round.
     parity: int | None = None  # It is the even or the odd rows of a tensor with twice as many.
+    # If it is in no file: the tensors that it is made from, and the function that makes it.
+    made_from: tuple[tuple["TensorHeader", ...], Callable[[list[Tensor]], Tensor]] | None = None
 
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
@@ -83,12 +87,16 @@ class Tensors:
     theirs, as in 2_Dense/linear.weight.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, translation: Translation | None = None) -> None:
         self._folder = folder
         modules = {folder / module.path: f"{module.path}/" for module in read_modules(folder) if module.path}
         self._stamps = stamp_shards(folder)
         stored = (each for path in self._stamps for each in _read_headers(path, modules.get(path.parent, "")))
-        self._headers = _each_once(_unstacked(_each_once((header.name, header) for header in stored)))
+        headers = _each_once((header.name, header) for header in stored)
+        if translation:
+            sources = translation({name: header.shape for name, header in headers.items()})
+            headers = {name: _translated(source, headers) for name, source in sources.items()}
+        self._headers = _each_once(_unstacked(headers))
         self._expected: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -124,7 +132,12 @@ class Tensors:
 
         The view changes if the file is overwritten, so whatever outlasts the loading must be a copy.
         """
-        header = self.header(name)
+        return self._read(self.header(name))
+
+    def _read(self, header: TensorHeader) -> Tensor:
+        if header.made_from:
+            parts, convert = header.made_from
+            return convert(list(map(self._read, parts)))
         self._refuse_change(header.path)
         content = map_bytes(header.path, header.span)
         dtype = _TORCH_TYPES[header.dtype]
@@ -164,6 +177,21 @@ def _each_once(named: Iterable[tuple[str, TensorHeader]]) -> dict[str, TensorHea
                 f"Tensor {name} is in both {first.path} and {header.path.name}. Keep one set of weights in the folder."
             )
     return headers
+
+
+def _translated(source: Source, headers: Mapping[str, TensorHeader]) -> TensorHeader:
+    header, *_ = parts = tuple(headers[name] for name in source.names)
+    if convert := source.convert:
+        if header.dtype not in FLOATS:
+            raise StartupError(
+                f"Tensor {header} is quantized, but transformers has to rearrange it for this model. Use the float "
+                "weights, with --quantization int4 or int8."
+            )
+        shape = convert([torch.empty(part.shape, device="meta") for part in parts]).shape
+        header = replace(header, shape=tuple(shape), made_from=(parts, convert))
+    if source.is_transposed and header.dtype in FLOATS:
+        return replace(header, shape=header.shape[::-1], made_from=((header,), lambda each: each[0].t().contiguous()))
+    return header
 
 
 def _read_headers(path: Path, prefix: str) -> list[TensorHeader]:
@@ -228,6 +256,12 @@ def _each_expert(header: TensorHeader, experts: int, is_transposed: bool) -> lis
     """Each expert's part of a stack's tensor. One number serves all experts, and a misfit serves none."""
     if header.shape[:1] != (experts,) and len(header.shape) < 2:
         return [header] * experts if math.prod(header.shape) == 1 else []
+    if header.made_from:
+        return [
+            replace(header, shape=shape, made_from=((header,), partial(_one_expert, expert, is_transposed)))
+            for shape in [header.shape[:0:-1] if is_transposed else header.shape[1:]]
+            for expert in range(header.shape[0])
+        ]
     if len(header.shape) == 3 and is_transposed:
         each = replace(header, shape=header.shape[:0:-1], transposed=True)
     else:
@@ -238,6 +272,10 @@ def _each_expert(header: TensorHeader, experts: int, is_transposed: bool) -> lis
         replace(each, name=f"{header.name}[{expert}]", span=(at, at + size))
         for expert, at in enumerate(range(start, stop, size))
     ]
+
+
+def _one_expert(expert: int, is_transposed: bool, stacks: list[Tensor]) -> Tensor:
+    return stacks[0][expert].t() if is_transposed else stacks[0][expert]
 
 
 def _is_transposed(headers: Mapping[str, TensorHeader], block: str) -> bool:

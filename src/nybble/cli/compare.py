@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _NAME_THE_MODEL = "model", "revision", "download_dir", "tokenizer", "load_format", "hf_overrides"
 _RUN_THE_MODEL = (
     *("quantization", "dtype", "kv_cache_dtype", "kernels", "threads", "enforce_eager", "trust_remote_code"),
+    "model_impl",
     *("device", "device_ids", "gpu_memory_utilization", "block_size", "max_num_batched_tokens"),
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel", "distributed_executor_backend"),
     *("distributed_timeout_seconds", "stall_timeout_seconds", "step_timeout"),

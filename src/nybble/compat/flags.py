@@ -132,7 +132,7 @@ MISSING_FEATURES = (
         "another way to read the model",
         "Leave it out, or give --tokenizer or --hf-overrides",
         switches="skip_tokenizer_init disable_sliding_window",
-        values="tokenizer_mode tokenizer_revision config_format model_impl hf_config_path",
+        values="tokenizer_mode tokenizer_revision config_format hf_config_path",
     ),
     MissingFeature("a hub token as a flag", "Set HF_TOKEN instead", values="hf_token"),
     MissingFeature(
@@ -172,7 +172,7 @@ _HARMLESS = {
     "logprobs_mode": ("raw_logprobs",),
     "nnodes": ("1",),
     **dict.fromkeys(("tokenizer_mode", "config_format"), ("auto", "hf")),
-    **dict.fromkeys(("model_impl", "worker_cls"), ("auto",)),
+    "worker_cls": ("auto",),
     **dict.fromkeys(("ssl_cert_reqs", "node_rank"), ("0",)),
 }
 

@@ -56,6 +56,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """dummy makes up the weights, and needs only a config"""
     hf_overrides: dict[str, Any] = {}
     """JSON that patches the model's config"""
+    model_impl: Literal["auto", "native", "vllm", "transformers"] = "auto"
+    """Run Nybble's own code for the family (vllm means native), or transformers'. auto prefers native"""
     trust_remote_code: bool = False
     """No effect: code shipped with a checkpoint is never run"""
     quantization: str | None = None

@@ -44,6 +44,7 @@ class Matrix:
     kernel_shape: tuple[int, ...] = ()  # For a convolution: the shape that its inputs are stored in.
     usage: float = 1.0  # The share of the tokens that pass through it.
     exact: bool = False  # Its inputs are never rounded.
+    has_shortlist: bool = True  # An LM head may be given a low-bit copy.
     dequantized: bool = False  # It is kept as floats, whatever its stored form.
 
     @property

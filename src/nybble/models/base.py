@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 from torch import Tensor, nn
 
 from nybble.core.pooling import EncoderSpec, Method
+from nybble.core.translation import Translation
 from nybble.layers.base import Layer
 from nybble.layers.norm import RmsNorm
 from nybble.layers.pooler import Pooler
 from nybble.layers.vision import VisionEncoder
 from nybble.layers.vocabulary import LMHead
 from nybble.models.config import ModelConfig
+
+Task = Literal["generate", "embed", "classify"]
 
 
 class ResidualStream(Layer):
@@ -29,6 +33,9 @@ class Model(nn.Module, ABC):
 
     model: ResidualStream
     name_aliases: Mapping[str, Sequence[str]] = {}  # See `NameAliases` in checkpoint/reader.py.
+    translation: Translation | None = None  # In place of those, where names follow no such rule.
+    stored_task: Task = "generate"  # What its checkpoint was saved to do.
+    scratch_width: int = 0  # The values of a token that a step holds beside those of the matrices that are split.
     usual_pooling: Method
     encoder: EncoderSpec | None = None  # An encoder reads each prompt whole, in both directions, and caches nothing.
 
@@ -40,6 +47,14 @@ class Model(nn.Module, ABC):
         self.visual: VisionEncoder | None = None
         self.left_out: list[str] = []  # Prefixes of tensors that a file may hold, and that are not read.
         self.idle_modules: list[str] = []  # A file or an adapter may have these, which no engine computes with.
+
+    @property
+    def family(self) -> str:
+        return type(self).__name__
+
+    def can_cut_before(self, layer: int) -> bool:
+        """Whether a pipeline's stage may begin with this layer."""
+        return True
 
     @abstractmethod
     def classifier(self, labels: int) -> Sequence[Layer]:

@@ -136,6 +136,9 @@ class ModelConfig(OpenSection, frozen=True, kw_only=True):
             return ["The model code that auto_map names in config.json is not run. Nybble's own for the family is."]
         return []
 
+    def known_keys(self) -> Sequence[str]:
+        return self.__struct_fields__
+
     def check_context(self, length: int) -> None:
         """Refuses a length that the user asked for, if the model would attend otherwise than Nybble does."""
 

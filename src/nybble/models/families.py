@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from nybble.core.config_sections import refuse_unapplied
 from nybble.core.errors import StartupError
 from nybble.core.multimodal import MediaKind
-from nybble.models.base import Model
+from nybble.models.base import Model, Task
 from nybble.models.bert import Bert, BertConfig, Roberta, RobertaConfig, XlmRobertaConfig
 from nybble.models.bidirectional import make_bidirectional
 from nybble.models.config import ModelConfig
@@ -49,7 +49,6 @@ from nybble.models.qwen3_vl import Qwen3VL, Qwen3VLConfig
 from nybble.models.qwen3_vl_moe import Qwen3VLMoe, Qwen3VLMoeConfig
 from nybble.models.smolvlm import SmolVLM, SmolVLMConfig
 
-Task = Literal["generate", "embed", "classify"]
 _UNKNOWN_CHOICE = re.compile(r"Invalid enum value (.+) - at `\$\.(.+)`")
 
 
@@ -140,7 +139,7 @@ class _Identity(msgspec.Struct):
 def build_model(config: dict[str, Any], is_wanted: Callable[[MediaKind], object] = lambda kind: True) -> Model:
     """The whole model as shapes, with no weights. It has a vision encoder only if images or video are wanted."""
     try:
-        family, _ = _find_family(msgspec.convert(config, _Identity))
+        family, task = _find_family(msgspec.convert(config, _Identity))
         model = family.build(msgspec.convert(config, family.config))
     except msgspec.ValidationError as error:
         if unknown := _UNKNOWN_CHOICE.fullmatch(str(error)):  # Patching it would run another model than the weights'.
@@ -150,6 +149,7 @@ def build_model(config: dict[str, Any], is_wanted: Callable[[MediaKind], object]
         raise StartupError(
             f"config.json is not usable: {error}. Correct the file, or patch it with --hf-overrides."
         ) from None
+    model.stored_task = task
     refuse_unapplied(model.config.unapplied(config), "config.json")
     if isinstance(model, LanguageModel) and model.config.is_bidirectional:
         make_bidirectional(model)
@@ -158,9 +158,15 @@ def build_model(config: dict[str, Any], is_wanted: Callable[[MediaKind], object]
     return model
 
 
-def stored_task(config: dict[str, Any]) -> Task:
-    """What a checkpoint was saved to do, given a config that `build_model` has accepted."""
-    return _find_family(msgspec.convert(config, _Identity))[1]
+def is_native(config: dict[str, Any]) -> bool:
+    """Whether a config names a native family's architecture, or is so malformed that `build_model` should say why."""
+    try:
+        _find_architecture(msgspec.convert(config, _Identity))
+    except StartupError:
+        return False
+    except msgspec.ValidationError:
+        pass
+    return True
 
 
 def _find_family(identity: _Identity) -> tuple[Family, Task]:
@@ -188,5 +194,6 @@ def _find_architecture(identity: _Identity) -> tuple[Family, Task]:
     found = f"the architecture {names[0]!r}, which Nybble does not run" if names[0] else "no architecture"
     supported = ", ".join(family.architecture for family in (*FAMILIES, *ENCODERS))
     raise StartupError(
-        f"config.json names {found}. Use a model of one of these, or its ForSequenceClassification: {supported}."
+        f"config.json names {found}. Use a decoder that docs/models.md lists for the transformers fallback, without "
+        f"--model-impl native, or one of these, or its ForSequenceClassification: {supported}."
     )

@@ -11,14 +11,14 @@ from nybble.core.settings import Settings
 from nybble.core.specs import FloatType, MatrixSlice, Rows, Targets, float_bytes
 from nybble.layers.base import AdaptableLayer, Matrix, find_layers
 from nybble.models.base import Model
-from nybble.models.families import build_model
+from nybble.planning.implementation import choose_model
 from nybble.planning.pooling import choose_task
 
 
 def adaptable_shapes(settings: Settings, folder: Path) -> tuple[Targets, NameAliases]:
     """The modules that an adapter may update, and the checkpoint's names for them, from the config alone."""
     config = read_config(folder, settings.hf_overrides)
-    model = build_model(config, settings.media_limit)
+    model = choose_model(settings, folder, config)
     choose_task(model, settings, folder, config)
     targets: Targets = {module: (0, {}) for module in model.idle_modules}
     for matrix in (matrix for _, matrices in _adaptable(model) for matrix in matrices):

@@ -19,7 +19,7 @@ from nybble.core.settings import Settings
 from nybble.core.specs import FloatType, MLAAttentionSpec, StateSpec, WeightSpec
 from nybble.layers.base import CachingLayer, Layer, Matrix, Split, find_layers
 from nybble.models.base import Model
-from nybble.models.families import build_model
+from nybble.planning.implementation import choose_model
 from nybble.planning.pooling import PoolingTask, choose_task
 
 _NUMBERS = re.compile(r"^model\.layers\.\d+\.|\.\d+(?=\.)")
@@ -96,7 +96,7 @@ def take_inventory(settings: Settings, folder: Path, *, from_config: bool) -> In
     config, origin = read_config(folder, settings.hf_overrides), read_origin(folder)
     _check_container(settings, origin)
     try:
-        model = build_model(config, settings.media_limit)
+        model = choose_model(settings, folder, config)
     except StartupError as error:
         if origin is None:
             raise
@@ -105,7 +105,9 @@ def take_inventory(settings: Settings, folder: Path, *, from_config: bool) -> In
     pooling = choose_task(model, settings, folder, config)
     if origin is None:  # Before the weights are opened, which may be absent.
         check_quantization(settings.quantization, detect_format(folder, config))
-    checkpoint = open_checkpoint(folder, config, dummy=from_config, name_aliases=model.name_aliases)
+    checkpoint = open_checkpoint(
+        folder, config, dummy=from_config, name_aliases=model.name_aliases, translation=model.translation
+    )
     if settings.load_format == "bitsandbytes":
         check_quantization(settings.load_format, checkpoint.format, "--load-format")
     if origin and settings.quantization != "gguf":

@@ -77,6 +77,7 @@ class MemoryBudget:
         )
         widths += max((each.outputs for each in states), default=0)
         widths += _PER_LAYER_INPUT_COPIES * (model.stream_width(rank.layers[0]) - model.config.hidden_size)
+        widths += model.scratch_width
         activation_bytes = float_bytes(dtype if kernels.uses_dtype else "float32")
         self.per_step_token = round(widths) * activation_bytes
         if model.visual and model.visual.reaches(rank.layers[0]):

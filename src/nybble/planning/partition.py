@@ -47,9 +47,12 @@ class Partitioner:
         if self._shards > config.vocab_size:
             raise StartupError(f"The vocabulary has only {config.vocab_size} tokens. Lower --tensor-parallel-size.")
         borders = _borders(inventory.caches, config.num_hidden_layers)
+        if stages > 1:
+            borders = [0, *filter(inventory.model.can_cut_before, borders[1:-1]), borders[-1]]
         if stages >= len(borders):
             raise StartupError(
-                f"--pipeline-parallel-size is {stages}, but layers that share a KV cache must be on one stage. "
+                f"--pipeline-parallel-size is {stages}, but layers that share a KV cache or other values must be on "
+                "one stage. "
                 f"Lower it to {len(borders) - 1}, and use the other devices with --tensor-parallel-size."
             )
         sizes = self._layer_sizes()
@@ -125,7 +128,7 @@ class Partitioner:
         """Whether this is an LM head that gets a 4-bit copy. Rescoring reads any of its rows, so it must be whole."""
         is_large_head = group.role == self._inventory.head and group.spec.outputs >= _SMALLEST_SHORTLISTED_VOCABULARY
         is_allowed = self._kernels.has_head_shortlist and self._settings.enable_head_shortlist and not self._exact
-        return is_large_head and is_allowed and group.spec.is_float and self._shards == 1
+        return is_large_head and group.matrix.has_shortlist and is_allowed and group.spec.is_float and self._shards == 1
 
     def _caches(self, layers: Span, shard: int) -> list[CacheSpec]:
         span_of = partial(split_units, shard=shard, shards=self._shards)

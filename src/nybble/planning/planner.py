@@ -101,7 +101,7 @@ class _PartitionedModel:
         rounding = f", rounded at load to {asked} in groups of {GROUP_SIZE_AT_LOAD}" * (asked in QUANTIZED_AT_LOAD)
         ranks = [replace(rank, read_bytes=self._read_bytes(rank)) for rank in self._ranks]
         return Plan(
-            family=type(inventory.model).__name__,
+            family=inventory.model.family,
             pooling=inventory.pooling.spec if inventory.pooling else None,
             weight_format=inventory.checkpoint.format.description + rounding,
             vocabulary_size=inventory.model.config.vocab_size,
@@ -174,7 +174,7 @@ def _idle_flags(settings: Settings, inventory: Inventory, limits: Limits) -> Ite
     """A note on each flag that was given and has no effect on this model or device."""
     if settings.async_scheduling and not limits.async_scheduling:
         yield "--async-scheduling has no effect in a pipeline, with drafts, or on any device but an NVIDIA GPU."
-    known = {*inventory.model.config.__struct_fields__, *_OTHER_CONFIG_KEYS, *_QUANTIZATION_KEYS}
+    known = {*inventory.model.config.known_keys(), *_OTHER_CONFIG_KEYS, *_QUANTIZATION_KEYS}
     if settings.load_format == "dummy":
         known |= {"dtype", "torch_dtype"}
     if inventory.pooling:

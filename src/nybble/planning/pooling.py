@@ -25,7 +25,6 @@ from nybble.core.settings import Count, Settings, flag_name
 from nybble.layers.pooler import Dense, DenseActivation, LogitScore
 from nybble.models.base import Model
 from nybble.models.decoder import LanguageModel
-from nybble.models.families import stored_task
 
 _CACHE_SIZES = "kv_cache_memory_bytes", "num_gpu_blocks_override"
 _METHODS: dict[str, Method] = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
@@ -80,7 +79,7 @@ class PoolingTask:
 
 def choose_task(model: Model, settings: Settings, folder: Path, config: dict[str, Any]) -> PoolingTask | None:
     """Gives the model the head for its task. Returns None if that is to generate."""
-    stored, asked = stored_task(config), settings.asked_task
+    stored, asked = model.stored_task, settings.asked_task
     if model.encoder and stored == "generate":  # A decoder that attends in both directions.
         stored = "embed"
     pools = asked or (folder / MODULES_FILE).exists() or config.get("classifier_from_token")

@@ -1,0 +1,111 @@
+"""Builds transformers' own model on the meta device. Its class is always one of the installed library's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+from nybble.core.errors import StartupError, first_line
+from nybble.models.base import Task
+
+_GENERATORS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+_POOLERS: dict[Task, Any] = {
+    "embed": modeling_auto.MODEL_MAPPING_NAMES,
+    "classify": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+}
+# Keys that would have transformers fetch code, kernels or quantizers.
+_DROPPED_KEYS = ("auto_map", "_implementation", "_implementation_internal", "quantization_config", "fusion_config")
+
+
+def find_class(config: dict[str, Any]) -> tuple[str, Task] | None:
+    """The name of the class that generates with a config's model, and what the checkpoint was saved to do."""
+    model_type, named = config.get("model_type"), config.get("architectures") or []
+    if not isinstance(model_type, str):
+        named_by = (kind for names in _GENERATORS for kind, name in names.items() if name in named)
+        model_type = config["model_type"] = next(named_by, None)
+    generators = [names[model_type] for names in _GENERATORS if model_type in names]
+    for name in generators:
+        if name in named or not named:
+            return name, "generate"
+    tasks = (task for task, names in _POOLERS.items() if names.get(model_type) in named)
+    return next(((generators[0], task) for task in tasks), None) if generators else None
+
+
+def build_pretrained(name: str, config: dict[str, Any]) -> Any:
+    """A model whose weights have no values. Its other buffers, such as RoPE's frequencies, do."""
+    try:
+        settings = CONFIG_MAPPING[config["model_type"]].from_dict(_without_dropped_keys(deepcopy(config)))
+        kind = getattr(transformers, name)
+        if not isinstance(settings, kind.config_class):  # It is only the text decoder of that config.
+            settings = settings.get_text_config()
+        with torch.device("meta"):
+            model = kind._from_config(
+                settings, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            )
+        model.tie_weights()
+        _compute_buffers(model, model)
+    except Exception as error:
+        raise StartupError(
+            f"transformers cannot build {name} from config.json ({type(error).__name__}: {first_line(error)}). Correct "
+            "the file, or patch it with --hf-overrides."
+        ) from error
+    return model.eval().requires_grad_(False)
+
+
+def _without_dropped_keys(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_dropped_keys(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not str(key).endswith(_DROPPED_KEYS)
+    }
+
+
+def _compute_buffers(module: nn.Module, owner: Any) -> None:
+    """Fills in the buffers that no checkpoint holds, as `from_pretrained` does."""
+    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+    for child in module.children():
+        _compute_buffers(child, owner)
+    names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
+    for name in names:
+        if getattr(module, name).is_meta:
+            module._buffers[name] = torch.zeros(getattr(module, name).shape, dtype=getattr(module, name).dtype)
+    if names:
+        with torch.no_grad():
+            owner._init_weights(module)
+
+
+def named_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors that a checkpoint holds. A tied one is listed under each of its names."""
+    return model.state_dict(keep_vars=True)
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The transformer layers, which are the members of the outermost lists of modules."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else blocks_of(child)
+
+
+def run_model(model: Any, token_ids: Tensor) -> Tensor:
+    """The plainest call: one whole prompt, and no cache. Returns its logits."""
+    mask = torch.ones(token_ids.shape, dtype=torch.int64, device=token_ids.device)
+    logits: Tensor = model(input_ids=token_ids, attention_mask=mask, use_cache=False, return_dict=True).logits
+    return logits
+
+
+@contextmanager
+def restoring(model: nn.Module) -> Iterator[None]:
+    """Undoes changes to the modules' attributes, be they ours or what a forward pass leaves behind."""
+    tables = [each for module in model.modules() for each in (vars(module), module._parameters, module._buffers)]
+    saved = list(map(dict, tables))
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(before)
