@@ -42,6 +42,7 @@ def test_overrides_merge_into_nested_objects(tmp_path):
     [
         ("snapshots/abc/config.json", "Did you mean .*abc"),
         ("adapter_config.json", "an adapter.*--lora-modules"),
+        ("params.json", "Mistral's or Meta's own layout.*convert this one"),
         ("weights.onnx", "safetensors weights, or a GGUF"),
     ],
 )

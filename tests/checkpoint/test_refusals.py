@@ -142,6 +142,9 @@ def test_pickles_or_no_weights(tiny):
     (model.folder / "pytorch_model.bin").rename(model.folder / "training_args.bin")
     with refused("has no model.safetensors", "--load-format dummy"):
         model.open()
+    (model.folder / "training_args.bin").rename(model.folder / "consolidated.safetensors")
+    with refused("only consolidated weights", "Hugging Face layout"):
+        model.open()
 
 
 @pytest.mark.parametrize(

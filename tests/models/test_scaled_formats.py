@@ -11,7 +11,7 @@ from tests.support.checkpoints import write_tiny
 from tests.support.marks import slow
 from tests.support.quantizing import quantized
 from tests.support.ranks import Rank, mean_kl, split_logits
-from tests.support.scaled_recipes import GPT_OSS, SCALED
+from tests.support.scaled_recipes import SCALED
 
 TOKENS = random.Random(0).choices(range(20, 384), k=40)
 SPLIT = {"tensor_parallel_size": 3}
@@ -35,7 +35,6 @@ def test_whole_and_split(tmp_path, name):
 @pytest.mark.parametrize(
     ("family", "recipe", "experts"),
     [
-        ("qwen3_moe", GPT_OSS, "stacked"),
         ("qwen3_moe", "modelopt-nvfp4", "apart"),
         ("granitemoe", "ct-w8a8", "stacked"),
         ("qwen3_vl_moe", "mistral", "transposed"),
@@ -53,6 +52,10 @@ def test_experts(tmp_path, family, recipe, experts):
 @pytest.mark.parametrize("family", ["phi3", slow("qwen3_5"), slow("nemotron_h")])
 def test_fused_modules_are_cut_apart(tmp_path, family):
     check(tmp_path, write_tiny(tmp_path, family, "modelopt-mixture"), SPLIT)
+
+
+def test_mistrals_fp8_beside_its_vision_encoder(tmp_path):
+    check(tmp_path, write_tiny(tmp_path, "mistral3", "mistral"), SPLIT)
 
 
 def test_a_quantized_embedding_may_be_the_head_too(tmp_path):

@@ -84,7 +84,7 @@ def advised_override(error):
         ({"quantization_config": ct(group={"new": 1})}, "group_0.new"),
         ({"quantization_config": ct({"dynamic": True})}, "group_0.weights.dynamic"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "quantization"),
-        ({"architectures": ["LlamaForCausalLM"], "model_type": "granite"}, "model_type is 'granite'"),
+        ({"architectures": ["LlamaForCausalLM"], "model_type": "novel"}, "model_type is 'novel'"),
     ],
 )
 def test_a_key_that_is_not_applied_is_refused_with_an_override_that_works(plan, config, key):

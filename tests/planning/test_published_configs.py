@@ -32,7 +32,8 @@ def assert_parameters(model, folder, billions):
     ours = parameters_of(model)
     auto = AutoModelForImageTextToText if model.visual else AutoModelForCausalLM
     with torch.device("meta"):
-        theirs = auto.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        theirs = auto.from_config(config if model.visual else config.get_text_config())
     assert ours == sum(tensor.numel() for tensor in theirs.state_dict().values())
     assert round(ours / 1e9) == billions
 
@@ -85,6 +86,21 @@ def test_qwens_hybrids(name, billions, gigabytes, recurrent_layers, value_heads)
     assert round(rank.weight_bytes / 1e9) == gigabytes
     state = StateSpec(((3, (2 * 16 + value_heads) * 128), (value_heads, 128, 128)))
     assert rank.kv_caches.count(state) == recurrent_layers
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "gigabytes"),
+    [
+        ("openai--gpt-oss-20b", 21, 15),
+        ("mistralai--Devstral-Small-2-24B", 24, 25),
+        slow("MiniMaxAI--MiniMax-M2.7", 229, 237),
+    ],
+)
+def test_mxfp4_and_fp8_as_their_makers_publish_them(name, billions, gigabytes):
+    folder = CONFIGS / "published" / name
+    plan, model, _ = plan_for(folder, [VAST], load_format="dummy", language_model_only=True)
+    assert round(plan.ranks[0].weight_bytes / 1e9) == gigabytes
+    assert_parameters(model, folder, billions)
 
 
 @pytest.mark.parametrize(

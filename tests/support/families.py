@@ -221,6 +221,7 @@ FAMILIES = {
         {"vision_config": PIXTRAL},
         MINISTRAL | {"model_type": "ministral3"},
         renames=BESIDE_A_TOWER,
+        variants=[{"text_config": SHARED_CONFIG | {"model_type": "mistral", "head_dim": 32, "sliding_window": 40}}],
         own_keys=("tie_word_embeddings",),
     ),
     "qwen2": Family(

@@ -36,7 +36,7 @@ class FloatWeight:
 
     def cut_outputs(self, span: Span, step: int = 1) -> Self:
         rows = slice(*span, step)
-        return replace(self, values=self.values[rows], bias=None if self.bias is None else self.bias[rows])
+        return replace(self, values=self.values[rows], bias=_cut_bias(self.bias, rows))
 
     def cut_inputs(self, span: Span) -> Self:
         return replace(self, values=self.values[:, slice(*span)])
@@ -143,7 +143,7 @@ class IntegerWeight:
 
     def cut_outputs(self, span: Span, step: int = 1) -> Self:
         part = slice(*span, step)
-        bias = None if self.bias is None else self.bias[part]
+        bias = _cut_bias(self.bias, part)
         weight = self._indexed(_BY_GROUP + _BY_SUPER_BLOCK, (slice(None), part))
         codes = cut_columns(self.codes, span)
         return replace(weight, codes=codes if step == 1 else as_bytes(codes)[:, ::step], bias=bias)
@@ -221,8 +221,7 @@ class Fp8Weight:
 
     def cut_outputs(self, span: Span, step: int = 1) -> Self:
         rows = slice(*span, step)
-        bias = None if self.bias is None else self.bias[rows]
-        return replace(self, values=self.values[rows], scales=self.scales[rows], bias=bias)
+        return replace(self, values=self.values[rows], scales=self.scales[rows], bias=_cut_bias(self.bias, rows))
 
     def cut_inputs(self, span: Span) -> Self:
         size = math.gcd(self.group_size, span[0])
@@ -234,6 +233,10 @@ class Fp8Weight:
 
 
 Weight = FloatWeight | IntegerWeight | Fp8Weight
+
+
+def _cut_bias(bias: Tensor | None, outputs: slice) -> Tensor | None:
+    return None if bias is None else bias[outputs].contiguous()
 
 
 def cut(weight: Weight, part: MatrixSlice) -> Weight:
