@@ -27,7 +27,7 @@ SMALLER = {
 }
 CONVOLUTION = r"\.(conv1d|conv\.conv)\."
 STAYS_FLOAT = (
-    r"vis|connector|embed|per_layer_|lm_head|\.gate\.|_gate\.|router|_a_proj|kv_b_proj|norm|"
+    r"vis|connector|projector|embed|per_layer_|lm_head|\.gate\.|_gate\.|router|_a_proj|kv_b_proj|norm|"
     rf"{CONVOLUTION}|in_proj_(a|b|ba)\.|A_log|dt_bias|\.D$|expert_bias"
 )
 MAY_TAKE_SCALES = r"layers\.\d+\.(\w*norm|\w+\.norm\.|linear_attn\.in_proj)"
@@ -117,6 +117,21 @@ def test_an_expert_that_the_text_never_reaches_is_no_worse_than_with_rtn(tmp_pat
     )
     layers = [Rank(folder, dtype="float32").model.model.layers[0].mlp for folder in folders]
     truth, ours, rtn = (each.experts(x, *each.gate(x)) for each in layers)
+    assert (ours - truth).norm() < (rtn - truth).norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "takes_scales"), [("gpt_oss", {}, False), slow("mixtral", {"hidden_act": "gelu"}, True)]
+)
+def test_experts_are_calibrated_through_their_own_activation(tmp_path, family, config, takes_scales):
+    """Scales would not pass a clamp or an offset unchanged."""
+    source = write_uneven(tmp_path / "float", family, num_hidden_layers=1, num_local_experts=4, **config)
+    folders = source, quantized(source, tmp_path / "calibrated"), quantized(source, tmp_path / "rtn", method="rtn")
+    assert any(".experts." in name for name in load_file(folders[1] / "nybble.folds")) == takes_scales
+    x = tensors_of(source)["model.layers.0.post_attention_layernorm.weight"].float() * torch.randn(
+        256, 128, generator=torch.Generator().manual_seed(0)
+    )
+    truth, ours, rtn = (Rank(folder, dtype="float32").model.model.layers[0].mlp(x) for folder in folders)
     assert (ours - truth).norm() < (rtn - truth).norm()
 
 
