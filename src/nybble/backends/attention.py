@@ -51,8 +51,8 @@ def query_blocks(queries: Tensor, keys: Tensor) -> list[slice]:
 
 def workspace_bytes(query_heads: int, kv_width: int, context: int) -> int:
     """What paged attention holds at once: a few float32 copies of a block's scores, and of a sequence's KV cache."""
-    rows = min(context, max(1, _SCORES_AT_ONCE // (query_heads * context)))
-    return 4 * torch.float32.itemsize * (rows * query_heads + kv_width) * context
+    scores = min(query_heads * context**2, max(_SCORES_AT_ONCE, query_heads * context))
+    return 4 * torch.float32.itemsize * (scores + kv_width * context)
 
 
 def causal_mask(

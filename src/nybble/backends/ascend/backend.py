@@ -91,6 +91,10 @@ class AscendBackend(Backend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return super().layer_norm(x, self._rounded(weight), self._rounded(bias), epsilon)
 
+    def concatenate(self, a: Tensor, b: Tensor) -> Tensor:
+        """PyTorch's is one kernel already."""
+        return torch.cat([a, b], 1)
+
     def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
         if times is not None and activation == "silu":
             gated: Tensor = self._npu.npu_swiglu(_side_by_side(x, times))

@@ -130,6 +130,10 @@ class CudaBackend(Backend):
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return elementwise.apply("add", _by_rows(a), _by_rows(b))
 
+    def concatenate(self, a: Tensor, b: Tensor) -> Tensor:
+        """PyTorch's is one kernel already."""
+        return torch.cat([a, b], 1)
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return elementwise.apply("scale", _by_rows(x), factor=factor)
 
