@@ -36,7 +36,8 @@ class FloatWeight:
 
     def cut_outputs(self, span: Span, step: int = 1) -> Self:
         rows = slice(*span, step)
-        return replace(self, values=self.values[rows], bias=_cut_bias(self.bias, rows))
+        values = self.values[rows] if step == 1 else self.values[rows].clone()  # Each pass over a view would be slow.
+        return replace(self, values=values, bias=_cut_bias(self.bias, rows))
 
     def cut_inputs(self, span: Span) -> Self:
         return replace(self, values=self.values[:, slice(*span)])
