@@ -15,6 +15,7 @@ from tests.support.vision import VisionOracle, noise, user
         ("qwen2_vl", "bfloat16", 0.4),
         ("qwen3_vl", "float32", 1e-3),
         ("idefics3", "float16", 0.05),
+        ("gemma3", "bfloat16", 0.4),
     ],
 )
 def test_cuda_sees_as_transformers_does(gpu, tmp_path, family, dtype, tolerance):

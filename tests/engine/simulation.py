@@ -226,6 +226,8 @@ class SimulatedRunner:
         assert chunk.samples == (stop == len(tokens) and request.sampling.max_tokens > 0)
         assert self.limits.chunked_prefill or stop == len(tokens) or request.mm_items
         assert all(mm_item.key in self._features for mm_item in shown(request, chunk.start, stop))
+        if self.limits.whole_images:
+            assert all(mm_item.stop <= stop for mm_item in shown(request, chunk.start, stop)), "an image is cut"
         assert chunk.scored == (0, 0) or chunk.start <= chunk.scored[0] < chunk.scored[1] <= stop
 
         is_faulty = chunk.start <= self.faulty_positions.get(request.id, -1) < chunk.stop or self.poison in draft

@@ -1,6 +1,7 @@
 """Whatever else is going on, a request gets the answer that it would get alone, and nothing is left behind.
 
-After the plain ones, each run has a random mix of cache groups, in pools as small as they may be.
+After the plain ones, each run has a random mix of cache groups, in pools as small as they may be. In the last ones, no
+chunk may end inside an image.
 """
 
 import random
@@ -25,17 +26,21 @@ from tests.engine.simulation import (
 
 CONTEXT = 96
 LARGEST_IMAGE = 9
-PLAIN_SEEDS, SEEDS = range(100), range(160)
+PLAIN_SEEDS, WHOLE_IMAGE_SEEDS, SEEDS = range(100), range(160, 200), range(200)
 
 
-def random_simulation(rng, depth, async_scheduling, drafts, is_plain):
+def random_simulation(rng, depth, async_scheduling, drafts, is_plain, whole_images):
     block_size = rng.choice([1, 2, 3, 4, 8, 16])
     chunked_prefill = rng.random() < 0.8
     max_num_batched_tokens = rng.choice([1, 2, 3, 7, 16, 50]) if chunked_prefill else CONTEXT
+    shortest_chunk = LARGEST_IMAGE if whole_images else 1
+    max_num_batched_tokens = max(max_num_batched_tokens, shortest_chunk)
     num_kv_blocks = -(-rng.choice([1, 1, 1, 2, 8]) * CONTEXT // block_size)
-    # A window's pool may be as small as one sequence's window with one block to write to.
+    # A window's pool may be as small as one sequence's window with the blocks of its shortest chunk.
     windows = [] if is_plain else rng.sample([1, 2, 5, 16, 33], rng.choice([0, 1, 1, 2]))
-    least = {size: max(1, -(-(size - 1) // block_size)) + 1 if chunked_prefill else num_kv_blocks for size in windows}
+    written = 1 - (1 - shortest_chunk) // block_size
+    least = {size: max(1, -((1 - size) // block_size)) + written for size in windows}
+    least = least if chunked_prefill else dict.fromkeys(windows, num_kv_blocks)
     slots = 0 if is_plain else rng.choice([0, 2, 3, 8, 40, 40])
     return Simulation(
         depth,
@@ -58,6 +63,7 @@ def random_simulation(rng, depth, async_scheduling, drafts, is_plain):
         chunked_prefill=chunked_prefill,
         prefix_caching=rng.random() < 0.8,
         by_priority=rng.random() < 0.5,
+        whole_images=whole_images,
         encoder_budget=rng.choice([1, 12]),
         encoder_cache_tokens=rng.choice([LARGEST_IMAGE, 20, 200]),
         adapter_slots=rng.choice([0, 0, 1, 2]),
@@ -101,7 +107,7 @@ def random_request(rng, request_id, histories, adapters, salts):
 def run_traffic(seed, depth, async_scheduling, drafts):
     """Returns a count of the events that make the run worth having."""
     rng = random.Random(f"{seed} {depth}")
-    simulation = random_simulation(rng, depth, async_scheduling, drafts, seed in PLAIN_SEEDS)
+    simulation = random_simulation(rng, depth, async_scheduling, drafts, seed in PLAIN_SEEDS, seed in WHOLE_IMAGE_SEEDS)
     histories = [random_tokens(rng, 24)]
     adapters = list(map(make_adapter, "abc")) if simulation.limits.adapter_slots else []
     salts = ["", "", "", "pepper"]
@@ -124,6 +130,10 @@ def run_traffic(seed, depth, async_scheduling, drafts):
     limits, chunks = simulation.limits, [chunk for step in simulation.runner.steps for chunk in step.chunks]
     events["hits with states"] = events["hits"] * bool(limits.state_slots)
     events["hits with windows"] = events["hits"] * bool(limits.window_blocks)
+    if limits.whole_images:
+        events["preemptions with whole images"] = events["preemptions"]
+        starts = ((chunk.start, requests[chunk.request_id].mm_items) for chunk in chunks)
+        events["resumed in a whole image"] = sum(each.start < at < each.stop for at, some in starts for each in some)
     events["drafts with states"] = sum(chunk.drafted for chunk in chunks if chunk.state_writes)
     events["right"] = simulation.stats.accepted_tokens
     events["wrong"] = simulation.stats.drafted_tokens - simulation.stats.accepted_tokens
@@ -157,5 +167,6 @@ def test_every_request_gets_the_answer_it_would_get_alone(depth, async_schedulin
     for event in ("preemptions", "hits", "evictions", "swaps", "stop", "length", "error", "cancelled"):
         assert events[event] >= 50, events
     assert min(events["hits with states"], events["hits with windows"]) >= 250, events
+    assert min(events["preemptions with whole images"], events["resumed in a whole image"]) >= 3, events
     assert bool(events["ahead"]) == async_scheduling
     assert min(events["right"], events["wrong"], events["drafts with states"]) >= 500 or not drafts, events

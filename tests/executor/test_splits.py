@@ -56,7 +56,8 @@ def assert_answers_as(llm, model, folder):
         slow("llama", "ct-actorder", {"tp": 2, "kernels": "reference", "block_size": 4, "num_gpu_blocks_override": 26}),
         # Every family is split among threads in tests/models. Here are the kinds of block, and each vision encoder.
         slow("qwen2_moe", "float", {"tp": 3}),
-        *(slow(family, "awq", {"tp": 3}) for family in ("gemma3_text", *VISION) if family != "qwen3_vl"),
+        slow("gemma3", "awq", {"tp": 2, "pp": 2}),  # The later stage's attention sees ahead in an image too.
+        *(slow(family, "awq", {"tp": 3}) for family in VISION if family != "qwen3_vl"),
     ],
 )
 def test_a_split_answers_as_transformers_does(tmp_path, family, weight_format, options):

@@ -84,7 +84,8 @@ def test_families(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "in_old_names"), [("qwen2_5_vl", True), ("qwen3_vl", False), slow("idefics3", False)]
+    ("family", "in_old_names"),
+    [("qwen2_5_vl", True), ("qwen3_vl", False), *(slow(name, False) for name in ("idefics3", "gemma3"))],
 )
 def test_the_language_part_of_a_vision_model(tmp_path, family, in_old_names):
     folder, image = tmp_path / "tuned", noise(90, 70)

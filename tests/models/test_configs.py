@@ -13,6 +13,7 @@ from tests.support.families import GEMMA4_EXPERTS, LLAMA3
 
 SMOL = {"scale_factor": 7, "text_config": {"model_type": "llama"}}
 NO_USABLE_DEFAULT = {
+    "gemma3": {"mm_tokens_per_image": 49},
     "glm4_moe": {"head_dim": 128},
     "idefics3": SMOL,
     "smolvlm": SMOL,
@@ -47,13 +48,15 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
             "vocab_size_per_layer_input",
         }
     if not hasattr(whole, "vision_config"):
-        derived |= {"image_token_id", "video_token_id"}
+        derived |= {"image_token_id", "video_token_id", "boi_token_id", "eoi_token_id", "mm_tokens_per_image"}
+        derived |= {"image_token_index", "boi_token_index", "eoi_token_index"}
     if ours.original_max_position_embeddings is None:
         derived.add("original_max_position_embeddings")
     for name, value in msgspec.structs.asdict(ours).items():
         if name == "vision_config":
             found = msgspec.to_builtins(value) or {}
             if "rope_parameters" in found:
+                found.pop("rope_theta", None)
                 found["rope_parameters"] = {"rope_theta": value.rope.rope_theta, "rope_type": "axial"}
             assert found == {key: msgspec.to_builtins(getattr(whole.vision_config, key)) for key in found}
         elif name not in derived and not name.startswith("rope"):
@@ -115,10 +118,10 @@ def test_yarn_lengthens_the_context():
         ({"model_type": "deepseek_v3", "topk_group": 9}, "9 groups of experts cannot be chosen from 8"),
         ({"model_type": "deepseek_v3", "scoring_func": "tanh"}, "scoring_func"),
         ({"model_type": "deepseek_v3", "qk_rope_head_dim": 7}, "even head size"),
-        *(
-            ({"model_type": "gemma3_text", key: 30.0}, key)
-            for key in ("attn_logit_softcapping", "final_logit_softcapping")
-        ),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3", "final_logit_softcapping": 30.0, "vision_config": {}}, "final_logit_softcapping"),
+        ({"model_type": "gemma3", "vision_config": {}}, "14 patches a side cannot be pooled into 256"),
+        ({"model_type": "mistral3", "vision_feature_layer": -2}, "vision_feature_layer"),
         *(({"model_type": name, "is_causal": False}, "both directions") for name in ("deepseek_v3", "qwen3_next")),
         ({"model_type": "phi3", "partial_rotary_factor": 0.99}, "an even part of it, not 95"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -8,12 +8,13 @@ from torch.testing import assert_close
 
 from nybble import LLM, SamplingParams
 from tests.support.checkpoints import write_tiny
-from tests.support.families import QWEN_VISION, VISION
+from tests.support.families import OTHER_VISION, QWEN_VISION, VISION, small_step
 from tests.support.marks import slow
 from tests.support.media import video_file
 from tests.support.vision import VisionOracle, data_url, noise, user
 
-EVERYTHING = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=-1)
+ORDINARY = list(range(20, 384))  # transformers would take a placeholder in the output for an image's.
+EVERYTHING = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=-1, allowed_token_ids=ORDINARY)
 IMAGES = [noise(170, 95), noise(60, 200, 1), noise(900, 700, 2)]
 REPLY = {"role": "assistant", "content": [{"type": "text", "text": "Hello."}]}
 TURNS = [user("What is", IMAGES[0], "and", IMAGES[1]), REPLY, user(IMAGES[2], "Please count")]
@@ -28,13 +29,15 @@ def error(oracle, inputs, messages, **options):
     return (found - oracle.logprobs(inputs, output.token_ids[:-1])[-len(found) :]).abs().max()
 
 
-@pytest.mark.parametrize("weight_format", [slow("float"), "awq"])
-@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize(
+    ("family", "weight_format"),
+    [*((family, "awq") for family in VISION + OTHER_VISION), *(slow(family, "float") for family in VISION)],
+)
 def test_images_over_several_turns(tmp_path, family, weight_format):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family, weight_format))
     inputs = oracle.inputs(TURNS, IMAGES)
     assert error(oracle, inputs, TURNS, dtype="float32", kernels="reference") < 1e-3
-    assert error(oracle, inputs, TURNS, dtype="float32", max_num_batched_tokens=7) < 1e-3
+    assert error(oracle, inputs, TURNS, dtype="float32", max_num_batched_tokens=small_step(family, 7)) < 1e-3
     assert error(oracle, inputs, TURNS) < 0.25
 
 
@@ -45,7 +48,7 @@ def test_images_reach_a_decoder_with_experts(tmp_path, family):
 
 
 @pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize("family", [*VISION, slow("qwen3_5")])
+@pytest.mark.parametrize("family", [*VISION, *map(slow, ["qwen3_5", *OTHER_VISION])])
 def test_as_transformers_saves_it(tmp_path, family, original_format):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
     inputs = oracle.inputs(TURNS, IMAGES)
@@ -55,7 +58,7 @@ def test_as_transformers_saves_it(tmp_path, family, original_format):
     assert error(oracle, inputs, TURNS, dtype="float32") < 1e-3
 
 
-@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("family", [*VISION, slow("gemma4_small")])
 def test_a_vision_encoder_is_rounded_to_8_bits_when_the_decoder_is_to_4(tmp_path, family):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
     inputs = oracle.inputs(TURNS, IMAGES)
@@ -88,7 +91,33 @@ def test_a_video_file_has_the_times_of_the_frames_that_were_sampled(tmp_path, fa
     assert error(oracle, inputs, messages, dtype="float32", mm_processor_kwargs={"fps": 1.5}) < 1e-3
 
 
-@pytest.mark.parametrize("family", VISION)
+def test_pan_and_scan_adds_crops_of_the_long_images(tmp_path):
+    oracle, images = VisionOracle(tmp_path, write_tiny(tmp_path, "gemma3")), [*IMAGES[:2], noise(90, 85)]
+    options, messages = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 50}, [user("What is", *images)]
+    inputs = oracle.inputs(messages, images, **options)
+    assert len(inputs["pixel_values"]) == 3 + 4 + 1
+    assert error(oracle, inputs, messages, dtype="float32", mm_processor_kwargs=options) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma4_large", slow("gemma4_small")])
+def test_gemma4_sees_a_video_as_timed_frames(tmp_path, family):
+    oracle, frames = VisionOracle(tmp_path, write_tiny(tmp_path, family)), [noise(90, 50, seed) for seed in range(7)]
+    video = {"type": "video", "video": list(map(data_url, frames)), "fps": 0.04, "num_frames": 3}
+    messages = [user(video, "and", IMAGES[0], "What is")]
+    inputs = oracle.inputs(messages, IMAGES[:1], frames[:6:2], [0, 50, 100])
+    assert error(oracle, inputs, messages, dtype="float32", max_num_batched_tokens=small_step(family, 30)) < 1e-3
+
+
+def test_an_image_that_no_step_could_hold_is_refused_and_text_is_served(tmp_path):
+    write_tiny(tmp_path, "gemma3")
+    llm, remedy = LLM(tmp_path, max_num_batched_tokens=15), "Raise --max-num-batched-tokens to 16"
+    assert any(remedy in note for note in llm._engine.ready.plan.notes)
+    with pytest.raises(ValueError, match=rf"content\[1\]` has 16 tokens.*{remedy}"):
+        llm.chat([user("What is", IMAGES[0])])
+    assert llm.chat([user("What is")], SamplingParams(max_tokens=1))[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize("family", [*VISION, *map(slow, OTHER_VISION)])
 def test_text_is_the_same_with_the_vision_encoder_left_out(tmp_path, family):
     model = write_tiny(tmp_path, family)
     llm = LLM(tmp_path, dtype="float32", language_model_only=True)

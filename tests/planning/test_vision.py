@@ -2,6 +2,8 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModel
 
 from nybble.core.devices import Device
 from nybble.core.errors import StartupError
@@ -84,3 +86,27 @@ def test_published_configs_have_their_known_sizes(name, billions):
     plan = plan_in(REAL_CONFIGS / name, 256)
     specs = [spec for name, spec in specs_by_name(*plan.ranks).items() if name not in plan.ties]
     assert sum(spec.inputs * spec.outputs for spec in specs) / 1e9 == pytest.approx(billions, abs=0.01)
+
+
+@pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="the published configs are absent")
+@pytest.mark.parametrize(
+    ("name", "largest", "is_whole"),
+    [
+        ("google--gemma-3", 256, True),
+        ("google--gemma-4-26B-A4B", 1120, True),
+        ("nvidia--Gemma-4-31B-IT-NVFP4", 1120, True),
+        ("mistralai--Devstral-Small-2-24B", 4096, False),
+    ],
+)
+def test_published_vision_encoders_have_the_weights_that_transformers_builds(name, largest, is_whole):
+    folder = REAL_CONFIGS / "published" / name
+    plan, config = plan_in(folder, 256), AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        tower = AutoModel.from_config(config.vision_config)
+    theirs = sum(each.numel() for each in tower.parameters() if each.ndim in (2, 4))
+    specs = specs_by_name(*plan.ranks)
+    ours = [spec for name, spec in specs.items() if name.startswith("visual") and "projector" not in name]
+    assert sum(spec.inputs * spec.outputs for spec in ours) == theirs
+    limits = plan.limits
+    assert (limits.mm_item_tokens, limits.whole_images) == (largest, is_whole)
+    assert not is_whole or limits.max_num_batched_tokens >= largest + limits.max_num_seqs

@@ -6,7 +6,8 @@ from nybble import LLM, EngineError, SamplingParams
 from nybble.backends.host import instruction_sets
 from nybble.runner.model_runner import EncoderRunner
 from tests.support.checkpoints import write_tiny
-from tests.support.families import VISION
+from tests.support.families import VISION, small_step
+from tests.support.marks import slow
 from tests.support.vision import noise, user
 
 PARAMS = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=5)
@@ -23,14 +24,14 @@ def load(llm):
 
 
 @pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
-@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("family", [*VISION, "gemma3", slow("mistral3"), slow("gemma4_large")])
 def test_same_bits(tmp_path, family):
     write_tiny(tmp_path, family, "awq")
     plain = LLM(tmp_path, enable_prefix_caching=False, enforce_eager=True, threads=1)
     alone = [answers(plain, chat)[0] for chat in CHATS]
     assert alone[0] != alone[1]
 
-    llm = LLM(tmp_path, max_num_batched_tokens=13, block_size=7, threads=3)
+    llm = LLM(tmp_path, max_num_batched_tokens=small_step(family, 13), block_size=7, threads=3)
     assert answers(llm) == alone
     encoded = load(llm).encoded_mm_items
     assert answers(llm) == alone

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.encoder_tokenizers import write_encoder_tokenizer
-from tests.support.families import ENCODER_CONFIG, FAMILIES, SHARED_CONFIG
+from tests.support.families import ENCODER_CONFIG, FAMILIES, GEMMA4_SIZES, SHARED_CONFIG
 from tests.support.packers import Recipe, quantization_config, quantize, stored_tensors
 from tests.support.scaled_recipes import SCALED, ScaledRecipe
 from tests.support.tiny_tokenizer import END_OF_TEXT, TURN_END, write_tokenizer
@@ -50,7 +50,7 @@ def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, experts
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    kind = FAMILIES[family]
+    kind = (FAMILIES | GEMMA4_SIZES)[family]
     config = {"model_type": family, "architectures": [kind.architecture]} | SHARED_CONFIG | kind.config
     if kind.text_config:
         config["text_config"] = {key: config.pop(key) for key in SHARED_CONFIG} | kind.text_config
@@ -125,11 +125,13 @@ def _random_model(config, seed, build=None):
             parameter.add_(0.2 * noise)  # A norm's starts at whatever changes nothing.
             if name.endswith("q_norm.weight") and "vis" not in name and config["model_type"].startswith("gemma4"):
                 parameter.mul_(len(parameter) ** -0.5)  # Attention has no scale of its own.
-        elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+        elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale", "std_scale")):
             parameter.copy_((0.3 * noise).exp() * (8 if name.endswith("router.scale") else 1))
+        elif name.endswith(("put_min", "put_max")):  # Each clamps a good part of the values.
+            parameter.copy_((0.3 * noise).exp() * (1.5 if name.endswith("max") else -1.5))
         elif name.endswith("A_log"):
             parameter.copy_(noise - 3)  # So a state lasts for tens of tokens.
-        elif name.endswith("bias"):
+        elif name.endswith(("bias", "position_embedding_table", "pos_embedding")):
             parameter.copy_(0.2 * noise)
         else:
             gain = 2.5 if "embed_tokens" in name or "lm_head" in name else 1  # The deviation of the logits.
@@ -223,8 +225,8 @@ def _is_quantized(module, recipe):
 
 def _parameters(model):
     """A tied head is not listed."""
-    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("_bias", "layer_scalar"))]
-    return [*model.named_parameters(), *biases]
+    stored = "_bias", "layer_scalar", "std_scale", "put_min", "put_max"
+    return [*model.named_parameters(), *(each for each in model.named_buffers() if each[0].endswith(stored))]
 
 
 def _write_json(path, content):

@@ -161,7 +161,10 @@ GEMMA4_DENSE = {
 }
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 96}
 GEMMA4_KEYS = ("hidden_act", "global_head_dim", "num_global_key_value_heads", "per_layer_config")
-SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
+# An image has more tokens than a window.
+GEMMA3_IMAGES = {"mm_tokens_per_image": 16, "vision_config": TOWER | {"image_size": 48, "patch_size": 4}}
+GEMMA3_IMAGES |= {"boi_token_index": VISION_START, "eoi_token_index": VISION_END, "image_token_index": IMAGE_PAD}
 
 BESIDE_A_TOWER = {r"^model\.language_model": "language_model.model", r"^model\.": "", "^lm_": "language_model.lm_"}
 
@@ -169,7 +172,7 @@ BESIDE_A_TOWER = {r"^model\.language_model": "language_model.model", r"^model\."
 TUNED_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 16}
 TUNED_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
 MINISTRAL = {"head_dim": 32, "rope_parameters": TUNED_YARN, "sliding_window": None}
-PIXTRAL = SIGLIP | {"model_type": "pixtral", "head_dim": 16, "patch_size": 14, "image_size": 112}
+PIXTRAL = TOWER | {"model_type": "pixtral", "head_dim": 24, "patch_size": 14, "hidden_act": "silu", "rope_theta": 50.0}
 
 MIXTRAL_EXPERTS = {r"\.gate_proj": ".w1", r"\.up_proj": ".w3", r"\.down_proj": ".w2"}
 MIXTRAL_NAMES = {r"\.mlp\.": ".block_sparse_moe.", **MIXTRAL_EXPERTS}
@@ -220,6 +223,8 @@ FAMILIES = {
         "Mistral3ForConditionalGeneration",
         {"vision_config": PIXTRAL},
         MINISTRAL | {"model_type": "ministral3"},
+        processor={"size": {"longest_edge": 200}},
+        placeholders={"image": "[IMG]"},
         renames=BESIDE_A_TOWER,
         variants=[{"text_config": SHARED_CONFIG | {"model_type": "mistral", "head_dim": 32, "sliding_window": 40}}],
         own_keys=("tie_word_embeddings",),
@@ -410,15 +415,21 @@ FAMILIES = {
         GEMMA,
         variants=[
             {"head_dim": 256, "num_key_value_heads": 1, "query_pre_attn_scalar": 256, "tie_word_embeddings": True},
-            {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": True},
+            {
+                "layer_types": ["full_attention", "sliding_attention"],
+                "attention_bias": True,
+                "final_logit_softcapping": 6.0,
+            },
         ],
         own_keys=GEMMA_KEYS,
     ),
     "gemma3": Family(
         "Gemma3ForConditionalGeneration",
-        {"vision_config": SIGLIP},
+        GEMMA3_IMAGES,
         GEMMA,
-        renames=BESIDE_A_TOWER,
+        processor={"size": {"height": 48, "width": 48}, "resample": 2, "do_pan_and_scan": None},
+        placeholders={"image": "<|vision_start|>"},
+        renames=BESIDE_A_TOWER | {"^vision_tower": "vision_tower.vision_model"},
         own_keys=GEMMA_KEYS,
     ),
     "gemma4_text": Family(
@@ -495,10 +506,55 @@ FAMILIES = {
         own_keys=("hidden_act", "rms_norm_eps", "layers_block_type"),
     ),
 }
+
+
+def gemma4_with_images(model_type, architecture, vision, text, **more):
+    marks = {"boi_token_id": VISION_START, "eoi_token_id": VISION_END}
+    marks |= {"image_token_id": IMAGE_PAD, "video_token_id": VIDEO_PAD}
+    return Family(
+        architecture,
+        marks | {"model_type": model_type, "vision_config": vision | {"patch_size": 4}},
+        GEMMA4 | text,
+        processor={"patch_size": 4, "max_soft_tokens": 70},
+        placeholders={"image": "<|image_pad|>", "video": "<|video_pad|>"},
+        **more,
+    )
+
+
+GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 240}
+# Gemma 4's sizes differ in how they see. These are tested only with images, since the decoders are above.
+GEMMA4_SIZES = {
+    "gemma4_small": gemma4_with_images(
+        "gemma4",
+        "Gemma4ForConditionalGeneration",
+        GEMMA4_TOWER | {"use_clipped_linears": True, "num_key_value_heads": 1},
+        {},
+    ),
+    "gemma4_large": gemma4_with_images(
+        "gemma4",
+        "Gemma4ForConditionalGeneration",
+        GEMMA4_TOWER | {"standardize": True},
+        GEMMA4_DENSE | GEMMA4_EXPERTS | {"use_bidirectional_attention": "vision"},
+        experts="apart",
+    ),
+    "gemma4_projected": gemma4_with_images(
+        "gemma4_unified",
+        "Gemma4UnifiedForConditionalGeneration",
+        {"mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 80},
+        GEMMA4_DENSE,
+        renames={r"embed_vision\.(?=p)": "vision_embedder.", r"multimodal_embedder\.": ""},
+    ),
+}
 MIXTURES = [name for name, family in FAMILIES.items() if family.has_experts]
 TEXT_ONLY = [name for name, family in FAMILIES.items() if not family.processor]
 QWEN_VISION = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 VISION = (*QWEN_VISION, "idefics3")
+OTHER_VISION = ("gemma3", "mistral3", *GEMMA4_SIZES)  # These go through fewer tests, to save time.
+
+
+def small_step(family, tokens):
+    """A --max-num-batched-tokens of about that size, or if an image cannot be cut, just over one image."""
+    return max(tokens, {"gemma3": 19, "gemma4_large": 73, "gemma4_projected": 73}.get(family, 0))
 
 
 def with_variants(names):

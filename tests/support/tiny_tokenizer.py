@@ -15,6 +15,7 @@ VISION_TOKENS = [
     *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
     *("<image>", "<fake_token_around_image>", "<global-img>"),
 ]
+PIXTRAL_TOKENS = ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]  # The first has the id 10, as in Mistral's vocabulary.
 CORPUS = """system user assistant. Hello, world! The quick brown fox jumps over the lazy dog.
 Once upon a time there was a little model that answered every question with another question.
 What is the capital of France? Please count from one to ten, and then write a short story about the weather.
@@ -29,9 +30,10 @@ def write_tokenizer(folder, vocabulary_size, placeholders=None):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    marks = VISION_TOKENS + PIXTRAL_TOKENS * (placeholders["image"] in PIXTRAL_TOKENS) if placeholders else []
     trainer = trainers.BpeTrainer(
         vocab_size=min(vocabulary_size, 384),
-        special_tokens=SPECIAL_TOKENS + (VISION_TOKENS if placeholders else []),
+        special_tokens=SPECIAL_TOKENS + marks,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )

@@ -14,13 +14,18 @@ from nybble.core.specs import CacheSpec, FloatType, KVCacheDtype, MatrixSlice, W
 class VisionSpec(Struct, frozen=True, kw_only=True):
     """What the frontend must know of a model to lay out its images and video."""
 
-    family: Literal["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm"]
+    family: Literal["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "gemma3", "gemma4", "pixtral"]
     placeholders: dict[MediaKind, int]  # The token that marks each kind that the model takes.
     processing: dict[MediaKind, AnyProcessing]
     token_side: int  # The side, in pixels, of the square that one token stands for.
     token_frames: int = 1  # The video frames that one token spans.
     tile_side: int = 0  # For a vision encoder that takes only squares of one size.
+    most_tokens: int = 0  # For one that takes any shape up to a size.
+    has_mrope: bool = False  # Whether an image's tokens have positions in space and time.
     positions_per_second: float = 0  # For a model whose positions follow a video's clock.
+    borders: tuple[int, int] | None = None  # The tokens before and after each item, if the config names them.
+    feature_token: int | None = None  # The token that features stand in for, if that is not the placeholder.
+    row_break: str = ""  # The token between the rows of an image, if there is one.
 
     @property
     def tile_tokens(self) -> int:
@@ -94,6 +99,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     stages: int = 1  # Of the pipeline. One step is in flight at each.
     async_scheduling: bool = False  # A request's next step is submitted before its token is known.
     mm_item_tokens: int = 0  # The most tokens in one image.
+    whole_images: bool = False  # An image's tokens attend to each other in both directions, so no chunk may cut one.
     encoder_budget: int = 0  # A step encodes images up to this many tokens, or a single larger one.
     encoder_cache_tokens: int = 0  # The encoder cache's size, which is at least `mm_item_tokens`.
     adapter_slots: int = 0  # The most LoRA adapters in one step.
@@ -108,6 +114,15 @@ class Limits(Struct, frozen=True, kw_only=True):
     def blocks_behind(self, window: int) -> int:
         """How many full blocks a sliding window keeps, behind the one that is being written."""
         return max(1, math.ceil((window - 1) / self.block_size))
+
+    def objection_to_image(self, tokens: int) -> str:
+        """Why no step could compute an image of that size, with the remedy. It is empty if one could."""
+        if not self.whole_images or tokens <= self.max_num_batched_tokens:
+            return ""
+        return (
+            f"has {tokens:,} tokens, which this model must compute in one step, and a step has at most "
+            f"{self.max_num_batched_tokens:,}. Raise --max-num-batched-tokens to {tokens}, or leave it out."
+        )
 
     @property
     def steps_in_flight(self) -> int:

@@ -12,8 +12,10 @@ it where a later request is likely to resume.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from nybble.core.messages import Request
+from nybble.core.multimodal import MultiModalItem
 from nybble.core.plan import Limits
 from nybble.core.step import NO_SLOT
 from nybble.engine.block_pool import BlockHashes, BlockPool
@@ -95,6 +97,7 @@ class BlockTable(CacheGroup):
         super().__init__(pool, hashes, limits)
         self._blocks: list[int] = []
         self._first = 0  # The index of the first of those blocks.
+        self._num_computed = 0
         self.num_cached = 0  # The blocks before this index have been found or put in the prefix cache.
 
     def longest_hit(self, prefix: int) -> int:
@@ -102,14 +105,16 @@ class BlockTable(CacheGroup):
 
     def blocks_to_start(self, prefix: int, length: int) -> int:
         first = self._first_read_after(prefix)
-        return self._most_held(self._blocks_for(length) - first) - sum(map(self._is_shared, range(first, prefix)))
+        most = self._most_held(self._blocks_for(length) - first, prefix * self._limits.block_size)
+        return most - sum(map(self._is_shared, range(first, prefix)))
 
     def start(self, prefix: int, points: ResumePoints) -> None:
         self._first, self.num_cached = self._first_read_after(prefix), prefix
         self._blocks = list(map(self._share, range(self._first, prefix)))
+        self._num_computed = prefix * self._limits.block_size
 
     def blocks_needed(self, length: int) -> int:
-        return max(0, self._most_held(self._blocks_for(length) - self._first) - len(self._blocks))
+        return max(0, self._most_held(self._blocks_for(length) - self._first, self._num_computed) - len(self._blocks))
 
     def longest_length(self, spare_blocks: int = 0) -> int:
         """How far it could allocate now, and leave the pool so many blocks."""
@@ -134,6 +139,7 @@ class BlockTable(CacheGroup):
         return self._blocks[:1] * self._first + self._blocks[: self._blocks_for(length) - self._first]
 
     def update(self, num_computed: int, num_scheduled: int) -> None:
+        self._num_computed = num_computed
         while self._limits.prefix_caching and self.num_cached < num_computed // self._limits.block_size:
             self.pool.cache(self._blocks[self.num_cached - self._first], self._hashes[self.num_cached])
             self.num_cached += 1
@@ -147,8 +153,8 @@ class BlockTable(CacheGroup):
         """The first block that the tokens after a prefix read."""
         return 0
 
-    def _most_held(self, blocks: int) -> int:
-        """How many of a run of blocks it must hold at once."""
+    def _most_held(self, blocks: int, num_computed: int) -> int:
+        """How many of a run of blocks it must hold at once, to compute the tokens from `num_computed` on."""
         return blocks
 
     def _blocks_for(self, length: int) -> int:
@@ -158,9 +164,12 @@ class BlockTable(CacheGroup):
 class SlidingWindowTable(BlockTable):
     """A block table that gives back the blocks which fall behind a sliding window. They stay in the prefix cache."""
 
-    def __init__(self, pool: BlockPool, hashes: BlockHashes, limits: Limits, window: int) -> None:
+    def __init__(
+        self, pool: BlockPool, hashes: BlockHashes, limits: Limits, window: int, uncut: Sequence[MultiModalItem] = ()
+    ) -> None:
+        """Each of the `uncut` images is computed in one chunk."""
         super().__init__(pool, hashes, limits)
-        self._reach = limits.blocks_behind(window)
+        self._reach, self._uncut = limits.blocks_behind(window), uncut
         self._likely: list[int] = []
 
     def longest_hit(self, prefix: int) -> int:
@@ -186,9 +195,11 @@ class SlidingWindowTable(BlockTable):
     def _first_read_after(self, prefix: int) -> int:
         return max(0, prefix - self._reach)
 
-    def _most_held(self, blocks: int) -> int:
-        """A chunk of a prefill takes more for one step, but only as many as are free."""
-        return min(blocks, self._reach + 1) if self._limits.chunked_prefill else blocks
+    def _most_held(self, blocks: int, num_computed: int) -> int:
+        """The window and a chunk that cannot be cut. A longer chunk takes more, but only as many as are free."""
+        size = self._limits.block_size
+        spans = (self._blocks_for(item.stop) - item.start // size for item in self._uncut if item.stop > num_computed)
+        return min(blocks, self._reach + max(spans, default=1)) if self._limits.chunked_prefill else blocks
 
 
 class StateSlots(CacheGroup):

@@ -60,6 +60,8 @@ class Engine:
                 f"This one has {prompt} in its prompt and asks for {max_tokens} more."
             )
             return EngineOutput(request_id=request.id, finish="error", fault=Fault(message))
+        if objection := limits.objection_to_image(max((item.tokens for item in request.mm_items), default=0)):
+            return EngineOutput(request_id=request.id, finish="error", fault=Fault(f"An image {objection}"))
         if request.adapter and not limits.adapter_slots:
             fault = Fault(f"The engine has no slot for the adapter {request.adapter.name!r}. Use --enable-lora.")
             return EngineOutput(request_id=request.id, finish="error", fault=fault)

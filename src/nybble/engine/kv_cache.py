@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nybble.core.messages import Request
+from nybble.core.multimodal import item_across
 from nybble.core.plan import Limits
 from nybble.core.step import Chunk
 from nybble.engine.block_pool import BlockHashes, BlockPool
@@ -65,7 +66,10 @@ class SequenceCache:
         self.hashes = hashes = BlockHashes(request, tokens, limits.block_size)
         self._tokens, self._request, self.points = tokens, request, ResumePoints()
         self.full = BlockTable(manager.full, hashes, limits)
-        self._windows = {size: SlidingWindowTable(pool, hashes, limits, size) for size, pool in manager.windows.items()}
+        self._uncut = uncut = request.mm_items if limits.whole_images else []  # No chunk may end inside one of these.
+        self._windows = {
+            size: SlidingWindowTable(pool, hashes, limits, size, uncut) for size, pool in manager.windows.items()
+        }
         self._states = StateSlots(manager.states, hashes, limits) if manager.states else None
         self._tables: list[BlockTable] = [self.full, *self._windows.values()]
         self._groups: list[CacheGroup] = [*self._tables, *filter(None, [self._states])]
@@ -94,14 +98,21 @@ class SequenceCache:
             group.start(hit.length // self._limits.block_size, self.points)
 
     def allocate_slots(self, length: int, num_scheduled: int) -> bool:
-        """Allocates for all `length` tokens, but in a window only for the next. False if a pool has too few blocks."""
+        """Allocates for all `length` tokens, but in a window only for the shortest chunk. False if a pool is short."""
         return self.full.allocate_slots(length) and all(
-            table.allocate_slots(min(length, num_scheduled + 1)) for table in self._windows.values()
+            table.allocate_slots(min(length, self.shortest_stop(num_scheduled))) for table in self._windows.values()
         )
+
+    def shortest_stop(self, start: int) -> int:
+        """Where the shortest chunk from `start` ends: after one token, or after an image that cannot be cut."""
+        item = self._uncut and item_across(self._uncut, start + 1)
+        return item.stop if item else start + 1
 
     def room_for(self, length: int, spare_blocks: int = 0) -> int:
         """How far towards `length` a chunk could go now, and leave each pool so many blocks."""
-        return min(length, *(table.longest_length(spare_blocks) for table in self._tables))
+        stop = min(length, *(table.longest_length(spare_blocks) for table in self._tables))
+        item = self._uncut and item_across(self._uncut, stop)
+        return item.start if item else stop
 
     def allocate_lookahead(self, length: int, more: int, spare_blocks: int) -> int:
         """Allocates for up to `more` draft tokens after `length`, leaving the pools some blocks. Returns how many."""

@@ -5,7 +5,8 @@
 
 There is no prefill phase and no decode phase. Each step shares a budget of `max_num_batched_tokens` among the sequences
 that have tokens to compute: first the running ones, then those that it admits. When the KV cache is full, the last
-running sequence is preempted, and later recomputed.
+running sequence is preempted, and later recomputed. Where an image's tokens attend to each other in both directions, no
+chunk ends inside one.
 
 Under async scheduling or pipeline parallelism, a step is scheduled while earlier ones are still in flight. So a block
 is freed, or put in the prefix cache, only once the steps that write to it have returned.
@@ -171,9 +172,13 @@ class Scheduler:
     def _schedule_chunk(self, step: ScheduledStep, sequence: Sequence, reserved: int = 0) -> None:
         """Chunked prefill: schedules as many of a sequence's pending tokens as the budgets allow, which may be none."""
         start, is_prefill = sequence.num_scheduled, not sequence.is_decoding
-        tokens = min(sequence.num_pending, self._limits.max_num_batched_tokens - step.num_tokens - reserved)
-        if is_prefill:
-            tokens = min(tokens, self._prefill_budget.allowance(sequence.prefill_length))
+        left = self._limits.max_num_batched_tokens - step.num_tokens
+        allowed = self._prefill_budget.allowance(sequence.prefill_length) if is_prefill else 1
+        # An image that cannot be cut may overdraw the prefill budget and the reserve, or it could wait for ever.
+        least = sequence.cache.shortest_stop(start) - start
+        if not allowed or least > left:
+            return
+        tokens = max(least, min(sequence.num_pending, left - reserved, allowed))
         stop = self._encoder_cache.schedule(sequence.request.mm_items, start, sequence.cache.room_for(start + tokens))
         if stop > start:
             step.chunks[sequence] = sequence.next_chunk(stop)

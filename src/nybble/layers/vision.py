@@ -7,11 +7,14 @@ their tokens, and merging is only a change of shape.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from nybble.core.config_sections import Section
 from nybble.core.plan import VisionSpec
 from nybble.layers.base import Layer, Matrix, WeightLoader
 from nybble.layers.mlp import Mlp
@@ -19,6 +22,14 @@ from nybble.layers.norm import LayerNorm, RmsNorm
 from nybble.layers.vocabulary import Table
 
 CHANNELS = 3
+RopeBase = Annotated[float, Meta(gt=1)]
+
+
+class AxialRope(Section, frozen=True, kw_only=True):
+    """A vision encoder's `rope_parameters`. Each family has its own default base."""
+
+    rope_theta: RopeBase | None = None
+    rope_type: Literal["axial", "default"] = "axial"
 
 
 class VisionEncoder(Layer, ABC):
@@ -99,16 +110,17 @@ class PositionTable(Table):
 
 class VisionBlock(Layer):
     def __init__(self, **parts: nn.Module) -> None:
-        """Takes a norm, attention, another norm and an MLP, in that order."""
+        """Takes a norm, attention, another norm and an MLP, in that order, and then any norms of those two results."""
         super().__init__()
         for name, part in parts.items():
             self.add_module(name, part)
 
     def forward(self, x: Tensor, cos_sin: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:
-        first_norm, attention, second_norm, mlp = self.children()
+        first_norm, attention, second_norm, mlp, *output_norms = self.children()
+        after_attention, after_mlp = output_norms or [lambda x: x] * 2
         lengths = torch.full([1], len(x), dtype=torch.int32) if lengths is None else lengths
-        x = self.backend.add(x, attention(first_norm(x), cos_sin, lengths))
-        return self.backend.add(x, mlp(second_norm(x)))
+        x = self.backend.add(x, after_attention(attention(first_norm(x), cos_sin, lengths)))
+        return self.backend.add(x, after_mlp(mlp(second_norm(x))))
 
 
 class Merger(Mlp):

@@ -18,14 +18,16 @@ from nybble.models.base import ResidualStream
 from nybble.models.decoder import Decoder, DecoderLayer, LanguageModel
 from nybble.models.gemma2 import NORM_ALIASES
 from nybble.models.gemma4_config import Gemma4Config
+from nybble.models.gemma4_vision import vision_encoder
 
 NAME_ALIASES = NORM_ALIASES | {
     ".router.norm.weight": (".router.scale",),
     ".experts.": (".moe.experts.", ".experts."),  # Some quantizers keep the block that once held them.
     "model.": ("model.language_model.", "language_model.model.", "model."),
     "lm_head": ("language_model.lm_head", "lm_head"),
-    "visual.projector.": ("model.embed_vision.",),
-    "visual.": ("model.vision_embedder.", "model.vision_tower."),
+    "visual.blocks.": ("visual.encoder.layers.",),
+    "visual.projector.": ("model.embed_vision.multimodal_embedder.", "model.embed_vision."),
+    "visual.": ("model.vision_tower.", "model.vision_embedder.", "model.embed_vision."),
     "audio.projector.": ("model.embed_audio.",),
     "audio.": ("model.audio_tower.",),
 }
@@ -155,7 +157,10 @@ class Gemma4(LanguageModel):
 
     def __init__(self, config: Gemma4Config) -> None:
         super().__init__(config)
-        self.drop_vision_encoder()
+        if config.vision_config:
+            self.visual = vision_encoder(config, config.vision_config, config.hidden_size)
+        else:
+            self.drop_vision_encoder()
         self.left_out += "audio.", "audio.projector."
         for layer in range(config.num_hidden_layers - config.num_kv_shared_layers, config.num_hidden_layers):
             self.idle_modules += (f"model.layers.{layer}.self_attn.{name}" for name in ("k_proj", "v_proj", "k_norm"))

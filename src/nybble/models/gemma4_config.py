@@ -12,6 +12,7 @@ from nybble.layers.attention import AttentionShape
 from nybble.layers.experts import MixtureShape
 from nybble.models.config import Depth, ExpertCount, Few, Size, TokenId
 from nybble.models.gemma2 import GemmaConfig
+from nybble.models.gemma4_vision import Gemma4VisionConfig, UnifiedVisionConfig
 
 _GLOBAL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 _LayerNumber = Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")]
@@ -41,7 +42,11 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
     num_experts: ExpertCount | None = None
     top_k_experts: ExpertCount | None = None
     moe_intermediate_size: Size | None = None
-    vision_config: dict[str, Any] | None = None
+    vision_config: Gemma4VisionConfig | None = None
+    image_token_id: TokenId = 258880
+    video_token_id: TokenId = 258884
+    boi_token_id: TokenId = 255999
+    eoi_token_id: TokenId = 258882
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,3 +109,4 @@ class Gemma4UnifiedConfig(Gemma4Config, frozen=True, kw_only=True):
     sliding_window: Size = 1024
     use_bidirectional_attention: Literal["all", "vision"] | None = "vision"  # type: ignore[assignment]
     hidden_size_per_layer_input: Few = 0
+    vision_config: UnifiedVisionConfig | None = None  # type: ignore[assignment]

@@ -13,13 +13,15 @@ from torch import Tensor
 from nybble.core.batch import Batch
 from nybble.core.config_sections import KeyPath
 from nybble.layers.attention import Attention, AttentionShape
-from nybble.models.config import Depth, Epsilon, Size
+from nybble.models.config import ActivationName, Depth, Epsilon, Size, TokenId
 from nybble.models.mistral import Mistral, MistralConfig
+from nybble.models.pixtral import Pixtral, PixtralConfig, Projector
 
 # Beside a vision encoder: as transformers names them in memory, and as published.
 NAME_ALIASES = {
     "model.": ("model.language_model.", "language_model.model.", "model."),
     "lm_head": ("language_model.lm_head", "lm_head"),
+    "visual.blocks.": ("visual.transformer.layers.",),
     "visual.projector.": ("model.multi_modal_projector.", "multi_modal_projector."),
     "visual.": ("model.vision_tower.", "vision_tower."),
 }
@@ -77,6 +79,12 @@ class Mistral3Config(TunedMistralConfig, frozen=True, kw_only=True):
     rms_norm_eps: Epsilon = 1e-5
     rope_theta: float = 1e9
     sliding_window: Size | None = None
+    vision_config: PixtralConfig = PixtralConfig(image_size=1540, patch_size=14)
+    vision_feature_layer: Literal[-1] = -1
+    image_token_index: TokenId = 10
+    spatial_merge_size: Size = 2
+    projector_hidden_act: ActivationName = "gelu"
+    multimodal_projector_bias: bool = False
 
 
 class TunedAttention(Attention):
@@ -102,4 +110,13 @@ class Mistral3(Ministral3):
 
     def __init__(self, config: Mistral3Config) -> None:
         super().__init__(config)
-        self.drop_vision_encoder()
+        vision, merge = config.vision_config, config.spatial_merge_size
+        projector = Projector(
+            vision.hidden_size,
+            merge**2,
+            config.hidden_size,
+            epsilon=config.rms_norm_eps,
+            function=config.projector_hidden_act,
+            bias=config.multimodal_projector_bias,
+        )
+        self.visual = Pixtral(vision, projector, merge=merge, image_token=config.image_token_index)

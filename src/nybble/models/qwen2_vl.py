@@ -5,7 +5,7 @@ from typing import ClassVar
 from msgspec import field
 from torch import Tensor, nn
 
-from nybble.core.multimodal import AreaProcessing
+from nybble.core.multimodal import CLIP_MEAN, CLIP_STD, AreaProcessing
 from nybble.layers.mlp import Mlp
 from nybble.layers.norm import LayerNorm
 from nybble.layers.rotary import Positive
@@ -27,8 +27,8 @@ MERGER_NAMES = ("ln_q", "mlp.0", "mlp.2")
 PROCESSING = AreaProcessing(
     min_pixels=4 * 28 * 28,
     max_pixels=1280 * 28 * 28,
-    image_mean=(0.48145466, 0.4578275, 0.40821073),
-    image_std=(0.26862954, 0.26130258, 0.27577711),
+    image_mean=CLIP_MEAN,
+    image_std=CLIP_STD,
 )
 
 

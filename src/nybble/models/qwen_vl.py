@@ -7,14 +7,13 @@ import msgspec
 from msgspec import Meta
 from torch import Tensor, nn
 
-from nybble.core.config_sections import Section
 from nybble.core.multimodal import AreaProcessing
 from nybble.core.plan import VisionSpec
 from nybble.layers.attention import SegmentAttention
 from nybble.layers.base import Layer
 from nybble.layers.norm import LayerNorm, RmsNorm
 from nybble.layers.rotary import PlainRope, Rotary
-from nybble.layers.vision import PatchEmbedding, PatchGrid, VisionBlock, VisionEncoder
+from nybble.layers.vision import AxialRope, PatchEmbedding, PatchGrid, VisionBlock, VisionEncoder
 from nybble.models.config import DecoderConfig, Depth, OpenSection, Size
 
 IMAGE_TOKEN, VIDEO_TOKEN = 151655, 151656
@@ -24,11 +23,6 @@ NAME_ALIASES = {"model.": ("model.language_model.", "model."), "visual.": ("mode
 
 Pairs = Annotated[int, Meta(ge=0, lt=2**16)]
 Sections = tuple[Pairs, Pairs, Pairs]
-
-
-class AxialRope(Section, frozen=True, kw_only=True):
-    rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
-    rope_type: Literal["axial", "default"] = "axial"
 
 
 class QwenVisionConfig(OpenSection, frozen=True, kw_only=True):
@@ -49,7 +43,7 @@ class QwenVisionConfig(OpenSection, frozen=True, kw_only=True):
 
     @property
     def rope(self) -> PlainRope:
-        return PlainRope(rope_theta=(self.rope_parameters or AxialRope()).rope_theta)
+        return PlainRope(rope_theta=(self.rope_parameters or AxialRope()).rope_theta or 1e4)
 
     @property
     def width(self) -> int:
@@ -96,6 +90,7 @@ class QwenVisionEncoder(VisionEncoder):
             processing={"image": processing, "video": processing},
             token_side=side * merge,
             token_frames=frames,
+            has_mrope=True,
             positions_per_second=positions_per_second,
         )
         super().__init__(spec, patches_per_token=merge**2, depth=depth)

@@ -3,17 +3,14 @@
 from typing import ClassVar
 
 from msgspec import field
-from torch import Tensor, nn
+from torch import Tensor
 
 from nybble.core.multimodal import LANCZOS, TileProcessing
 from nybble.core.plan import VisionSpec
-from nybble.layers.attention import SegmentAttention
 from nybble.layers.linear import RowLinear
-from nybble.layers.mlp import Mlp
-from nybble.layers.norm import LayerNorm
-from nybble.layers.vision import PatchEmbedding, PositionTable, VisionBlock, VisionEncoder
-from nybble.models.config import ActivationName, Depth, Epsilon, OpenSection, Size, TokenId, activation
+from nybble.models.config import Size, TokenId
 from nybble.models.llama import Llama, LlamaConfig
+from nybble.models.siglip import Siglip, SiglipConfig
 
 NAME_ALIASES = {
     "model.": ("model.text_model.",),
@@ -24,29 +21,16 @@ NAME_ALIASES = {
 }
 
 
-class SiglipConfig(OpenSection, frozen=True, kw_only=True):
+class SmolVisionConfig(SiglipConfig, frozen=True, kw_only=True):
     hidden_size: Size = 1152
-    intermediate_size: Size = 3072
-    num_hidden_layers: Depth = 12
     num_attention_heads: Size = 16
-    image_size: Size = 224
     patch_size: Size = 32
-    hidden_act: ActivationName = "gelu_pytorch_tanh"
-    layer_norm_eps: Epsilon = 1e-6
-
-    def __post_init__(self) -> None:
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError(f"{self.num_attention_heads} heads do not divide a width of {self.hidden_size}")
-
-    @property
-    def patches_a_side(self) -> int:
-        return self.image_size // self.patch_size
 
 
 class SmolVLMConfig(LlamaConfig, frozen=True, kw_only=True):
     image_token_id: TokenId = 128257
     scale_factor: Size = 2
-    vision_config: SiglipConfig = field(default_factory=SiglipConfig)
+    vision_config: SmolVisionConfig = field(default_factory=SmolVisionConfig)
     text_model_type: str | None = None  # See checkpoint/config.py.
 
     # Granite Docling sets it, though Idefics3 has no such norm.
@@ -63,7 +47,7 @@ class SmolVLMConfig(LlamaConfig, frozen=True, kw_only=True):
             )
 
 
-class SiglipVisionEncoder(VisionEncoder):
+class SmolVision(Siglip):
     def __init__(self, model: SmolVLMConfig) -> None:
         config, width, merge = model.vision_config, model.vision_config.hidden_size, model.scale_factor
         spec = VisionSpec(
@@ -73,29 +57,11 @@ class SiglipVisionEncoder(VisionEncoder):
             token_side=config.patch_size * merge,
             tile_side=config.image_size,
         )
-        super().__init__(spec, patches_per_token=merge**2)
-
-        def block() -> VisionBlock:
-            projections = ("q_proj", "k_proj", "v_proj")
-            return VisionBlock(
-                layer_norm1=LayerNorm(width, config.layer_norm_eps),
-                self_attn=SegmentAttention(width, config.num_attention_heads, inputs=projections, output="out_proj"),
-                layer_norm2=LayerNorm(width, config.layer_norm_eps),
-                mlp=Mlp(("fc1", "fc2"), width, config.intermediate_size, width, activation(config.hidden_act)),
-            )
-
-        self.patch_embedding = PatchEmbedding(width, side=config.patch_size, merge=merge, bias=True)
-        self.position_embedding = PositionTable(config.patches_a_side**2, width)
-        self.blocks = nn.ModuleList(block() for _ in range(config.num_hidden_layers))
-        self.post_layernorm = LayerNorm(width, config.layer_norm_eps)
+        super().__init__(spec, config)
         self.connector = RowLinear("proj", width * merge**2, model.hidden_size, bias=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x, grid = self.patch_embedding(pixels)
-        x = self.backend.add(x, self.position_embedding(grid))
-        for block in self.blocks:
-            x = block(x)
-        return self.connector.forward(self.post_layernorm(x).view(grid.rows * grid.columns, -1))[:, None]
+        return self.connector.forward(self.encode_patches(pixels).flatten(1))[:, None]
 
 
 class SmolVLM(Llama):
@@ -103,4 +69,4 @@ class SmolVLM(Llama):
 
     def __init__(self, config: SmolVLMConfig) -> None:
         super().__init__(config)
-        self.visual = SiglipVisionEncoder(config)
+        self.visual = SmolVision(config)

@@ -23,7 +23,7 @@ from nybble.planning.adapters import slot_bytes
 from nybble.planning.cache_groups import SMALL_CROWD_TOKENS, CacheCosts, divide
 from nybble.planning.inventory import Inventory
 from nybble.planning.partition import split_units
-from nybble.planning.vision import feature_bytes
+from nybble.planning.vision import feature_bytes, uncut_tokens
 
 SHORTEST_CONTEXT = 2
 # A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
@@ -82,6 +82,7 @@ class MemoryBudget:
         self.per_step_token = round(widths) * activation_bytes
         if model.visual and model.visual.reaches(rank.layers[0]):
             self.per_step_token += feature_bytes(model.visual, model.config.hidden_size)
+        self.uncut_tokens = uncut_tokens(model)
         self.graph_tokens = 0 if model.encoder else kernels.graph_tokens()
 
         paged = [cache for cache in rank.kv_caches if isinstance(cache, KVCacheSpec)]
@@ -119,7 +120,7 @@ class MemoryBudget:
 
     def max_num_batched_tokens(self, context: int) -> int:
         settings = self.settings
-        least = settings.max_num_seqs if settings.enable_chunked_prefill else context
+        least = settings.max_num_seqs + min(self.uncut_tokens, context) if settings.enable_chunked_prefill else context
         tokens = settings.max_num_batched_tokens or max(self.platform.default_batched_tokens, least)
         return min(tokens, settings.max_num_seqs * context)
 
@@ -275,6 +276,7 @@ def _limits(budget: MemoryBudget, context: int) -> Limits:
         chunked_prefill=settings.enable_chunked_prefill,
         prefix_caching=settings.enable_prefix_caching,
         by_priority=settings.scheduling_policy == "priority",
+        whole_images=budget.uncut_tokens > 0,
         stages=settings.pipeline_parallel_size,
         adapter_slots=settings.adapter_slots,
         adapter_rank=settings.adapter_rank,

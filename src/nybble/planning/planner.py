@@ -76,6 +76,7 @@ def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -
         *inventory.checkpoint.format.notes(),
         *dict.fromkeys(_kernel_notes(kernels, inventory, plan)),
         *model.config.notes(limits.context_length),
+        *vision.step_notes(limits),
         *vision.absence_notes(settings, inventory.checkpoint.folder),
         *vision.idle_flags(settings, model),
         *platform_of(devices[0].kind).notes(settings, devices),

@@ -6,7 +6,6 @@ from collections import Counter
 from nybble.backends.registry import GPU_PLATFORMS
 from nybble.core.devices import Device, Span
 from nybble.core.messages import EngineReady
-from nybble.core.multimodal import AreaProcessing
 from nybble.core.plan import DraftLimits, Limits, Plan, RankPlan, VisionSpec
 from nybble.core.pooling import PoolingSpec
 from nybble.core.specs import MLAAttentionSpec
@@ -157,14 +156,13 @@ def _latent(rank: RankPlan) -> str:
 def _images(vision: VisionSpec, limits: Limits, rank: RankPlan) -> str:
     images, token_pixels = vision.processing["image"], vision.token_side**2
     ceiling = ""
-    if isinstance(images, AreaProcessing):
-        pixels = min(images.max_pixels, limits.mm_item_tokens * token_pixels)
-        tokens = pixels // token_pixels
-        if tokens < limits.mm_item_tokens:
-            ceiling = f" (a request's max_pixels may raise that to {limits.mm_item_tokens * token_pixels:,})"
+    if images.size_option:
+        tokens = min(images.most_tokens(vision.token_side), limits.mm_item_tokens)
+        pixels, most = tokens * token_pixels, limits.mm_item_tokens * token_pixels
+        if pixels < most:
+            ceiling = f" (a request's {images.size_option} may raise that to {most:,})"
     else:
-        side = math.ceil(images.longest_edge / vision.tile_side) if images.do_image_splitting else 1
-        tiles = max(1, min(side**2, limits.attachment_tokens // vision.tile_tokens - 1))
+        tiles = max(1, min(images.most_tiles(vision.tile_side), limits.attachment_tokens // vision.tile_tokens - 1))
         pixels, tokens = tiles * vision.tile_side**2, (tiles + (tiles > 1)) * vision.tile_tokens
     return (
         f"Images: up to {pixels:,} pixels ({tokens:,} tokens) each{ceiling}, and larger ones are scaled down; "

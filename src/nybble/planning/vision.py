@@ -1,5 +1,6 @@
 """How large an image may be, and what the vision encoder needs beside the decoder."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +9,11 @@ from msgspec.structs import replace
 from nybble.checkpoint.config import read_processor_config
 from nybble.checkpoint.gguf.origin import shown_name, why_only_text
 from nybble.core.errors import StartupError
-from nybble.core.multimodal import AreaProcessing
 from nybble.core.plan import Limits, VisionSpec
 from nybble.core.settings import MediaLimit, Settings, flag_name
 from nybble.core.specs import float_bytes
 from nybble.core.text import size_text
+from nybble.layers.attention import Attention
 from nybble.layers.base import Layer, find_layers
 from nybble.layers.vision import VisionBlock, VisionEncoder
 from nybble.models.base import Model
@@ -42,7 +43,7 @@ class EncoderPlan:
     mm_item_tokens: int
     step_tokens: int
     cache_tokens: int
-    size: int  # In bytes: encoding the largest image, and the cache.
+    size: int  # In bytes: encoding the largest image, the cache, and the weights that are no matrices.
     notes: list[str]
 
     def limit(self, limits: Limits) -> Limits:
@@ -60,6 +61,13 @@ def feature_bytes(encoder: VisionEncoder, hidden_size: int) -> int:
     return encoder.depth * hidden_size * float_bytes("float32")
 
 
+def uncut_tokens(model: Model) -> int:
+    """The size of the largest image if the decoder must compute each in one step, or else 0."""
+    if not model.visual or not any(layer.sees_whole_images for _, layer in find_layers(model, Attention)):
+        return 0
+    return model.visual.spec.tile_tokens or model.visual.spec.most_tokens
+
+
 def plan_encoder(
     settings: Settings, encoder: VisionEncoder, inventory: Inventory, context: int, spare: int
 ) -> EncoderPlan:
@@ -67,7 +75,7 @@ def plan_encoder(
     spec, notes = _with_processing(encoder.spec, settings, inventory.checkpoint.folder)
     kept, working = feature_bytes(encoder, inventory.model.config.hidden_size), _working_bytes(encoder)
     asked = _asked_tokens(spec, settings)
-    wanted = spec.tile_tokens or min(asked or DEFAULT_MM_ITEM_TOKENS, context // 2)
+    wanted = spec.tile_tokens or min(spec.most_tokens or asked or DEFAULT_MM_ITEM_TOKENS, context // 2)
     affordable = int(spare * _MEMORY_SHARE) // (working + 2 * kept)
     tokens = min(wanted, max(affordable, spec.tile_tokens or _MIN_MM_ITEM_TOKENS, asked))
     cache_bytes = settings.mm_encoder_cache_bytes or max(2 * tokens * kept, _SMALLEST_DEFAULT_CACHE)
@@ -79,16 +87,22 @@ def plan_encoder(
     if tokens < wanted:
         notes.append(
             f"Images are cut to {tokens:,} tokens: {wanted:,} would need {size_text(wanted * working)} to encode. "
-            "For more, free some memory, or set max_pixels in --mm-processor-kwargs."
+            f"For more, free some memory, or set {spec.processing['image'].size_option} in --mm-processor-kwargs."
         )
     return EncoderPlan(
         spec=spec,
         mm_item_tokens=tokens,
         step_tokens=_STEP_PATCHES // encoder.patches_per_token,
         cache_tokens=cache_bytes // kept,
-        size=tokens * working + cache_bytes,
+        size=tokens * working + cache_bytes + _vector_bytes(encoder),
         notes=notes,
     )
+
+
+def step_notes(limits: Limits) -> list[str]:
+    """A note if --max-num-batched-tokens is too small for the largest image."""
+    objection = limits.objection_to_image(limits.mm_item_tokens)
+    return [f"The largest image would be refused, since it {objection}"] if objection else []
 
 
 def absence_notes(settings: Settings, folder: Path) -> list[str]:
@@ -130,17 +144,21 @@ def _with_processing(spec: VisionSpec, settings: Settings, folder: Path) -> tupl
 
 def _asked_tokens(spec: VisionSpec, settings: Settings) -> int:
     """The image size that the user has fixed, or 0."""
-    images = spec.processing["image"]
-    if not isinstance(images, AreaProcessing):
-        return 0
-    unset = replace(images, max_pixels=1)
-    pixels = unset.patched(settings.mm_processor_kwargs).max_pixels
-    return 0 if pixels == unset.max_pixels else max(1, pixels // spec.token_side**2)
+    images, options = spec.processing["image"], settings.mm_processor_kwargs
+    sizes = {images.size_keys.get(key): value for key, value in (options.get("size") or {}).items()}
+    is_fixed = options.get(images.size_option) or sizes.get(images.size_option)
+    return images.most_tokens(spec.token_side) if is_fixed else 0
+
+
+def _vector_bytes(encoder: VisionEncoder) -> int:
+    """The size of its norms, and of any table that is not stored as a module."""
+    shapes = (shape for path, layer in find_layers(encoder, Layer) for shape in layer.vectors(path).values())
+    return sum(each if isinstance(each, int) else math.prod(each) for each in shapes) * float_bytes("float32")
 
 
 def _working_bytes(encoder: VisionEncoder) -> int:
     """The memory to encode one token: a block's inputs and outputs for its patches, and two copies of its pixels."""
-    path, block = next(find_layers(encoder, VisionBlock))
+    path, block = next(find_layers(encoder, VisionBlock), ("", encoder))
     matrices = [matrix for _, layer in find_layers(block, Layer) for matrix in layer.matrices(path)]
     floats = encoder.patches_per_token * sum(matrix.inputs + matrix.outputs for matrix in matrices)
     return (floats + 2 * 3 * encoder.spec.token_frames * encoder.spec.token_side**2) * float_bytes("float32")

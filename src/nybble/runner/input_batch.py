@@ -12,7 +12,7 @@ from nybble.backends.memory import HostMemory, Memory
 from nybble.core.adapters import NO_ADAPTER
 from nybble.core.batch import NO_SLOT, NO_TOKEN, Batch, Lengths, StateSlots
 from nybble.core.messages import Request
-from nybble.core.multimodal import overlapping
+from nybble.core.multimodal import MultiModalItem, overlapping
 from nybble.core.step import Chunk
 
 
@@ -31,6 +31,7 @@ class InputBatch:
         mm_shape: tuple[int, int] | None = None,
         hidden_size: int = 0,
         with_adapters: bool = False,
+        whole_images: bool = False,
         memory: Memory | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -50,6 +51,8 @@ class InputBatch:
             by_sequence["state_reads"] = np.full(sequences, NO_SLOT, np.int32)
         if with_adapters:
             by_token["adapter_slots"] = np.full(tokens, NO_ADAPTER, np.int32)
+        if whole_images:
+            by_token["tokens_ahead"] = np.zeros(tokens, np.int32)
         self._by_token, self._by_sequence, self._tables = list(by_token), list(by_sequence), list(tables)
         self._host = by_token | by_sequence | tables
         self._device = {name: self._memory.upload(torch.from_numpy(x)) for name, x in self._host.items()}
@@ -80,6 +83,8 @@ class InputBatch:
         if "adapter_slots" in host:
             host["adapter_slots"][stale] = NO_ADAPTER
             host["adapter_slots"][: len(token_ids)] = np.repeat([chunk.adapter_slot for chunk in chunks], new)
+        if "tokens_ahead" in host:
+            host["tokens_ahead"][stale] = 0
         self._tokens, self._sequences = tokens, sequences = len(token_ids), len(chunks)
         self._widest = max([len(chunk.blocks) for chunk in chunks], default=0)
         host["token_ids"][:tokens], host["positions"][:tokens].T[:] = token_ids, positions
@@ -104,9 +109,19 @@ class InputBatch:
         return tokens
 
     def place_tokens(self, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> None:
-        """Writes the positions that a request brings: in space and time, or an encoder's with their token types."""
+        """Writes what every stage needs of a request's layout.
+
+        That is any positions that it brings, in space and time or an encoder's with their token types; which tokens
+        images stand in for; and how far those see ahead.
+        """
+        ahead = self._host.get("tokens_ahead")
         for row, chunk in with_rows(chunks):
-            if positions := requests[chunk.request_id].positions:
+            request = requests[chunk.request_id]
+            for mm_item, rows, index in _image_rows(request, chunk, row) if request.mm_items else ():
+                self._host["token_ids"][rows] = NO_TOKEN
+                if ahead is not None:
+                    ahead[rows] = mm_item.tokens - 1 - index - np.arange(rows.stop - rows.start)
+            if positions := request.positions:
                 listed, indices = np.frombuffer(positions, np.int32).reshape(-1, 3), np.arange(chunk.start, chunk.stop)
                 within = indices.clip(max=len(listed) - 1)
                 self._host["positions"][row : row + len(indices)] = listed[within] + (indices - within)[:, None]
@@ -117,14 +132,11 @@ class InputBatch:
         """Writes images' features in place of their tokens. One that failed gets NaN, which reaches the leader."""
         assert self.batch.mm_embeddings is not None
         for row, chunk in with_rows(chunks):
-            for mm_item in overlapping(requests[chunk.request_id].mm_items, chunk.start, chunk.stop):
-                first, last = max(chunk.start, mm_item.start), min(chunk.stop, mm_item.stop)
-                rows, shown = slice(row + first - chunk.start, row + last - chunk.start), features.get(mm_item.key)
-                self._host["token_ids"][rows] = NO_TOKEN
-                if shown is None:
+            for mm_item, rows, index in _image_rows(requests[chunk.request_id], chunk, row):
+                if (shown := features.get(mm_item.key)) is None:
                     self.batch.mm_embeddings[rows].fill_(math.nan)
                 else:
-                    self.batch.mm_embeddings[rows] = shown[first - mm_item.start : last - mm_item.start]
+                    self.batch.mm_embeddings[rows] = shown[index : index + rows.stop - rows.start]
                 self._mm_rows.append(rows)
 
     def send(self) -> None:
@@ -146,6 +158,13 @@ class InputBatch:
 def with_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
     """Each chunk, after the row at which it begins."""
     return zip(accumulate((len(chunk.token_ids) for chunk in chunks), initial=0), chunks, strict=False)
+
+
+def _image_rows(request: Request, chunk: Chunk, row: int) -> Iterator[tuple[MultiModalItem, slice, int]]:
+    """Each run of image tokens in a chunk that begins at `row`: its item, its rows, and the index of its features."""
+    for mm_item in overlapping(request.mm_items, chunk.start, chunk.stop):
+        for first, last, index in mm_item.runs(chunk.start, chunk.stop):
+            yield mm_item, slice(row + first - chunk.start, row + last - chunk.start), index
 
 
 def non_finite_chunks(row_sums: Tensor, chunks: Sequence[Chunk]) -> list[int]:

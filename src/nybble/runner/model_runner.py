@@ -58,6 +58,7 @@ class ModelRunner:
             mm_shape=(vision_encoder.depth, hidden_size) if vision_encoder and vision_encoder.reaches(first) else None,
             hidden_size=model.stream_width(first) if first else 0,
             with_adapters=limits.adapter_slots > 0,
+            whole_images=limits.whole_images and vision_encoder is not None,
             memory=backend.memory,
             dtype=backend.dtype,
         )

@@ -4,7 +4,7 @@ In the server's process, or the caller's:
 
 parts        Reads a message's content parts, or `multi_modal_data`, into attachments.
 processor    Expands a prompt with attachments into tokens and `MultiModalItem`s. Start here.
-layouts      Each model family's placeholder text, token grids and resizing, from a size alone.
+layouts/     Each model family's placeholder text, token grids and resizing, from a size alone.
 reader       Opens an attachment, and decodes it on demand.
 connector    Gets the bytes of a URL. `download` fetches those of http and https, behind the guard in `ssrf`.
 pool         The worker processes, with their limits on time and memory.

@@ -11,7 +11,7 @@ from msgspec import defstruct
 from msgspec.structs import asdict
 
 from nybble.core.errors import MediaError, RequestError
-from nybble.core.multimodal import MediaKind, TileProcessing
+from nybble.core.multimodal import MediaKind, SquareProcessing, TileProcessing
 
 KINDS: Mapping[str, MediaKind] = {
     "image_url": "image",
@@ -69,8 +69,9 @@ _VIDEO_ONLY = (
     *("total_pixels", "do_sample_frames", "fps", "min_frames", "max_frames", "num_frames"),
     *("nframes", "video_start", "video_end", "sample_fps", "raw_fps", "frames_indices", "video_metadata"),
 )
+_OF_SQUARES = dict.fromkeys(TileProcessing.__struct_fields__ + SquareProcessing.__struct_fields__)
 _FOR_IMAGES = (
-    *("detail", "size", "min_pixels", "max_pixels", *TileProcessing.__struct_fields__),
+    *("detail", "size", "min_pixels", "max_pixels", "max_soft_tokens", *_OF_SQUARES),
     *("shortest_edge", "resized_height", "resized_width", "max_image_size", "crop_size"),
 )
 _OPTIONS = _FOR_IMAGES + _VIDEO_ONLY

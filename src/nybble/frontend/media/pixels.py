@@ -42,6 +42,7 @@ class Scaling(NamedTuple):
     size: tuple[int, int]
     resample: int = Image.Resampling.NEAREST
     via: tuple[int, int] | None = None  # A size to scale to first.
+    crop: tuple[int, int, int, int] | None = None  # The part to keep, before any scaling: left, top, right and bottom.
 
 
 def scaled(image: Image.Image, orientation: Transpose | None, scaling: Scaling) -> Image.Image:
@@ -50,6 +51,8 @@ def scaled(image: Image.Image, orientation: Transpose | None, scaling: Scaling) 
     image = _to_rgb(image)
     if orientation is not None:
         image = image.transpose(orientation)
+    if scaling.crop:
+        image = image.crop(scaling.crop)
     if scaling.via:
         image = image.resize(scaling.via, scaling.resample)
     image = image.resize(scaling.size, scaling.resample)

@@ -8,19 +8,25 @@ from hashlib import sha256
 from typing import Any
 
 from nybble.core.errors import RequestError, StartupError
-from nybble.core.multimodal import AnyProcessing, MediaKind, MultiModalItem, TileProcessing
+from nybble.core.multimodal import (
+    USUAL_FPS,
+    AnyProcessing,
+    AreaProcessing,
+    BudgetProcessing,
+    EdgeProcessing,
+    MediaKind,
+    MultiModalItem,
+    SquareProcessing,
+    TileProcessing,
+)
 from nybble.core.plan import Limits, VisionSpec
 from nybble.core.settings import Settings
 from nybble.frontend.media.connector import MediaConnector
-from nybble.frontend.media.layouts import (
-    PromptReplacement,
-    TokenGrid,
-    check_ratio,
-    mrope_positions,
-    qwen_image,
-    qwen_video,
-    smolvlm_tiles,
-)
+from nybble.frontend.media.layouts.base import PromptReplacement, TokenGrid, check_ratio
+from nybble.frontend.media.layouts.gemma import gemma3_squares, gemma4_image, gemma4_video
+from nybble.frontend.media.layouts.pixtral import pixtral_rows
+from nybble.frontend.media.layouts.qwen import mrope_positions, qwen_image, qwen_video
+from nybble.frontend.media.layouts.smolvlm import smolvlm_tiles
 from nybble.frontend.media.parts import Attachment, MultiModalPrompt
 from nybble.frontend.media.reader import MediaReader
 from nybble.frontend.tokenizer import TokenizedPrompt, Tokenizer
@@ -29,6 +35,18 @@ MOST_ATTACHMENT_TOKENS = 16384  # Bounds the pixels of one video, where the cont
 _FEWEST_SHARED_TOKENS = 64
 _LOW_DETAIL_PIXELS = 512 * 512
 _ROOM_FOR_A_REPLY = 256
+# Each layout, by the type of its options.
+_IMAGE_LAYOUTS: Mapping[type, Callable[..., PromptReplacement]] = {
+    AreaProcessing: qwen_image,
+    TileProcessing: smolvlm_tiles,
+    SquareProcessing: gemma3_squares,
+    BudgetProcessing: gemma4_image,
+    EdgeProcessing: pixtral_rows,
+}
+_VIDEO_LAYOUTS: Mapping[type, Callable[..., PromptReplacement]] = {
+    AreaProcessing: qwen_video,
+    BudgetProcessing: gemma4_video,
+}
 
 
 @dataclass(frozen=True)
@@ -53,11 +71,11 @@ class MultiModalProcessor:
         for kind, token_id in spec.placeholders.items():
             self.placeholders[kind] = text = tokenizer.decode([token_id])
             if self._encode(text) != [token_id]:
-                raise StartupError(
-                    f"The tokenizer has no token {token_id}, which marks each {kind} for this model. "
-                    "Name the model's own with --tokenizer, or pass --language-model-only."
-                )
+                raise _missing_token(token_id, f"each {kind}")
             self._as_text[token_id] = self._encode(text[:1]) + self._encode(text[1:])
+        self._row_break = self._encode(spec.row_break) if spec.row_break else []
+        if len(self._row_break) > 1:
+            raise _missing_token(spec.row_break, "the rows of an image")
 
     def expand(
         self, prompt: MultiModalPrompt, options: Mapping[str, Any], add_special_tokens: bool, field: str
@@ -79,6 +97,7 @@ class MultiModalProcessor:
                 expansion = self._assemble(prompt.texts, opened, layouts, add_special_tokens, field)
                 is_hopeless = len(expansion.token_ids) - mm_item_tokens > 2 * room  # The text alone is far too long.
                 if is_last or is_hopeless or len(expansion.token_ids) <= room:
+                    self._check_sizes(opened, layouts)
                     return expansion
             limit //= 2
 
@@ -95,6 +114,11 @@ class MultiModalProcessor:
                     f"is one {kind} too many: at most {most} may be in one prompt (--limit-mm-per-prompt)."
                 )
 
+    def _check_sizes(self, opened: list[_Opened], layouts: list[PromptReplacement]) -> None:
+        for each, layout in zip(opened, layouts, strict=True):
+            if objection := self._limits.objection_to_image(max(grid.tokens for grid in layout.grids)):
+                raise each.attachment.error(objection)
+
     def _open(self, attachment: Attachment, options: Mapping[str, Any], reader: MediaReader) -> _Opened:
         spec, placeholder = self._spec, self.placeholders[attachment.kind]
         try:
@@ -107,16 +131,16 @@ class MultiModalProcessor:
             raise attachment.error(f"has an invalid option: {error}.") from None
         largest = self._limits.mm_item_tokens
         with attachment.named_in_errors():
-            if attachment.kind == "video" and not isinstance(processing, TileProcessing):
-                video = reader.video(attachment.source, processing.fps)
+            if attachment.kind == "video" and isinstance(processing, AreaProcessing | BudgetProcessing):
+                video = reader.video(attachment.source, processing.fps or USUAL_FPS)
                 check_ratio(video.size)
-                lay_out = partial(qwen_video, video, processing, spec, placeholder, frame_limit=largest)
-                return _Opened(attachment, processing, lay_out)
+                lay_out = partial(_VIDEO_LAYOUTS[type(processing)], video, processing, spec, placeholder)
+                return _Opened(attachment, processing, partial(lay_out, frame_limit=largest))
             image = reader.image(attachment.source)
             check_ratio(image.size)
-        if isinstance(processing, TileProcessing):
-            return _Opened(attachment, processing, partial(smolvlm_tiles, image, processing, spec, placeholder))
-        lay_out = partial(qwen_image, image, processing, spec, placeholder)
+        lay_out = partial(_IMAGE_LAYOUTS[type(processing)], image, processing, spec, placeholder)
+        if spec.tile_side:  # The image may be several items.
+            return _Opened(attachment, processing, lay_out)
         return _Opened(attachment, processing, lambda limit: lay_out(min(limit, largest)))
 
     def _lay_out(self, opened: _Opened, limit: int) -> PromptReplacement:
@@ -149,18 +173,21 @@ class MultiModalProcessor:
 
         token_ids: list[int] = []
         placed: list[tuple[int, TokenGrid]] = []
-        meaning = iter(meanings)
+        meaning, borders, feature_token = iter(meanings), self._spec.borders or (), self._spec.feature_token
         for token in encoded:
             if token not in self._as_text:
                 token_ids.append(token)
             elif grid := next(meaning):
+                token_ids += borders[:1]
                 placed.append((len(token_ids), grid))
-                token_ids += [token] * grid.tokens
+                row = [token if feature_token is None else feature_token] * grid.columns
+                token_ids += [*(row + self._row_break) * (grid.rows - 1), *row, *borders[1:]]
             else:
                 token_ids += self._as_text[token]
-        positions = mrope_positions(len(token_ids), placed) if placed and not self._spec.tile_side else b""
+        positions = mrope_positions(len(token_ids), placed) if placed and self._spec.has_mrope else b""
         size = sum(map(self._pixel_bytes, opened, layouts))
-        return TokenizedPrompt(token_ids, text, positions, lambda: list(_render(opened, layouts, placed)), size)
+        render = partial(_render, opened, layouts, placed, has_row_breaks=bool(self._row_break))
+        return TokenizedPrompt(token_ids, text, positions, lambda: list(render()), size)
 
     def _pixel_bytes(self, opened: _Opened, layout: PromptReplacement) -> int:
         frames = self._spec.token_frames if opened.attachment.kind == "video" else 1
@@ -174,8 +201,15 @@ class MultiModalProcessor:
         return self._tokenizer.encode(text, add_special_tokens=False, field="prompt")
 
 
+def _missing_token(token: int | str, marked: str) -> StartupError:
+    return StartupError(
+        f"The tokenizer has no token {token}, which marks {marked} for this model. "
+        "Name the model's own with --tokenizer, or pass --language-model-only."
+    )
+
+
 def _render(
-    opened: list[_Opened], layouts: list[PromptReplacement], placed: list[tuple[int, TokenGrid]]
+    opened: list[_Opened], layouts: list[PromptReplacement], placed: list[tuple[int, TokenGrid]], has_row_breaks: bool
 ) -> Iterator[MultiModalItem]:
     """Decodes the pixels of each grid, and hashes them for the prefix cache and the encoder cache."""
     places = iter(placed)
@@ -195,5 +229,6 @@ def _render(
                     mean=mean,
                     deviation=deviation,
                     start=start,
-                    stop=start + grid.tokens,
+                    stop=start + grid.tokens + has_row_breaks * (grid.rows - 1),
+                    row_tokens=has_row_breaks * grid.columns,
                 )
