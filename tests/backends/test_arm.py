@@ -1,5 +1,6 @@
 """What only `make test-arm` can show, beside the conformance suite: it has both machines' kernels in one process."""
 
+from dataclasses import replace
 from functools import partial
 from typing import get_args
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from nybble.backends import host
-from nybble.backends.base import Activation, LatentHeads, Routing
+from nybble.backends.base import Activation, ExpertActivation, LatentHeads, Routing
 from nybble.core.specs import AttentionSpec, KVCacheDtype, MLAAttentionSpec, WeightSpec
 from nybble.layers.experts import MixtureShape
 from nybble.runner import kernel_tests
@@ -31,6 +32,8 @@ PRODUCTS = [
     *((weight(element=element), "w16a32") for element in ("float16", "bfloat16")),
 ]
 MIXTURE = MixtureShape(experts=8, width=256, routing=Routing(top_k=2, scoring="softmax"), biased=False)
+CLAMPED = replace(MIXTURE, scaled=True, linear_bias=True, activation=ExpertActivation("quick_gelu", 7.0, 1.0))
+SCORING = {"slides": True, "is_capped": True, "has_sinks": True, "sees_whole_images": True}
 LATENT = LatentHeads(cache=MLAAttentionSpec(64, 16), qk_nope_head_dim=32, value_size=32, interleaved=True)
 TESTS = {
     **{
@@ -48,6 +51,12 @@ TESTS = {
     "latent_attention": partial(kernel_tests.attend_latent, LATENT, kernel_tests.Paging(16, "float16")),
     "vision_attention": partial(kernel_tests.attend_segments, 72),
     "experts": partial(kernel_tests.mix, MIXTURE, range(8), *PRODUCTS[1], 9),
+    "clamped_experts": partial(kernel_tests.mix, CLAMPED, range(8), *PRODUCTS[1], 9),
+    "scoring": partial(kernel_tests.attend, 4, AttentionSpec(2, 40), kernel_tests.Paging(16, "int16"), **SCORING),
+    "encoder_attention": partial(kernel_tests.attend_segments, 40, group=2, slides=True, is_biased=True),
+    "rope": partial(kernel_tests.rope, 3, 40, 20),
+    "scale_by_position": partial(kernel_tests.scale_by_position, 300, 8192),
+    "soft_cap": partial(kernel_tests.cap_logits, 300),
     "low_rank": partial(kernel_tests.lora, 300, 100, 8, torch.float16),
     "sampling": partial(kernel_tests.sample, 1001),
     "head": partial(kernel_tests.embed_and_score, 300),

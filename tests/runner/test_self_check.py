@@ -1,21 +1,31 @@
+import inspect
+import math
 from dataclasses import replace
 from functools import partial
 from unittest.mock import DEFAULT, Mock
 
 import pytest
+import torch
 
-from nybble.backends.base import Backend
+from nybble.backends.base import Backend, ReferenceBackend
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.cli.kernel_report import named_tests
 from nybble.core.errors import StartupError
-from nybble.runner.self_check import check_layers
+from nybble.core.settings import Settings
+from nybble.planning.devices import assign_devices, detect_host
+from nybble.runner.self_check import EXPERTS_TOLERANCE, check_layers, relative_error
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
 from tests.support.families import FAMILIES
+from tests.support.pooling import Oracle
 from tests.support.ranks import Rank
 
 
 def record(backend):
-    """Returns a set that will have the name of each operation that the back end is asked for, or asks of itself."""
+    """Returns a set that will have the name of each operation that the back end is asked for, or asks of itself.
+
+    It will also have each optional argument that is given a value other than its default.
+    """
     used = set()
     for name in [name for name, method in vars(Backend).items() if name[0] != "_" and callable(method)]:
         setattr(backend, name, Mock(wraps=getattr(backend, name), side_effect=partial(note, used, name)))
@@ -23,7 +33,12 @@ def record(backend):
 
 
 def note(used, name, *arguments, **keywords):
+    signature = inspect.signature(getattr(Backend, name))
     used.add(name)
+    for key, value in signature.bind(None, *arguments, **keywords).arguments.items():
+        default = signature.parameters[key].default
+        if default is not signature.empty and (isinstance(value, torch.Tensor) or value != default):
+            used.add(f"{name}({key})")
     return DEFAULT
 
 
@@ -71,6 +86,56 @@ def test_a_start_finds_a_kernel_that_takes_its_snapshots_late(tmp_path, monkeypa
     check_layers(rank.model, rank.plan, 0, rank.backend, set())
     monkeypatch.setattr(rank.backend, operation, faulty)
     with pytest.raises(StartupError, match=f"The {kernel} kernel disagrees"):
+        check_layers(rank.model, rank.plan, 0, rank.backend, set())
+
+
+def without(*names):
+    return lambda sound, *arguments, **keywords: sound(*arguments, **keywords | dict.fromkeys(names))
+
+
+def with_activation(**changes):
+    return lambda sound, *arguments: sound(*arguments[:-1], replace(arguments[-1], **changes))
+
+
+def with_first_kv_head(sound, queries, keys, values, *others, **keywords):
+    return sound(queries, keys[:, :64], values[:, :64], *others, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("row", "operation", "fault"),
+    [
+        ("Attention: a soft cap", "paged_attention", without("soft_cap")),
+        ("Attention: sinks", "paged_attention", without("sinks")),
+        ("Attention: whole images", "paged_attention", without("ahead")),
+        ("Encoder attention: a window, in groups", "segment_attention", without("window")),
+        ("Encoder attention: a window, in groups", "segment_attention", without("scale")),
+        ("Encoder attention: a window, in groups", "segment_attention", with_first_kv_head),
+        ("Encoder attention: a position bias", "segment_attention", without("bias")),
+        ("Experts: with biases and a limit", "experts", with_activation(limit=math.inf)),
+        ("Experts: with biases and a limit", "experts", with_activation(offset=0)),
+        ("Experts: with biases and a limit", "pack", lambda sound, weight, _: sound(replace(weight, bias=None))),
+        ("Experts: with GELU and scales", "experts", with_activation(function="silu")),
+        ("Experts: with GELU and scales", "route", lambda sound, *arguments: sound(*arguments[:-1])),
+        ("RoPE alone", "apply_rope", lambda sound, x, *_: x),
+        ("Queries, scaled by position", "scale_by_position", lambda sound, x, at, *others: sound(x, at + 1, *others)),
+        ("Logits with a soft cap", "soft_cap", lambda sound, x, _: x),
+    ],
+)
+def test_a_kernel_that_ignores_an_option_is_found_out(row, operation, fault):
+    settings, backend = Settings(model=""), ReferenceBackend()
+    test = dict(named_tests(assign_devices(settings, [detect_host(settings)])[0], "float16"))[row]
+    expected = test(backend)
+    setattr(backend, operation, partial(fault, getattr(backend, operation)))
+    assert relative_error(test(backend), expected) > EXPERTS_TOLERANCE
+
+
+@pytest.mark.parametrize(("architecture", "option"), [("MPNetModel", "bias"), ("ModernBertModel", "window")])
+def test_a_start_tries_the_options_of_an_encoder(tmp_path, monkeypatch, architecture, option):
+    folder = Oracle(tmp_path, architecture).folder
+    rank = Rank(folder, max_model_len=48)
+    check_layers(rank.model, rank.plan, 0, rank.backend, set())
+    monkeypatch.setattr(rank.backend, "segment_attention", partial(without(option), rank.backend.segment_attention))
+    with pytest.raises(StartupError, match=f"The encoder attention kernel disagrees .*{option}"):
         check_layers(rank.model, rank.plan, 0, rank.backend, set())
 
 

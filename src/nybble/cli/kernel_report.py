@@ -45,6 +45,7 @@ _PRODUCTS = {
 _EXPERTS = ["int4 in groups of 128", "int4 in one group", "int8 in groups of 64", "int8 in one group"]
 _EXPERTS += ["W8A8", "Q4_K", "floats"]
 _GROUPED = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, topk_groups=2, scores_per_group=2)
+_CLAMPED = ExpertActivation("quick_gelu", limit=7.0, offset=1.0)
 _LATENT = LatentHeads(cache=MLAAttentionSpec(512, 64), qk_nope_head_dim=128, value_size=128, interleaved=True)
 
 
@@ -97,14 +98,19 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
         "Experts: 5 of 16 on this rank",
         partial(kernel_tests.mix, shape, range(5), _PRODUCTS[name], kernels[name], 50),
     )
-    gateless = dataclasses.replace(shape, gated=False, activation=ExpertActivation("relu2"))
-    yield "Experts: without a gate", partial(kernel_tests.mix, gateless, range(16), _PRODUCTS[name], kernels[name], 50)
+    for kind, other in {
+        "without a gate": dataclasses.replace(shape, gated=False, activation=ExpertActivation("relu2")),
+        "with biases and a limit": dataclasses.replace(shape, linear_bias=True, activation=_CLAMPED),
+        "with GELU and scales": dataclasses.replace(shape, scaled=True, activation=ExpertActivation("gelu_tanh")),
+    }.items():
+        yield f"Experts: {kind}", partial(kernel_tests.mix, other, range(16), _PRODUCTS[name], kernels[name], 50)
     paging, spoiled = (Paging(BLOCK_SIZE, dtype, is_spoiled=each) for each in (False, True))
     for heads, cache in (
         (7, AttentionSpec(1, 128)),
         (16, AttentionSpec(2, 128)),
         (4, AttentionSpec(4, 64)),
         (2, AttentionSpec(1, 256)),
+        (8, AttentionSpec(1, 512)),
     ):
         yield (
             f"Attention: {heads} and {cache.heads} heads of {cache.head_size}",
@@ -113,6 +119,12 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
     for size in 128, 256:
         test = partial(kernel_tests.attend, 4, AttentionSpec(2, size), paging, slides=True)
         yield f"Attention: a sliding window, heads of {size}", test
+    wide = partial(kernel_tests.attend, 4, AttentionSpec(2, 256), paging)
+    yield "Attention: a soft cap", partial(wide, slides=False, is_capped=True)
+    yield "Attention: whole images", partial(wide, slides=True, sees_whole_images=True)
+    yield "Attention: sinks", partial(kernel_tests.attend, 8, AttentionSpec(1, 64), paging, slides=True, has_sinks=True)
+    yield "RoPE alone", partial(kernel_tests.rope, 8, 256, 256)
+    yield "Queries, scaled by position", partial(kernel_tests.scale_by_position, 4096, 16384)
     yield (
         "Attention: NaN in the unused slots",
         partial(kernel_tests.attend, 4, AttentionSpec(2, 128), spoiled, slides=False),
@@ -125,6 +137,8 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
         yield f"Latent attention: {count} heads", partial(kernel_tests.attend_latent, _LATENT, paging, count=count)
     for size in 72, 80:
         yield f"Vision attention: heads of {size}", partial(kernel_tests.attend_segments, size)
+    yield "Encoder attention: a window, in groups", partial(kernel_tests.attend_segments, 64, group=3, slides=True)
+    yield "Encoder attention: a position bias", partial(kernel_tests.attend_segments, 64, is_biased=True)
     yield "Convolution: a length of 4", partial(kernel_tests.convolve, 1280, 4, "silu", bias=True)
     yield "Convolution: a length of 3", partial(kernel_tests.convolve, 300, 3, "identity", bias=False)
     yield "Delta rule: 6 heads of 128 by 128", partial(kernel_tests.delta_rule, 2, (6, 128, 128))
@@ -137,4 +151,5 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
     yield "A sum, scaled", partial(kernel_tests.add_and_scale, 3584)
     yield from ((f"Activation: {name}", partial(kernel_tests.activate, name)) for name in get_args(Activation))
     yield "Embedding and head", partial(kernel_tests.embed_and_score, 3584)
+    yield "Logits with a soft cap", partial(kernel_tests.cap_logits, 256)
     yield "Sampling", partial(kernel_tests.sample, 152_064)

@@ -29,6 +29,8 @@ _TOKENS = 5
 _LORA_TOKENS = 20  # More than one tile.
 _CONTEXT = 150  # More than one tile, one split and one block.
 _WINDOW = 8  # So short that one position too many shows.
+_CAP = 1.0  # Of scores, logits and experts' products. So low that most of them feel it.
+_REACH = 20  # Of a relative position bias.
 _HEADS = 2
 _FEW_EXPERTS = 3
 _EXPERT_WIDTH = 256
@@ -79,16 +81,45 @@ class Paging:
 
 
 def attend(
-    heads: int, spec: AttentionSpec, paging: Paging, backend: Backend, *, slides: bool, rotary_size: int = 0
+    heads: int,
+    spec: AttentionSpec,
+    paging: Paging,
+    backend: Backend,
+    *,
+    slides: bool,
+    rotary_size: int = 0,
+    is_capped: bool = False,
+    has_sinks: bool = False,
+    sees_whole_images: bool = False,
 ) -> Tensor:
-    """RoPE and PagedAttention. RoPE rotates all of a head, or just its first `rotary_size` values."""
+    """RoPE and PagedAttention. RoPE rotates all of a head, or just its first `rotary_size` values.
+
+    If it `sees_whole_images`, each chunk ends in one.
+    """
+    upload, window, cap = backend.memory.upload, _WINDOW if slides else None, _CAP if is_capped else None
+    sinks = upload(noise(heads)[0] + math.log(window or _CONTEXT)) if has_sinks else None  # Each takes about half.
 
     def layer(queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         rotated = backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
-        return backend.paged_attention(rotated, cache, batch, spec.head_size**-0.5, _WINDOW if slides else None)
+        later = [left * (left < _TOKENS) for new, _ in batch.lengths for left in reversed(range(new))]
+        ahead = upload(torch.tensor(later, dtype=torch.int32)) if sees_whole_images else None
+        scale = spec.head_size**-0.5
+        return backend.paged_attention(rotated, cache, batch, scale, window, soft_cap=cap, sinks=sinks, ahead=ahead)
 
     widths = [count * spec.head_size for count in (heads, spec.heads, spec.heads)]
     return paging.attend(backend, spec, widths, rotary_size or spec.head_size, layer)
+
+
+def rope(heads: int, head_size: int, rotary_size: int, backend: Backend) -> Tensor:
+    cos_sin = backend.memory.upload(noise(rotary_size, seed=1).cos())
+    return backend.apply_rope(activations(backend, noise(heads * head_size)), cos_sin, head_size)
+
+
+def scale_by_position(width: int, length: int, backend: Backend) -> Tensor:
+    """The positions lie on both sides of the first two steps of the factor."""
+    positions = torch.tensor([0, length - 1, length, 2 * length - 1, 2 * length]).clamp(max=2**31 - 1).int()
+    x = activations(backend, noise(width, len(positions)))
+    return backend.scale_by_position(x, backend.memory.upload(positions[:, None].repeat(1, 3)), 1.0, length)
 
 
 def pass_on_nan(spec: WeightSpec, kernel: str, paging: Paging, backend: Backend) -> Tensor:
@@ -124,11 +155,19 @@ def attend_latent(heads: LatentHeads, paging: Paging, backend: Backend, *, count
     return paging.attend(backend, heads.cache, widths, rotary, layer)
 
 
-def attend_segments(head_size: int, backend: Backend) -> Tensor:
-    queries, keys, values = activations(backend, noise(3 * _HEADS * head_size, _CONTEXT)).chunk(3, 1)
+def attend_segments(
+    head_size: int, backend: Backend, *, group: int = 1, slides: bool = False, is_biased: bool = False
+) -> Tensor:
+    """An encoder's attention, with a scale of its own. Each KV head has a `group` of query heads."""
+    widths = [count * _HEADS * head_size for count in (group, 1, 1)]
+    queries, keys, values = activations(backend, noise(sum(widths), _CONTEXT)).split(widths, 1)
     cos_sin = None if head_size % 2 else backend.memory.upload(noise(head_size, _CONTEXT).cos())
     lengths = torch.tensor([_TOKENS, _CONTEXT - _TOKENS], dtype=torch.int32)
-    return backend.segment_attention(queries, keys, values, cos_sin, lengths, head_size)
+    bias = backend.memory.upload(noise(2 * _REACH + 1, group * _HEADS)) if is_biased else None
+    scale, window = 0.75 * head_size**-0.5, _WINDOW if slides else None
+    return backend.segment_attention(
+        queries, keys, values, cos_sin, lengths, head_size, scale=scale, window=window, bias=bias
+    )
 
 
 def _recur(backend: Backend, shape: tuple[int, ...], widths: list[int], layer: Callable[..., Tensor]) -> Tensor:
@@ -205,6 +244,10 @@ def embed_and_score(width: int, backend: Backend) -> Tensor:
     return backend.linear(backend.embed(backend.memory.upload(torch.arange(_TOKENS, dtype=torch.int32)), table), table)
 
 
+def cap_logits(width: int, backend: Backend) -> Tensor:
+    return backend.soft_cap(embed_and_score(width, backend), _CAP)
+
+
 def _small_expert(spec: WeightSpec) -> WeightSpec:
     """A small weight in the form of `spec`. One group stays one and several stay several, as kernels may differ.
 
@@ -224,18 +267,25 @@ def mix(
     shape: MixtureShape, held: Container[int], spec: WeightSpec, kernel: str, rows: int, backend: Backend
 ) -> Tensor:
     """The shape's routing, over a few small experts. Those that are not `held` are another rank's."""
-    small = _small_expert(spec)
-    few = [backend.pack(_made_up(str(number), small, bias=False), kernel) for number in range(_FEW_EXPERTS)]
+    small, upload, activation = _small_expert(spec), backend.memory.upload, shape.activation
+    made_up = [_made_up(str(number), small, bias=False) for number in range(_FEW_EXPERTS)]
+    if shape.linear_bias:
+        biases = noise(small.outputs, _FEW_EXPERTS, seed=1) / 2
+        made_up = [dataclasses.replace(each, bias=bias) for each, bias in zip(made_up, biases, strict=True)]
+    if activation.limit < math.inf:
+        activation = dataclasses.replace(activation, limit=_CAP)
+    few = [backend.pack(each, kernel) for each in made_up]
 
     def expert(number: int) -> Expert:
         gate, up, down = (few[(number + place) % _FEW_EXPERTS] for place in range(3))
         return Expert(gate if shape.gated else None, up, down)
 
     experts = [expert(number) if number in held else None for number in range(shape.experts)]
-    bias = backend.memory.upload(noise(shape.experts)[0] / 10) if shape.biased else None
-    chosen, weights = backend.route(backend.memory.upload(noise(shape.experts, rows)), shape.routing, bias)
+    bias = upload(noise(shape.experts)[0] / 10) if shape.biased else None
+    scales = upload(noise(shape.experts, seed=1)[0].cos() + 1.5) if shape.scaled else None
+    chosen, weights = backend.route(upload(noise(shape.experts, rows)), shape.routing, bias, scales)
     x = activations(backend, noise(small.inputs, rows))
-    return backend.experts(x, chosen, weights, backend.pack_experts(experts), shape.activation)
+    return backend.experts(x, chosen, weights, backend.pack_experts(experts), activation)
 
 
 def rms_norm(size: int, epsilon: float, backend: Backend) -> Tensor:

@@ -21,11 +21,14 @@ from nybble.core.weights import Weight
 from nybble.layers.attention import Attention, LatentAttention, SegmentAttention
 from nybble.layers.delta_net import GatedDeltaNet
 from nybble.layers.experts import Experts
+from nybble.layers.joint_qk_norm import JointNormAttention
 from nybble.layers.mamba import Mamba2
 from nybble.layers.mlp import GatedMlp, Mlp
 from nybble.layers.norm import LayerNorm, RmsNorm
 from nybble.layers.short_conv import ShortConv
 from nybble.models.base import Model
+from nybble.models.bert import EncoderLayer
+from nybble.models.ministral3 import TunedAttention
 from nybble.runner import kernel_tests
 from nybble.runner.kernel_tests import KernelTest, Paging, activations, noise
 
@@ -160,28 +163,20 @@ def _tests_of_layers(
         yield kernel, f"a width of {config.hidden_size}", partial(test, config.hidden_size)
     if plan.device.gpu and model.lm_head:
         yield "sampling", f"{config.vocab_size} tokens", partial(kernel_tests.sample, config.vocab_size)
+    if model.lm_head and model.lm_head.soft_cap:
+        yield "soft cap", "the logits", partial(kernel_tests.cap_logits, config.hidden_size)
     kv_caches = dict(enumerate(plan.kv_caches, plan.layers[0]))
     for path, layer in model.named_modules():
         if (layer_index := model.layer_of(path)) not in range(*plan.layers):
             continue
-        if isinstance(layer, Attention) and isinstance(cache := kv_caches[layer_index], AttentionSpec) and cache.heads:
-            heads, slides = layer.qkv.runs[0].widths[0] // cache.head_size, bool(cache.window)
-            where = f"{heads} query and {cache.heads} KV heads of size {cache.head_size}" + ", in a window" * slides
-            rotary_size = layer.shape.rotary_size
-            yield (
-                "attention",
-                where,
-                partial(kernel_tests.attend, heads, cache, paging, slides=slides, rotary_size=rotary_size),
-            )
-            if layer.is_gated:
-                yield "activation", "sigmoid", partial(kernel_tests.activate, "sigmoid")
+        if isinstance(layer, Attention) and layer.o_proj.is_held:
+            yield from _tests_of_attention(layer, kv_caches[layer_index], paging)
         elif isinstance(layer, LatentAttention) and layer.o_proj.is_held:
             heads = layer.queries.runs[0].widths[0] // (layer.heads.qk_nope_head_dim + layer.heads.cache.rotary_size)
             where = f"{heads} heads and latents of size {layer.heads.cache.width}"
             yield "latent attention", where, partial(kernel_tests.attend_latent, layer.heads, paging, count=heads)
         elif isinstance(layer, SegmentAttention):
-            kernel = "encoder attention" if model.encoder else "vision attention"
-            yield kernel, f"heads of size {layer.head_size}", partial(kernel_tests.attend_segments, layer.head_size)
+            yield _test_of_segment_attention(model, path, layer)
         elif isinstance(layer, RmsNorm | LayerNorm):
             norm = kernel_tests.rms_norm if isinstance(layer, RmsNorm) else kernel_tests.layer_norm
             yield type(layer).__name__, f"a size of {layer.size}", partial(norm, layer.size, layer.epsilon)
@@ -191,6 +186,38 @@ def _tests_of_layers(
             yield from _tests_of_recurrent_layer(layer, kv_caches[layer_index])
         elif isinstance(layer, Experts):
             yield from _tests_of_experts(path, layer, plan, sizes)
+
+
+def _tests_of_attention(layer: Attention, cache: CacheSpec, paging: Paging) -> Iterator[tuple[str, str, KernelTest]]:
+    width, size, rotary_size = layer.qkv.runs[0].widths[0], layer.shape.cache.head_size, layer.shape.rotary_size
+    heads = width // size
+    if isinstance(cache, AttentionSpec):
+        attend = partial(kernel_tests.attend, heads, cache, paging, slides=bool(cache.window), rotary_size=rotary_size)
+        is_capped, has_sinks, sees_images = bool(layer.soft_cap), layer.has_sinks, layer.sees_whole_images
+        where = f"{heads} query and {cache.heads} KV heads of size {size}" + ", in a window" * bool(cache.window)
+        where += ", with a soft cap" * is_capped + ", with sinks" * has_sinks + ", with images" * sees_images
+        yield (
+            "attention",
+            where,
+            partial(attend, is_capped=is_capped, has_sinks=has_sinks, sees_whole_images=sees_images),
+        )
+    else:  # It attends as the layer does whose cache it reads.
+        yield "RoPE", f"{heads} heads of size {size}", partial(kernel_tests.rope, heads, size, rotary_size)
+    if layer.is_gated:
+        yield "activation", "sigmoid", partial(kernel_tests.activate, "sigmoid")
+    if isinstance(layer, JointNormAttention) and layer.spans_shards:
+        yield "sharded norm", f"a width of {width}", partial(kernel_tests.sharded_norm, width, layer.q_norm.size, 2)
+    if isinstance(layer, TunedAttention):
+        yield "scaling by position", f"a width of {width}", partial(kernel_tests.scale_by_position, width, layer.length)
+
+
+def _test_of_segment_attention(model: Model, path: str, layer: SegmentAttention) -> tuple[str, str, KernelTest]:
+    owner, group, slides = model.get_submodule(path.rpartition(".")[0]), layer.group, bool(layer.window)
+    is_biased = isinstance(owner, EncoderLayer) and owner.position_bias is not None
+    where = f"heads of size {layer.head_size}" + f", in groups of {group}" * (group > 1)
+    where += ", in a window" * slides + ", with a position bias" * is_biased
+    test = partial(kernel_tests.attend_segments, layer.head_size, group=group, slides=slides, is_biased=is_biased)
+    return "encoder attention" if model.encoder else "vision attention", where, test
 
 
 def _tests_of_recurrent_layer(
