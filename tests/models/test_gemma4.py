@@ -61,7 +61,8 @@ def test_more_shards_than_heads_in_stages_that_pass_on_per_layer_inputs(tmp_path
     found, ranks = split_logits(tmp_path, PROMPT, dtype="float32", tensor_parallel_size=5, pipeline_parallel_size=2)
     assert_close(found, logits(oracle), rtol=0, atol=1e-3)
     assert ranks[-1].share.layers == (1, 5)
-    with pytest.raises(StartupError, match=r"share a KV cache must be on one stage\. Lower it to 2"):
+    assert not ranks[0].backend.reference_operations
+    with pytest.raises(StartupError, match=r"share a KV cache.* must be on one stage\. Lower it to 2"):
         plan_for(tmp_path, pipeline_parallel_size=3)
 
 

@@ -107,6 +107,6 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
 class Gemma4UnifiedConfig(Gemma4Config, frozen=True, kw_only=True):
     max_position_embeddings: Size = 262144
     sliding_window: Size = 1024
-    use_bidirectional_attention: Literal["all", "vision"] | None = "vision"  # type: ignore[assignment]
+    use_bidirectional_attention: Literal["all", "vision"] | None = "vision"
     hidden_size_per_layer_input: Few = 0
     vision_config: UnifiedVisionConfig | None = None  # type: ignore[assignment]

@@ -313,7 +313,8 @@ def layer_norm(size: int, epsilon: float, backend: Backend) -> Tensor:
 
 
 def add_and_scale(width: int, backend: Backend) -> Tensor:
-    return backend.scale(backend.add(*activations(backend, noise(2 * width)).chunk(2, 1)), 0.75)
+    a, b = activations(backend, noise(2 * width)).chunk(2, 1)
+    return backend.concatenate(backend.scale(backend.add(a, b), 0.75), b)
 
 
 def activate(activation: Activation, backend: Backend) -> Tensor:

@@ -166,6 +166,12 @@ class CpuBackend(Backend):
         self._kernels.add(a, b, y)
         return y
 
+    def concatenate(self, a: Tensor, b: Tensor) -> Tensor:
+        y = self._new(len(a), a.shape[1] + b.shape[1])
+        for x, part in zip((a, b), y.tensor_split([a.shape[1]], 1), strict=True):
+            self._kernels.scale(x, 1, part)
+        return y
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         y = self._new(*x.shape)
         self._kernels.scale(x, factor, y)
