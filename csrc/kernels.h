@@ -12,7 +12,7 @@
 // bindings/     The Python module, its checks of arguments, and the tape
 //
 // The kernels are batch invariant ("same request, same bits"): `rows` and the number of threads may change how work is
-// tiled and shared, but never the precision of a value or the order of a sum. Only MLA is exempt.
+// tiled and shared, but never the precision of a value or the order of a sum. Only dense MLA is exempt.
 #pragma once
 
 #include <array>
@@ -180,6 +180,14 @@ struct LatentCache {
   void *rotary_keys, *latents;
   Element element;
   int64_t blocks, block_size, rotary_size, latent_size;
+};
+
+// The indexer of DeepSeek Sparse Attention (DSA), with its paged keys, which are [blocks, block_size, head_size].
+struct Indexer {
+  void* keys;
+  Element element;
+  int64_t block_size, head_size;
+  bool interleaved;  // Rotary dimension 2i pairs with 2i + 1.
 };
 
 // MLA's weight that expands a latent into each head's key without RoPE and its value, in strips panel_width() wide.
@@ -359,6 +367,14 @@ void cache_latents(Pool& pool, int64_t rows, Input latents, Input rotary_keys, I
 // Causal MLA. A head of `queries` is a part without RoPE, then a part that is yet to be rotated.
 void latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, KvBProj kv_b_proj, LatentCache cache,
                       Sequences sequences, float scale, Output y);
+
+// Caches the indexer's keys, and gives each token the slots of its best positions in their order, then kNoSlot.
+void select_tokens(Pool& pool, int64_t rows, Input queries, Input keys, Input weights, Input cos_sin,
+                   const int32_t* slots, Indexer indexer, Sequences sequences, Rows<int32_t> chosen);
+
+// MLA in which each token attends only to its chosen slots, up to the first kNoSlot.
+void sparse_latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, KvBProj kv_b_proj,
+                             LatentCache cache, Rows<const int32_t> chosen, float scale, Output y);
 
 // Bidirectional attention within each segment, with queries and keys first rotated by `cos_sin`.
 void segment_attention(Pool& pool, int64_t rows, Input queries, Input keys, Input values, std::optional<Input> cos_sin,

@@ -3,6 +3,8 @@
 // The expanded form computes them, and then attends as usual. The absorbed form moves those products to the queries and
 // the results, and attends to the latents themselves. That saves expanding the context, but costs more for each pair of
 // a query and a key. The forms round differently, so this is the one kernel whose bits depend on a step's chunks.
+//
+// Sparse attention is always absorbed, since each token has its own keys. It is batch invariant.
 
 #include "attention/mla.h"
 
@@ -57,6 +59,23 @@ void latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, Kv
   });
   attention.absorb(pool, absorbed);
   attention.expand(pool, expanded);
+}
+
+// A token is a sequence of its own, whose chosen slots are the block table of a cache with blocks of one position.
+void sparse_latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, KvBProj kv_b_proj,
+                             LatentCache cache, Rows<const int32_t> chosen, float scale, Output y) {
+  constexpr int64_t kPiece = 6 * kKeyBlock;
+  cache.blocks *= std::exchange(cache.block_size, 1);
+  std::vector<Chunk> tokens;
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t count = std::find(chosen[row], chosen[row] + chosen.width, kNoSlot) - chosen[row];
+    if (count > 0) {
+      tokens.push_back({chosen[row], row, 1, count - 1});
+    } else {
+      std::fill_n(y[row], y.width, 0.0f);
+    }
+  }
+  LatentAttention{queries, cos_sin, kv_b_proj, cache, scale, y}.absorb(pool, tokens, kPiece);
 }
 
 }  // namespace NYBBLE_ISA

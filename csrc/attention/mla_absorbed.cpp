@@ -25,14 +25,15 @@ struct Piece {
 
 class Pass {
  public:
-  Pass(const LatentAttention& attention, const std::vector<Chunk>& chunks, int threads)
+  Pass(const LatentAttention& attention, const std::vector<Chunk>& chunks, int threads, std::optional<int64_t> piece)
       : attention_(attention),
         heads_(attention.kv_b_proj.heads),
         latent_(attention.cache.latent_size),
         stride_(strip_stride(latent_)) {
     int64_t positions = 0, results = 0;
     for (const Chunk& chunk : chunks) positions += chunk.end_position();
-    const int64_t longest = threads == 1 ? positions : std::max(kShortestPiece, divide_up(positions, 4 * threads));
+    const int64_t longest =
+        piece.value_or(threads == 1 ? positions : std::max(kShortestPiece, divide_up(positions, 4 * threads)));
     for (const Chunk& chunk : chunks) {
       const Tiling cuts(chunk.end_position(), longest);
       for (int64_t i = 0; i < cuts.tiles; ++i, results += chunk.tokens * heads_) {
@@ -50,7 +51,14 @@ class Pass {
   template <typename T>
   void run(Pool& pool) const {
     pool.for_each(heads_, 1, [&](int64_t head) { absorb_queries<T>(head); });
-    pool.for_each(pieces_.size(), 1, [&](int64_t i) { attend(pieces_[i]); });
+    // If the pieces are too few for the threads, their queries are shared out too, in whole strips.
+    const int64_t parts = pool.threads() == 1 ? 1 : divide_up(2 * pool.threads(), pieces_.size());
+    pool.for_each(pieces_.size() * parts, 1, [&](int64_t i) {
+      const Piece& piece = pieces_[i / parts];
+      const int64_t queries = piece.chunk.tokens * heads_, most = round_up(divide_up(queries, parts), kSpan);
+      const int64_t first = i % parts * most;
+      if (first < queries) attend(piece, first, std::min(most, queries - first));
+    });
     pool.for_each(heads_, 1, [&](int64_t head) {
       merge(head);
       expand_results<T>(head);
@@ -79,23 +87,25 @@ class Pass {
                     vectors(head));
   }
 
-  void attend(const Piece& piece) const {
+  // Takes so many of the piece's queries, from `first` on.
+  void attend(const Piece& piece, int64_t first, int64_t queries) const {
     const Chunk& chunk = piece.chunk;
-    const int64_t queries = chunk.tokens * heads_;
+    const auto token = [&](int64_t q) { return (first + q) / heads_; };
+    const auto head = [&](int64_t q) { return (first + q) % heads_; };
     const QueryStrips strips(queries, latent_ + attention_.cache.rotary_size, latent_);
     strips.set_queries(latent_, attention_.scale,
-                       [&](int64_t q) { return vectors(q % heads_)[piece.first_token + q / heads_]; });
+                       [&](int64_t q) { return vectors(head(q))[piece.first_token + token(q)]; });
     for (int64_t q = 0; q < queries; ++q) {
-      attention_.rotate_query(chunk.first_row + q / heads_, q % heads_, strips.writer(q, attention_.scale, latent_));
+      attention_.rotate_query(chunk.first_row + token(q), head(q), strips.writer(q, attention_.scale, latent_));
     }
     for (int64_t start = piece.begin; start < piece.end; start += kKeyBlock) {
       const int64_t count = std::min<int64_t>(kKeyBlock, piece.end - start);
       const Input cached = attention_.read_cache(chunk, start, count);
       strips.attend(cached, {cached.data, latent_, cached.stride}, [&](int64_t q) {
-        return std::clamp<int64_t>(chunk.first_position + q / heads_ + 1 - start, 0, count);
+        return std::clamp<int64_t>(chunk.first_position + token(q) + 1 - start, 0, count);
       });
     }
-    strips.hand_over([&](int64_t q) { return result(piece, q); });
+    strips.hand_over([&](int64_t q) { return result(piece, first + q); });
   }
 
   void merge(int64_t head) const {
@@ -128,12 +138,13 @@ class Pass {
 
 }  // namespace
 
-void LatentAttention::absorb(Pool& pool, const std::vector<Chunk>& chunks) const {
+void LatentAttention::absorb(Pool& pool, const std::vector<Chunk>& chunks, std::optional<int64_t> piece) const {
   const int64_t most = std::max<int64_t>(1, kTaskQueries / kv_b_proj.heads);
   std::vector<Chunk> waiting;
   int64_t queries = 0;
   const auto run_pass = [&] {
-    with_type(kv_b_proj.element, [&](auto type) { Pass(*this, waiting, pool.threads()).run<decltype(type)>(pool); });
+    const Pass pass(*this, waiting, pool.threads(), piece);
+    with_type(kv_b_proj.element, [&](auto type) { pass.run<decltype(type)>(pool); });
     waiting.clear();
     queries = 0;
   };

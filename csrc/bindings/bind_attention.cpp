@@ -87,28 +87,85 @@ KvBProj kv_b_proj_of(Array keys, Array values, int64_t value_size, bool interlea
   return {keys.data(), values.data(), element, heads, latent_size, qk_nope_head_dim, value_size, interleaved};
 }
 
+// What dense and sparse MLA both take.
+struct LatentCall {
+  LatentCall(Arguments& arguments, const Array& given_queries, const Array& given_latents, const Array& rotary_keys,
+             const Array& given_cos_sin, const KvBProj& weight, const Array& given_slots, const Array& cached_keys,
+             const Array& cached_values, const Array& given_y)
+      : kv_b_proj(weight) {
+    arguments.kv_b_proj(kv_b_proj);
+    cache = arguments.latent_cache(cached_keys, cached_values);
+    require(cache.latent_size == kv_b_proj.latent_size, "the cache", "does not fit the kv_b_proj");
+    require(cache.rotary_size % 2 == 0, "the rotary size", "is odd");
+    y = arguments.rows<float>(given_y, "y", kAny, kv_b_proj.heads * kv_b_proj.value_size);
+    const int64_t rows = given_y.shape(0), width = kv_b_proj.heads * (kv_b_proj.qk_nope_head_dim + cache.rotary_size);
+    queries = arguments.rows<const float>(given_queries, "queries", rows, width);
+    cos_sin = arguments.rows<const float>(given_cos_sin, "cos_sin", rows, cache.rotary_size);
+    latents = arguments.rows<const float>(given_latents, "latents", rows, cache.latent_size);
+    keys = arguments.like(rotary_keys, "rotary_keys", given_cos_sin);
+    slots = arguments.index_a_row(given_slots, "slots", rows, cache_slots(cache.blocks, cache.block_size));
+  }
+
+  // Submitted together with attention, so that the cache is not written until all arguments are known to be sound.
+  void write_cache(Pool& pool, int64_t rows) const {
+    cache_latents(pool, rows, latents, keys, cos_sin, kv_b_proj.interleaved, slots, cache);
+  }
+
+  KvBProj kv_b_proj;
+  LatentCache cache;
+  Input queries, latents, keys, cos_sin;
+  const int32_t* slots;
+  Output y;
+};
+
 void latent_attention(Kernels& kernels, Array queries, Array latents, Array rotary_keys, Array cos_sin,
                       const KvBProj& kv_b_proj, Array slots, Array cached_keys, Array cached_values,
                       Array query_lengths, Array context_lengths, Array block_tables, float scale, Array y) {
   Arguments arguments;
-  arguments.kv_b_proj(kv_b_proj);
-  const LatentCache cache = arguments.latent_cache(cached_keys, cached_values);
-  require(cache.latent_size == kv_b_proj.latent_size, "the cache", "does not fit the kv_b_proj");
-  require(cache.rotary_size % 2 == 0, "the rotary size", "is odd");
-  const auto output = arguments.rows<float>(y, "y", kAny, kv_b_proj.heads * kv_b_proj.value_size);
-  const int64_t rows = y.shape(0), width = kv_b_proj.heads * (kv_b_proj.qk_nope_head_dim + cache.rotary_size);
-  const auto heads = arguments.rows<const float>(queries, "queries", rows, width);
-  const auto angles = arguments.rows<const float>(cos_sin, "cos_sin", rows, cache.rotary_size);
-  const auto new_latents = arguments.rows<const float>(latents, "latents", rows, cache.latent_size);
-  const auto new_keys = arguments.like(rotary_keys, "rotary_keys", cos_sin);
-  const auto* places = arguments.index_a_row(slots, "slots", rows, cache_slots(cache.blocks, cache.block_size));
+  const LatentCall call(arguments, queries, latents, rotary_keys, cos_sin, kv_b_proj, slots, cached_keys, cached_values,
+                        y);
   const auto sequences =
-      arguments.sequences(query_lengths, context_lengths, block_tables, cache.blocks, cache.block_size);
-  // One call, so that the cache is not written until the sequences are known to be sound too.
-  kernels.submit(arguments, y, [=](Pool& pool, int64_t live_rows) {
-    cache_latents(pool, live_rows, new_latents, new_keys, angles, kv_b_proj.interleaved, places, cache);
-    NYBBLE_ISA::latent_attention(pool, live_rows, heads, angles, kv_b_proj, cache, sequences, scale, output);
+      arguments.sequences(query_lengths, context_lengths, block_tables, call.cache.blocks, call.cache.block_size);
+  kernels.submit(arguments, y, [=](Pool& pool, int64_t rows) {
+    call.write_cache(pool, rows);
+    NYBBLE_ISA::latent_attention(pool, rows, call.queries, call.cos_sin, call.kv_b_proj, call.cache, sequences, scale,
+                                 call.y);
   });
+}
+
+void sparse_latent_attention(Kernels& kernels, Array queries, Array latents, Array rotary_keys, Array cos_sin,
+                             const KvBProj& kv_b_proj, Array slots, Array cached_keys, Array cached_values,
+                             Array chosen, float scale, Array y) {
+  Arguments arguments;
+  const LatentCall call(arguments, queries, latents, rotary_keys, cos_sin, kv_b_proj, slots, cached_keys, cached_values,
+                        y);
+  const Bounds bounds{"chosen slot", kNoSlot, call.cache.blocks * call.cache.block_size};
+  const auto choices = arguments.rows_of_indices(chosen, "chosen", y.shape(0), bounds);
+  kernels.submit(arguments, y, [=](Pool& pool, int64_t rows) {
+    call.write_cache(pool, rows);
+    NYBBLE_ISA::sparse_latent_attention(pool, rows, call.queries, call.cos_sin, call.kv_b_proj, call.cache, choices,
+                                        scale, call.y);
+  });
+}
+
+void select_tokens(Kernels& kernels, Array queries, Array keys, Array weights, Array cos_sin, bool interleaved,
+                   Array slots, Array cached_keys, Array query_lengths, Array context_lengths, Array block_tables,
+                   Array chosen) {
+  Arguments arguments;
+  const Element element = arguments.floats(cached_keys, "cached_keys", {kAny, kAny, kAny}, Use::kWritten);
+  const int64_t blocks = cached_keys.shape(0), block_size = cached_keys.shape(1), size = cached_keys.shape(2);
+  require(blocks * block_size <= INT32_MAX, "cached_keys", "has too many slots");
+  const auto output = arguments.rows<int32_t>(chosen, "chosen");
+  const int64_t rows = chosen.shape(0);
+  const auto factors = arguments.rows<const float>(weights, "weights", rows);
+  const auto angles = arguments.rows<const float>(cos_sin, "cos_sin", rows);
+  require(angles.width % 2 == 0 && angles.width <= size, "cos_sin", "is not pairs of a head's values");
+  kernels.submit(arguments, chosen, NYBBLE_ISA::select_tokens,
+                 arguments.rows<const float>(queries, "queries", rows, factors.width * size),
+                 arguments.rows<const float>(keys, "keys", rows, size), factors, angles,
+                 arguments.index_a_row(slots, "slots", rows, cache_slots(blocks, block_size)),
+                 Indexer{cached_keys.data(), element, block_size, size, interleaved},
+                 arguments.sequences(query_lengths, context_lengths, block_tables, blocks, block_size), output);
 }
 
 void segment_attention(Kernels& kernels, Array queries, Array keys, Array values, MaybeArray cos_sin, Array lengths,
@@ -142,6 +199,8 @@ void bind_attention(nanobind::module_& module, nanobind::class_<Kernels>& kernel
       .def("paged_attention", &checked::paged_attention, arg(), arg(), arg(), arg().none(), arg(), arg(), arg(), arg(),
            arg().none(), arg().none(), arg().none(), arg().none(), arg())
       .def("latent_attention", &checked::latent_attention)
+      .def("sparse_latent_attention", &checked::sparse_latent_attention)
+      .def("select_tokens", &checked::select_tokens)
       .def("segment_attention", &checked::segment_attention, arg(), arg(), arg(), arg().none(), arg(), arg(), arg(),
            arg().none(), arg().none(), arg());
 }

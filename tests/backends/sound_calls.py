@@ -262,6 +262,28 @@ def attention(module, kernels):
             weights=tuple(strips),
             free_axes={"block_tables": 1},
         ),
+        "sparse_latent_attention": Call(
+            {"queries": floats(ROWS, 10), "latents": floats(ROWS, 5)}
+            | rows("rotary_keys", "cos_sin", width=2)
+            | {"kv_b_proj": kv_b_proj, "slots": ints(5, 6, 12)}
+            | {"cached_keys": floats(5, 4, 2), "cached_values": floats(5, 4, 5)}
+            | {"chosen": ints([0, 5], [6, -1], [-1, -1]), "scale": 1.0, "y": floats(ROWS, 14)},
+            written=caching,
+            indices=SLOTS | {"chosen": range(-1, 20)},
+            weights=tuple(strips),
+            free_axes={"chosen": 1},
+        ),
+        "select_tokens": Call(
+            rows("queries", width=12)
+            | rows("keys")
+            | rows("weights", "cos_sin", width=2)
+            | {"interleaved": True, "slots": ints(5, 6, 12), "cached_keys": floats(5, 4, 6)}
+            | sequences()
+            | {"chosen": np.zeros((ROWS, 5), np.int32)},
+            written=("chosen", "cached_keys"),
+            indices=SLOTS | SEQUENCE_INDICES,
+            free_axes={"block_tables": 1, "chosen": 1, "cached_keys": (0, 1)},
+        ),
         "segment_attention": Call(
             rows("queries", width=12)
             | rows("keys", "values", "cos_sin")

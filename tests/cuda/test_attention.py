@@ -45,8 +45,8 @@ def test_cuda_counts_a_sink_once_and_sees_ahead_across_splits(backend, reference
 def test_cuda_expands_long_prompts_in_slabs_beside_absorbed_ones(backend, reference, monkeypatch, slab_bytes):
     monkeypatch.setattr(layout, "EXPANSION_BYTES", slab_bytes)
     monkeypatch.setattr(tiles, "FEWEST_EXPANDED_TOKENS", 20)
-    expanded, expand = [], mla._expand
-    monkeypatch.setattr(mla, "_expand", lambda *arguments: expanded.append(arguments[-1]) or expand(*arguments))
+    expanded, expand = [], mla.expand
+    monkeypatch.setattr(mla, "expand", lambda *arguments: expanded.append(arguments[-1]) or expand(*arguments))
     weight, sequences = latent.make_weight(2, latent.ODD), latent.make_sequences([19, 2, 230, 20], 2, latent.ODD)
     options = {"dtype": "float16", "block_size": 48}
     found = latent.attend(backend, weight, latent.ODD, sequences, chunks=(140,), **options)

@@ -21,7 +21,7 @@ PROMPT = random.Random(0).choices(range(256), k=40)
 SCORING = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": 0, "prompt_logprobs": 0}
 SMALL = {"enable_lora": True, "max_lora_rank": 19, "max_model_len": 128, "max_num_batched_tokens": 64}
 # PEFT itself refuses Nemotron's mixer.out_proj.
-ADAPTABLE = r"(?!.*(vis|\.experts\.|shared_expert\.|kv_b_proj|mixer\.out_proj)).*layers.*_proj(_[a-z_]+)?"
+ADAPTABLE = r"(?!.*(vis|\.experts\.|shared_expert\.|kv_b_proj|mixer\.out_proj)).*layers.*(_proj(_[a-z_]+)?|\.w[qk].*)"
 USUAL = ("qwen3", "granitemoe", "deepseek_v3", "phi3")
 
 

@@ -8,9 +8,10 @@ from nybble.checkpoint.config import read_config
 from nybble.core.errors import StartupError
 from nybble.layers.rotary import LinearRope, Llama3Rope, PlainRope
 from nybble.models.families import FAMILIES, build_model
-from tests.support.families import FAMILIES as TINY
+from tests.support import families
 from tests.support.families import GEMMA4_EXPERTS, LLAMA3
 
+TINY = families.FAMILIES | families.RELATIVES
 SMOL = {"scale_factor": 7, "text_config": {"model_type": "llama"}}
 NO_USABLE_DEFAULT = {
     "gemma3": {"mm_tokens_per_image": 49},

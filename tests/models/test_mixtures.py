@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from nybble.core.errors import StartupError
 from tests.support.checkpoints import RECIPES, write_tiny
 from tests.support.engines import request, run, start
-from tests.support.families import MIXTURES, with_variants
+from tests.support.families import MIXTURES, RELATIVES, with_variants
 from tests.support.marks import slow
 from tests.support.ranks import Rank, median_kl, plan_for
 
@@ -37,6 +37,16 @@ def edit(folder, change):
 @pytest.mark.parametrize(("family", "config"), with_variants(MIXTURES))
 def test_families(tmp_path, family, config):
     check(tmp_path, write_tiny(tmp_path, family, **config))
+
+
+@pytest.mark.parametrize("family", RELATIVES)
+def test_relatives_as_published_and_as_transformers_saves_them(tmp_path, family):
+    oracle = write_tiny(tmp_path / "published", family)
+    for original_format in True, False:
+        oracle.save_pretrained(tmp_path / str(original_format), save_original_format=original_format)
+    expected = oracle(torch.tensor([TOKENS])).logits[0]
+    for folder in tmp_path.iterdir():
+        assert_close(Rank(folder, dtype="float32").logits(TOKENS), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("experts", ["apart", slow("stacked")])

@@ -68,7 +68,7 @@ def random_shape(rng, family):
         "intermediate_size": 32 * rng.randint(1, 12),
     }
     shape["tie_word_embeddings"] = rng.random() < 0.3
-    if family.startswith("deepseek"):
+    if "kv_lora_rank" in FAMILIES[family].config:
         return shape | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), rng.choice([2, 4, 8]))
     if family == "llama":
         shape |= {"attention_bias": True, "mlp_bias": True}

@@ -1,5 +1,6 @@
 """Configs of real checkpoints, without their weights. They are not part of this repository."""
 
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -141,3 +142,26 @@ def test_gemma4(name, gigabytes, local_heads, global_heads):
     assert (plan.dtype, round(rank.weight_bytes / 1e9)) == ("bfloat16", gigabytes)
     values = limits.window_blocks[1024] * local_heads * 256 + limits.num_kv_blocks * global_heads * 512
     assert rank.cache_bytes == values * limits.block_size * 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "gigabytes", "cached_values"),
+    [
+        slow("deepseek-ai--DeepSeek-V3.2", 672, 696, 61 * (576 + 128)),
+        slow("zai-org--GLM-5.2-FP8", 743, 770, 78 * 576 + 21 * 128),
+        slow("moonshotai--Kimi-K2-Instruct", 1026, 1062, 61 * 576),
+        slow("moonshotai--Kimi-K2.5", 1026, 658, 61 * 576),  # Each scale takes 32 bits.
+    ],
+)
+def test_deepseeks_relatives(name, billions, gigabytes, cached_values):
+    folder = CONFIGS / "published" / name
+    plan, model, _ = plan_for(folder, [VAST], load_format="dummy")
+    stored = json.loads((folder / "config.json").read_text())
+    decoder = stored.get("text_config", stored)
+    kind = decoder.pop("model_type").replace("kimi_k2", "deepseek_v3")
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **decoder), trust_remote_code=False)
+    assert parameters_of(model) == sum(tensor.numel() for tensor in theirs.state_dict().values())
+    [rank], limits = plan.ranks, plan.limits
+    assert (round(parameters_of(model) / 1e9), round(rank.weight_bytes / 1e9)) == (billions, gigabytes)
+    assert rank.cache_bytes == limits.num_kv_blocks * limits.block_size * cached_values * 2

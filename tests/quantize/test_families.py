@@ -27,7 +27,7 @@ SMALLER = {
 }
 CONVOLUTION = r"\.(conv1d|conv\.conv)\."
 STAYS_FLOAT = (
-    r"vis|connector|projector|embed|per_layer_|lm_head|\.gate\.|_gate\.|router|_a_proj|kv_b_proj|norm|"
+    r"vis|connector|projector|embed|per_layer_|lm_head|\.gate\.|_gate\.|router|_a_proj|kv_b_proj|indexer|norm|"
     rf"{CONVOLUTION}|in_proj_(a|b|ba)\.|A_log|dt_bias|\.D$|expert_bias"
 )
 MAY_TAKE_SCALES = r"layers\.\d+\.(\w*norm|\w+\.norm\.|linear_attn\.in_proj)"

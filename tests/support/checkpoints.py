@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.encoder_tokenizers import write_encoder_tokenizer
-from tests.support.families import ENCODER_CONFIG, FAMILIES, GEMMA4_SIZES, SHARED_CONFIG
+from tests.support.families import ENCODER_CONFIG, FAMILIES, GEMMA4_SIZES, RELATIVES, SHARED_CONFIG
 from tests.support.packers import Recipe, quantization_config, quantize, stored_tensors
 from tests.support.scaled_recipes import SCALED, ScaledRecipe
 from tests.support.tiny_tokenizer import END_OF_TEXT, TURN_END, write_tokenizer
@@ -50,7 +50,7 @@ def write_tiny(folder, family="qwen2", weight_format="float", *, seed=0, experts
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    kind = (FAMILIES | GEMMA4_SIZES)[family]
+    kind = (FAMILIES | GEMMA4_SIZES | RELATIVES)[family]
     config = {"model_type": family, "architectures": [kind.architecture]} | SHARED_CONFIG | kind.config
     if kind.text_config:
         config["text_config"] = {key: config.pop(key) for key in SHARED_CONFIG} | kind.text_config
@@ -214,6 +214,8 @@ def _store_one(name, parameter, recipe, dtype):
 def _is_quantized(module, recipe):
     if module.endswith(("gate", "router")):
         return recipe.routers
+    if ".indexer." in module:  # As published, the weights of its heads stay floats.
+        return module.endswith((".wq_b", ".wk"))
     if module.endswith(("_proj", "_with_mqa", "put_linear", ".w1", ".w2", ".w3", "_qkv", "_qkvz", "_z")):
         return "vis" not in module and not re.search(recipe.skipped, module)
     if module.endswith((".Wqkv", ".Wi", ".Wo")):

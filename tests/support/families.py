@@ -134,6 +134,14 @@ DEEPSEEK = EXPERTS | {
     "v_head_dim": 24,
 }
 
+DEEPSEEK_V3 = DEEPSEEK | {"q_lora_rank": 64, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+DEEPSEEK_KEYS = ("mlp_bias", "moe_layer_freq", "scoring_func", "topk_method")
+LISTED_MLP_KEYS = (*DEEPSEEK_KEYS, "mlp_layer_types", "num_mtp_layers")
+# With so many heads, no two positions tie at a score of 0, which transformers would order as it pleases.
+SPARSE = DEEPSEEK_V3 | {"num_hidden_layers": 2, "index_topk": 12, "index_n_heads": 24, "index_head_dim": 24}
+SHARING_KEYS = ("indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset")
+KIMI_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 48, "sliding_window": 9, "sliding_window_pattern": 2}
 GEMMA |= {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 GEMMA_KEYS = ("hidden_act", "sliding_window_pattern")
@@ -314,7 +322,12 @@ FAMILIES = {
             {"rope_scaling": DEEPSEEK_YARN, "q_lora_rank": None, "n_shared_experts": 2},
             {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
         ],
-        own_keys=("mlp_bias", "moe_layer_freq", "scoring_func", "topk_method"),
+        own_keys=DEEPSEEK_KEYS,
+    ),
+    "glm_moe_dsa": Family(
+        "GlmMoeDsaForCausalLM",
+        SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+        own_keys=(*LISTED_MLP_KEYS, "indexer_rope_interleave", *SHARING_KEYS),
     ),
     "qwen2_vl": Family(
         "Qwen2VLForConditionalGeneration",
@@ -544,6 +557,22 @@ GEMMA4_SIZES = {
         GEMMA4_DENSE,
         renames={r"embed_vision\.(?=p)": "vision_embedder.", r"multimodal_embedder\.": ""},
     ),
+}
+# These have another family's layers, so they are compared with transformers and left out of the other combinations.
+RELATIVES = {
+    "glm4_moe_lite": Family(
+        "Glm4MoeLiteForCausalLM",
+        DEEPSEEK_V3 | {"num_hidden_layers": 2, "mlp_layer_types": ["sparse", "dense"]},
+        own_keys=(*LISTED_MLP_KEYS, "first_k_dense_replace"),
+    ),
+    "kimi_k25": Family(
+        "KimiK25ForConditionalGeneration",
+        {"vision_config": KIMI_VISION | {"pos_emb_height": 2, "pos_emb_width": 2}, "projection_hidden_size": 32},
+        DEEPSEEK_V3 | {"model_type": "kimi_k2", "num_hidden_layers": 2},
+        renames={r"^model\.language_model": "language_model.model", r"^model\.": "", "^lm_": "language_model.lm_"},
+        own_keys=DEEPSEEK_KEYS,
+    ),
+    "deepseek_v32": Family("DeepseekV32ForCausalLM", SPARSE, own_keys=(*LISTED_MLP_KEYS, "indexer_rope_interleave")),
 }
 MIXTURES = [name for name, family in FAMILIES.items() if family.has_experts]
 TEXT_ONLY = [name for name, family in FAMILIES.items() if not family.processor]

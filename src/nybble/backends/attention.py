@@ -12,10 +12,15 @@ from nybble.core.batch import Batch, KVCache
 _SCORES_AT_ONCE = 2**24
 
 
-def apply_rope(x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
-    """Rotary position embedding (RoPE), which rotates dimension i of a head together with i + half."""
+def apply_rope(x: Tensor, cos_sin: Tensor, head_size: int, *, interleaved: bool = False) -> Tensor:
+    """Rotary position embedding (RoPE), which rotates dimension i of a head together with i + half.
+
+    An `interleaved` pair is read from 2i and 2i + 1 instead. Scores do not change, if queries and keys are alike.
+    """
     (cos, sin), size = cos_sin[:, None].chunk(2, 2), cos_sin.shape[1]
     first, second, rest = x.unflatten(1, (-1, head_size)).tensor_split([size // 2, size], 2)
+    if interleaved:
+        first, second = torch.cat([first, second], 2).unflatten(2, (-1, 2)).unbind(3)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2).flatten(1)
 
 
@@ -30,6 +35,17 @@ def write_kv(cache: KVCache, keys: Tensor, values: Tensor, batch: Batch) -> None
             cache.scales[side].flatten(0, 1)[batch.slot_mapping] = scales.where(scales.isfinite(), math.nan)
             rows = (rows / scales).nan_to_num().round().clamp(-127, 127)
         pages.flatten(0, 1)[batch.slot_mapping] = rows.to(pages.dtype)
+
+
+def rotate_and_cache_latents(
+    queries: Tensor, latents: Tensor, keys: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch, nope_size: int,
+    *, interleaved: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """How MLA begins. Returns the queries' parts without and with RoPE, as [tokens, heads, size] in float32."""
+    size = cos_sin.shape[1]
+    write_kv(cache, apply_rope(keys, cos_sin, size, interleaved=interleaved), latents.float(), batch)
+    nope, rope = queries.float().unflatten(1, (-1, nope_size + size)).tensor_split([nope_size], 2)
+    return nope, apply_rope(rope.flatten(1), cos_sin, size, interleaved=interleaved).view(rope.shape)
 
 
 def read_kv(queries: Tensor, cache: KVCache, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -22,11 +22,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nybble.backends import attention, recurrent, sampling
+from nybble.backends import attention, recurrent, sampling, sparse_attention
 from nybble.backends.memory import HostMemory, Memory
 from nybble.backends.sampling import SamplerState
 from nybble.core.batch import Batch, KVCache, States
-from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec, MLAAttentionSpec, StateSpec
+from nybble.core.specs import AttentionSpec, IndexerSpec, KVCacheDtype, KVCacheSpec, MLAAttentionSpec, StateSpec
 from nybble.core.weights import FloatWeight, Weight
 
 Packed = Any  # A weight in a back end's own layout.
@@ -176,7 +176,13 @@ class Backend:
         element = torch.float32 if dtype == "int16" else getattr(torch, dtype)  # int16 only stands in for floats.
         keys, values = (self.memory.reserve((blocks, block_size, *shape), element) for shape in shapes)
         scales = self.memory.reserve((2, *keys.shape[:3], 1), torch.float32) if dtype == "int8" else None
-        return KVCache(keys, values, scales)
+        return KVCache(keys, values, scales, self._allocate_index_keys(spec, blocks, block_size, element))
+
+    def _allocate_index_keys(
+        self, spec: KVCacheSpec, blocks: int, block_size: int, dtype: torch.dtype
+    ) -> Tensor | None:
+        size = spec.index_size if isinstance(spec, MLAAttentionSpec) else 0
+        return self.memory.reserve((blocks, block_size, size), dtype) if size else None
 
     def allocate_states(self, spec: StateSpec, slots: int) -> States:
         """Allocates one recurrent layer's states. A slot is never read before it is written."""
@@ -392,22 +398,63 @@ class Backend:
         A back end may expand the cached latents into keys and values, or absorb kv_b_proj into queries and results.
         """
         weight, heads = kv_b_proj
-        nope_size, rope_size = heads.qk_nope_head_dim, heads.cache.rotary_size
-
-        def rotated(x: Tensor) -> Tensor:
-            # Queries and keys may have their dimensions in any order, if it is the same one.
-            halves = torch.cat([x[..., ::2], x[..., 1::2]], -1) if heads.interleaved else x
-            return attention.apply_rope(halves.flatten(1), cos_sin, rope_size).view(x.shape)
-
-        attention.write_kv(cache, rotated(rotary_keys), latents, batch)
-        q_nope, q_rope = queries.unflatten(1, (-1, nope_size + rope_size)).tensor_split([nope_size], 2)
-        outputs = []
-        for q, k_rope, context in attention.read_kv(torch.cat([q_nope, rotated(q_rope)], 2), cache, batch):
+        nope_size, outputs = heads.qk_nope_head_dim, []
+        parts = attention.rotate_and_cache_latents(
+            queries, latents, rotary_keys, cos_sin, cache, batch, nope_size, interleaved=heads.interleaved
+        )
+        for q, k_rope, context in attention.read_kv(torch.cat(parts, 2), cache, batch):
             expanded = functional.linear(context[:, 0], weight).unflatten(1, (q.shape[1], -1))
             k_nope, values = expanded.tensor_split([nope_size], 2)
             keys = torch.cat([k_nope, k_rope.expand(-1, q.shape[1], -1)], 2)
             outputs.append(attention.attend(q, keys, values, attention.causal_mask(q, keys), scale))
         return torch.cat(outputs)
+
+    @eager_reference
+    def select_tokens(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        weights: Tensor,
+        cos_sin: Tensor,
+        indexer: IndexerSpec,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        """The indexer of DeepSeek Sparse Attention (DSA): applies RoPE, caches the keys, and chooses for each token.
+
+        A position scores the sum of `weight * relu(query . key)` over the heads. Returns [tokens, top_k] in int32: the
+        slots of the best positions up to the token's own, in their order, and then NO_SLOT if there are too few.
+        Ties go to the earlier position, and NaN counts as infinity.
+        """
+        assert cache.index_keys is not None
+        rotate = partial(
+            attention.apply_rope, cos_sin=cos_sin, head_size=keys.shape[1], interleaved=indexer.interleaved
+        )
+        cache.index_keys.flatten(0, 1)[batch.slot_mapping] = rotate(keys).to(cache.index_keys.dtype)
+        by_head = rotate(queries).unflatten(1, (indexer.heads, -1))
+        return sparse_attention.select(by_head, weights.float(), cache.index_keys, batch, indexer.top_k)
+
+    @eager_reference
+    def sparse_latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        cos_sin: Tensor,
+        kv_b_proj: Packed,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        chosen: Tensor,
+    ) -> Tensor:
+        """Like `latent_attention`, but each token reads only the slots that `select_tokens` has chosen for it."""
+        weight, heads = kv_b_proj
+        nope, rope = attention.rotate_and_cache_latents(
+            queries, latents, rotary_keys, cos_sin, cache, batch, heads.qk_nope_head_dim, interleaved=heads.interleaved
+        )
+        cached = cache.keys.flatten(0, 2), cache.values.flatten(0, 2)
+        chosen = chosen[:, : max(each.context for each in batch.lengths)]
+        return sparse_attention.attend(nope * scale, rope * scale, weight, *cached, chosen).to(queries.dtype)
 
     @eager_reference
     def segment_attention(

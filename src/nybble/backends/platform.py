@@ -31,6 +31,7 @@ class KernelSet:
     stacks_experts = False  # Loading copies a layer's packed experts into one tensor, so they briefly exist twice.
     default_kv_cache_dtype: KVCacheDtype | None = None  # In place of the float type, under --dtype auto.
     int8_cache_objection: str | None = None  # Why --kv-cache-dtype int8 is refused.
+    sparse_attention_bytes = 256 * 2**20  # The most workspace that sparse attention takes, whatever the context.
 
     def create_backend(self, device: Device, memory: Memory, dtype: FloatType) -> Backend:
         from nybble.backends.base import ReferenceBackend

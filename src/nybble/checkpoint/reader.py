@@ -30,7 +30,7 @@ NameAliases = Mapping[str, Sequence[str]]
 # Buffers that old versions of transformers saved, and that follow from the config.
 LEFTOVERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
 _IN_DECODER_LAYER = re.compile(r"(?!visual\.|pooler\.).*\.\d+\.")
-_ROUTER = re.compile(r"(gate|router|router\.\w+|embed\w*|conv\w*)$")
+_ROUTER = re.compile(r"(gate|router|router\.\w+|embed\w*|conv\w*|weights_proj)$")
 _ROLES: dict[str, Role] = {"lm_head": "head", "model.embed_tokens": "embedding"}
 
 

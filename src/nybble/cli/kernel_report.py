@@ -18,7 +18,7 @@ from nybble.backends.registry import create_backend, kernels_of
 from nybble.cli.check_env import describe_environment
 from nybble.core.devices import Device
 from nybble.core.settings import Settings
-from nybble.core.specs import E2M1, AttentionSpec, FloatType, MLAAttentionSpec, WeightSpec
+from nybble.core.specs import E2M1, AttentionSpec, FloatType, IndexerSpec, MLAAttentionSpec, WeightSpec
 from nybble.layers.experts import MixtureShape
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
 from nybble.runner import kernel_tests, self_check
@@ -47,6 +47,7 @@ _EXPERTS += ["W8A8", "Q4_K", "floats"]
 _GROUPED = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, topk_groups=2, scores_per_group=2)
 _CLAMPED = ExpertActivation("quick_gelu", limit=7.0, offset=1.0)
 _LATENT = LatentHeads(cache=MLAAttentionSpec(512, 64), qk_nope_head_dim=128, value_size=128, interleaved=True)
+_SPARSE = dataclasses.replace(_LATENT, cache=MLAAttentionSpec(512, 64, IndexerSpec(32, 128, 2048, interleaved=True)))
 
 
 def print_report(settings: Settings) -> int:
@@ -135,6 +136,7 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
         yield "Attention: an int8 cache", partial(kernel_tests.attend, 4, AttentionSpec(2, 128), in_bytes, slides=False)
     for count in 3, 16:
         yield f"Latent attention: {count} heads", partial(kernel_tests.attend_latent, _LATENT, paging, count=count)
+    yield "Sparse attention, with its indexer", partial(kernel_tests.attend_latent, _SPARSE, spoiled, count=3)
     for size in 72, 80:
         yield f"Vision attention: heads of {size}", partial(kernel_tests.attend_segments, size)
     yield "Encoder attention: a window, in groups", partial(kernel_tests.attend_segments, 64, group=3, slides=True)

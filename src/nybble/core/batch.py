@@ -57,6 +57,8 @@ class Batch:
     tokens_ahead: Tensor | None = None  # [tokens]: the later tokens of its image, if those see each other. 0 for text.
     mm_embeddings: Tensor | None = None  # [tokens, depth, hidden size]: what images add to each token. Zeros for text.
     hidden_states: Tensor | None = None  # [tokens, hidden size]: on a later stage of a pipeline, from the stage before.
+    # In sparse attention, the latest result of `select_tokens`, which a layer leaves here for those that reuse it.
+    choices: list[Tensor] = field(default_factory=list)
 
     def by_token(self) -> dict[str, Any]:
         """The tensors that have a row per token, by name."""
@@ -80,6 +82,7 @@ class KVCache:
     keys: Tensor
     values: Tensor
     scales: Tensor | None = None  # If the keys and values are integers.
+    index_keys: Tensor | None = None  # Those of sparse attention's indexer.
 
 
 States = tuple[Tensor, ...]  # One recurrent layer's states: for each shape of its `StateSpec`, [slots, *shape].

@@ -149,16 +149,31 @@ class AttentionSpec(Struct, frozen=True, tag=True):
         return 2 * self.heads * self.head_size
 
 
+class IndexerSpec(Struct, frozen=True):
+    """The indexer of DeepSeek Sparse Attention (DSA), which chooses the `top_k` positions that a token attends to."""
+
+    heads: int
+    head_size: int
+    top_k: int
+    interleaved: bool  # RoPE pairs dimension 2i with 2i + 1, instead of i with i + half.
+
+
 class MLAAttentionSpec(Struct, frozen=True, tag=True):
     """The KV cache of multi-head latent attention: for each token, one latent and one RoPE key, for all heads."""
 
     latent_size: int
     rotary_size: int
+    indexer: IndexerSpec | None = None  # If attention is sparse. Its key is cached too, unless the layer has none.
+    reuses_choice: bool = False  # It has no indexer of its own, and attends to what the layer before it did.
     window: ClassVar[None] = None
 
     @property
+    def index_size(self) -> int:
+        return self.indexer.head_size if self.indexer and not self.reuses_choice else 0
+
+    @property
     def width(self) -> int:
-        return self.latent_size + self.rotary_size
+        return self.latent_size + self.rotary_size + self.index_size
 
 
 class StateSpec(Struct, frozen=True, tag=True):

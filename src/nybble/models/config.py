@@ -65,9 +65,9 @@ def bounds(limit: TimeStepLimit | None) -> tuple[float, float]:
     return low, math.inf if isinstance(high, Infinity) else high
 
 
-def check_layer_types(layer_types: Sequence[str] | None, layers: int) -> None:
+def check_layer_types(layer_types: Sequence[str] | None, layers: int, key: str = "layer_types") -> None:
     if layer_types and len(layer_types) < layers:
-        raise ValueError(f"layer_types lists {len(layer_types)} of the {layers} layers")
+        raise ValueError(f"{key} lists {len(layer_types)} of the {layers} layers")
 
 
 class Multipliers(NamedTuple):

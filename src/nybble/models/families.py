@@ -15,7 +15,8 @@ from nybble.models.bert import Bert, BertConfig, Roberta, RobertaConfig, XlmRobe
 from nybble.models.bidirectional import make_bidirectional
 from nybble.models.config import ModelConfig
 from nybble.models.decoder import LanguageModel
-from nybble.models.deepseek import Deepseek, DeepseekV2Config, DeepseekV3Config
+from nybble.models.deepseek import Deepseek, DeepseekV2Config, DeepseekV3Config, Glm4MoeLiteConfig
+from nybble.models.deepseek_v32 import DeepseekV32Config, GlmMoeDsaConfig, SparseDeepseek
 from nybble.models.gemma2 import Gemma2, Gemma2Config
 from nybble.models.gemma3 import Gemma3, Gemma3Config
 from nybble.models.gemma4 import Gemma4
@@ -25,6 +26,7 @@ from nybble.models.gpt_oss import GptOss, GptOssConfig
 from nybble.models.granite import Granite, GraniteConfig
 from nybble.models.granite_hybrid import GraniteHybrid, GraniteHybridConfig
 from nybble.models.granite_moe import GraniteMoe, GraniteMoeConfig
+from nybble.models.kimi_k25 import KimiK25, KimiK25Config
 from nybble.models.lfm2 import Lfm2, Lfm2Config
 from nybble.models.lfm2_moe import Lfm2Moe, Lfm2MoeConfig
 from nybble.models.llama import Llama, LlamaConfig
@@ -103,6 +105,10 @@ FAMILIES = (
     Family("qwen3_moe", "Qwen3MoeForCausalLM", Qwen3MoeConfig, Qwen3Moe),
     Family("deepseek_v2", "DeepseekV2ForCausalLM", DeepseekV2Config, Deepseek),
     Family("deepseek_v3", "DeepseekV3ForCausalLM", DeepseekV3Config, Deepseek),
+    Family("glm4_moe_lite", "Glm4MoeLiteForCausalLM", Glm4MoeLiteConfig, Deepseek),
+    Family("kimi_k25", "KimiK25ForConditionalGeneration", KimiK25Config, KimiK25),
+    Family("deepseek_v32", "DeepseekV32ForCausalLM", DeepseekV32Config, SparseDeepseek),
+    Family("glm_moe_dsa", "GlmMoeDsaForCausalLM", GlmMoeDsaConfig, SparseDeepseek),
     Family("lfm2", "Lfm2ForCausalLM", Lfm2Config, Lfm2),
     Family("lfm2_moe", "Lfm2MoeForCausalLM", Lfm2MoeConfig, Lfm2Moe),
     Family("granitemoehybrid", "GraniteMoeHybridForCausalLM", GraniteHybridConfig, GraniteHybrid),

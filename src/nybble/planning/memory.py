@@ -16,7 +16,15 @@ from nybble.backends.registry import kernels_of, platform_of
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, RankPlan, Shortfall
 from nybble.core.settings import Settings
-from nybble.core.specs import AttentionSpec, FloatType, KVCacheDtype, KVCacheSpec, StateSpec, float_bytes
+from nybble.core.specs import (
+    AttentionSpec,
+    FloatType,
+    KVCacheDtype,
+    KVCacheSpec,
+    MLAAttentionSpec,
+    StateSpec,
+    float_bytes,
+)
 from nybble.core.text import size_text
 from nybble.layers.attention import Attention
 from nybble.planning.adapters import slot_bytes
@@ -29,6 +37,7 @@ SHORTEST_CONTEXT = 2
 # A host's memory is shared with everything else on it, and the prefix cache grows into all that it is given.
 _HOST_CACHE_SHARE = 0.25
 _SMALL_CROWD_CONTEXT = 1024
+_SPARSE_PAIR_BYTES = 8192  # Sparse attention takes less for a token and a position, even to gather a latent.
 _PER_LAYER_INPUT_COPIES = 5  # Two terms, each before and after its scaling, and their sum.
 
 
@@ -69,6 +78,10 @@ class MemoryBudget:
         states = [cache for cache in rank.kv_caches if isinstance(cache, StateSpec)]
         scratch += max(map(kernels.scan_bytes, states), default=0)
         scratch += max(_attention_workspaces(settings, inventory, rank), default=0)
+        indexers = {cache.indexer for cache in rank.kv_caches if isinstance(cache, MLAAttentionSpec) and cache.indexer}
+        if indexers:
+            pairs = (settings.max_num_batched_tokens or math.inf) * (settings.max_model_len or math.inf)
+            scratch += int(min(kernels.sparse_attention_bytes, pairs * _SPARSE_PAIR_BYTES))
         self.per_step = logit_rows * model.config.vocab_size * float_bytes("float32") + scratch
         # Buffers are reused from layer to layer, so a step needs about the inputs and outputs of one of each kind.
         widths = sum(
@@ -79,7 +92,8 @@ class MemoryBudget:
         widths += _PER_LAYER_INPUT_COPIES * (model.stream_width(rank.layers[0]) - model.config.hidden_size)
         widths += model.scratch_width
         activation_bytes = float_bytes(dtype if kernels.uses_dtype else "float32")
-        self.per_step_token = round(widths) * activation_bytes
+        widths += sum(2 * each.heads * each.head_size for each in indexers)  # Their queries, before and after RoPE.
+        self.per_step_token = round(widths) * activation_bytes + sum(4 * each.top_k for each in indexers)
         if model.visual and model.visual.reaches(rank.layers[0]):
             self.per_step_token += feature_bytes(model.visual, model.config.hidden_size)
         self.uncut_tokens = uncut_tokens(model)

@@ -12,8 +12,9 @@ from nybble.core.plan import Limits, Plan, RankPlan
 from nybble.core.settings import Settings
 from nybble.core.specs import FloatType, KVCacheDtype, KVCacheSpec, StateSpec
 from nybble.core.text import size_text
-from nybble.layers.attention import Attention, LatentAttention, SegmentAttention
+from nybble.layers.attention import Attention, SegmentAttention
 from nybble.layers.base import find_layers
+from nybble.layers.latent_attention import LatentAttention
 from nybble.models.config import bears_on_arithmetic
 from nybble.planning import drafts, pooling, vision
 from nybble.planning.devices import refuse_unlike_shards

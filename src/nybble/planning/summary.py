@@ -150,7 +150,10 @@ def _drafts(drafting: DraftLimits, draft: Plan | None) -> str:
 
 def _latent(rank: RankPlan) -> str:
     cache = rank.kv_caches[0]
-    return f" (latent: {cache.width} values a token a layer)" if isinstance(cache, MLAAttentionSpec) else ""
+    if not isinstance(cache, MLAAttentionSpec):
+        return ""
+    sparse = f", and {cache.index_size} an indexer, which picks {cache.indexer.top_k:,} tokens" if cache.indexer else ""
+    return f" (latent: {cache.width - cache.index_size} values a token a layer{sparse})"
 
 
 def _images(vision: VisionSpec, limits: Limits, rank: RankPlan) -> str:

@@ -16,7 +16,7 @@ from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.adapters import NO_ADAPTER
 from nybble.core.batch import NO_SLOT, Batch, KVCache
 from nybble.core.messages import Request, Sampling
-from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec, StateSpec, WeightSpec
+from nybble.core.specs import AttentionSpec, IndexerSpec, KVCacheDtype, KVCacheSpec, StateSpec, WeightSpec
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight, IntegerWeight, Weight
 from nybble.layers.experts import MixtureShape
@@ -31,6 +31,7 @@ _CONTEXT = 150  # More than one tile, one split and one block.
 _WINDOW = 8  # So short that one position too many shows.
 _CAP = 1.0  # Of scores, logits and experts' products. So low that most of them feel it.
 _REACH = 20  # Of a relative position bias.
+_CHOSEN = 130  # Enough for a GPU to split a choice, and to expand a prompt's start.
 _HEADS = 2
 _FEW_EXPERTS = 3
 _EXPERT_WIDTH = 256
@@ -144,15 +145,30 @@ def pass_on_nan(spec: WeightSpec, kernel: str, paging: Paging, backend: Backend)
 
 
 def attend_latent(heads: LatentHeads, paging: Paging, backend: Backend, *, count: int = _HEADS) -> Tensor:
-    latent, rotary = heads.cache.latent_size, heads.cache.rotary_size
+    """MLA. If it is sparse, the indexer chooses few enough positions that the test's context has more."""
+    latent, rotary, indexer = heads.cache.latent_size, heads.cache.rotary_size, heads.cache.indexer
     weight = FloatWeight(noise(latent, count * (heads.qk_nope_head_dim + heads.value_size)) / latent**0.5)
     kv_b_proj, scale = backend.pack_kv_b_proj(weight, heads), (heads.qk_nope_head_dim + rotary) ** -0.5
 
     def layer(queries: Tensor, latents: Tensor, keys: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-        return backend.latent_attention(queries, latents, keys, cos_sin, kv_b_proj, cache, batch, scale)
+        given = queries, latents, keys, cos_sin, kv_b_proj, cache, batch, scale
+        if not indexer:
+            return backend.latent_attention(*given)
+        few = replace(indexer, top_k=_CHOSEN)
+        return backend.sparse_latent_attention(*given, _select(few, rotary, backend, cache, batch))
 
     widths = [count * (heads.qk_nope_head_dim + rotary), latent, rotary]
     return paging.attend(backend, heads.cache, widths, rotary, layer)
+
+
+def _select(indexer: IndexerSpec, rotary_size: int, backend: Backend, cache: KVCache, batch: Batch) -> Tensor:
+    """Its inputs are small integers, so scores are exact in any float type, and rounding cannot change a choice."""
+    tokens, seed = len(batch.slot_mapping), batch.lengths[0].context
+    widths = [indexer.heads * indexer.head_size, indexer.head_size, indexer.heads, rotary_size]
+    *parts, cos_sin = noise(sum(widths), tokens, seed).round().split(widths, 1)
+    queries, keys, weights = (activations(backend, x.contiguous()) for x in parts)
+    cos_sin = backend.memory.upload(cos_sin.contiguous())
+    return backend.select_tokens(queries, keys, weights, cos_sin, indexer, cache, batch)
 
 
 def attend_segments(

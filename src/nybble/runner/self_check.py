@@ -18,10 +18,11 @@ from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, Plan, RankPlan
 from nybble.core.specs import AttentionSpec, CacheSpec, StateSpec
 from nybble.core.weights import Weight
-from nybble.layers.attention import Attention, LatentAttention, SegmentAttention
+from nybble.layers.attention import Attention, SegmentAttention
 from nybble.layers.delta_net import GatedDeltaNet
 from nybble.layers.experts import Experts
 from nybble.layers.joint_qk_norm import JointNormAttention
+from nybble.layers.latent_attention import LatentAttention
 from nybble.layers.mamba import Mamba2
 from nybble.layers.mlp import GatedMlp, Mlp
 from nybble.layers.norm import LayerNorm, RmsNorm
@@ -171,10 +172,11 @@ def _tests_of_layers(
             continue
         if isinstance(layer, Attention) and layer.o_proj.is_held:
             yield from _tests_of_attention(layer, kv_caches[layer_index], paging)
-        elif isinstance(layer, LatentAttention) and layer.o_proj.is_held:
+        elif isinstance(layer, LatentAttention) and layer.o_proj.is_held and not layer.heads.cache.reuses_choice:
             heads = layer.queries.runs[0].widths[0] // (layer.heads.qk_nope_head_dim + layer.heads.cache.rotary_size)
-            where = f"{heads} heads and latents of size {layer.heads.cache.width}"
-            yield "latent attention", where, partial(kernel_tests.attend_latent, layer.heads, paging, count=heads)
+            kernel = "sparse attention" if layer.indexer else "latent attention"
+            where = f"{heads} heads and {layer.heads.cache.width} cached values a token"
+            yield kernel, where, partial(kernel_tests.attend_latent, layer.heads, paging, count=heads)
         elif isinstance(layer, SegmentAttention):
             yield _test_of_segment_attention(model, path, layer)
         elif isinstance(layer, RmsNorm | LayerNorm):

@@ -47,7 +47,8 @@ class AscendBackend(Backend):
 
     def pack_kv_b_proj(self, weight: FloatWeight, heads: LatentHeads) -> Packed:
         count = weight.outputs // (heads.qk_nope_head_dim + heads.value_size)
-        if limits.latent_objection(count, heads.cache, max(heads.qk_nope_head_dim, heads.value_size)):
+        size = max(heads.qk_nope_head_dim, heads.value_size)
+        if heads.cache.indexer or limits.latent_objection(count, heads.cache, size):
             return super().pack_kv_b_proj(weight, heads)
         return mla.pack_kv_b_proj(weight, heads, self.dtype, self.memory.device)
 

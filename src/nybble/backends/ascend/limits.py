@@ -114,7 +114,7 @@ def stored_cache(spec: KVCacheSpec) -> KVCacheSpec:
     """A KV cache's shape once padded to the operator's sizes."""
     if isinstance(spec, AttentionSpec):
         return replace(spec, head_size=max(round_up(spec.head_size, 16), HEAD_SIZE))
-    return LATENT if spec.width and _fits_latent(spec) else spec
+    return LATENT if spec.width and _fits_latent(spec) and not spec.indexer else spec
 
 
 def most_cached_tokens(spec: KVCacheSpec) -> int:

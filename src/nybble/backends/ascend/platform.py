@@ -90,6 +90,9 @@ class AscendKernels(KernelSet):
     ) -> Iterator[str]:
         if isinstance(cache, AttentionSpec):
             objection = limits.attention_objection(query_heads, cache, has_soft_cap=has_soft_cap)
+        elif cache.indexer:
+            objection = None
+            yield "Sparse attention runs the reference operations on these NPUs, which are slow."
         else:
             objection = limits.latent_objection(query_heads, cache, mla_head_size)
         if objection:

@@ -31,7 +31,7 @@ from nybble.backends.sampling import SamplerState
 from nybble.core.batch import Batch, KVCache, States
 from nybble.core.codes import PackedCodes
 from nybble.core.rtn import quantize_rtn
-from nybble.core.specs import AttentionSpec, KVCacheDtype, KVCacheSpec, StateSpec
+from nybble.core.specs import AttentionSpec, IndexerSpec, KVCacheDtype, KVCacheSpec, StateSpec
 from nybble.core.weights import FloatWeight, Fp8Weight, IntegerWeight, Weight
 
 
@@ -94,7 +94,8 @@ class CpuBackend(Backend):
             return self.memory.reserve((blocks, *shape), dtype)
 
         if not isinstance(spec, AttentionSpec):
-            return KVCache(pages(block_size, spec.rotary_size), pages(block_size, spec.latent_size))
+            index_keys = self._allocate_index_keys(spec, blocks, block_size, element)
+            return KVCache(pages(block_size, spec.rotary_size), pages(block_size, spec.latent_size), None, index_keys)
         heads, size = spec.heads, spec.head_size
         if element.is_floating_point:
             return KVCache(pages(heads, size, block_size), pages(heads, block_size, size))
@@ -266,6 +267,40 @@ class CpuBackend(Backend):
             batch.block_tables,
         )
         self._kernels.latent_attention(queries, latents, rotary_keys, cos_sin, kv_b_proj.native, *places, scale, y)
+        return y
+
+    def select_tokens(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        weights: Tensor,
+        cos_sin: Tensor,
+        indexer: IndexerSpec,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        chosen = self._new(len(queries), indexer.top_k, dtype=torch.int32)
+        places = batch.slot_mapping, cache.index_keys, batch.query_lengths, batch.context_lengths, batch.block_tables
+        self._kernels.select_tokens(queries, keys, weights, cos_sin, indexer.interleaved, *places, chosen)
+        return chosen
+
+    def sparse_latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        cos_sin: Tensor,
+        kv_b_proj: PackedKvBProj,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        chosen: Tensor,
+    ) -> Tensor:
+        y = self._new(len(queries), kv_b_proj.outputs)
+        places = batch.slot_mapping, cache.keys, cache.values, chosen
+        self._kernels.sparse_latent_attention(
+            queries, latents, rotary_keys, cos_sin, kv_b_proj.native, *places, scale, y
+        )
         return y
 
     def segment_attention(

@@ -22,6 +22,7 @@ class CpuKernels(KernelSet):
     is_batch_invariant = True
     has_head_shortlist = True
     default_kv_cache_dtype = "int16"  # It multiplies twice as fast as floats, and has no range to outgrow.
+    sparse_attention_bytes = 80 * 2**20  # A pass of the indexer's scores, and one of attention's partial results.
     packed_bytes = staticmethod(layout.packed_bytes)
     scratch_bytes = staticmethod(layout.scratch_bytes)
 

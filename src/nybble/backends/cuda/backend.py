@@ -34,14 +34,16 @@ from nybble.backends.cuda.kernels import (
     rope,
     sampling,
     scan,
+    sparse_mla,
 )
+from nybble.backends.cuda.kernels.indexer import select
 from nybble.backends.cuda.layout import FLOATS
 from nybble.backends.cuda.packing import Matrices
 from nybble.backends.memory import Memory
 from nybble.backends.sampling import SamplerState
 from nybble.core.batch import Batch, KVCache
 from nybble.core.devices import Gpu
-from nybble.core.specs import AttentionSpec, FloatType, KVCacheDtype, KVCacheSpec
+from nybble.core.specs import AttentionSpec, FloatType, IndexerSpec, KVCacheDtype, KVCacheSpec
 from nybble.core.weights import FloatWeight, Weight
 
 
@@ -81,7 +83,8 @@ class CudaBackend(Backend):
             heads, sizes = 1, (spec.rotary_size, spec.latent_size)
         slots = blocks, heads, block_size
         keys, values = (self.memory.reserve((*slots, size), getattr(torch, dtype)) for size in sizes)
-        return KVCache(keys, values, self.memory.reserve((*slots, 2), torch.float32) if dtype == "int8" else None)
+        scales = self.memory.reserve((*slots, 2), torch.float32) if dtype == "int8" else None
+        return KVCache(keys, values, scales, self._allocate_index_keys(spec, blocks, block_size, keys.dtype))
 
     def embed(self, token_ids: Tensor, table: Matrices, before: int = 0, after: int = 0) -> Tensor:
         y = token_ids.new_empty(len(token_ids), table.inputs - table.padding, dtype=self.dtype)
@@ -196,14 +199,40 @@ class CudaBackend(Backend):
         batch: Batch,
         scale: float,
     ) -> Tensor:
-        heads = kv_b_proj.heads
-        nope, rotary = _by_heads(queries, heads.qk_nope_head_dim + heads.cache.rotary_size).tensor_split(
-            [heads.qk_nope_head_dim], 2
-        )
-        rotated = rope.apply_rope(
-            rotary, rotary_keys, latents, cos_sin, cache, batch.slot_mapping, interleaved=heads.interleaved
-        )
+        nope, rotated = _rotate_and_cache_latents(queries, latents, rotary_keys, cos_sin, kv_b_proj.heads, cache, batch)
         return mla.attend(self._gpu, self._matmul, nope, rotated, kv_b_proj, cache, batch, scale).flatten(1)
+
+    def select_tokens(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        weights: Tensor,
+        cos_sin: Tensor,
+        indexer: IndexerSpec,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        assert cache.index_keys is not None
+        by_head, pages = _by_heads(queries, indexer.head_size), cache.index_keys[:, None]
+        rotated = rope.apply_rope(
+            by_head, keys, None, cos_sin, KVCache(pages, pages), batch.slot_mapping, interleaved=indexer.interleaved
+        )
+        return select(self._gpu, rotated, _by_rows(weights), pages, batch, indexer.top_k)
+
+    def sparse_latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        cos_sin: Tensor,
+        kv_b_proj: mla.CudaKvBProj,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        chosen: Tensor,
+    ) -> Tensor:
+        parts = _rotate_and_cache_latents(queries, latents, rotary_keys, cos_sin, kv_b_proj.heads, cache, batch)
+        return sparse_mla.attend(self._gpu, self._matmul, *parts, kv_b_proj, cache, batch, scale, chosen).flatten(1)
 
     def segment_attention(
         self,
@@ -284,6 +313,16 @@ class CudaBackend(Backend):
             return self.capture_graphs(Graphs, forward, batch)
         finally:
             self._padded_slots = None
+
+
+def _rotate_and_cache_latents(
+    queries: Tensor, latents: Tensor, keys: Tensor, cos_sin: Tensor, heads: LatentHeads, cache: KVCache, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """How MLA begins. Returns the queries' parts without and with RoPE."""
+    by_head = _by_heads(queries, heads.qk_nope_head_dim + heads.cache.rotary_size)
+    nope, rotary = by_head.tensor_split([heads.qk_nope_head_dim], 2)
+    slots = batch.slot_mapping
+    return nope, rope.apply_rope(rotary, keys, latents, cos_sin, cache, slots, interleaved=heads.interleaved)
 
 
 def _suits_cublas(x: Tensor, weight: Matrices) -> bool:

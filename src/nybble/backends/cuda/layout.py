@@ -17,6 +17,7 @@ STEP = 128
 SMALLEST_GROUP = 16
 SLAB_BYTES = 256 * 2**20  # The most of a weight that is dequantized at once.
 EXPANSION_BYTES = 128 * 2**20  # The most of MLA's keys and values that is expanded at once.
+SELECTION_BYTES = 256 * 2**20  # The most of the indexer's scores that exist at once.
 LARGEST_HEAD = 512  # Of attention. Tiles of larger ones do not fit in shared memory.
 TURING = 75  # Older GPUs are refused.
 OLDEST_CAPABILITY = 80  # Ampere, the first that gets these kernels.

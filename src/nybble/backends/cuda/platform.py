@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class TritonKernels(KernelSet):
     uses_dtype = True
     stacks_experts = True
+    sparse_attention_bytes = layout.SELECTION_BYTES
     packed_bytes = staticmethod(layout.packed_bytes)
     scratch_bytes = staticmethod(layout.scratch_bytes)
 

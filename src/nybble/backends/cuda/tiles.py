@@ -92,6 +92,17 @@ def decode_attention(gpu: Gpu, value_size: int, key_size: int = 0, *, float32: b
     return Tile(16, 32, 4, stages, 2) if value_size > 128 else Tile(16, 64, 4, stages, 3)
 
 
+def sparse_attention(gpu: Gpu, heads: int, latent_size: int, *, float32: bool) -> Tile:
+    """The rows are heads of one token. A taller tile gathers that token's latents fewer times."""
+    tall = prefill_attention(gpu, latent_size, float32=float32)
+    return tall if heads >= tall.rows > 16 else decode_attention(gpu, latent_size, float32=float32)
+
+
+def index_scores(*, float32: bool) -> Tile:
+    """The rows are positions, and the columns are all of the indexer's heads."""
+    return Tile(16, 0, 8, 1) if float32 else Tile(64, 0, 4, 3, 3)
+
+
 def shortest_split(*, decodes: bool) -> int:
     """The fewest positions of a context that are worth a program of their own, and a merge."""
     return 64 if decodes else 1024

@@ -65,11 +65,11 @@ def attend(
         )
         del absorbed
     for sequence, first_row, lengths in prompts:
-        _expand(gpu, nope, rope, kv_b_proj, cache, batch.block_tables[sequence], scale, y, first_row, lengths)
+        expand(gpu, nope, rope, kv_b_proj, cache, batch.block_tables[sequence], scale, y, first_row, lengths)
     return y
 
 
-def _expand(
+def expand(
     gpu: Gpu, nope: Tensor, rope: Tensor, kv_b_proj: CudaKvBProj, cache: KVCache, table: Tensor, scale: float,
     y: Tensor, first_row: int, lengths: Lengths,
 ) -> None:  # fmt: skip

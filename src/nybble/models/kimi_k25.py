@@ -1,0 +1,32 @@
+"""The decoder of Kimi K2.5, which is DeepSeek V3's. Its vision encoder is left out."""
+
+from typing import Literal
+
+from nybble.models.deepseek import Deepseek, DeepseekV3Config
+
+NAME_ALIASES = {
+    ".layers.": (".layers.", ".blocks."),  # transformers 5 saves the decoder's under the vision encoder's name.
+    # As transformers names them in memory, and as published.
+    "model.": ("model.language_model.", "language_model.model.", "model."),
+    "lm_head": ("language_model.lm_head", "lm_head"),
+    "visual.projector.": ("mm_projector.",),
+    "visual.projector_in_memory.": ("model.mm_projector.",),  # One file may have some tensors under each name.
+    "visual.": ("model.vision_tower.", "vision_tower."),
+}
+
+
+class KimiK25Config(DeepseekV3Config, frozen=True, kw_only=True):
+    text_model_type: Literal["kimi_k2", "deepseek_v3"] | None = None  # See checkpoint/config.py.
+    tie_word_embeddings: bool = True
+
+    def notes(self, context: int) -> list[str]:
+        unseen = "Nybble runs only Kimi K2.5's decoder, so requests with images or video are refused."
+        return [*super().notes(context), unseen]
+
+
+class KimiK25(Deepseek):
+    name_aliases = NAME_ALIASES
+
+    def __init__(self, config: KimiK25Config) -> None:
+        super().__init__(config)
+        self.drop_vision_encoder()
