@@ -158,6 +158,7 @@ class SegmentAttention(Layer):
         queries, keys, values = self.project_in.forward(x)
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
-        options = {k: v for k, v in dict(scale=self.scale, window=self.window, bias=bias).items() if v is not None}
-        attended = self.backend.segment_attention(queries, keys, values, cos_sin, lengths, self.head_size, **options)
+        attended = self.backend.segment_attention(
+            queries, keys, values, cos_sin, lengths, self.head_size, scale=self.scale, window=self.window, bias=bias
+        )
         return self.project_out.forward(attended)
