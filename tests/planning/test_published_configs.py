@@ -7,101 +7,147 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+import transformers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from nybble.core.devices import Device
+from nybble.core.errors import StartupError
 from nybble.core.specs import StateSpec
 from nybble.layers.base import Layer, find_layers
 from tests.support.marks import slow
 from tests.support.ranks import plan_for
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "checkpoints"
+PUBLISHED = CONFIGS / "published"
 VAST = Device(kernels="avx2", threads=1, free_bytes=2**41)
 pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the configs are absent")
+
+REFUSED = {
+    "MiniMaxAI--MiniMax-M3",
+    "RedHatAI--Llama-4-Scout-FP8-dynamic",
+    "deepseek-ai--DeepSeek-V4-Flash",
+    "meta-llama--Llama-4-Scout-17B-16E-Instruct",
+    "moonshotai--Kimi-K3",
+}
+# The weights of the quantized ones. The size of a float model follows from its parameters.
+GIGABYTES = {
+    "Eco-Tech--Qwen3-8B-w8a8-modelslim": 10,
+    "Intel--Qwen3-30B-A3B-int4-AutoRound": 17,
+    "MiniMaxAI--MiniMax-M2.7": 237,
+    "Qwen--Qwen2.5-7B-Instruct-AWQ": 6,
+    "Qwen--Qwen3-235B-A22B-FP8": 244,
+    "Qwen--Qwen3-32B-FP8": 36,
+    "Qwen--Qwen3.5-122B-A10B-quantized": 129,
+    "RedHatAI--Llama-3.1-70B-FP8-dynamic": 73,
+    "RedHatAI--Llama-3.1-8B-w8a8": 9,
+    "RedHatAI--Qwen3-8B-NVFP4A16": 7,
+    "RedHatAI--Qwen3-8B-w4a16": 7,
+    "TheBloke--Genz-70b-GPTQ": 27,
+    "TheBloke--Wizard-Vicuna-30B-GPTQ": 17,
+    "cyankiwi--Qwen3-30B-A3B-AWQ-4bit": 20,
+    "deepseek-ai--DeepSeek-R1": 695,
+    "deepseek-ai--DeepSeek-V3.2": 696,
+    "hugging-quants--Llama-3.1-8B-GPTQ-INT4": 6,
+    "llm-compressor--Qwen3-VL-30B-A3B-AWQ-W8A16": 36,
+    "meta-llama--Llama-3.1-405B-FP8": 417,
+    "mistralai--Devstral-Small-2-24B": 26,
+    "moonshotai--Kimi-K2-Instruct": 1062,
+    "moonshotai--Kimi-K2.5": 658,  # Each scale takes 32 bits.
+    "nvidia--DeepSeek-V3.1-NVFP4": 429,
+    "nvidia--Gemma-4-31B-IT-NVFP4": 35,
+    "nvidia--Llama-3.1-70B-Instruct-FP8": 73,
+    "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4": 21,
+    "nvidia--Qwen3-235B-A22B-NVFP4": 149,
+    "nvidia--Qwen3.6-27B-NVFP4": 22,
+    "openai--gpt-oss-20b": 15,
+    "unsloth--Qwen3-8B-bnb-4bit": 7,
+    "zai-org--GLM-5.2-FP8": 770,
+}
+# What each token adds to the cache of a model with latent attention. An indexer's key has 128 values.
+LATENT_VALUES = {
+    "deepseek-ai--DeepSeek-R1": 61 * 576,
+    "deepseek-ai--DeepSeek-V2-Lite": 27 * 576,
+    "deepseek-ai--DeepSeek-V3.2": 61 * (576 + 128),
+    "moonshotai--Kimi-K2-Instruct": 61 * 576,
+    "moonshotai--Kimi-K2.5": 61 * 576,
+    "zai-org--GLM-5.2-FP8": 78 * 576 + 21 * 128,
+}
+# The layers of Gated DeltaNet, and their value heads.
+DELTA_NETS = {
+    "Qwen--Qwen3-Next-80B-A3B": (36, 32),
+    "Qwen--Qwen3.5-122B-A10B-quantized": (36, 64),
+    "Qwen--Qwen3.5-27B": (48, 48),
+    "Qwen--Qwen3.5-35B-A3B": (30, 32),
+}
 
 
 def parameters_of(model):
     return sum(
         sum(map(numpy.prod, layer.vectors(path).values()))
-        + sum(m.inputs * m.outputs for m in layer.matrices(path))
-        + sum(m.outputs for m in layer.matrices(path) if m.bias)
+        + sum((m.inputs + m.bias) * m.outputs for m in layer.matrices(path))
         for path, layer in find_layers(model, Layer)
     )
 
 
-def assert_parameters(model, folder, billions):
-    ours = parameters_of(model)
-    auto = AutoModelForImageTextToText if model.visual else AutoModelForCausalLM
-    with torch.device("meta"):
+def as_shapes(folder, model):
+    """transformers' model on the meta device, with the parts that our `model` has."""
+    stored = json.loads((folder / "config.json").read_text())
+    if stored["model_type"].startswith("kimi"):  # Its own class comes with the checkpoint.
+        config = AutoConfig.for_model(**stored.get("text_config", stored) | {"model_type": "deepseek_v3"})
+    else:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        theirs = auto.from_config(config if model.visual else config.get_text_config())
-    assert ours == sum(tensor.numel() for tensor in theirs.state_dict().values())
-    assert round(ours / 1e9) == billions
+    with torch.device("meta"):
+        if model.encoder:
+            theirs = AutoModel.from_config(config, trust_remote_code=False)
+            theirs.pooler = None  # BERT's is only for classifiers.
+            return theirs
+        if model.visual or model.stored_task != "generate":
+            return getattr(transformers, stored["architectures"][0])(config)
+        return AutoModelForCausalLM.from_config(config.get_text_config(), trust_remote_code=False)
+
+
+def count(tensors):
+    return sum(tensor.numel() for tensor in tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in PUBLISHED.glob("*/config.json")))
+def test_a_published_config_plans_with_the_right_sizes_or_is_refused_by_name(name):
+    folder = PUBLISHED / name
+    if name in REFUSED:
+        with pytest.raises(StartupError, match=json.loads((folder / "config.json").read_text())["architectures"][0]):
+            plan_for(folder, [VAST], load_format="dummy")
+        return
+
+    plan, model, _ = plan_for(folder, [VAST], load_format="dummy")
+    [rank], limits, theirs = plan.ranks, plan.limits, as_shapes(folder, model)
+    assert parameters_of(model) == count(theirs.state_dict().values())
+    if name in GIGABYTES:
+        assert round(rank.weight_bytes / 1e9) == GIGABYTES[name]
+    else:  # The plan leaves out norms' weights, and the LM head may have a 4-bit copy.
+        stored = count(theirs.parameters()) * (4 if theirs.config.dtype == torch.float32 else 2)
+        head_copy = 0.6 * theirs.get_input_embeddings().weight.numel()
+        assert 0.999 * stored <= rank.weight_bytes <= 1.005 * stored + head_copy
+    if name in LATENT_VALUES:
+        assert rank.cache_bytes == limits.num_kv_blocks * limits.block_size * LATENT_VALUES[name] * 2
+    if name in DELTA_NETS:
+        layers, heads = DELTA_NETS[name]
+        assert rank.kv_caches.count(StateSpec(((3, (2 * 16 + heads) * 128), (heads, 128, 128)))) == layers
 
 
 @pytest.mark.parametrize(
-    ("name", "billions", "gigabytes", "cached_bytes"),
+    ("name", "gigabytes", "cached_bytes"),
     [
-        ("DeepSeek-R1", 671, 695, 61 * 576 * 2),
-        ("DeepSeek-R1-AWQ", 671, 382, 61 * 576 * 2),
-        ("DeepSeek-V2-Lite", 16, 32, 27 * 576 * 2),
-        ("Qwen3-30B-A3B-FP8", 31, 32, 48 * 2 * 4 * (128 * 2 + 4)),  # int16 codes, and a scale.
+        ("DeepSeek-R1-AWQ", 382, 61 * 576 * 2),
+        ("Qwen3-30B-A3B-FP8", 32, 48 * 2 * 4 * (128 * 2 + 4)),  # int16 codes, and a scale.
     ],
 )
-def test_parameters_and_memory(name, billions, gigabytes, cached_bytes):
+def test_parameters_and_memory(name, gigabytes, cached_bytes):
     plan, model, _ = plan_for(CONFIGS / name, [VAST], load_format="dummy")
-    assert_parameters(model, CONFIGS / name, billions)
+    assert parameters_of(model) == count(as_shapes(CONFIGS / name, model).state_dict().values())
     [rank], limits = plan.ranks, plan.limits
     assert round(rank.weight_bytes / 1e9) == gigabytes
     assert rank.cache_bytes == limits.num_kv_blocks * limits.block_size * cached_bytes
-
-
-@pytest.mark.parametrize(
-    ("name", "gigabytes"),
-    [
-        slow("Intel--Qwen3-30B-A3B-int4-AutoRound", 17),
-        ("unsloth--Qwen3-8B-bnb-4bit", 7),
-        ("Eco-Tech--Qwen3-8B-w8a8-modelslim", 10),
-        ("TheBloke--Genz-70b-GPTQ", 27),
-    ],
-)
-def test_integer_formats(name, gigabytes):
-    [rank] = plan_for(CONFIGS / "published" / name, [VAST], load_format="dummy")[0].ranks
-    assert round(rank.weight_bytes / 1e9) == gigabytes
-
-
-@pytest.mark.parametrize(
-    ("name", "billions", "gigabytes", "recurrent_layers", "value_heads"),
-    [
-        ("Qwen3.5-27B", 27, 55, 48, 48),
-        slow("Qwen3.5-35B-A3B", 35, 71, 30, 32),
-        slow("Qwen3.5-122B-A10B-quantized", 123, 129, 36, 64),
-        slow("Qwen3-Next-80B-A3B", 80, 160, 36, 32),
-    ],
-)
-def test_qwens_hybrids(name, billions, gigabytes, recurrent_layers, value_heads):
-    folder = CONFIGS / "published" / f"Qwen--{name}"
-    plan, model, _ = plan_for(folder, [VAST], load_format="dummy")
-    assert_parameters(model, folder, billions)
-    [rank] = plan.ranks
-    assert round(rank.weight_bytes / 1e9) == gigabytes
-    state = StateSpec(((3, (2 * 16 + value_heads) * 128), (value_heads, 128, 128)))
-    assert rank.kv_caches.count(state) == recurrent_layers
-
-
-@pytest.mark.parametrize(
-    ("name", "billions", "gigabytes"),
-    [
-        ("openai--gpt-oss-20b", 21, 15),
-        ("mistralai--Devstral-Small-2-24B", 24, 25),
-        slow("MiniMaxAI--MiniMax-M2.7", 229, 237),
-    ],
-)
-def test_mxfp4_and_fp8_as_their_makers_publish_them(name, billions, gigabytes):
-    folder = CONFIGS / "published" / name
-    plan, model, _ = plan_for(folder, [VAST], load_format="dummy", language_model_only=True)
-    assert round(plan.ranks[0].weight_bytes / 1e9) == gigabytes
-    assert_parameters(model, folder, billions)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +166,7 @@ def test_mxfp4_and_fp8_as_their_makers_publish_them(name, billions, gigabytes):
     ],
 )
 def test_each_module_is_planned_in_its_own_format(name, modules):
-    _, model, checkpoint = plan_for(CONFIGS / "published" / name, [VAST], load_format="dummy")
+    _, model, checkpoint = plan_for(PUBLISHED / name, [VAST], load_format="dummy")
     elements = {}
     for m in (matrix for path, layer in find_layers(model, Layer) for matrix in layer.matrices(path)):
         if not (spec := checkpoint.describe_linear(m.name, m.stored_inputs, m.outputs, m.bias, fused=m.fused)).is_float:
@@ -132,36 +178,11 @@ def test_each_module_is_planned_in_its_own_format(name, modules):
     ("name", "gigabytes", "local_heads", "global_heads"),
     [("nvidia--Gemma-4-31B-IT-NVFP4", 33, 50 * 16, 10 * 4), slow("google--gemma-4-26B-A4B", 50, 25 * 8, 5 * 2)],
 )
-def test_gemma4(name, gigabytes, local_heads, global_heads):
-    folder, gpu = CONFIGS / "published" / name, Device(kind="cuda", kernels="triton", threads=1, free_bytes=2**37)
+def test_gemma4s_decoder_on_a_gpu(name, gigabytes, local_heads, global_heads):
+    folder, gpu = PUBLISHED / name, Device(kind="cuda", kernels="triton", threads=1, free_bytes=2**37)
     plan, model, _ = plan_for(folder, [gpu], load_format="dummy", language_model_only=True)
-    with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder).text_config)
-    assert parameters_of(model) == sum(tensor.numel() for tensor in theirs.state_dict().values())
+    assert parameters_of(model) == count(as_shapes(folder, model).state_dict().values())
     [rank], limits = plan.ranks, plan.limits
     assert (plan.dtype, round(rank.weight_bytes / 1e9)) == ("bfloat16", gigabytes)
     values = limits.window_blocks[1024] * local_heads * 256 + limits.num_kv_blocks * global_heads * 512
     assert rank.cache_bytes == values * limits.block_size * 2 * 2
-
-
-@pytest.mark.parametrize(
-    ("name", "billions", "gigabytes", "cached_values"),
-    [
-        slow("deepseek-ai--DeepSeek-V3.2", 672, 696, 61 * (576 + 128)),
-        slow("zai-org--GLM-5.2-FP8", 743, 770, 78 * 576 + 21 * 128),
-        slow("moonshotai--Kimi-K2-Instruct", 1026, 1062, 61 * 576),
-        slow("moonshotai--Kimi-K2.5", 1026, 658, 61 * 576),  # Each scale takes 32 bits.
-    ],
-)
-def test_deepseeks_relatives(name, billions, gigabytes, cached_values):
-    folder = CONFIGS / "published" / name
-    plan, model, _ = plan_for(folder, [VAST], load_format="dummy")
-    stored = json.loads((folder / "config.json").read_text())
-    decoder = stored.get("text_config", stored)
-    kind = decoder.pop("model_type").replace("kimi_k2", "deepseek_v3")
-    with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **decoder), trust_remote_code=False)
-    assert parameters_of(model) == sum(tensor.numel() for tensor in theirs.state_dict().values())
-    [rank], limits = plan.ranks, plan.limits
-    assert (round(parameters_of(model) / 1e9), round(rank.weight_bytes / 1e9)) == (billions, gigabytes)
-    assert rank.cache_bytes == limits.num_kv_blocks * limits.block_size * cached_values * 2

@@ -59,6 +59,31 @@ def card(tmp_path_factory):
     return Card(tmp_path_factory.mktemp("reranker"), tied=True)
 
 
+def template(instruction):
+    query, document = (f"{{{{ {content_of(role)} }}}}" for role in ("query", "document"))
+    return f"{PREFIX}<Instruct>: {{{{ {instruction} }}}}\n<Query>: {query}\n<Document>: {document}{SUFFIX}\n"
+
+
+def content_of(role):
+    return f'messages | selectattr("role", "eq", "{role}") | map(attribute="content") | first'
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """With the files of sentence-transformers, which the first releases lacked."""
+    folder = tmp_path_factory.mktemp("published")
+    card = Card(folder, tied=False)
+    package = "sentence_transformers.cross_encoder.modules"
+    modules = [{"type": f"{package}.Transformer"}, {"type": f"{package}.LogitScore", "path": "1_LogitScore"}]
+    write_json(folder / "modules.json", modules)
+    write_json(folder / "1_LogitScore" / "config.json", {"true_token_id": card.yes, "false_token_id": card.no})
+    write_json(folder / "sentence_bert_config.json", {"modality_config": {"text": {}, "message": {}}})
+    own = {"prompts": {"query": "Find it"}, "default_prompt_name": "query", "activation_fn": "torch.nn.Identity"}
+    write_json(folder / "config_sentence_transformers.json", own)
+    (folder / "chat_template.jinja").write_text(template(content_of("system")))
+    return card
+
+
 def test_vllms_command_takes_plain_texts_an_instruction_or_texts_with_the_prompt(card):
     llm = LLM(card.folder, dtype="float32", hf_overrides=OVERRIDES)
     assert card.scores().std() > 1e-3
@@ -75,22 +100,9 @@ def test_vllms_command_takes_plain_texts_an_instruction_or_texts_with_the_prompt
         llm.classify("a", pooling_params=PoolingParams(instruction="Be kind"))
 
 
-def test_the_published_files_give_the_tokens_the_template_and_the_activation(tmp_path):
-    card = Card(tmp_path, tied=False)
-    package = "sentence_transformers.cross_encoder.modules"
-    modules = [{"type": f"{package}.Transformer"}, {"type": f"{package}.LogitScore", "path": "1_LogitScore"}]
-    write_json(tmp_path / "modules.json", modules)
-    write_json(tmp_path / "1_LogitScore" / "config.json", {"true_token_id": card.yes, "false_token_id": card.no})
-    write_json(tmp_path / "sentence_bert_config.json", {"modality_config": {"text": {}, "message": {}}})
-    own = {"prompts": {"query": "Find it"}, "default_prompt_name": "query", "activation_fn": "torch.nn.Identity"}
-    write_json(tmp_path / "config_sentence_transformers.json", own)
-    system, query, document = (
-        f'{{{{ messages | selectattr("role", "eq", "{role}") | map(attribute="content") | first }}}}'
-        for role in ("system", "query", "document")
-    )
-    template = f"{PREFIX}<Instruct>: {system}\n<Query>: {query}\n<Document>: {document}{SUFFIX}\n"
-    (tmp_path / "chat_template.jinja").write_text(template)
-    assert_near(torch.tensor(scores(LLM(tmp_path, dtype="float32"), QUERY)).sigmoid(), card.scores("Find it"))
+def test_the_published_files_give_the_tokens_the_template_and_the_activation(published):
+    llm = LLM(published.folder, dtype="float32")
+    assert_near(torch.tensor(scores(llm, QUERY)).sigmoid(), published.scores("Find it"))
 
 
 def test_a_ggufs_template_for_reranking_is_filled_in(card):
@@ -108,11 +120,37 @@ def test_a_wrong_override_is_named(card, changes, message):
         LLM(card.folder, hf_overrides=OVERRIDES | changes)
 
 
-@pytest.mark.slow
-def test_the_routes_score_on_two_ranks(card):
-    flags = "-tp", "2", "--dtype", "float32", "--task", "score", "--hf_overrides", json.dumps(OVERRIDES)
-    with serving(card.folder, *flags) as server:
+def test_the_first_release_without_overrides_is_told_of_them(card):
+    with pytest.raises(StartupError, match="classifier_from_token"):
+        LLM(card.folder, convert="classify")
+    with pytest.raises(RequestError, match="classifier_from_token"):
+        LLM(card.folder).score(QUERY, TEXTS)
+
+
+def served_scores(folder, *flags):
+    """Those of /score, and those of /rerank with the instruction "Go", in the order of the texts."""
+    with serving(folder, "--dtype", "float32", *flags) as server:
         data = server.post("/score", {"text_1": QUERY, "text_2": TEXTS}).json()["data"]
         results = server.post("/v1/rerank", {"query": QUERY, "documents": TEXTS, "instruction": "Go"}).json()["results"]
-    assert_near([each["score"] for each in data], card.scores())
-    assert_near([each["relevance_score"] for each in results], card.scores("Go").sort(descending=True).values)
+    ranked = {each["index"]: each["relevance_score"] for each in results}
+    assert list(ranked) == sorted(ranked, key=ranked.get, reverse=True)
+    return torch.tensor([[each["score"] for each in data], [ranked[index] for index in range(len(TEXTS))]])
+
+
+@pytest.mark.slow
+def test_the_routes_score_on_two_ranks(card):
+    found = served_scores(card.folder, "-tp", "2", "--task", "score", "--hf_overrides", json.dumps(OVERRIDES))
+    assert_near(found, [card.scores(), card.scores("Go")])
+
+
+@pytest.mark.slow
+def test_the_published_files_are_served_with_no_flags(published):
+    assert_near(served_scores(published.folder).sigmoid(), [published.scores("Find it"), published.scores("Go")])
+
+
+@pytest.mark.slow
+def test_vllms_whole_command_gives_probabilities_by_its_own_template(published, tmp_path):
+    (file := tmp_path / "reranker.jinja").write_text(template(f'"Now: " ~ instruction | default("{USUAL}", true)'))
+    flags = "--runner", "pooling", "--convert", "classify", "--chat-template", file
+    found = served_scores(published.folder, *flags, "--hf-overrides", json.dumps(OVERRIDES))
+    assert_near(found, [published.scores("Now: Find it"), published.scores("Now: Go")])

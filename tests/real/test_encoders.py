@@ -6,22 +6,20 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 from benchmarks.embeddings import Transformers, paragraphs, with_nybble
 from nybble import LLM
-from tests.support.hub import downloaded
+from tests.support.hub import CROSS_ENCODER, MINILM, MODERNBERT, MPNET, downloaded
 from tests.support.pooling import assert_near, embeddings, scores, unit
 
 pytestmark = pytest.mark.slow
 
-EMBEDDER, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-
 
 def test_minilm_embeds_as_transformers_does():
     texts = [*paragraphs()[:22], "", "Naïve café, 你好 [SEP] 🙂", " ".join(paragraphs())]
-    expected = Transformers(downloaded(EMBEDDER)).sorted_by_length(texts, 256)
-    assert_near(with_nybble(LLM(EMBEDDER, dtype="float32"), texts, -1), expected, 0.001)
-    assert torch.cosine_similarity(with_nybble(LLM(EMBEDDER), texts, -1), expected).min() > 0.999
+    expected = Transformers(downloaded(MINILM)).sorted_by_length(texts, 256)
+    assert_near(with_nybble(LLM(MINILM, dtype="float32"), texts, -1), expected, 0.001)
+    assert torch.cosine_similarity(with_nybble(LLM(MINILM), texts, -1), expected).min() > 0.999
 
 
-@pytest.mark.parametrize("name", ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"])
+@pytest.mark.parametrize("name", [MPNET, MODERNBERT])
 def test_an_encoder_gives_the_mean_vectors_of_transformers(name):
     """The last text is longer than ModernBERT's window, and than the distances that MPNet tells apart."""
     folder, texts = downloaded(name), [paragraphs()[0], "Naïve café, 你好 🙂", " ".join(paragraphs())[:1300]]

@@ -6,6 +6,10 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 
 
 def downloaded(name):
@@ -16,5 +20,5 @@ def downloaded(name):
 
 
 if __name__ == "__main__":
-    for model in SMOLLM, GPT2, SMOLVLM, GRANITE:
+    for model in SMOLLM, GPT2, SMOLVLM, GRANITE, MINILM, CROSS_ENCODER, MPNET, MODERNBERT:
         downloaded(model)

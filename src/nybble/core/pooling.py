@@ -8,6 +8,11 @@ from msgspec import Struct
 Method = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", "all"]
 Activation = Literal["normalize", "sigmoid", "softmax", "tanh"]
 Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
+# No file of such a checkpoint shows that it is a reranker.
+RERANKER_HINT = (
+    "A language model that reranks by yes or no, as the first Qwen3-Reranker does, needs classifier_from_token in "
+    "--hf-overrides: see docs/embeddings.md."
+)
 
 
 class ActivationSwitch(Struct, kw_only=True):

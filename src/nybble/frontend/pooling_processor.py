@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nybble.core.errors import ContextLengthError, RequestError
 from nybble.core.messages import Request, Sampling
-from nybble.core.pooling import Activation, EncoderSpec, PoolingSpec, Similarity
+from nybble.core.pooling import RERANKER_HINT, Activation, EncoderSpec, PoolingSpec, Similarity
 from nybble.frontend.input_processor import InputProcessor, Prompt, Reserve
 from nybble.frontend.media.parts import MultiModalPrompt
 from nybble.frontend.output_processor import Choice, Delta
@@ -238,7 +238,8 @@ def _check_task(task: PoolingTask | None, spec: PoolingSpec | None) -> PoolingSp
     wanted = {"classify": "classify", "score": "score or rerank"}.get(task or "", "give embeddings")
     if spec is None:
         other = "a classifier" if task == "classify" else "one that can, or this one with --convert embed"
-        raise RequestError(f"This model generates text, and cannot {wanted}. Serve {other}.", "model")
+        hint = f" {RERANKER_HINT}" if task == "score" else ""
+        raise RequestError(f"This model generates text, and cannot {wanted}. Serve {other}.{hint}", "model")
     if task == "classify" and not spec.labels:
         raise RequestError("This model gives embeddings, and cannot classify. Serve a classifier.", "model")
     if task in ("embed", "token_embed") and spec.labels:

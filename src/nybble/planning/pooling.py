@@ -20,7 +20,7 @@ from nybble.checkpoint.sentence_transformers import (
     unsupported,
 )
 from nybble.core.errors import StartupError
-from nybble.core.pooling import ActivationSwitch, Method, PoolingSpec
+from nybble.core.pooling import RERANKER_HINT, ActivationSwitch, Method, PoolingSpec
 from nybble.core.settings import Count, Settings, flag_name
 from nybble.layers.pooler import Dense, DenseActivation, LogitScore
 from nybble.models.base import Model
@@ -94,7 +94,7 @@ def choose_task(model: Model, settings: Settings, folder: Path, config: dict[str
     if asked == "classify" and stored != "classify":
         raise StartupError(
             "This checkpoint has no classifier: its architecture is no ForSequenceClassification. Use one that is, or "
-            "serve this one with --convert embed, and score by similarity."
+            f"serve this one with --convert embed, and score by similarity. {RERANKER_HINT}"
         )
     classifies = asked == "classify" or (stored == "classify" and asked != "embed" and not recipe.methods)
     if classifies:
