@@ -23,7 +23,7 @@ from nybble.core.errors import EngineError, RequestError
 from nybble.core.progress import progress_bar
 from nybble.executor.local import LocalEngine
 from nybble.executor.multiprocess import MultiprocessEngine
-from nybble.frontend.chat_template.renderer import is_template
+from nybble.frontend.chat_template.sources import is_template
 from nybble.frontend.conversation import Conversation
 from nybble.frontend.input_processor import InputProcessor, Prompt, read_assets
 from nybble.frontend.lora import LoRARegistry, LoRARequest

@@ -3,12 +3,8 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from nybble.core.devices import ParallelLayout
-from nybble.core.messages import ModelFiles
-from nybble.core.plan import Limits, Plan
-from nybble.core.settings import Settings
-from nybble.frontend.input_processor import InputProcessor, read_assets
 from nybble.frontend.tokenizer import load_tokenizer
+from tests.support.scripted import frontend_for
 from tests.support.tiny_tokenizer import write_tokenizer
 
 
@@ -54,22 +50,6 @@ def make_frontend(folder):
     def make(generation=None, **options):
         if generation is not None:
             (folder / "generation_config.json").write_text(json.dumps(generation))
-        settings = Settings(model=str(folder), **options)
-        limits = Limits(context_length=64, block_size=16, num_kv_blocks=4, max_num_batched_tokens=64, max_num_seqs=1)
-        plan = Plan(
-            family="",
-            weight_format="",
-            vocabulary_size=400,
-            dtype="float32",
-            kv_cache_dtype="float32",
-            limits=limits,
-            vision=None,
-            ties={},
-            layout=ParallelLayout(),
-            ranks=[],
-            notes=[],
-            shortfall=None,
-        )
-        return InputProcessor(read_assets(settings, ModelFiles(str(folder))), settings, plan)
+        return frontend_for(folder, 400, 64, **options)
 
     return make

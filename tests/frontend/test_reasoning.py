@@ -2,7 +2,7 @@ import pytest
 
 from nybble.compat.parser_names import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES
 from nybble.core.errors import StartupError
-from nybble.core.reasoning import REASONING_PARSERS, ReasoningFormat, ReasoningParser
+from nybble.core.reasoning import REASONING_PARSERS, ReasoningFormat, ReasoningParser, detect_reasoning_format
 from nybble.frontend.conversation import Conversation, Message
 from nybble.frontend.input_processor import Prompt
 from nybble.frontend.params import Options, StructuredOutputsParams
@@ -51,6 +51,25 @@ def test_the_first_state_comes_from_the_rendered_prompt_and_not_from_the_users_t
     messages = [Message("user", "What is <think>"), *([Message("assistant", begun)] if begun else [])]
     conversation = Conversation(messages=messages, continue_final_message=bool(begun), **fields)
     assert make_frontend(chat_template=TEMPLATE).render_chat(conversation).chat_format.reasoning.state == state
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "answer"),
+    [
+        ("<think></think> <response></response>", "<think>So.</think>\n<response>Yes </re</response>", "Yes </re"),
+        ("<think></think> <response></response>", "<think>So.</think>Yes</response>", "Yes</response>"),
+        (
+            "Here is my thought process: Here is my response:",
+            "Here is my thought process:\nSo.\nHere is my response:\nYes",
+            "Yes",
+        ),
+    ],
+)
+def test_granites_thoughts_are_detected_and_its_answer_loses_its_tags(template, reply, answer):
+    for parts in [reply], reply:
+        reader = ReasoningParser(detect_reasoning_format(template))
+        read = [*map(reader.add, parts), reader.add("", is_last=True)]
+        assert tuple(map("".join, zip(*read, strict=True))) == ("So.", answer)
 
 
 def test_every_parser_name_means_a_format():

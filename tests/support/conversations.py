@@ -132,6 +132,10 @@ class Subject:
     def _takes_later_system(self):
         return all(not missing(self.alone(each, TOOLS), each) for each in map(conversation, ("USAU", "UASU")))
 
+    @cached_property
+    def _puts_text_after_results(self):
+        return MARKER.findall(self.alone(conversation("UWT")))[-1:] == ["mark1z"]
+
     def check_all_is_shown(self, seed, number):
         kinds = ("image", "video")[: len(self._marks)]
         for letters, rng in random_orders(seed, number, images=bool(kinds)):
@@ -147,6 +151,8 @@ class Subject:
         for letters in (*usual, *(letters for letters, _ in random_orders(seed, number))):
             messages = conversation(letters := "".join(filter(letters_it_knows.__contains__, letters)) or "U")
             if re.search("[^S]S", letters) and not self._takes_later_system:
+                continue
+            if "W" in letters and self._puts_text_after_results:
                 continue
             for tools in None, TOOLS:
                 if (expected := self.alone(messages, tools)) and not missing(expected, messages, tools):

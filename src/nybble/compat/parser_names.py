@@ -7,7 +7,9 @@ TOOL_PARSER_NAMES = {
     **dict.fromkeys(("qwen3_coder", "qwen3_xml", "qwen3coder"), "qwen3_coder"),
     **dict.fromkeys(("llama3_json", "llama4_json", "llama3"), "llama3_json"),
     **dict.fromkeys(("nemotron_json", "llama_nemotron_json"), "nemotron_json"),
-    **{name: name for name in ("mistral", "deepseek_v3", "deepseek_v31", "granite", "lfm2")},
+    **dict.fromkeys(("openai", "gpt_oss"), "openai"),
+    **{name: name for name in ("mistral", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "granite")},
+    **{name: name for name in ("lfm2", "gemma4", "glm45", "glm47", "minimax_m2", "kimi_k2", "seed_oss", "functionary")},
 }
 # Many of theirs differ only in whether the prompt has opened the thinking, which Nybble reads from the prompt.
 REASONING_PARSER_NAMES = {
@@ -15,7 +17,9 @@ REASONING_PARSER_NAMES = {
     **dict.fromkeys(
         ("nemotron_v3", "nano_v3", "super_v3", "ultra_v3"), "think"
     ),  # The last three are NVIDIA's plug-ins.
-    **{name: name for name in ("mistral", "seed_oss", "granite", "none")},
+    **dict.fromkeys(("deepseek_v32", "deepseek_v4", "glm47", "kimi_k2", "minimax_m2"), "think"),
+    "minimax_m2_append_think": "none",  # It leaves the thinking in the text.
+    **{name: name for name in ("mistral", "seed_oss", "gemma4", "openai_gptoss", "granite", "none")},
 }
 
 

@@ -19,12 +19,18 @@ class ReasoningFormat(Struct, frozen=True, kw_only=True):
     opening: str
     closing: str
     state: ReasoningState = "possible"
+    answer_tags: tuple[str, str] = "", ""  # Around an answer that follows a thought. They are dropped.
+    answer_header: str = ""  # Harmony's, in which an answer is a message of its own.
 
     def after_text(self, prompt: str) -> Self:
         """Returns this format with the state at the end of a plain prompt."""
         if prompt.rfind(self.opening) > prompt.rfind(self.closing):
             return replace(self, state="open")
-        return replace(self, state="over" if prompt.rstrip().endswith(self.closing) else "possible")
+        if self.answer_header:
+            is_over = prompt.rfind(self.answer_header) > prompt.rfind(self.closing)
+        else:
+            is_over = prompt.rstrip().endswith(self.closing)
+        return replace(self, state="over" if is_over else "possible")
 
     def after_chat(self, prompt: str, prefill: str) -> Self:
         """Returns this format with the state at the end of a rendered chat, whose reply may begin with `prefill`.
@@ -33,7 +39,7 @@ class ReasoningFormat(Struct, frozen=True, kw_only=True):
         """
         prefill = prefill.strip()
         before = prompt.rstrip().removesuffix(prefill).rstrip()
-        last_tag = next((tag for tag in (self.opening, self.closing) if before.endswith(tag)), "")
+        last_tag = next(filter(before.endswith, (self.opening, self.closing, self.answer_header)), "")
         found = self.after_text(last_tag + prefill)
         return replace(found, state="over") if prefill and found.state == "possible" else found
 
@@ -42,15 +48,27 @@ REASONING_PARSERS: Mapping[str, ReasoningFormat | None] = {
     "think": ReasoningFormat(opening="<think>", closing="</think>"),
     "mistral": ReasoningFormat(opening="[THINK]", closing="[/THINK]"),
     "seed_oss": ReasoningFormat(opening="<seed:think>", closing="</seed:think>"),
+    "gemma4": ReasoningFormat(opening="<|channel>thought", closing="<channel|>"),
+    "openai_gptoss": ReasoningFormat(
+        opening="<|channel|>analysis<|message|>", closing="<|end|>", answer_header="<|channel|>final<|message|>"
+    ),
     "granite": ReasoningFormat(opening="Here is my thought process:", closing="Here is my response:"),
     "none": None,
 }
+# Granite 3.3's, which has no name of its own.
+_THINK_AND_RESPONSE = ReasoningFormat(opening="<think>", closing="</think>", answer_tags=("<response>", "</response>"))
 
 
 def detect_reasoning_format(template: str) -> ReasoningFormat | None:
-    """Returns the format whose tags a chat template mentions. Granite's are everyday words, so it must be named."""
-    formats = (REASONING_PARSERS[name] for name in ("think", "mistral", "seed_oss"))
-    return next((each for each in formats if each and (each.opening in template or each.closing in template)), None)
+    """Returns the format whose tags a chat template mentions."""
+    if "<think></think>" in template and "<response></response>" in template:
+        return _THINK_AND_RESPONSE
+    for each in filter(None, REASONING_PARSERS.values()):
+        if any(
+            sign in template for sign in ([each.answer_header] if each.answer_header else [each.opening, each.closing])
+        ):
+            return each
+    return None
 
 
 class ReasoningParser:
@@ -59,15 +77,17 @@ class ReasoningParser:
     def __init__(self, tags: ReasoningFormat) -> None:
         self.state = tags.state
         self._opening, self.closing = tags.opening, tags.closing
+        self._answer_tags = tags.answer_tags
         self._buffer = ""
         self._follows_a_tag = False
-        # A tag that is dropped if it comes next. Models repeat the one that their prompt ends with, or their own.
-        self._repeated_tag = tags.opening if tags.state == "open" else tags.closing
+        # Tags that are dropped if they come next. Models repeat the one that their prompt ends with, or their own.
+        self._dropped = [tags.opening if tags.state == "open" else tags.closing]
+        self._last_tag = ""  # It is dropped if it ends the answer.
 
     @property
     def missing(self) -> str:
         """The part of the closing tag that has yet to come."""
-        return self.closing.removeprefix(self._partial_closing)
+        return self.closing.removeprefix(self._partial(self.closing))
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """Returns the new thinking and the new answer, less any text that may still turn out to be a tag."""
@@ -83,35 +103,35 @@ class ReasoningParser:
         if self._may_repeat_tag() and not is_last:
             return "", ""
         if self.state == "over":
-            return "", self._release(len(self._buffer))
+            held = self._last_tag if is_last else self._partial(self._last_tag)
+            return "", self._release(len(self._buffer.removesuffix(held)))
         thinking, closed, rest = self._buffer.partition(self.closing)
         if not closed:
-            settled = thinking if is_last else thinking.removesuffix(self._partial_closing).rstrip("\n")
+            settled = thinking if is_last else thinking.removesuffix(self._partial(self.closing)).rstrip("\n")
             return self._release(len(settled)), ""
         thinking = self._release(len(thinking.rstrip("\n")))
         self._pass_tag(rest, "over")
         return thinking, self.add("", is_last=is_last)[1]
 
-    @property
-    def _partial_closing(self) -> str:
-        """The longest end of the buffer that could still grow into the closing tag."""
-        starts = (self.closing[:size] for size in reversed(range(len(self.closing))))
-        return next(filter(self._buffer.endswith, starts))
+    def _partial(self, tag: str) -> str:
+        """Returns the longest end of the buffer that is the tag, or could still grow into it."""
+        return next(filter(self._buffer.endswith, (tag[:size] for size in range(len(tag), -1, -1))))
 
     def _pass_tag(self, rest: str, state: ReasoningState) -> None:
         self._buffer, self.state, self._follows_a_tag = rest, state, True
-        self._repeated_tag = self.closing if state == "over" else ""
+        self._dropped = list(filter(None, (self.closing, self._answer_tags[0]))) if state == "over" else []
 
     def _may_repeat_tag(self) -> bool:
-        """Drops repeated tags, and returns whether the buffer may be the start of another."""
-        while self._repeated_tag:
+        """Drops repeated tags and the answer's own, and returns whether the buffer may be the start of another."""
+        while self._dropped:
             start = self._buffer.lstrip("\n")
-            if start.startswith(self._repeated_tag):
-                self._pass_tag(start.removeprefix(self._repeated_tag), self.state)
-            elif self._repeated_tag.startswith(start):
+            if tag := next(filter(start.startswith, self._dropped), None):
+                self._pass_tag(start.removeprefix(tag), self.state)
+                self._last_tag = self._answer_tags[1] if tag == self._answer_tags[0] else self._last_tag
+            elif any(tag.startswith(start) for tag in self._dropped):
                 return True
             else:
-                self._repeated_tag = ""
+                self._dropped = []
         return False
 
     def _release(self, length: int) -> str:

@@ -32,7 +32,14 @@ from nybble.frontend.output_processor import Choice
 from nybble.frontend.params import COMPLETION_TOKENS, Options
 from nybble.frontend.sampling import GenerationConfig, SamplingResolver, read_generation_config
 from nybble.frontend.structured_output.manager import StructuredOutputManager
-from nybble.frontend.tokenizer import NO_SPECIAL_TOKENS, TokenizedPrompt, Tokenizer, check_token_ids, load_tokenizer
+from nybble.frontend.tokenizer import (
+    NO_SPECIAL_TOKENS,
+    TokenizedPrompt,
+    Tokenizer,
+    check_token_ids,
+    load_tokenizer,
+    without_breaks,
+)
 from nybble.frontend.tool_parsers.parser import OutputFormat
 
 log = logging.getLogger(__name__)
@@ -90,7 +97,10 @@ class InputProcessor:
         self.plan, self.tokenizer, self.template = plan, assets.tokenizer, assets.template
         self.context_length = plan.limits.context_length
         self.default_completion_tokens = min(assets.defaults.max_tokens or COMPLETION_TOKENS, self.context_length)
-        self.sampling = SamplingResolver(assets.defaults, self.tokenizer, plan, settings.max_logprobs)
+        defaults = dataclasses.replace(
+            assets.defaults, end_token_ids=self.template.end_token_ids(assets.defaults.end_token_ids)
+        )
+        self.sampling = SamplingResolver(defaults, self.tokenizer, plan, settings.max_logprobs)
         self.request_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
         end_token_ids = self.sampling.end_token_ids
@@ -125,6 +135,7 @@ class InputProcessor:
         """
         self.check_generates()
         common = self.sampling.resolve(options)
+        prompts = [self._with_answer_header(prompt, options) for prompt in prompts]
         tokenized = [self._tokenize_within_context(prompt, options) for prompt in prompts]
         formats = [self._output_format(prompt, each, options) for prompt, each in zip(prompts, tokenized, strict=True)]
         formats = self._grammars.with_grammars(formats, options, tenant_salt(tenant, options.cache_salt))
@@ -139,6 +150,7 @@ class InputProcessor:
             if grammar := output_format.grammar:  # Nothing can follow a complete answer, so EOS always ends it.
                 sampling = replace(sampling, grammar=grammar, ignore_eos=options.ignore_eos and not grammar.source)
             seed = self._seeds.getrandbits(64) if options.seed is None or options.seed == -1 else options.seed
+            text = prompt.text and without_breaks(prompt.text)
             for copy in range(options.n):
                 request = Request(
                     id=next(self.request_ids),
@@ -150,7 +162,7 @@ class InputProcessor:
                     mm_items=mm_items,
                     positions=prompt.positions,
                 )
-                choices.append(Choice(len(choices), request, prompt.text, options, self.tokenizer, output_format))
+                choices.append(Choice(len(choices), request, text, options, self.tokenizer, output_format))
         return choices
 
     def render_chat(
@@ -266,19 +278,29 @@ class InputProcessor:
         bare = token_ids[len(special.prefix) :][: len(token_ids) - special.size]
         return special.add_to([bare], keep, options.truncation_side)[0]
 
+    def _expects_thinking(self, options: Options) -> bool:
+        has_budget = options.thinking_token_budget is not None
+        return has_budget or bool(options.structured_outputs and self.template.reasoning_parser)
+
+    def _with_answer_header(self, prompt: Prompt, options: Options) -> Prompt:
+        """Opens Harmony's final channel in a chat whose output must match a format from its first token."""
+        tags = prompt.chat_format and prompt.chat_format.reasoning
+        starts_at_once = options.structured_outputs and not (prompt.parse_output or self._expects_thinking(options))
+        if starts_at_once and tags and tags.state == "possible" and isinstance(prompt.content, str):
+            return dataclasses.replace(prompt, content=prompt.content + tags.answer_header)
+        return prompt
+
     def _output_format(self, prompt: Prompt, tokenized: TokenizedPrompt, options: Options) -> OutputFormat:
         """Decides whether to look for thinking and tool calls in a prompt's output.
 
         Output that is not parsed must match its grammar from the first token, with no thinking before it, unless a
         thinking budget or a --reasoning-parser says that thinking is expected.
         """
-        has_budget = options.thinking_token_budget is not None
-        expects_thinking = has_budget or (options.structured_outputs and self.template.reasoning_parser)
+        expects_thinking = self._expects_thinking(options)
         if prompt.chat_format and (prompt.parse_output or expects_thinking):
             return prompt.chat_format
         reasoning = None
         if expects_thinking and self.template.reasoning:
             reasoning = self.template.reasoning.after_text(tokenized.text or self.tokenizer.decode(tokenized.token_ids))
-        return OutputFormat(
-            reasoning=reasoning, begins_text=bool(prompt.chat_format and prompt.chat_format.begins_text)
-        )
+        chat = prompt.chat_format or OutputFormat()
+        return OutputFormat(reasoning=reasoning, begins_text=chat.begins_text, markers=chat.markers)

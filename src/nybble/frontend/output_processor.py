@@ -18,7 +18,9 @@ from nybble.core.errors import EngineError, NybbleError, RequestError
 from nybble.core.messages import Cancel, EngineOutput, Request, TokenLogprobs
 from nybble.frontend.params import Options, RepetitionDetectionParams
 from nybble.frontend.tokenizer import Tokenizer
+from nybble.frontend.tool_parsers.harmony import HarmonyParser
 from nybble.frontend.tool_parsers.parser import PLAIN_TEXT, ContentDelta, OutputFormat, OutputParser, merge_content
+from nybble.frontend.tool_parsers.response_template import ResponseTemplateParser
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +102,8 @@ class OutputProcessor:
             choice, _ = self._live[output.request_id]
             try:
                 delta = choice.advance(output)
+            except EngineError as error:
+                delta = choice.failure(error)
             except Exception:  # A bug in parsing one choice's output must not end the others.
                 log.exception("Reading a reply failed")
                 delta = choice.failure(EngineError("The reply could not be read. The server's log has the details."))
@@ -154,7 +158,7 @@ class Choice:
             begins_text=output_format.begins_text and options.structured_outputs is None,
         )
         self._stops = StopChecker(options.stop_strings, keep_stop=options.include_stop_str_in_output)
-        self._parser = OutputParser(output_format)
+        self._parser = make_parser(output_format)
         self._repetitions = None
         if (asked := options.repetition_detection) and asked.max_pattern_size:
             self._repetitions = RepetitionDetector(asked, request.sampling.max_tokens)
@@ -219,8 +223,15 @@ class Choice:
         if len(delta.content) > 1:
             delta.content = merge_content(delta.content)
         if content and content[0].kind == "thinking":
-            delta.thinking_tokens += self._pending_thinking_tokens
+            is_closing_tag = not (is_last or self._parser.is_thinking)  # It can release the end of the thought.
+            delta.thinking_tokens += max(0, self._pending_thinking_tokens - is_closing_tag)
             self._pending_thinking_tokens = 0
+
+
+def make_parser(output: OutputFormat) -> OutputParser | HarmonyParser | ResponseTemplateParser:
+    if output.response_template:
+        return ResponseTemplateParser(output)
+    return HarmonyParser(output) if output.is_harmony else OutputParser(output)
 
 
 class Detokenizer:

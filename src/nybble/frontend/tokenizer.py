@@ -23,6 +23,9 @@ MAX_TEXT_BYTES = 6 * 2**20  # Of UTF-8. Tokenizing takes over a hundred bytes of
 LONG_TEXT_CHARACTERS = 2**16
 LONG_TEXTS_AT_ONCE = 2  # Each takes a core from the engine, and up to a gigabyte.
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+# A noncharacter. After a special token's opening bracket, it makes `encode` take that token as text.
+TOKEN_BREAK = "\ufdd0"
+_BREAKS = re.compile(rf"(?<=[][<]){TOKEN_BREAK}")
 _CHARACTERS_PER_TOKEN = 6  # More than in most text.
 _TOKENS_PER_CUT = 64  # Far more tokens than cutting a text in two adds or changes.
 
@@ -103,7 +106,18 @@ class Tokenizer:
         if (size := len(text.encode())) > MAX_TEXT_BYTES:
             raise RequestError(f"`{field}` has {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}. Shorten it.", field)
         with self._long_texts if len(text) > LONG_TEXT_CHARACTERS else nullcontext():
+            if TOKEN_BREAK in text and self.end_token_ids:
+                token_ids = self._encode_apart(_BREAKS.split(text), field)
+                return self.single.add_to([token_ids], None, "right")[0] if add_special_tokens else token_ids
             return list(self.require(field).encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _encode_apart(self, pieces: list[str], field: str) -> list[int]:
+        """Tokenizes pieces so that no token spans two: in one call, with an EOS between them that is then dropped."""
+        pretrained = self.require(field)
+        eos, eos_id = pretrained.eos_token, pretrained.eos_token_id
+        is_own = iter([kept for piece in pieces for kept in (*[True] * piece.count(eos), False)][:-1])
+        token_ids = pretrained.encode(eos.join(pieces), add_special_tokens=False, verbose=False)
+        return [token for token in token_ids if token != eos_id or next(is_own, True)]
 
     def encode_at_least(self, text: str, count: int, *, field: str, side: Side = "right") -> list[int]:
         """Tokenizes only enough of a long text that `count` tokens are right, since the whole could take seconds."""
@@ -197,6 +211,10 @@ def _longest_first(lengths: Sequence[int], room: int) -> list[int]:
 
 def truncate(whole: Text, length: int, side: Side) -> Text:
     return whole[:length] if side == "right" else whole[max(0, len(whole) - length) :]
+
+
+def without_breaks(text: str) -> str:
+    return _BREAKS.sub("", text) if TOKEN_BREAK in text else text
 
 
 def check_characters(count: int, field: str) -> None:

@@ -90,7 +90,10 @@ class GrammarState:
         before, is_line_break, self._line_breaks = self._state, token_id in self._line_breaks, []
         if self._reasoning_parser and before != "over" and token_id not in self._grammar.hidden_token_ids:
             self._reasoning_parser.add(self._decoder.decode(self._tokenizer.decode_bytes([token_id])))
-        self._opening = self._opening[1:] if self._opening[:1] == [token_id] else []
+        if self._opening[:1] == [token_id]:
+            self._opening = self._opening[1:]
+        elif self._opening and not self._tokenizer.decode_bytes([token_id]).isspace():  # GLM-4.5 begins with a newline.
+            self._opening = []
         self._thought_tokens += before == "open"
         if before == "open" and self._state == "over":
             self._matcher = self._compiled.start()  # Afresh, since it may have been given part of the opening mark.

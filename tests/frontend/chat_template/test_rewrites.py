@@ -77,6 +77,14 @@ QUIRKS = {
         + unless("m.role == 'system'"),
         before=LIST_TOOLS + AROUND_CALLS,
     ),
+    "text after the results": template(
+        unless("m.tool_calls", "[assistant]" + CALLS)
+        + "{% set before = messages[:loop.index] | rejectattr('role', 'eq', 'tool') | list %}"
+        "{{ content(before[-1]) if before and before[-1].tool_calls and (loop.last or loop.nextitem.role != 'tool') }}"
+    ),
+    "drops a parameter named like a keyword": template(
+        before=unless("not tools", "", listing("{{ s.description }}").replace(".items()", ".items() if key != 'type'"))
+    ),
     "refuses several calls": refusing("m.tool_calls | length > 1"),
     "shows the first call": template(TURN.replace("m.tool_calls", "(m.tool_calls or [])[:1]")),
     "drops a result with no call": template(
@@ -337,6 +345,14 @@ def test_refusals_and_the_older_spelling_of_a_call_are_shown(subject):
 def test_an_empty_function_call_is_no_call(subject):
     plain, messages = subject("none"), conversation("UAU")
     assert plain.render([each | {"function_call": {"name": ""}} for each in messages]) == plain.render(messages)
+
+
+def test_text_stays_before_its_calls_and_every_parameter_is_shown(subject):
+    assert MARKER.findall(subject("text after the results").render(conversation("UWT"))) == [
+        f"mark{n}z" for n in range(5)
+    ]
+    typed = tool(description="Sorts", parameters={"properties": {"type": {"description": "mark9z"}}})
+    assert "mark9z" in subject("drops a parameter named like a keyword").render(conversation("U"), [typed])
 
 
 STRICT = "roles alternate around calls, which hide their text"

@@ -6,7 +6,7 @@ from nybble.core.errors import RequestError, StartupError
 from nybble.frontend.conversation import Conversation
 from nybble.frontend.params import checked
 from nybble.frontend.tool_parsers import formats
-from nybble.frontend.tool_parsers.tags import CALLS_BEGIN
+from nybble.frontend.tool_parsers.tags import CALL_BEGIN, CALL_END, CALLS_BEGIN, SEPARATOR
 from tests.support.agent import TEMPLATE
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 
@@ -35,7 +35,10 @@ MISTRAL_RESULT = "{% if m.role == 'tool' %}" + NINE.replace("ID", "m.tool_call_i
 TEMPLATES = {
     "hermes": (TEMPLATE, formats.HERMES, 'Look it up.</think><tool_call>{"name": "weather", "arguments": {"c'),
     "qwen3_coder": (
-        template("<function={{ f.name }}>{% for k, v in f.arguments.items() %}<parameter={{ k }}>{{ v }}{% endfor %}"),
+        template(
+            "<tool_call><function={{ f.name }}>{% for k, v in f.arguments.items() %}<parameter={{ k }}>{{ v }}"
+            "</parameter>{% endfor %}</function></tool_call>"
+        ),
         formats.QWEN3_CODER,
         "<parameter=city>B",
     ),
@@ -58,14 +61,17 @@ TEMPLATES = {
         'weather[ARGS]{"city": "B"}',
     ),
     "deepseek_v3": (
-        template(CALLS_BEGIN + "{{ f.name + '```json' + f.arguments }}", before=""),
+        template(
+            f"{CALLS_BEGIN}{CALL_BEGIN}function{SEPARATOR}{{{{ f.name + '```json' + f.arguments }}}}```{CALL_END}",
+            before="",
+        ),
         formats.DEEPSEEK_V3,
         'weather```json{"city": "B"}',
     ),
     "deepseek_v31": (
-        template(CALLS_BEGIN + "{{ f.name }}{{ f.arguments }}", before=""),
+        template(f"{CALLS_BEGIN}{CALL_BEGIN}{{{{ f.name }}}}{SEPARATOR}{{{{ f.arguments }}}}{CALL_END}", before=""),
         formats.DEEPSEEK_V31,
-        'weather{"city": "B"}',
+        f'weather{SEPARATOR}{{"city": "B"}}',
     ),
     "granite": (
         f"Answer with <|tool_call|> {SHOWS_TOOLS}{CHAT_TEMPLATE}",
@@ -75,7 +81,10 @@ TEMPLATES = {
     "nemotron": (template("<TOOLCALL>[{{ f | tojson }}]</TOOLCALL>"), formats.NEMOTRON, '{"city": "B"}}]</TOOLCALL>'),
     "nemotron, with no tools": (f"<SPECIAL_10>System {CHAT_TEMPLATE}", formats.NEMOTRON, '"B"}}]</TOOLCALL><|im_end|>'),
     "lfm2": (
-        template("<|tool_call_start|>{{ f.name }}(city='{{ f.arguments.values() | join }}')"),
+        template(
+            "<|tool_call_start|>[{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}={{ v | pprint }}"
+            "{{ ', ' if not loop.last }}{% endfor %})]<|tool_call_end|>"
+        ),
         formats.LFM2,
         "weather(city='B')",
     ),
@@ -131,8 +140,9 @@ def test_calls_in_an_unknown_syntax_are_refused_unless_a_grammar_decides_it(make
     [
         "{{ (messages | selectattr('role', 'eq', 'system') | list)[-1:] | tojson }}{{ messages[-1].content }}",
         "{% for m in messages %}{{ raise_exception('No system') if m.role == 'system' else m.content }}{% endfor %}",
-        "<tool_call>{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
-        "{{ t.function.parameters.properties | length }}{% endfor %}{{ messages | tojson }}",
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+        "{{ t.function.parameters.properties | length }}{% endfor %}"
+        + template("<tool_call>{{ f | tojson }}</tool_call>", before=""),
     ],
     ids=["one system message", "no system message", "whole tools"],
 )

@@ -16,20 +16,26 @@ from nybble.frontend.params import Options, StructuredOutputsParams
 from nybble.frontend.structured_output.manager import StructuredOutputManager
 from nybble.frontend.tokenizer import load_tokenizer
 from nybble.frontend.tool_parsers import tags
-from nybble.frontend.tool_parsers.formats import TOOL_PARSERS
+from nybble.frontend.tool_parsers.formats import GEMMA4, HARMONY, TOOL_PARSERS
 from nybble.frontend.tool_parsers.parser import OutputFormat, merge_content
+from nybble.frontend.tool_parsers.tagged_calls import TaggedCalls
 from nybble.frontend.tool_parsers.tools import FunctionName, NamedTool, make_tool_set
 from nybble.runner.grammar_compiler import GrammarCompiler
 from nybble.runner.structured_output import GrammarState
 from tests.support.agent import MARKS, add_marks
 from tests.support.tiny_tokenizer import TURN_END, write_tokenizer
 
-SIZE = 416
+SIZE = 448
 CALL_FORMATS = {f"{name} {n}": each for name, formats in TOOL_PARSERS.items() for n, each in enumerate(formats)}
+del CALL_FORMATS["glm45 1"], CALL_FORMATS["glm47 1"], CALL_FORMATS["deepseek_v4 0"]  # Each is much like another.
 MARKER_KINDS = "tokens", "special tokens", "spelled out"
 OTHER_MARKS = [
     *("<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", tags.PYTHON_START, tags.PYTHON_END),
     *(getattr(tags, name) for name in ("CALLS_BEGIN", "CALL_BEGIN", "SEPARATOR", "CALL_END", "CALLS_END")),
+    *(tags.KIMI_CALLS, tags.KIMI_CALL, tags.KIMI_ARGUMENTS, tags.KIMI_CALLS_END, tags.DSML),
+    *(tags.GEMMA_CALL, tags.GEMMA_CALL_CLOSE, tags.GEMMA_QUOTE, "<|channel>", "<channel|>"),
+    *(tags.START, tags.CHANNEL, tags.CONSTRAIN, tags.MESSAGE, tags.END),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<minimax:tool_call>", "</minimax:tool_call>"),
 ]
 SCHEMAS = {
     "plan": {
@@ -55,6 +61,13 @@ VALIDATORS = {
 TOOLS = [{"function": {"name": name, "parameters": schema, "strict": True}} for name, schema in SCHEMAS.items()]
 
 
+OWN_CLOSERS = {
+    each: [each.arguments.closing, each.tail, each.closing] * 2
+    for each in CALL_FORMATS.values()
+    if isinstance(each.read_named, TaggedCalls)
+} | {GEMMA4: [tags.GEMMA_QUOTE] * 3, HARMONY: [tags.END] * 2}
+
+
 class Monkey:
     """Prefers to go on with a mark that it has begun, or to close something, so that it ends."""
 
@@ -73,6 +86,7 @@ class Monkey:
         grammar_state, deltas, wish = GrammarState(request), [], []
         choice = Choice(0, request, "", options, self.tokenizer, reply)
         closers = ['"', "}", ")", "\n</parameter>", tags.CALLS_END, "<|im_end|>"]
+        closers += OWN_CLOSERS.get(form.call_format, [])
         habits = [self.encode(text) for text in (*habits, *closers) if text]
         while not deltas or not deltas[-1].finish_reason:
             assert len(deltas) < 1000, join_deltas(deltas).text
@@ -146,6 +160,9 @@ def valid_calls(reply):
         ("spelled out", "qwen3_coder 0"),
         ("spelled out", "llama3_json 0"),
         ("spelled out", "lfm2 0"),
+        ("special tokens", "deepseek_v32 0"),
+        pytest.param("spelled out", "gemma4 0", marks=pytest.mark.slow),
+        pytest.param("spelled out", "glm47 0", marks=pytest.mark.slow),
     ],
     indirect=["monkey"],
 )

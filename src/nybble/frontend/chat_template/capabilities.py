@@ -8,7 +8,6 @@ from typing import Any, Literal
 from nybble.frontend.chat_template import probes
 from nybble.frontend.chat_template.probes import ASSISTANT, CALL, SYSTEM, USER, Tools, Turn, as_parts, make_probe
 from nybble.frontend.chat_template.tools import SchemaSimplifier, ToolSupport
-from nybble.frontend.tool_parsers.formats import ToolCallFormat
 
 MAX_ROLES = 64  # In one conversation, since each takes several probes.
 _NO_ROLE = "qzxrole"
@@ -17,9 +16,9 @@ _NO_ROLE = "qzxrole"
 class TemplateCapabilities:
     """The capabilities of one template. Each is probed when it is first needed."""
 
-    def __init__(self, apply: Callable[..., str], content_format: str, call_format: ToolCallFormat | None) -> None:
-        """`apply` is transformers' `apply_chat_template`, bound to the template."""
-        self._apply, self._content_format, self._call_format = apply, content_format, call_format
+    def __init__(self, apply: Callable[..., str], source: str, content_format: str, parser: str | None) -> None:
+        """`apply` is transformers' `apply_chat_template`, bound to the template. `parser` names a call format."""
+        self._apply, self._source, self._content_format, self._parser = apply, source, content_format, parser
         self.schemas = SchemaSimplifier(self.render)
         self.supports_role = lru_cache(maxsize=MAX_ROLES)(self._supports_role)
         self._needs_parts = lru_cache(maxsize=MAX_ROLES)(self._probe_content_format)
@@ -48,7 +47,14 @@ class TemplateCapabilities:
 
     @cached_property
     def tool_support(self) -> ToolSupport:
-        return ToolSupport.probe(self.render, self._call_format)
+        return ToolSupport.probe(self.render, self._source, self._parser)
+
+    @cached_property
+    def puts_text_after_results(self) -> bool:
+        """Whether the text beside calls comes after their results. Gemma 4's template then ends the model's turn."""
+        _, call, result = probe = make_probe([USER, CALL._replace(parts=("text",)), probes.RESULT])
+        text = self.render(self.tool_support.adapt(probe, []), probes.PROBE_TOOLS)
+        return text.find(call["content"]) > text.find(result["content"]) >= 0
 
     @cached_property
     def keeps_results_before_user(self) -> bool:

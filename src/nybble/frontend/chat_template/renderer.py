@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import re
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,25 +13,36 @@ from typing import Any
 import jinja2
 import msgspec
 
-from nybble.checkpoint.config import read_json
 from nybble.compat.parser_names import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES, resolve_parser
-from nybble.core.errors import RequestError, StartupError
+from nybble.core.errors import EngineError, RequestError, StartupError
 from nybble.core.reasoning import REASONING_PARSERS, detect_reasoning_format
 from nybble.core.settings import Settings
 from nybble.frontend.chat_template.capabilities import MAX_ROLES, TemplateCapabilities
-from nybble.frontend.chat_template.probes import ROLES, USER, Tools, Turn, make_probe, with_instruction
+from nybble.frontend.chat_template.control_tokens import ControlTokens
+from nybble.frontend.chat_template.detection import PROBE_TOOL_SET, is_probe_call, probe_call
+from nybble.frontend.chat_template.probes import PROBE_TOOLS, ROLES, USER, Tools, Turn, make_probe, with_instruction
 from nybble.frontend.chat_template.rewrites import ConversationRewriter, escape_reasoning_tags, unescape_reasoning_tags
+from nybble.frontend.chat_template.sources import (
+    built_in_template,
+    given_template,
+    processors_template,
+    without_list_mutation,
+)
 from nybble.frontend.conversation import Conversation, Message
 from nybble.frontend.media.parts import KINDS
 from nybble.frontend.tokenizer import Tokenizer
-from nybble.frontend.tool_parsers.formats import HERMES, find_call_format
+from nybble.frontend.tool_parsers.formats import HARMONY, HERMES, ToolCallFormat
 from nybble.frontend.tool_parsers.json_repair import to_json
-from nybble.frontend.tool_parsers.parser import OutputFormat
+from nybble.frontend.tool_parsers.parser import ContentDelta, OutputFormat
+from nybble.frontend.tool_parsers.response_template import ResponseTemplate, ResponseTemplateParser
+from nybble.frontend.tool_parsers.tags import END, START
 
 log = logging.getLogger(__name__)
 
 _MAX_ROLE_LENGTH = 100
 _OTHER_NAMES = {"developer": "system", "function": "tool"}  # For a template that does not know these roles of OpenAI's.
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss knows three.
+_WITH_TOOLS = Conversation(messages=[], tools=PROBE_TOOLS)
 
 
 class ChatTemplate:
@@ -45,14 +55,30 @@ class ChatTemplate:
         self._content_format = settings.chat_template_content_format
         self._capabilities = lru_cache(maxsize=8)(self._probe)
         self._rewriter = lru_cache(maxsize=32)(ConversationRewriter)
+        self._control_tokens = lru_cache(maxsize=8)(ControlTokens)
         name = settings.tool_call_parser
         self._tool_parser = None if name is None else resolve_parser("--tool-call-parser", name, TOOL_PARSER_NAMES)
         self.reasoning_parser = settings.reasoning_parser or settings.structured_outputs_config.get("reasoning_parser")
+        pretrained = tokenizer.require("messages") if tokenizer.exists else None
         if named := self.reasoning_parser:
             self.reasoning = REASONING_PARSERS[resolve_parser("--reasoning-parser", str(named), REASONING_PARSER_NAMES)]
         else:
-            own = source or (tokenizer.require("messages").chat_template if tokenizer.exists else "")
-            self.reasoning = detect_reasoning_format(str(own))
+            self.reasoning = detect_reasoning_format(str(source or getattr(pretrained, "chat_template", "")))
+        self._response_template = None
+        if not (name or named or self._is_harmony):
+            declared = ResponseTemplate.load(getattr(pretrained, "response_template", None))
+            if declared and not self._reads_like(declared):
+                log.info("Replies are parsed by the checkpoint's response_template")
+                self._response_template = declared
+                self.reasoning = declared.reasoning if declared.has_thinking else self.reasoning
+
+    def end_token_ids(self, configured: set[int]) -> set[int]:
+        """Corrects the tokens that end a reply. Configs lack those after a call, or have Harmony's end of a message."""
+        if not (call_format := self._call_format(_WITH_TOOLS)):
+            return configured
+        added = self._tokenizer.require("messages").get_added_vocab()
+        ends = configured | {added[token] for token in call_format.end_tokens if token in added}
+        return ends - {added.get(END)} if call_format is HARMONY else ends
 
     def render(
         self, conversation: Conversation, source: str | None = None, sentinels: Mapping[str, str] | None = None
@@ -61,7 +87,8 @@ class ChatTemplate:
         pretrained, source = self._tokenizer.require("messages"), self._source_for(conversation, source)
         conversation.check()
         variables, capabilities = self._variables_for(conversation), self._capabilities(source)
-        turns, tools = self._template_input(conversation, capabilities)
+        control_tokens = self._control_tokens(pretrained, source, tuple(sentinels or ()))
+        turns, tools = self._template_input(conversation, capabilities, control_tokens)
         # Escaping the messages instead is unsafe: a filter could undo it, or two texts could spell a placeholder.
         for placeholder, sentinel in (sentinels or {}).items():
             source = source.replace(placeholder, sentinel)
@@ -80,7 +107,11 @@ class ChatTemplate:
                 tokenize=False,
                 **variables,
             )
-            return unescape_reasoning_tags(text, self.reasoning) if self.reasoning else text
+            if not (tags := self.reasoning):
+                return text
+            if self._is_harmony and add_generation_prompt and variables.get("enable_thinking") is False:
+                text += f"{tags.opening}{tags.closing}{START}assistant"  # Its template has no switch.
+            return unescape_reasoning_tags(text, tags)
 
         try:
             with suppress(Exception):
@@ -98,21 +129,56 @@ class ChatTemplate:
         """Returns what the rendered `prompt` leads the model to write."""
         prefill = conversation.messages[-1].text if conversation.continue_final_message else ""
         variables = self._variables_for(conversation)
+        tool_set, tags, declared = conversation.tool_set, self.reasoning, self._response_template
+        call_format = self._call_format(conversation) if tool_set or self._is_harmony else None
+        tags = tags and tags.after_chat(prompt, prefill)
+        markers = tags.opening + tags.closing if tags and tags.state != "over" else ""
         plain = OutputFormat(
-            reasoning=self.reasoning and self.reasoning.after_chat(prompt, prefill),
+            reasoning=tags,
             enable_thinking=variables.get("enable_thinking", variables.get("thinking")),
             begins_text=not prefill,
+            markers=markers + (call_format.all_markers if call_format else ""),
         )
-        if not parse_tool_calls or not (tool_set := conversation.tool_set):
+        if not parse_tool_calls:
             return plain
-        call_format = self._capabilities(self._source_for(conversation, None)).tool_support.call_format
-        if not call_format and not tool_set.call_required:
+        if declared:
+            plain = replace(plain, response_template=declared, begun=declared.begun_in(prompt))
+        if not tool_set:
+            return plain
+        if tool_set.call_required:
+            call_format = call_format or HERMES
+        elif not call_format and not (declared and declared.has_calls):
             raise RequestError(
                 "This model's template shows no way of calling `tools` that Nybble knows. Start the server with "
                 "--tool-call-parser, or let `tool_choice` demand a call.",
                 "tools",
             )
-        return replace(plain, tool_set=tool_set, call_format=call_format or HERMES)
+        return replace(plain, tool_set=tool_set, call_format=call_format)
+
+    @property
+    def _is_harmony(self) -> bool:
+        return bool(self.reasoning and self.reasoning.answer_header)
+
+    def _call_format(self, conversation: Conversation) -> ToolCallFormat | None:
+        if self._is_harmony:
+            return HARMONY
+        with suppress(RequestError):  # There is no template.
+            return self._capabilities(self._source_for(conversation, None)).tool_support.call_format
+        return None
+
+    def _reads_like(self, declared: ResponseTemplate) -> bool:
+        """Whether a response template describes the formats that were detected, whose own parsers do more."""
+        tags, call_format = self.reasoning, self._call_format(_WITH_TOOLS)
+        if (declared.has_thinking and not tags) or (declared.has_calls and not call_format):
+            return False
+        thought = f"{tags.opening}\nSo.{tags.closing}" if tags and declared.has_thinking else ""
+        call = probe_call(call_format) if call_format and declared.has_calls else ""
+        expected = [*([ContentDelta("thinking", "So.")] if thought else []), ContentDelta("text", "Yes.")]
+        with suppress(EngineError):
+            parser = ResponseTemplateParser(OutputFormat(response_template=declared, tool_set=PROBE_TOOL_SET))
+            read = parser.add(f"{thought}Yes.{call}", is_last=True)
+            return read[:-1] == expected and is_probe_call(read[-1]) if call else read == expected
+        return False
 
     def _source_for(self, conversation: Conversation, given: str | None) -> str:
         source = given or self.source or self._tokenizer.require("messages").chat_template
@@ -122,20 +188,20 @@ class ChatTemplate:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
             )
-        return str(source)
+        return without_list_mutation(str(source))
 
     def _probe(self, source: str) -> TemplateCapabilities:
         apply = self._tokenizer.require("messages").apply_chat_template
         apply = partial(apply, chat_template=source, tokenize=False, **self._variables)
-        return TemplateCapabilities(apply, self._content_format, find_call_format(source, self._tool_parser))
+        return TemplateCapabilities(apply, source, self._content_format, self._tool_parser)
 
     def _template_input(
-        self, conversation: Conversation, capabilities: TemplateCapabilities
+        self, conversation: Conversation, capabilities: TemplateCapabilities, control_tokens: ControlTokens
     ) -> tuple[list[Turn], Tools]:
         """Returns the turns and the tools. Documents and tools become text if the template has no place for them."""
         offered = conversation.tools if conversation.tool_set else []
         roles, tools = _roles_for(capabilities, [each.role for each in conversation.messages]), conversation.tools
-        turns = [self._turn(message, roles[message.role]) for message in conversation.messages]
+        turns = [control_tokens.as_text(self._turn(message, roles[message.role])) for message in conversation.messages]
         if conversation.documents and capabilities.drops_documents:
             turns = with_instruction(turns, "\n".join(["Documents:", *map(to_json, conversation.documents)]))
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
@@ -154,6 +220,8 @@ class ChatTemplate:
                 ]
             elif self.reasoning:
                 turn["content"] = message.text_with_thinking_inline(self.reasoning)
+        if role == "assistant" and self.reasoning and self._is_harmony and isinstance(turn["content"], str):
+            turn["content"] = turn["content"].rpartition(self.reasoning.answer_header)[2]  # As `LLM.chat` gave it.
         if message.name is not None:
             turn["name"] = message.name
         if calls := message.calls:
@@ -173,7 +241,11 @@ class ChatTemplate:
         effort, thinks = conversation.reasoning_effort, conversation.enable_thinking
         if thinks is None and effort is not None:
             thinks = effort != "none"
-        named = {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": effort}
+        if self._is_harmony and (effort or thinks is False):
+            effort = _HARMONY_EFFORTS.get(effort or "none", effort)
+        named: dict[str, Any] = {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": effort}
+        if thinks is False and self.reasoning is REASONING_PARSERS["seed_oss"]:
+            named["thinking_budget"] = 0  # That is its switch.
         variables = self._variables | {name: value for name, value in named.items() if value is not None}
         variables |= conversation.chat_template_kwargs
         if reserved := variables.keys() & self._reserved_names:
@@ -200,31 +272,11 @@ def _roles_for(capabilities: TemplateCapabilities, given: list[str]) -> dict[str
     return roles
 
 
-def is_template(source: str) -> bool:
-    """Whether this is a chat template. Any text is valid Jinja, so a name or a path would become the whole prompt."""
-    return bool(re.search(r"\{[{%]", source)) and "messages" in source and not re.match(r'\s*\{\s*"', source)
-
-
-def _processors_template(folder: Path) -> str | None:
-    """Reads the template of a vision model's processor, since its tokenizer's may be for text alone."""
-    if (folder / "chat_template.jinja").exists() or not (folder / "chat_template.json").exists():
-        return None  # The tokenizer reads chat_template.jinja itself.
-    source = read_json(folder / "chat_template.json").get("chat_template")
-    return source if isinstance(source, str) else None
-
-
 def load_chat_template(settings: Settings, tokenizer: Tokenizer, folder: Path) -> ChatTemplate:
-    source = settings.chat_template
-    if source is not None and "{{" not in source and "{%" not in source:
-        try:
-            source = Path(source).read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise StartupError(f"--chat-template takes Jinja text or a readable file of it: {error}") from None
-    if source is not None and not is_template(source):
-        raise StartupError(
-            "--chat-template is not a Jinja template of `messages`. Give the template itself, not its name or JSON."
-        )
-    template = ChatTemplate(tokenizer, source or _processors_template(folder), settings)
+    source = given_template(settings.chat_template)
+    template = ChatTemplate(
+        tokenizer, source or processors_template(folder) or built_in_template(folder, tokenizer), settings
+    )
     try:
         template.render(Conversation(messages=[Message("user", "Hello")]))  # Compiles it before the first request.
     except RequestError as error:

@@ -77,12 +77,14 @@ class ConversationRewriter:
         return chosen
 
     def _needed_anyway(self, shapes: Sequence[TurnShape]) -> Iterator[_Rewrite]:
-        """Yields the rewrites that no probe can call for: the next reply would be refused, or two images swapped."""
+        """Yields the rewrites that no probe can call for: the next reply would be refused, or the order changed."""
         later = dropwhile(lambda shape: shape.role in SYSTEM_ROLES, shapes)
         if any(shape.role == "system" for shape in later) and not self.capabilities.supports_later_system:
             yield ConversationRewriter._later_instructions_in_place
         if any(shape.role in SYSTEM_ROLES and shape.media for shape in shapes) and self.capabilities.moves_system:
             yield ConversationRewriter._media_from_user
+        if any(shape.calls and shape.parts for shape in shapes) and self.capabilities.puts_text_after_results:
+            yield ConversationRewriter._text_before_calls
 
     def _render_with(self, rewrites: set[_Rewrite], turns: list[Turn], apply: Callable[[list[Turn]], str]) -> str:
         """Rewrites and renders. Each text that `_text_before_calls` took out goes before the marker of its calls."""
@@ -96,7 +98,7 @@ class ConversationRewriter:
         cuts = [piece.rpartition(call_format.openings[0].marker) for piece in pieces]
         if len(cuts) != len(texts) or not all(marker for _, marker, _ in cuts):
             raise _UnplacedTextError
-        placed = zip(cuts, texts, strict=True)
+        placed = zip(cuts, (call_format.text_before.replace("TEXT", text) for text in texts), strict=True)
         return "".join(before + text + marker + after for (before, marker, after), text in placed) + rest
 
     def _media_from_user(self, turns: list[Turn]) -> Iterator[Turn]:

@@ -5,21 +5,23 @@ Templates differ in what they support, and none declares it. Granite's drops cal
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import count, groupby, product
 from typing import Any, Self
 
 import msgspec
 
 from nybble.frontend.chat_template import probes
+from nybble.frontend.chat_template.detection import PROBE_ARGUMENTS, PROBE_NAME, format_named_in, format_written_in
 from nybble.frontend.chat_template.probes import PROBE_TOOLS, Tools, Turn, in_tag, join_content, with_instruction
 from nybble.frontend.json_limits import TooMuchJsonError, decode_json
-from nybble.frontend.tool_parsers.formats import HERMES, ToolCallFormat
+from nybble.frontend.tool_parsers.formats import HERMES, TOOL_PARSERS, ToolCallFormat
 from nybble.frontend.tool_parsers.json_repair import to_json
 
-_PROBE_ID = "probe1234"
+_PROBE_IDS = "probe1234", f"functions.{PROBE_NAME}:0"  # Kimi's templates show a call's name only in its id.
+_KEYWORDS = {"description", "type", "properties", "required", "nullable"}
 _QUESTION: Turn = {"role": "user", "content": "Hello"}
 _COMBINERS = ("anyOf", "oneOf", "allOf")
 
@@ -33,61 +35,91 @@ class ToolSupport:
     call_format: ToolCallFormat | None  # None if the template takes tools, but their calls cannot be parsed.
     tools: bool = True  # It renders the list of tools.
     whole_schemas: bool = True  # It renders all of a tool's schema, and not only its `properties`.
+    keyword_names: bool = True  # It renders a parameter that is named like a keyword of schemas. Gemma 4's may not.
     calls: bool = True  # It renders the assistant's earlier calls.
     arguments_as_text: bool = False  # It wants their arguments as JSON text, and not as an object.
     results: bool = True  # It renders messages with the role `tool`.
 
     @classmethod
-    def probe(cls, render: Callable[..., str], call_format: ToolCallFormat | None) -> Self:
-        """Renders probes with tools, and looks for their words in the result."""
+    def probe(cls, render: Callable[..., str], source: str, parser: str | None) -> Self:
+        """Renders probes with tools, and looks for their words in the result. `parser` is from --tool-call-parser."""
+
+        def chosen(detected: ToolCallFormat | None) -> ToolCallFormat | None:
+            return detected if parser is None or detected in TOOL_PARSERS[parser] else TOOL_PARSERS[parser][0]
+
+        def shows(parameters: dict[str, Any]) -> bool:
+            function = probes.PROBE_TOOL | {"parameters": {"type": "object"} | parameters}
+            return "a_choice" in render([_QUESTION], [{"type": "function", "function": function}])
+
+        named = chosen(format_named_in(source))
         if not render([_QUESTION]):  # It needs input that a probe lacks, so assume that it supports all.
-            return cls(call_format=call_format)
+            return cls(call_format=named)
         shows_tools = "a_tool" in render([_QUESTION], PROBE_TOOLS)
-        knows_tools = shows_tools or call_format is not None
-        either = probes.PROBE_TOOL | {"parameters": {"type": "object", "anyOf": [{"required": ["a_choice"]}]}}
+        knows_tools = shows_tools or named is not None
+        choice = {"type": "string", "description": "a_choice"}
         found = cls(
-            call_format=call_format if knows_tools else HERMES,
+            call_format=named if knows_tools else HERMES,
             tools=shows_tools,
-            whole_schemas="a_choice" in render([_QUESTION], [{"type": "function", "function": either}]),
+            whole_schemas=shows({"anyOf": [{"required": ["a_choice"]}]}),
+            keyword_names=shows({"properties": {"type": choice}}) or not shows({"properties": {"key": choice}}),
         )
-        result = {"role": "tool", "tool_call_id": _PROBE_ID, "content": "a result"}
-        for arguments in {"key": "value"}, '{"key": "value"}':
-            call = {"id": _PROBE_ID, "type": "function", "function": {"name": "a_call", "arguments": arguments}}
-            text = render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result], PROBE_TOOLS)
-            if "a_call" in text and "{'key'" not in text:
+        answer = {"role": "assistant", "content": "an_answer"}
+        for call_id, arguments in product(_PROBE_IDS, (PROBE_ARGUMENTS, to_json(PROBE_ARGUMENTS))):
+            call = {"id": call_id, "type": "function", "function": {"name": PROBE_NAME, "arguments": arguments}}
+            result = {"role": "tool", "tool_call_id": call_id, "content": "a result"}
+            text = render([_QUESTION, answer | {"content": "", "tool_calls": [call]}, result], PROBE_TOOLS)
+            if PROBE_NAME in text and "number" in text.partition(PROBE_NAME)[2] and "{'key'" not in text:
+                before_answer = render([_QUESTION, answer], PROBE_TOOLS).partition(answer["content"])[0]
+                found = replace(found, call_format=chosen(format_written_in(text, before_answer)))
                 return replace(found, arguments_as_text=isinstance(arguments, str), results="a result" in text)
-        text = render([_QUESTION, {"role": "assistant", "content": "Hello"}, result], PROBE_TOOLS)
+        text = render([_QUESTION, answer, result | {"tool_call_id": _PROBE_IDS[0]}], PROBE_TOOLS)
         return replace(found, calls=False, results=knows_tools and "a result" in text)
 
     def complete(self, tools: Tools) -> Tools:
         """Fills in the fields without which a template would silently drop a tool or its parameters."""
         typed: Tools = [tool if "type" in tool else {"type": "function"} | tool for tool in tools]
-        return [_schema_in_description(t) if not self.whole_schemas and _is_indirect(t) else t for t in typed]
+        return [_schema_in_description(tool) if self._drops_parameters(tool) else tool for tool in typed]
+
+    def _drops_parameters(self, tool: dict[str, Any]) -> bool:
+        """Whether the parameters are only behind a reference or a union, or one has a name that is not rendered."""
+        parameters = tool["function"].get("parameters") or {}
+        if not (listed := parameters.get("properties")):
+            return not self.whole_schemas and not parameters.keys().isdisjoint(("$ref", *_COMBINERS))
+        return not self.keyword_names and isinstance(listed, dict) and not _KEYWORDS.isdisjoint(listed)
 
     def adapt(self, turns: list[Turn], offered: Sequence[dict[str, Any]]) -> list[Turn]:
         """Rewrites calls and results as the template needs them, and lists the `offered` tools if it would not."""
         adapted: list[Turn] = []
+        numbers = count()
+        renamed: dict[str | None, str | None] = {}  # The calls' ids, as the template gets them.
         for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
             if not are_results:
-                adapted += (self._with_calls(turn) if turn.get("tool_calls") else turn for turn in run)
+                adapted += (
+                    self._with_calls(turn, numbers, renamed) if turn.get("tool_calls") else turn for turn in run
+                )
             elif self.results:
-                adapted += (turn | {"tool_call_id": self._id(turn.get("tool_call_id"))} for turn in run)
+                for turn in run:
+                    given = turn.get("tool_call_id")
+                    adapted.append(turn | {"tool_call_id": renamed.get(given) or self._id(given)})
             else:
                 wrapped = (in_tag("tool_response", turn["content"]) for turn in run)
                 adapted.append({"role": "user", "content": join_content("\n", wrapped)})
         return with_instruction(adapted, self._describe(offered)) if offered and not self.tools else adapted
 
-    def _with_calls(self, turn: Turn) -> Turn:
+    def _with_calls(self, turn: Turn, numbers: Iterator[int], renamed: dict[str | None, str | None]) -> Turn:
         """Gives a turn's calls the form that the template reads, or writes them into its text."""
-        functions = [call["function"] for call in turn["tool_calls"]]
-        if not self.calls:
-            written = (self.call_format or HERMES).write([(f["name"], _decoded(f["arguments"])) for f in functions])
-            rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-            return rest | {"content": join_content("", [turn["content"], written])}
-        for call, function in zip(turn["tool_calls"], functions, strict=True):
-            call["id"], arguments = self._id(call["id"]), _decoded(function["arguments"])
-            function["arguments"] = to_json(arguments) if self.arguments_as_text else arguments
-        return turn
+        calls, call_format = turn["tool_calls"], self.call_format or HERMES
+        functions = [(call["function"]["name"], decoded_arguments(call["function"]["arguments"])) for call in calls]
+        own_numbers, adapted = [next(numbers) for _ in calls], []
+        for call, (name, arguments), number in zip(calls, functions, own_numbers, strict=True):
+            # Kimi goes on in the style of the ids that it sees, so they must be its own.
+            renamed[call["id"]] = f"functions.{name}:{number}" if call_format.after_number else self._id(call["id"])
+            function = {"name": name, "arguments": to_json(arguments) if self.arguments_as_text else arguments}
+            adapted.append(call | {"id": renamed[call["id"]], "function": function})
+        if self.calls:
+            return turn | {"tool_calls": adapted}
+        rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return rest | {"content": join_content("", [turn["content"], call_format.write(functions, own_numbers[0])])}
 
     def _id(self, given: str | None) -> str | None:
         """Hashes a call's id to the length on which Mistral's templates insist."""
@@ -102,7 +134,7 @@ class ToolSupport:
         return f"You can call these tools:\n{listed}\n\nTo call one, write exactly this form:\n{example}"
 
 
-def _decoded(arguments: str | dict[str, Any] | None) -> dict[str, Any]:
+def decoded_arguments(arguments: str | dict[str, Any] | None) -> dict[str, Any]:
     """Decodes a call's arguments from JSON text, since templates expect an object even for a truncated call."""
     if not isinstance(arguments, str):
         return arguments or {}
@@ -173,12 +205,6 @@ def _plain(schema: Any, *, is_parameter: bool = True) -> Any:
     if is_parameter:
         plain.setdefault("description", "")
     return plain
-
-
-def _is_indirect(tool: dict[str, Any]) -> bool:
-    """Whether a tool's parameters are only behind a reference or a union."""
-    parameters = tool["function"].get("parameters") or {}
-    return not parameters.get("properties") and not parameters.keys().isdisjoint(("$ref", *_COMBINERS))
 
 
 def _schema_in_description(tool: dict[str, Any]) -> dict[str, Any]:

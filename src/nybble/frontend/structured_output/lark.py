@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nybble.frontend.structured_output.schemas import InvalidGrammarError, prepare_schema
@@ -31,6 +31,12 @@ class LarkBuilder:
     def rule(self, body: str) -> str:
         return self._define("rule", "", body)
 
+    def recursive(self, body: Callable[[str], str]) -> str:
+        """Defines a rule whose body is made from its own name."""
+        place, name = len(self._lines), self.rule("")
+        self._lines[place] += self._counted(body(name))
+        return name
+
     def terminal(self, body: str) -> str:
         return self._define("TERMINAL", "", body)
 
@@ -54,18 +60,28 @@ class LarkBuilder:
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
-    def with_tokens(self, text: str) -> str:
-        """Matches a text as the model writes it: a marker that has a token of its own is that token."""
-        markers = sorted((marker for marker in self.added_tokens if marker in text), key=len, reverse=True)
-        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
-        return " ".join(f"<[{self.added_tokens[p]}]>" if p in markers else self.quoted(p) for p in parts if p)
+    def with_tokens(self, text: str, after: str = "") -> str:
+        """Matches a text as the model writes it: a marker that has a token of its own is that token.
+
+        `after` is plain text that comes first.
+        """
+        parts = self._split(text)
+        parts[0] = after + parts[0]
+        return " ".join(f"<[{self.added_tokens[p]}]>" if n % 2 else self.quoted(p) for n, p in enumerate(parts) if p)
 
     def up_to(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Matches `text` and the first `marker` in it, whether that is its own token or is spelled out."""
+        """Matches `text` and the first `marker` in it, whether that has tokens of its own or is spelled out."""
         spelled_out = self.lazy(f"{text} {self.quoted(marker)}")
-        if marker not in self.added_tokens:
+        plain, *with_token = self._split(marker)
+        if not with_token:
             return spelled_out
-        return self.rule(f"{spelled_out} | {self.terminal(text)} {self.with_tokens(marker)}")
+        before = self.terminal(f"{text} {self.quoted(plain)}" if plain else text)
+        return self.rule(f"{spelled_out} | {before} {self.with_tokens(''.join(with_token))}")
+
+    def _split(self, text: str) -> list[str]:
+        """Returns plain text and added tokens in turn."""
+        markers = sorted((marker for marker in self.added_tokens if marker in text), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
 
     def _define(self, kind: str, options: str, body: str) -> str:
         name = f"{kind}_{len(self._lines)}"

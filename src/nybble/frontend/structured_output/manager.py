@@ -19,7 +19,8 @@ from nybble.frontend.structured_output.lark import ANY_TEXT, LarkBuilder, check_
 from nybble.frontend.structured_output.sandbox import GrammarSandbox
 from nybble.frontend.structured_output.schemas import InvalidGrammarError, Schema, without_additional_properties
 from nybble.frontend.tokenizer import Tokenizer
-from nybble.frontend.tool_parsers.grammar import calls_rule, constrained_openings
+from nybble.frontend.tool_parsers.formats import HARMONY
+from nybble.frontend.tool_parsers.grammar import calls_rule, constrained_openings, harmony_rule
 from nybble.frontend.tool_parsers.parser import OutputFormat
 
 log = logging.getLogger(__name__)
@@ -54,13 +55,15 @@ class StructuredOutputManager:
         is_constrained = answer is not None or (tools is not None and any(map(tools.enforces, tools.tools.values())))
         reasoning = output.reasoning if output.reasoning and output.reasoning.state != "over" else None
         budget = options.thinking_token_budget if reasoning and options.thinking_token_budget != -1 else None
+        # Only a grammar keeps gpt-oss from beginning another thought when its budget has ended one.
+        is_constrained |= output.is_harmony and budget is not None
+        if output.response_template:
+            _check_enforceable(output, options, is_constrained=is_constrained)
+            output = dataclasses.replace(output, response_template=None) if is_constrained else output
         if tools and call_format:
             openings = constrained_openings(call_format, tools, answer) if is_constrained else call_format.openings
             output = dataclasses.replace(output, openings=openings)
-        markers = reasoning.opening + reasoning.closing if reasoning else ""
-        if markers := markers + (call_format.all_markers if call_format else ""):
-            token_ids = frozenset(id for token, id in self._added_tokens.items() if token in markers)
-            output = dataclasses.replace(output, marker_token_ids=token_ids)
+        output = dataclasses.replace(output, marker_token_ids=self._marker_token_ids(output))
         if not is_constrained and budget is None:
             return output
 
@@ -68,17 +71,28 @@ class StructuredOutputManager:
         grammar = Grammar(source=source, vocabulary=self._vocabulary)
         if reasoning:
             self._sandbox.check('start: "a"')  # Even a budget needs a tokenizer that llguidance can read.
-            # A tag of several tokens begins like much else, and a model that strays into it would have to think.
-            is_one_token = reasoning.opening in self._added_tokens
+            # A tag of plain tokens begins like much else, and a model that strays into it would have to think.
+            has_own_token = reasoning.opening.startswith(tuple(self._added_tokens))
             hidden = self._tokenizer.special_ids - output.marker_token_ids if options.skip_special_tokens else ()
             grammar = msgspec.structs.replace(
                 grammar,
                 thinking=reasoning,
-                allows_thinking=is_one_token if output.enable_thinking is None else bool(output.enable_thinking),
+                allows_thinking=has_own_token if output.enable_thinking is None else bool(output.enable_thinking),
                 thinking_budget=budget,
                 hidden_token_ids=frozenset(hidden),
             )
         return dataclasses.replace(output, grammar=grammar)
+
+    def _marker_token_ids(self, output: OutputFormat) -> frozenset[int]:
+        """Returns the added tokens that the detokenizer must not skip."""
+        markers, call_format = output.markers, HARMONY if output.is_harmony else output.call_format
+        if (tags := output.reasoning) and tags.state != "over":
+            markers += tags.opening + tags.closing
+        markers += call_format.all_markers if call_format else ""
+        if not (declared := output.response_template) and not markers:
+            return frozenset()
+        added = self._added_tokens.items()
+        return frozenset(id for token, id in added if token in markers or (declared and declared.may_mention(token)))
 
     def _source(self, output: OutputFormat, asked: StructuredOutputsParams | None, salt: str) -> str:
         """Writes and checks the grammar. The answer's part is checked first, so that an error names the right field."""
@@ -88,8 +102,10 @@ class StructuredOutputManager:
             if asked:
                 answer = answer_rule(lark, asked)
                 self._sandbox.check(source := lark.source(answer), salt)
-            if output.tool_set and output.call_format:
-                field = "tools"
+            field = "tools" if output.tool_set else field
+            if output.is_harmony:
+                self._sandbox.check(source := lark.source(harmony_rule(lark, output, answer)), salt)
+            elif output.tool_set and output.call_format:
                 source = lark.source(calls_rule(lark, output.call_format, output.tool_set, output.openings, answer))
                 self._sandbox.check(source, salt)
         except InvalidGrammarError as error:
@@ -112,6 +128,27 @@ class StructuredOutputManager:
     @cached_property
     def _sandbox(self) -> GrammarSandbox:
         return GrammarSandbox(self._vocabulary)
+
+
+def _check_enforceable(output: OutputFormat, options: Options, *, is_constrained: bool) -> None:
+    """Refuses what no grammar can enforce where only a response template, which is for reading, gives the syntax."""
+    assert output.response_template
+    if is_constrained and output.tool_set and not output.call_format:
+        raise RequestError(
+            "Only this model's response_template knows how it calls `tools`, so no grammar can hold a call that is "
+            "optional. Leave out `strict` and the response format, or let `tool_choice` demand a call.",
+            "tools",
+        )
+    if (
+        options.thinking_token_budget not in (None, -1)
+        and output.response_template.has_thinking
+        and not output.reasoning
+    ):
+        raise RequestError(
+            "This model's response_template has no plain tags around thinking, so `thinking_token_budget` cannot be "
+            "kept. Leave it out, or start with --reasoning-parser.",
+            "thinking_token_budget",
+        )
 
 
 class _Structure(Struct):

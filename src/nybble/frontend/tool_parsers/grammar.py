@@ -1,20 +1,19 @@
 """The grammar of an output whose tool calls are required (`tool_choice`), strict, or beside a structured answer."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from nybble.core.errors import RequestError
 from nybble.frontend.params import StructuredOutputsParams
 from nybble.frontend.structured_output.lark import ANY_TEXT, LarkBuilder
 from nybble.frontend.structured_output.schemas import inline_refs
+from nybble.frontend.tool_parsers.argument_grammar import arguments_rule
 from nybble.frontend.tool_parsers.cursor import SPACE
-from nybble.frontend.tool_parsers.formats import ToolCallFormat
+from nybble.frontend.tool_parsers.formats import HARMONY, ToolCallFormat
 from nybble.frontend.tool_parsers.json_calls import ARGUMENT_KEYS, CallOpening
 from nybble.frontend.tool_parsers.json_repair import to_json
-from nybble.frontend.tool_parsers.python_calls import keyword
-from nybble.frontend.tool_parsers.tags import CALL_CLOSE, FUNCTION_CLOSE, PARAMETER, PARAMETER_CLOSE
-from nybble.frontend.tool_parsers.tools import MAX_NAME_LENGTH, EnforcedSchema, Tool, ToolSet
+from nybble.frontend.tool_parsers.parser import OutputFormat
+from nybble.frontend.tool_parsers.tags import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from nybble.frontend.tool_parsers.tools import ToolSet
 
 
 def constrained_openings(
@@ -63,14 +62,30 @@ def calls_rule(
     return lark.rule(f"({' | '.join(firsts)}) {rest} | {lark.terminal(text)}")
 
 
-def arguments_rule(lark: LarkBuilder, call_format: ToolCallFormat, tool: Tool, *, enforced: bool) -> str:
-    """Returns the rule for a call's arguments and tail. Unless its schema is `enforced`, any arguments match."""
-    tail = lark.with_tokens(call_format.tail)
-    if call_format.arguments != "json":
-        one_by_one = _xml_arguments_rule if call_format.arguments == "xml" else _python_arguments_rule
-        return one_by_one(lark, tail, _plain_parameters(tool) if enforced else None)
-    arguments = lark.json(tool.schema if enforced else {"type": "object"}, whitespace=" ")
-    return lark.rule(f"{arguments} {tail}")
+def harmony_rule(lark: LarkBuilder, output: OutputFormat, answer: str) -> str:
+    """Returns the rule for Harmony's messages after the thinking: a call, perhaps with a preamble, or an answer."""
+    tokens, tool_set = lark.with_tokens, output.tool_set
+    start, commentary, message = tokens(f"{START}assistant"), tokens(f"{CHANNEL}commentary"), tokens(MESSAGE)
+    as_json = f'({tokens(f" {CONSTRAIN}json")} | {tokens(CONSTRAIN + "json")} | " json")? {message}'
+    is_begun = output.reasoning and output.reasoning.state == "over"  # The prompt ends inside the answer.
+    replies = []
+    if not (tool_set and tool_set.call_required):
+        text = answer or lark.terminal(ANY_TEXT)
+        replies.append(text if is_begun else f"{tokens(CHANNEL + 'final')} {as_json} {text}")
+    if tool_set:
+        calls = []
+        for name, tool in tool_set.tools.items():
+            to = lark.quoted(f" to=functions.{name}")
+            arguments = arguments_rule(lark, HARMONY, tool, enforced=tool_set.enforces(tool))
+            calls.append(f"({commentary} {to} | {to} {commentary}) {as_json} {arguments}")
+        call = lark.rule(" | ".join(calls))
+        if not is_begun:
+            replies.append(call)
+        if not (answer or tool_set.call_required):
+            replies.append(f"{'' if is_begun else f'{commentary} {message}'} {lark.up_to(END)} {start} {call}")
+        elif is_begun:
+            replies.append(f"{tokens(END)} {start} {call}")
+    return lark.rule(f"{'' if is_begun else f'({start})?'} ({' | '.join(replies)})")
 
 
 def _is_unlike_a_call(answer: StructuredOutputsParams, tool_set: ToolSet) -> bool:
@@ -93,91 +108,3 @@ def _bare_call(lark: LarkBuilder, tool_set: ToolSet) -> str:
         call = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
         rules.append(lark.json(call | {"$defs": definitions}))
     return lark.rule(" | ".join(rules))
-
-
-class _Run(NamedTuple):
-    """The grammar of some parameters in a row, from the first one's name on."""
-
-    goes_on: str  # Up to the name of a later one.
-    ends: str  # Up to the call's end.
-    is_required: bool
-
-
-def _plain_parameters(tool: Tool) -> EnforcedSchema:
-    parameters = EnforcedSchema(tool.schema)
-    if not parameters.are_plain:
-        raise RequestError(
-            f"This model writes arguments one by one, so in `tools`, the parameters of {tool.name!r} must be plain "
-            "`properties`, with all that are `required` among them.",
-            "tools",
-        )
-    return parameters
-
-
-def _python_arguments_rule(lark: LarkBuilder, tail: str, parameters: EnforcedSchema | None) -> str:
-    """Returns the rule for keyword arguments. Without `parameters`, any match."""
-    if parameters is None:
-        value = f'({lark.json({}, whitespace=" ")} | "True" | "False" | "None")'
-        argument = lark.rule(f"/[A-Za-z0-9_$.-]{{1,{MAX_NAME_LENGTH}}}=/ {value}")
-        return lark.rule(f'({argument} (", " {argument})*)? {tail}')
-
-    def ways(name: str) -> tuple[str, str]:
-        argument = f"{lark.quoted(keyword(name))} {_value_rule(lark, parameters, name)}"
-        return f'{argument} ", "', f"{argument} {tail}"
-
-    return _parameters_rule(lark, parameters, "", ways, tail)
-
-
-def _xml_arguments_rule(lark: LarkBuilder, tail: str, parameters: EnforcedSchema | None) -> str:
-    """Returns the rule for tagged arguments. Without `parameters`, any match.
-
-    Free text may lack its closing tag, or later tags would be part of it.
-    """
-    opening = lark.quoted(PARAMETER)
-    closed_text = lark.lazy(f"{ANY_TEXT} {lark.quoted(PARAMETER_CLOSE)}")
-    text_and_tail = lark.up_to(CALL_CLOSE, ANY_TEXT + " " + lark.quoted(f"\n{FUNCTION_CLOSE}\n"))
-    if parameters is None:
-        name = f"{opening} /[^>\\n]{{1,{MAX_NAME_LENGTH}}}>/"
-        return lark.rule(f'({name} {closed_text} "\\n")* ({tail} | {name} {text_and_tail})')
-    text_and_opening = lark.lazy(ANY_TEXT + " " + lark.quoted(f"\n{PARAMETER}"))
-    closing = lark.quoted(f"\n{PARAMETER_CLOSE}")
-
-    def ways(name: str) -> tuple[str, str]:
-        start = lark.quoted(f"{name}>\n")
-        if is_free_text := parameters.is_free_text(name):
-            value = closed_text
-        elif words := parameters.enum_strings(name):
-            value = lark.rule(f"({' | '.join(map(lark.quoted, words))}) {closing}")
-        else:
-            value = f"{_value_rule(lark, parameters, name)} {closing}"
-        goes_on, ends = f'{value} "\\n" {opening}', f'{value} "\\n" {tail}'
-        if is_free_text:
-            goes_on, ends = f"({goes_on} | {text_and_opening})", f"({ends} | {text_and_tail})"
-        return f"{start} {goes_on}", f"{start} {ends}"
-
-    return _parameters_rule(lark, parameters, opening, ways, tail)
-
-
-def _value_rule(lark: LarkBuilder, parameters: EnforcedSchema, name: str) -> str:
-    """Matches a parameter's value as JSON, or as a constant of Python's, which is how the templates write those."""
-    constants = map(lark.quoted, parameters.python_constants(name))
-    return f"({' | '.join([lark.json(parameters.schema_of(name), whitespace=' '), *constants])})"
-
-
-def _parameters_rule(
-    lark: LarkBuilder, parameters: EnforcedSchema, opening: str, ways: Callable[[str], tuple[str, str]], tail: str
-) -> str:
-    """Returns the rule for parameters in the schema's order. `ways` gives one's `goes_on` and `ends`."""
-
-    def run(names: list[str]) -> _Run:
-        """Joins the parameters by halves, since a chain of hundreds of rules would overflow the stack."""
-        if len(names) == 1:
-            (goes_on, ends), is_required = ways(names[0]), names[0] in parameters.required
-            return _Run(f"({goes_on}){'' if is_required else '?'}", ends, is_required)
-        first, second = run(names[: len(names) // 2]), run(names[len(names) // 2 :])
-        ends = f"{first.goes_on} {second.ends}" + ("" if second.is_required else f" | {first.ends}")
-        goes_on = f"{first.goes_on} {second.goes_on}"
-        return _Run(lark.rule(goes_on), lark.rule(ends), first.is_required or second.is_required)
-
-    some = [f"{opening} {run(list(parameters.listed)).ends}"] if parameters.listed else []
-    return lark.rule(" | ".join(some if parameters.required else [*some, tail]))

@@ -1,5 +1,6 @@
 """Parses tool calls whose arguments are JSON: `{"name": ..., "arguments": ...}`, or a name and then the arguments."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
@@ -89,7 +90,7 @@ def read_mistral_call(cursor: Cursor, listener: ToolCallListener, is_marked: boo
     has_arguments = (yield from cursor.take("[ARGS]")) or (yield from cursor.sees("{"))
     if not is_marked or not (has_arguments or tool.name in listener.tool_set.tools):
         raise NotACallError
-    yield from _read_fenced_arguments(cursor, listener, tool)
+    yield from read_arguments(cursor, listener, tool)
 
 
 def read_deepseek_call(cursor: Cursor, listener: ToolCallListener, is_marked: bool) -> Parsing[None]:
@@ -100,7 +101,18 @@ def read_deepseek_call(cursor: Cursor, listener: ToolCallListener, is_marked: bo
         yield from cursor.take(tags.SEPARATOR)
     if not is_marked or not (has_separator or name in listener.tool_set.tools):
         raise NotACallError
-    yield from _read_fenced_arguments(cursor, listener, listener.tool_set.find(name))
+    yield from read_arguments(cursor, listener, listener.tool_set.find(name))
+
+
+def read_kimi_call(cursor: Cursor, listener: ToolCallListener, is_marked: bool) -> Parsing[None]:
+    """Reads a call of Kimi K2, which begins with its id: `functions.NAME:NUMBER`."""
+    yield from cursor.space()
+    call_id = yield from cursor.run(NAME_CHARACTER, 2 * MAX_NAME_LENGTH)
+    tool = listener.tool_set.find(re.sub(r":[0-9]+\Z", "", call_id).removeprefix("functions."))
+    has_arguments = yield from cursor.take(tags.KIMI_ARGUMENTS)
+    if not is_marked or not (has_arguments or tool.name in listener.tool_set.tools):
+        raise NotACallError
+    yield from read_arguments(cursor, listener, tool)
 
 
 def stream_arguments(cursor: Cursor, listener: ToolCallListener, tool: Tool) -> Parsing[None]:
@@ -112,11 +124,11 @@ def stream_arguments(cursor: Cursor, listener: ToolCallListener, tool: Tool) -> 
         is_object = (yield from cursor.sees(*QUOTES, "}")) or (yield from read_key(cursor))
         if not (is_object or (yield from cursor.take_last())):
             raise NotACallError
-    yield from stream_call(cursor, listener, tool, JsonRepairer.value)
+    yield from stream_call(cursor, listener, tool, JsonRepairer(cursor, listener.arguments).value)
 
 
 def stream_call(
-    cursor: Cursor, listener: ToolCallListener, tool: Tool, read: Callable[[JsonRepairer, ArgumentType], Parsing[None]]
+    cursor: Cursor, listener: ToolCallListener, tool: Tool, read: Callable[[ArgumentType], Parsing[None]]
 ) -> Parsing[None]:
     """Streams a call, whose arguments `read` turns into JSON.
 
@@ -125,7 +137,7 @@ def stream_call(
     """
     listener.begin(tool)
     try:
-        yield from read(JsonRepairer(cursor, listener.arguments), listener.tool_set.argument_type(tool))
+        yield from read(listener.tool_set.argument_type(tool))
     except NotACallError:
         cursor.at = cursor.committed
         while (character := (yield from cursor.peek())) and (
@@ -136,7 +148,7 @@ def stream_call(
     listener.end()
 
 
-def _emit_arguments(listener: ToolCallListener, tool: Tool, arguments: str) -> None:
+def emit_arguments(listener: ToolCallListener, tool: Tool, arguments: str) -> None:
     """Emits a call that had to be read whole. Its JSON may be inside a string, as OpenAI's API has it."""
     while arguments.startswith('"'):
         arguments = json_repair.decode(arguments).strip()
@@ -161,15 +173,15 @@ def _take_fence(cursor: Cursor) -> Parsing[bool]:
     return is_fenced
 
 
-def _read_fenced_arguments(cursor: Cursor, listener: ToolCallListener, tool: Tool) -> Parsing[None]:
+def read_arguments(cursor: Cursor, listener: ToolCallListener, tool: Tool) -> Parsing[None]:
     """Reads the arguments after a tool's name: an object, an object in a string, or none, perhaps in a code fence."""
     is_fenced = yield from _take_fence(cursor)
     if (yield from cursor.sees("{")):
         yield from stream_arguments(cursor, listener, tool)
     elif (yield from cursor.sees(FENCE, *AFTER_ARGUMENTS)) or (yield from cursor.is_finished()):
-        _emit_arguments(listener, tool, "{}")
+        emit_arguments(listener, tool, "{}")
     else:
-        _emit_arguments(listener, tool, (yield from read_member(cursor)))
+        emit_arguments(listener, tool, (yield from read_member(cursor)))
     if is_fenced and (yield from cursor.take(FENCE)):
         cursor.commit()
 
@@ -211,7 +223,7 @@ def _read_object(cursor: Cursor, listener: ToolCallListener, start: _Start) -> P
     if not (is_sure or (yield from _stands_alone(cursor, listener))):
         raise NotACallError
     listed = tool_set.argument_type(tool).names
-    _emit_arguments(listener, tool, arguments or _arguments_among(others, listed))
+    emit_arguments(listener, tool, arguments or _arguments_among(others, listed))
     yield from _finish_object(cursor, listed)
 
 

@@ -22,7 +22,6 @@ from nybble.frontend.tool_parsers.tools import ANYTHING, MAX_NAME_LENGTH, NAME_C
 QUOTES = '"', "'"
 BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _KEY_CHARACTER = r"[\w$.-]"
-BARE_KEY = f"{_KEY_CHARACTER}{{1,{MAX_NAME_LENGTH}}}"  # A key that needs no quotes.
 _SURROGATES, _LOW_SURROGATES = range(0xD800, 0xE000), range(0xDC00, 0xE000)
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -47,7 +46,7 @@ class JsonRepairer:
         first = yield from self._cursor.peek()
         if first in BRACKETS:
             yield from self._container(first, expected)
-        elif first not in QUOTES and not (yield from self._cursor.sees(*_RAW)):
+        elif not (yield from self._sees_a_string()):
             yield from self._bare(expected)
         elif expected.allows("string"):
             yield from self._string(self._write)
@@ -60,6 +59,12 @@ class JsonRepairer:
         """Reads a Python call's arguments, from after its opening parenthesis, and writes them as an object."""
         self._is_python = True
         yield from self._items("=", expected)
+
+    def _sees_a_string(self) -> Parsing[bool]:
+        return (yield from self._cursor.peek()) in QUOTES or bool((yield from self._cursor.sees(*_RAW)))
+
+    def _key(self) -> Parsing[str]:
+        return (yield from read_key(self._cursor, is_python=self._is_python))
 
     def _container(self, bracket: str, expected: ArgumentType) -> Parsing[None]:
         cursor = self._cursor
@@ -80,7 +85,7 @@ class JsonRepairer:
             self._is_python |= (yield from cursor.peek()) == "'"
             if not is_object:
                 yield from self.value(expected.item)
-            elif key := (yield from read_key(cursor, is_python=self._is_python)):
+            elif key := (yield from self._key()):
                 self._write(key + ((yield from cursor.space()) or (" " if kind == "=" else "")))
                 yield from self.value(expected.member(name_of(key)))
             else:
@@ -225,6 +230,11 @@ def read_key(cursor: Cursor, *, is_python: bool = False) -> Parsing[str]:
         return ""
     space = yield from cursor.space()
     return f"{key}{space}:" if (yield from cursor.take(":", "=")) else ""
+
+
+def key_or_quoted(name: str) -> str:
+    """Writes a key without quotes, if `read_key` could read it back so."""
+    return name if re.fullmatch(f"{_KEY_CHARACTER}{{1,{MAX_NAME_LENGTH}}}", name) else to_json(name)
 
 
 def name_of(key: str) -> str:

@@ -6,18 +6,21 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
 from nybble.core.messages import Grammar
 from nybble.core.reasoning import ReasoningFormat, ReasoningParser
 from nybble.frontend.tool_parsers.cursor import SPACE, Cursor, NotACallError, Parsing
-from nybble.frontend.tool_parsers.formats import ToolCallFormat
+from nybble.frontend.tool_parsers.formats import HARMONY, ToolCallFormat
 from nybble.frontend.tool_parsers.json_calls import CallOpening, read_calls
 from nybble.frontend.tool_parsers.json_repair import decode
 from nybble.frontend.tool_parsers.tags import FENCE, LEFTOVERS
 from nybble.frontend.tool_parsers.tools import Tool, ToolSet
+
+if TYPE_CHECKING:
+    from nybble.frontend.tool_parsers.response_template import ResponseTemplate
 
 _MAX_RESCAN = 256  # Characters of a failed call that are searched for another. The limit keeps the time linear.
 _MAX_THINKING_AFTER_CALL = 512  # Characters. With more, the call was only part of the thinking.
@@ -58,11 +61,18 @@ class OutputFormat:
     tool_set: ToolSet | None = None
     call_format: ToolCallFormat | None = None
     begins_text: bool = False  # The output is a message of its own, and continues no text.
+    response_template: "ResponseTemplate | None" = None  # It reads the output, unless a grammar decides the syntax.
+    begun: str = ""  # For that template: the part of the reply that is in the prompt.
+    markers: str = ""  # The special tokens in this text stay in the output, even if it is not parsed.
 
     # Added by the `StructuredOutputManager`:
     grammar: Grammar | None = None
     openings: Sequence[CallOpening] = ()  # The ways in which calls may begin.
     marker_token_ids: frozenset[int] = frozenset()  # Special tokens that the parsers must see.
+
+    @property
+    def is_harmony(self) -> bool:
+        return self.call_format is HARMONY or bool(self.reasoning and self.reasoning.answer_header)
 
 
 PLAIN_TEXT = OutputFormat()

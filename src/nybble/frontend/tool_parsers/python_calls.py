@@ -1,11 +1,10 @@
 """LFM2's tool calls, which are a list of Python calls with keyword arguments: `[weather(city="Oslo"), now()]`."""
 
-import re
 from typing import Any
 
 from nybble.frontend.tool_parsers.cursor import Cursor, NotACallError, Parsing
 from nybble.frontend.tool_parsers.json_calls import ToolCallListener, read_name, stream_arguments, stream_call
-from nybble.frontend.tool_parsers.json_repair import BARE_KEY, JsonRepairer, to_json
+from nybble.frontend.tool_parsers.json_repair import JsonRepairer, to_json
 from nybble.frontend.tool_parsers.tags import PYTHON_END
 
 
@@ -36,12 +35,7 @@ def _read_call(cursor: Cursor, listener: ToolCallListener) -> Parsing[None]:
         yield from cursor.take(")")
         cursor.commit()
     else:
-        yield from stream_call(cursor, listener, tool, JsonRepairer.keyword_arguments)
-
-
-def keyword(name: str) -> str:
-    """Writes what comes before an argument's value. A name that could not be read back bare is quoted."""
-    return f"{name if re.fullmatch(BARE_KEY, name) else to_json(name)}="
+        yield from stream_call(cursor, listener, tool, JsonRepairer(cursor, listener.arguments).keyword_arguments)
 
 
 def python_literal(value: Any) -> str:

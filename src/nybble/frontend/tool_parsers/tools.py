@@ -152,9 +152,10 @@ class ArgumentType:
 class EnforcedSchema:
     """A tool's schema as the grammar enforces it in a format that writes arguments one by one."""
 
-    def __init__(self, schema: Schema) -> None:
-        self._root = schema
-        cases = alternatives({"$ref": schema["$ref"]} if "$ref" in schema else schema, schema)
+    def __init__(self, schema: Schema, root: Schema | None = None) -> None:
+        """`root` is the tool's whole schema, if this is that of an object within it."""
+        self._root = root or schema
+        cases = alternatives({"$ref": schema["$ref"]} if "$ref" in schema else schema, self._root)
         own: Schema = cases[0] if len(cases) == 1 else {"anyOf": cases}
         self.listed, required = _properties(own), own.get("required", [])
         self.required = set(map(str, required)) if isinstance(required, list) else set()

@@ -1,6 +1,6 @@
 """Parses Qwen3-Coder's XML tool calls: `<function=NAME>` with a `<parameter=NAME>` for each argument.
 
-A value is bare text with no escapes, so only its schema tells its type, and a tag may be part of it or end it.
+It has a parser apart from `tagged_calls`, since small models write it, and misspell or leave out its tags.
 """
 
 import math
@@ -8,16 +8,16 @@ from contextlib import suppress
 
 from nybble.frontend.tool_parsers.cursor import SPACE, Cursor, NotACallError, Parsing
 from nybble.frontend.tool_parsers.json_calls import ToolCallListener, stream_arguments
-from nybble.frontend.tool_parsers.json_repair import BRACKETS, JsonRepairer, guess_json, to_json
+from nybble.frontend.tool_parsers.json_repair import to_json
+from nybble.frontend.tool_parsers.tagged_calls import SHORT, BareValues
 from nybble.frontend.tool_parsers.tags import CALL, CALL_CLOSE, FUNCTION, FUNCTION_CLOSE, PARAMETER, PARAMETER_CLOSE
-from nybble.frontend.tool_parsers.tools import ANYTHING, MAX_NAME_LENGTH, NAME_CHARACTER, EnforcedSchema, Tool
+from nybble.frontend.tool_parsers.tools import MAX_NAME_LENGTH, NAME_CHARACTER, EnforcedSchema, Tool
 
 _LAST_TAGS = f"{FUNCTION_CLOSE}\n{CALL_CLOSE}"
 _FUNCTIONS = FUNCTION, "<function name="
 _PARAMETERS = PARAMETER, "<parameter name="
 _AFTER_PARAMETERS = FUNCTION_CLOSE, CALL_CLOSE, CALL, FUNCTION
 _TAGS = PARAMETER, PARAMETER_CLOSE, *_AFTER_PARAMETERS
-_SHORT = 128  # A value whose type is in doubt is kept back for so many characters.
 _LOOKAHEAD = 4096  # The most characters that are read to tell whether a tag is part of a value.
 
 
@@ -43,14 +43,11 @@ def read_xml_call(cursor: Cursor, listener: ToolCallListener, is_marked: bool) -
         raise NotACallError
 
 
-class _ArgumentsParser:
+class _ArgumentsParser(BareValues):
     """Reads one call's parameters, and emits them as a JSON object."""
 
     def __init__(self, cursor: Cursor, listener: ToolCallListener, tool: Tool) -> None:
-        self._cursor, self._listener, self._tool = cursor, listener, tool
-        self._expected = tool.argument_type
-        self._enforced = EnforcedSchema(tool.schema) if listener.tool_set.enforces(tool) else None
-        self._seen: set[str] = set()
+        super().__init__(cursor, listener, tool)
         self._opening = self._name = ""  # Of the parameter's tag.
         self._start = 0  # Of the value.
         self._is_on_one_line = False  # The value began on the line of its tag.
@@ -64,9 +61,10 @@ class _ArgumentsParser:
         while opening := (yield from cursor.take(*_PARAMETERS)):
             self._opening, self._has_elements = opening, False
             self._name = yield from self._read_parameters_name()
-            write(f"{', ' if self._seen else ''}{to_json(self._name)}: ")
-            self._seen.add(self._name)
-            yield from self._read_value()
+            self._write_name(self._name)
+            self._is_on_one_line = (yield from cursor.peek()) != "\n"
+            cursor.at = self._start = cursor.at + (not self._is_on_one_line)
+            yield from self._read_value(self._name)
         if not (yield from cursor.sees(*_AFTER_PARAMETERS)):
             yield from _fail_if_cut_off(cursor)
         write("}")
@@ -83,40 +81,7 @@ class _ArgumentsParser:
             return first
         return _unquoted(name)
 
-    def _read_value(self) -> Parsing[None]:
-        """Reads a value, which streams as soon as its type is settled: by the schema, or by its being long."""
-        cursor, write, expected = self._cursor, self._listener.arguments, self._expected.member(self._name)
-        self._is_on_one_line = (yield from cursor.peek()) != "\n"
-        cursor.at = self._start = start = cursor.at + (not self._is_on_one_line)
-        if (schema := self._enforced) and not (schema.is_free_text(self._name) or schema.enum_strings(self._name)):
-            yield from cursor.space()
-            yield from JsonRepairer(cursor, write).value(ANYTHING)
-            yield from self._read_text()
-            return
-        may_be_text = expected.allows("string")
-        if expected.types != {"string"} or expected.enum_strings:
-            first = yield from cursor.after_space()
-            cursor.at = start
-            may_be_nested = first in BRACKETS and (expected.allows("array") or expected.allows("object"))
-            text = yield from self._read_text(_SHORT if may_be_text != may_be_nested else math.inf)
-            if text is not None:
-                write(guess_json(text, expected))
-                return
-        cursor.at = start
-        if may_be_text:
-            write('"')
-            yield from self._read_text(streams=True)
-            write('"')
-            return
-        yield from cursor.space()
-        yield from JsonRepairer(cursor, write).value(expected)
-        end = cursor.at
-        if (rest := (yield from self._read_text()) or "").strip("]}" + SPACE):
-            # It was text after all. Of a key that comes twice, the last value counts.
-            write(f", {to_json(self._name)}: {to_json(cursor.between(start, end) + rest)}")
-
     def _read_text(self, most: float = math.inf, *, streams: bool = False) -> Parsing[str | None]:
-        """Reads the rest of a value and its closing tag, and returns the text, or None if there is too much of it."""
         cursor, schema = self._cursor, self._enforced
         start = shown = cursor.at
         while (end := cursor.at) - start <= most:
@@ -211,7 +176,7 @@ class _ArgumentsParser:
     def _sees_another_parameter(self) -> Parsing[bool]:
         """Whether a new parameter begins here. One that the schema lacks counts only after a single short line."""
         cursor, listed = self._cursor, self._expected.names
-        is_one_line = cursor.at - self._start < _SHORT and "\n" not in cursor.between(self._start, cursor.at)[:-1]
+        is_one_line = cursor.at - self._start < SHORT and "\n" not in cursor.between(self._start, cursor.at)[:-1]
         with cursor.lookahead(), suppress(NotACallError):
             yield from cursor.expect(PARAMETER, self._opening)
             name = yield from self._read_parameters_name()

@@ -184,7 +184,7 @@ class OpenAISerializer(Serializer):
             "model": context.model_name,
         }
         self._prompt_tokens = sum(len(choice.request.prompt) for choice in choices if choice.is_first_of_prompt)
-        self._cached_tokens = self._completion_tokens = 0
+        self._cached_tokens = self._completion_tokens = self._thinking_tokens = 0
 
     def full(self, results: list[Delta]) -> Json:
         return self._frame(results) | {"usage": self._usage()}
@@ -209,6 +209,7 @@ class OpenAISerializer(Serializer):
 
     def _choice(self, delta: Delta) -> Json:
         self._completion_tokens += len(delta.token_ids)
+        self._thinking_tokens += delta.thinking_tokens
         if delta.is_first and self.choices[delta.index].is_first_of_prompt:
             self._cached_tokens += delta.cached_tokens
         choice = {
@@ -222,12 +223,14 @@ class OpenAISerializer(Serializer):
         return choice
 
     def _usage(self) -> Json:
-        return {
+        usage = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
+        thinking = {"completion_tokens_details": {"reasoning_tokens": self._thinking_tokens}}
+        return usage | thinking if self._thinking_tokens else usage
 
     def _prompt_fields(self, delta: Delta) -> Json:
         about: Json = {}
