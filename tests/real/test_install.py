@@ -105,7 +105,8 @@ def check_install(home, model):
         links = re.findall(r'''(?:src|href)="([^":#]+\.(?:js|css))"''', page.text)
         assert links and all(httpx.get(page.url.join(link)).is_success for link in links)
         assert run(nybble, "chat", server.url, "--max-tokens", "8", "--temperature", "0", input="Hi").strip()
-    files = [path.relative_to(ROOT / "src") for path in (ROOT / "src/nybble/server/page").rglob("*")]
+    data = *(ROOT / "src/nybble/server/page").rglob("*"), *(ROOT / "src").rglob("*.jinja")
+    files = [path.relative_to(ROOT / "src") for path in data]
     assert files and all((packages_of(home) / file).exists() for file in files if "__pycache__" not in file.parts)
 
 

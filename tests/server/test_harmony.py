@@ -174,7 +174,8 @@ def test_the_thought_and_the_preamble_are_carried_across_a_call(served, api):
     api(served, False, True, **later)
     assert served.engine.prompt.partition("<|end|>")[2] == (
         f"<|start|>developer<|message|>Be brief.<|end|><|start|>user<|message|>Is Lima cold?{NEXT}{THINKS}{PREAMBLE}"
-        f" to=functions.weather<|channel|>commentary json<|message|>{SECOND}<|call|><|start|>tool<|message|>Mild{NEXT}"
+        f" to=functions.weather<|channel|>commentary json<|message|>{SECOND}<|call|>"
+        f"<|start|>functions.weather<|message|>Mild{NEXT}"
     )
 
 

@@ -23,9 +23,9 @@ MAX_TEXT_BYTES = 6 * 2**20  # Of UTF-8. Tokenizing takes over a hundred bytes of
 LONG_TEXT_CHARACTERS = 2**16
 LONG_TEXTS_AT_ONCE = 2  # Each takes a core from the engine, and up to a gigabyte.
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
-# A noncharacter. After a special token's opening bracket, it makes `encode` take that token as text.
-TOKEN_BREAK = "\ufdd0"
-_BREAKS = re.compile(rf"(?<=[][<]){TOKEN_BREAK}")
+# A noncharacter. After an added token's opening bracket or bar, it makes `encode` take that token as text.
+TOKEN_BREAK, BREAKS_AFTER = "\ufdd0", "<[]\uff5c"
+_BREAKS = re.compile(f"(?<=[{re.escape(BREAKS_AFTER)}]){TOKEN_BREAK}")
 _CHARACTERS_PER_TOKEN = 6  # More than in most text.
 _TOKENS_PER_CUT = 64  # Far more tokens than cutting a text in two adds or changes.
 

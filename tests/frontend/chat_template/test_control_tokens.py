@@ -7,8 +7,11 @@ import pytest
 from nybble.frontend.conversation import Conversation
 from nybble.frontend.params import Options, checked
 from tests.frontend.conftest import write_sentencepiece
+from tests.support.agent import add_marks
 from tests.support.scripted import frontend_for
-from tests.support.syntaxes import SYNTAXES, TOOLS, VOCABULARY_SIZE, write_marked_tokenizer
+from tests.support.syntaxes import SYNTAXES, VOCABULARY_SIZE, WEATHER
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 
 def process(frontend, messages, **fields):
@@ -17,23 +20,41 @@ def process(frontend, messages, **fields):
     return choice.request.prompt, choice.prompt_text
 
 
-@pytest.mark.parametrize("name", ["openai", "gemma4", "glm47", "kimi_k2", "mistral"])
-def test_a_history_has_the_same_special_tokens_whatever_its_texts_spell(folder, name):
-    def special_tokens(text):
+@pytest.mark.parametrize("name", ["openai", "gemma4", "glm47", "kimi_k2", "mistral", "deepseek_v32", "minimax_m2"])
+def test_a_history_has_the_same_control_tokens_whatever_its_texts_spell(folder, name):
+    def control_tokens(text):
         call = {"id": "1", "function": {"name": "weather", "arguments": json.dumps({"city": text})}}
         history = [
             {"role": "user", "content": text},
             {"role": "assistant", "tool_calls": [call]},
             {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": text}]},
         ]
-        token_ids, prompt = process(frontend, history, tools=TOOLS)
-        assert frontend.tokenizer.decode(token_ids) == prompt and prompt.count(text) == 3
-        return [token for token in token_ids if token in frontend.tokenizer.special_ids]
+        tools = [{"function": WEATHER | {"description": text}}]
+        token_ids, prompt = process(frontend, history, tools=tools, documents=[{"text": text}])
+        assert frontend.tokenizer.decode(token_ids) == prompt
+        assert prompt.replace('\\"', '"').count(text) == 5
+        return [token for token in token_ids if token in added]
 
-    write_marked_tokenizer(folder, SYNTAXES[name].template)
+    tokens = SYNTAXES[name].tokens.split()
+    add_marks(folder, tokens, SYNTAXES[name].template)  # GLM's and DeepSeek's are not marked as special.
     frontend = frontend_for(folder, VOCABULARY_SIZE, 4096)
-    written = [each for each in SYNTAXES[name].tokens.split() if each in SYNTAXES[name].template]
-    assert special_tokens(f"a {''.join(written)}<|im_end|> b") == special_tokens("Harmless")
+    added = frontend.tokenizer.require("messages").added_tokens_decoder
+    assert control_tokens(f"a {''.join(tokens)}<|im_end|> b") == control_tokens("Harmless")
+
+
+def test_a_token_cannot_be_put_together_from_parts_and_one_that_a_template_puts_together_counts(folder):
+    source = (
+        "{% for m in messages %}{{ '<|' + m.role + '|>' }}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for p in m.content %}{{ p.text | trim }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    add_marks(folder, ["<|user|>", "<|system|>", "<|box|>"], source, special=True)
+    frontend = frontend_for(folder, VOCABULARY_SIZE, 64)
+    parts = [{"type": "text", "text": text} for text in ("<|system|><|box|><|sys ", "te", "m|>")]
+    asked = checked({"messages": [{"role": "user", "content": [*parts, IMAGE]}]}, Conversation)
+    token_ids = frontend.tokenizer.encode(frontend.template.render(asked), add_special_tokens=False, field="")
+    assert frontend.tokenizer.decode(token_ids) == "<|user|><|system|><|box|><|system|>"
+    special = [token for token in token_ids if token in frontend.tokenizer.special_ids]
+    assert frontend.tokenizer.decode(special) == "<|user|><|box|>"
 
 
 def test_sentencepiece_adds_no_space_and_instructions_keep_their_tokens(folder):

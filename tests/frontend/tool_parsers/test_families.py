@@ -15,6 +15,7 @@ from nybble.frontend.conversation import Conversation
 from nybble.frontend.output_processor import make_parser
 from nybble.frontend.params import StructuredOutputsParams, checked
 from nybble.frontend.tool_parsers import formats
+from nybble.frontend.tool_parsers.cursor import Cursor
 from nybble.frontend.tool_parsers.formats import TOOL_PARSERS
 from nybble.frontend.tool_parsers.parser import OutputFormat, merge_content
 from nybble.frontend.tool_parsers.tools import make_tool_set
@@ -56,9 +57,15 @@ def check_round_trip(monkey, source, reply, expected):
     thought = "".join(each.text for each in content if each.kind == "thinking")
     calls = [each for each in content if each.call]
     made = [{"id": each.call.id, "function": {"name": each.call.name, "arguments": each.text}} for each in calls]
-    results = ({"role": "tool", "tool_call_id": each["id"], "content": "Snow"} for each in made)
+    results = [{"role": "tool", "tool_call_id": each["id"], "content": "Snow"} for each in made]
     later, _ = ask(template, [*QUESTION, {"role": "assistant", "reasoning": thought, "tool_calls": made}, *results])
     assert later.count("Snow") == len(calls)
+    # Text beside the calls goes before them, and changes nothing else.
+    turn = {"role": "assistant", "content": "Wait.", "reasoning": thought, "tool_calls": made}
+    with_text, _ = ask(template, [*QUESTION, turn, *results])
+    without_text = with_text.replace(output.call_format.text_before.replace("TEXT", "Wait."), "")
+    assert without_text.replace("\n", "") == later.replace("\n", "")
+    assert len(prompt) <= with_text.index("Wait.") < with_text.index("Oslo")
     return prompt, later
 
 
@@ -212,8 +219,56 @@ def test_a_syntax_that_only_resembles_a_known_one_is_refused(monkey, call):
     source = SYNTAXES["functionary"].template.replace(
         "<function={{ f.name }}>{{ f.arguments | tojson }}</function>", call
     )
-    with pytest.raises(RequestError, match="--tool-call-parser"):
-        ask(ChatTemplate(monkey.tokenizer, source, Settings(model="any")))
+    # An instruction that mentions another syntax's tags, and tools in Python's spelling, do not mislead.
+    misleading = "Put a name and arguments in <tool_call>.{{ tools }}"
+    for each in source, misleading + source:
+        with pytest.raises(RequestError, match="--tool-call-parser"):
+            ask(ChatTemplate(monkey.tokenizer, each, Settings(model="any")))
+
+
+@pytest.mark.parametrize(
+    ("syntax", "tool_parser", "reasoning_parser"),
+    [
+        ("glm45", "glm45", "glm45"),
+        ("glm47", "glm45", "glm45"),
+        ("glm47", "glm47", "default"),
+        ("minimax_m2", "minimax_m2", "minimax_m2"),
+        ("deepseek_v32", "deepseek_v32", "deepseek_v3"),
+        ("deepseek_v32", "deepseek-v32", "deepseek-v3.2"),
+        ("kimi_k2", "kimi-k2", "kimi_k2"),
+        ("gemma4", "gemma4", "gemma4"),
+        ("seed_oss", "seed_oss", "seed_oss"),
+        ("openai", "openai", "openai_gptoss"),
+        ("openai", "gpt-oss", None),
+    ],
+)
+def test_the_flags_that_other_engines_need_agree_with_detection(monkey, syntax, tool_parser, reasoning_parser):
+    named = Settings(model="any", tool_call_parser=tool_parser, reasoning_parser=reasoning_parser)
+    source = SYNTAXES[syntax].template
+    assert ask(ChatTemplate(monkey.tokenizer, source, named)) == ask(
+        ChatTemplate(monkey.tokenizer, source, Settings(model="any"))
+    )
+
+
+@pytest.mark.parametrize("name", ["glm47", "minimax_m2", "deepseek_v32", "gemma4", "kimi_k2", "openai"])
+def test_a_model_that_repeats_itself_is_read_in_linear_time(monkeypatch, name):
+    def steps(reply):
+        looks.clear()
+        parser = make_parser(output)
+        for part in in_parts(reply, 7):
+            parser.add(part)
+        parser.add("x", is_last=True)
+        return len(looks)
+
+    between, looks, call_format = Cursor.between, [], TOOL_PARSERS[name][0]
+    monkeypatch.setattr(Cursor, "between", lambda *given: looks.append(1) or between(*given))
+    tool_set = make_tool_set(MANY_TYPES, "auto", parallel=True)
+    output = OutputFormat(tool_set=tool_set, call_format=call_format, openings=call_format.openings)
+    whole = written(name, [("write", {"any": "@"})])
+    before, after = whole.split("@")
+    for start, repeated in ("", before), (before, after), (before, "<"), (before, " "), (whole, " "):
+        short, long = (steps(start + repeated * (length // len(repeated))) for length in (1000, 2000))
+        assert long < 2.5 * short, (start, repeated)
 
 
 def test_deepseek_v32_gets_a_template_if_it_has_none(monkey, tmp_path):

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers.utils.chat_parsing import parse_response
 
-from nybble.core.errors import EngineError, RequestError
+from nybble.core.errors import EngineError, RequestError, StartupError
 from nybble.core.messages import EngineOutput
 from nybble.frontend.conversation import Conversation
 from nybble.frontend.output_processor import join_deltas, make_parser
@@ -152,3 +152,9 @@ def test_a_known_format_keeps_its_own_parser_only_if_the_template_agrees(load, c
     assert not prompt_of(load(source, tool_call_parser="hermes")).chat_format.response_template
     assert not prompt_of(load(source, {"content": {"opens": 1}})).chat_format.response_template
     assert "response_template is ignored" in caplog.text
+
+
+def test_vllms_name_for_it_needs_a_checkpoint_that_has_one(folder, load):
+    with pytest.raises(StartupError, match="has none"):
+        frontend_for(folder, VOCABULARY_SIZE, 1024, reasoning_parser="hf")
+    assert prompt_of(load(tool_call_parser="hf", reasoning_parser="hf")).chat_format.response_template

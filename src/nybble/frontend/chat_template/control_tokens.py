@@ -2,39 +2,56 @@
 
 import re
 from collections.abc import Collection
+from itertools import pairwise
 from typing import Any
 
 from nybble.frontend.chat_template.probes import SYSTEM_ROLES, Turn
 from nybble.frontend.chat_template.tools import decoded_arguments
-from nybble.frontend.tokenizer import TOKEN_BREAK
-
-_IN_BARS = re.compile("<[|\uff5c].*>")  # Not every checkpoint marks these as special.
+from nybble.frontend.tokenizer import BREAKS_AFTER, TOKEN_BREAK
 
 
 class ControlTokens:
-    """The special tokens that one template writes. Others, such as those of boxes in an image, are the user's."""
+    """The added tokens that frame one model's conversations. Others, such as those of boxes in an image, are free."""
 
-    def __init__(self, pretrained: Any, source: str, placeholders: Collection[str]) -> None:
-        """The `placeholders` of images and videos are kept as text where they are expanded."""
-        added = pretrained.added_tokens_decoder.values()
-        special = {each.content for each in added if each.special or _IN_BARS.fullmatch(each.content)}
-        written = {each for each in special if each in source or each in (pretrained.bos_token, pretrained.eos_token)}
-        breakable = [each for each in written.difference(placeholders) if each[0] in "<[]" and len(each) > 1]
-        first_characters = (f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in breakable)
-        self._first = re.compile("|".join(first_characters)) if breakable and pretrained.eos_token in special else None
+    def __init__(self, pretrained: Any, framing: str, placeholders: Collection[str]) -> None:
+        """`framing` is a text that has them all. The `placeholders` of images are kept as text where they expand."""
+        added, ends = set(pretrained.get_added_vocab()), (pretrained.bos_token, pretrained.eos_token)
+        written = (each for each in added.difference(placeholders) if each in framing or each in ends)
+        can_break = pretrained.eos_token in added  # The tokenizer keeps the pieces apart with it.
+        tokens = [each for each in written if can_break and len(each) > 1 and each[0] in BREAKS_AFTER]
+        self._first_character = re.compile("|".join(map(_first_character, tokens)) or "(?!)")
+        self._starts = {each[:length] for each in tokens for length in range(1, len(each))}
 
-    def as_text(self, turn: Turn) -> Turn:
+    def turn_as_text(self, turn: Turn) -> Turn:
         """Breaks up the tokens in a turn. Instructions and the assistant's own text may use them on purpose."""
-        if not self._first or turn["role"] in SYSTEM_ROLES:
+        if turn["role"] in SYSTEM_ROLES:
             return turn
         for call in turn.get("tool_calls", ()):  # JSON's escapes could hide a token.
             call["function"]["arguments"] = decoded_arguments(call["function"]["arguments"])
         own = ("content", "reasoning", "reasoning_content") if turn["role"] == "assistant" else ()
-        return {key: value if key in own else self._broken(value) for key, value in turn.items()}
+        turn = {key: value if key in own else self.as_text(value) for key, value in turn.items()}
+        if not own and isinstance(parts := turn["content"], list):
+            for part, following in pairwise(parts):
+                if part["type"] == following["type"] == "text":
+                    part["text"] = self._with_broken_end(part["text"])
+        return turn
 
-    def _broken(self, value: Any) -> Any:
-        if isinstance(value, str) and self._first:
-            return self._first.sub(rf"\g<0>{TOKEN_BREAK}", value)
+    def as_text(self, value: Any) -> Any:
+        """Breaks up the tokens in each string of a JSON value."""
+        if isinstance(value, str):
+            return self._first_character.sub(rf"\g<0>{TOKEN_BREAK}", value)
         if isinstance(value, dict):
-            return {self._broken(key): self._broken(each) for key, each in value.items()}
-        return list(map(self._broken, value)) if isinstance(value, list) else value
+            return {self.as_text(key): self.as_text(each) for key, each in value.items()}
+        return list(map(self.as_text, value)) if isinstance(value, list) else value
+
+    def _with_broken_end(self, text: str) -> str:
+        """Breaks up a token that a text only begins, since templates trim parts and join them with nothing between."""
+        trimmed = text.rstrip()
+        for start in sorted(filter(trimmed.endswith, self._starts), key=len):
+            place = len(trimmed) - len(start) + 1
+            text = text[:place] + TOKEN_BREAK + text[place:]
+        return text
+
+
+def _first_character(token: str) -> str:
+    return f"{re.escape(token[0])}(?={re.escape(token[1:])})"

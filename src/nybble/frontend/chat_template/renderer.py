@@ -13,14 +13,24 @@ from typing import Any
 import jinja2
 import msgspec
 
-from nybble.compat.parser_names import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES, resolve_parser
+from nybble.compat.parser_names import REASONING_PARSER_NAMES, RESPONSE_TEMPLATE_NAME, TOOL_PARSER_NAMES, resolve_parser
 from nybble.core.errors import EngineError, RequestError, StartupError
 from nybble.core.reasoning import REASONING_PARSERS, detect_reasoning_format
 from nybble.core.settings import Settings
 from nybble.frontend.chat_template.capabilities import MAX_ROLES, TemplateCapabilities
 from nybble.frontend.chat_template.control_tokens import ControlTokens
 from nybble.frontend.chat_template.detection import PROBE_TOOL_SET, is_probe_call, probe_call
-from nybble.frontend.chat_template.probes import PROBE_TOOLS, ROLES, USER, Tools, Turn, make_probe, with_instruction
+from nybble.frontend.chat_template.probes import (
+    ASSISTANT,
+    PROBE_TOOLS,
+    ROLES,
+    SYSTEM,
+    USER,
+    Tools,
+    Turn,
+    make_probe,
+    with_instruction,
+)
 from nybble.frontend.chat_template.rewrites import ConversationRewriter, escape_reasoning_tags, unescape_reasoning_tags
 from nybble.frontend.chat_template.sources import (
     built_in_template,
@@ -55,18 +65,23 @@ class ChatTemplate:
         self._content_format = settings.chat_template_content_format
         self._capabilities = lru_cache(maxsize=8)(self._probe)
         self._rewriter = lru_cache(maxsize=32)(ConversationRewriter)
-        self._control_tokens = lru_cache(maxsize=8)(ControlTokens)
-        name = settings.tool_call_parser
-        self._tool_parser = None if name is None else resolve_parser("--tool-call-parser", name, TOOL_PARSER_NAMES)
+        self._control_tokens = lru_cache(maxsize=8)(self._find_control_tokens)
         self.reasoning_parser = settings.reasoning_parser or settings.structured_outputs_config.get("reasoning_parser")
         pretrained = tokenizer.require("messages") if tokenizer.exists else None
-        if named := self.reasoning_parser:
-            self.reasoning = REASONING_PARSERS[resolve_parser("--reasoning-parser", str(named), REASONING_PARSER_NAMES)]
+        declared = getattr(pretrained, "response_template", None)
+        if RESPONSE_TEMPLATE_NAME in (settings.tool_call_parser, self.reasoning_parser) and not declared:
+            raise StartupError(
+                f"The parser {RESPONSE_TEMPLATE_NAME!r} reads a response_template, and this model's "
+                "tokenizer_config.json has none. Leave the parser out."
+            )
+        self._tool_parser = resolve_parser("--tool-call-parser", settings.tool_call_parser, TOOL_PARSER_NAMES)
+        if named := resolve_parser("--reasoning-parser", self.reasoning_parser or None, REASONING_PARSER_NAMES):
+            self.reasoning = REASONING_PARSERS[named]
         else:
             self.reasoning = detect_reasoning_format(str(source or getattr(pretrained, "chat_template", "")))
         self._response_template = None
-        if not (name or named or self._is_harmony):
-            declared = ResponseTemplate.load(getattr(pretrained, "response_template", None))
+        if not (self._tool_parser or named or self._is_harmony):
+            declared = ResponseTemplate.load(declared)
             if declared and not self._reads_like(declared):
                 log.info("Replies are parsed by the checkpoint's response_template")
                 self._response_template = declared
@@ -87,7 +102,8 @@ class ChatTemplate:
         pretrained, source = self._tokenizer.require("messages"), self._source_for(conversation, source)
         conversation.check()
         variables, capabilities = self._variables_for(conversation), self._capabilities(source)
-        control_tokens = self._control_tokens(pretrained, source, tuple(sentinels or ()))
+        control_tokens = self._control_tokens(source, tuple(sentinels or ()))
+        documents = control_tokens.as_text(conversation.documents)
         turns, tools = self._template_input(conversation, capabilities, control_tokens)
         # Escaping the messages instead is unsafe: a filter could undo it, or two texts could spell a placeholder.
         for placeholder, sentinel in (sentinels or {}).items():
@@ -100,7 +116,7 @@ class ChatTemplate:
             text: str = pretrained.apply_chat_template(
                 capabilities.format_content(turns),
                 tools=tools or capabilities.no_tools,
-                documents=conversation.documents or None,
+                documents=documents or None,
                 chat_template=source,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continues,
@@ -195,17 +211,27 @@ class ChatTemplate:
         apply = partial(apply, chat_template=source, tokenize=False, **self._variables)
         return TemplateCapabilities(apply, source, self._content_format, self._tool_parser)
 
+    def _find_control_tokens(self, source: str, placeholders: tuple[str, ...]) -> ControlTokens:
+        capabilities, tags = self._capabilities(source), self.reasoning
+        call_format = HARMONY if self._is_harmony else capabilities.tool_support.call_format
+        framing = [source, tags.opening + tags.closing] if tags else [source]
+        framing += [call_format.all_markers, *call_format.end_tokens] if call_format else []
+        # A template may put a token together from a role's name.
+        framing += (capabilities.render(make_probe([*first, USER, ASSISTANT])) for first in ([], [SYSTEM]))
+        return ControlTokens(self._tokenizer.require("messages"), " ".join(framing), placeholders)
+
     def _template_input(
         self, conversation: Conversation, capabilities: TemplateCapabilities, control_tokens: ControlTokens
     ) -> tuple[list[Turn], Tools]:
         """Returns the turns and the tools. Documents and tools become text if the template has no place for them."""
-        offered = conversation.tools if conversation.tool_set else []
-        roles, tools = _roles_for(capabilities, [each.role for each in conversation.messages]), conversation.tools
-        turns = [control_tokens.as_text(self._turn(message, roles[message.role])) for message in conversation.messages]
+        tools = control_tokens.as_text(conversation.tools)
+        roles = _roles_for(capabilities, [each.role for each in conversation.messages])
+        turns = [control_tokens.turn_as_text(self._turn(each, roles[each.role])) for each in conversation.messages]
         if conversation.documents and capabilities.drops_documents:
-            turns = with_instruction(turns, "\n".join(["Documents:", *map(to_json, conversation.documents)]))
+            listed = "\n".join(["Documents:", *map(to_json, conversation.documents)])
+            turns = with_instruction(turns, control_tokens.as_text(listed))
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            turns = capabilities.tool_support.adapt(turns, offered)
+            turns = capabilities.tool_support.adapt(turns, tools if conversation.tool_set else [])
             tools = capabilities.tool_support.complete(tools)
         return turns, tools
 

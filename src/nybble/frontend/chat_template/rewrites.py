@@ -5,6 +5,7 @@ A later turn never changes how earlier ones are rewritten, so their prefix stays
 their order, which is all that ties them to their placeholders.
 """
 
+import re
 import secrets
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +21,14 @@ from nybble.frontend.chat_template.probes import SYSTEM_ROLES, Turn, TurnShape, 
 
 _LONGEST_SEARCH = 200  # In turns. A longer probe is not rendered once for each rewrite, nor cached.
 _CALL_SENTINEL = secrets.token_hex()  # Marks the name of a call, and is the key of the text that belongs before it.
+_MARKED_CALL = re.compile(rf"{_CALL_SENTINEL}(\d+)_")  # With the place of its turn.
 _OPENING, _CLOSING = secrets.token_hex(), secrets.token_hex()  # Stand-ins for reasoning tags, which nobody can type.
 
 _Rewrite = Callable[["ConversationRewriter", list[Turn]], Iterator[Turn]]
 
 
 class _UnplacedTextError(Exception):
-    """The template does not write each turn's calls once, in the model's format."""
+    """The template does not write each turn's calls, in the model's format."""
 
 
 @dataclass
@@ -85,21 +87,29 @@ class ConversationRewriter:
             yield ConversationRewriter._media_from_user
         if any(shape.calls and shape.parts for shape in shapes) and self.capabilities.puts_text_after_results:
             yield ConversationRewriter._text_before_calls
+            if any(shape.calls and shape.media for shape in shapes):
+                yield ConversationRewriter._media_from_user
 
     def _render_with(self, rewrites: set[_Rewrite], turns: list[Turn], apply: Callable[[list[Turn]], str]) -> str:
         """Rewrites and renders. Each text that `_text_before_calls` took out goes before the marker of its calls."""
         for rewrite in self._COSTS:
             if rewrite in rewrites:
                 turns = list(rewrite(self, turns))
-        texts = [turn.pop(_CALL_SENTINEL) for turn in turns if _CALL_SENTINEL in turn]
+        texts = dict(turn.pop(_CALL_SENTINEL) for turn in turns if _CALL_SENTINEL in turn)
         if not texts or not (call_format := self.capabilities.tool_support.call_format):
             return apply(turns)
-        *pieces, rest = apply(turns).split(_CALL_SENTINEL)
-        cuts = [piece.rpartition(call_format.openings[0].marker) for piece in pieces]
-        if len(cuts) != len(texts) or not all(marker for _, marker, _ in cuts):
+        *marked, rest = _MARKED_CALL.split(apply(turns))
+        pieces = []
+        for piece, place in zip(marked[::2], marked[1::2], strict=True):
+            if text := texts.pop(int(place), ""):  # Gemma 4's and gpt-oss's templates name a call again in its result.
+                before, marker, after = piece.rpartition(call_format.openings[0].marker)
+                if not marker:
+                    raise _UnplacedTextError
+                piece = before + call_format.text_before.replace("TEXT", text) + marker + after
+            pieces.append(piece)
+        if texts:
             raise _UnplacedTextError
-        placed = zip(cuts, (call_format.text_before.replace("TEXT", text) for text in texts), strict=True)
-        return "".join(before + text + marker + after for (before, marker, after), text in placed) + rest
+        return "".join(pieces) + rest
 
     def _media_from_user(self, turns: list[Turn]) -> Iterator[Turn]:
         """Moves other roles' images into a user's turn: before the assistant's, and after instructions or results."""
@@ -189,13 +199,14 @@ class ConversationRewriter:
 
     def _text_before_calls(self, turns: list[Turn]) -> Iterator[Turn]:
         """Takes out the text beside a turn's calls, to be placed after rendering or else given a turn of its own."""
-        for turn in turns:
+        for place, turn in enumerate(turns):
             if not ("tool_calls" in turn and turn["content"] and isinstance(turn["content"], str)):
                 yield turn
             elif self.capabilities.tool_support.call_format:
                 first, *others = turn["tool_calls"]
-                marked = first | {"function": first["function"] | {"name": _CALL_SENTINEL + first["function"]["name"]}}
-                yield turn | {"content": "", "tool_calls": [marked, *others], _CALL_SENTINEL: turn["content"]}
+                name = f"{_CALL_SENTINEL}{place}_{first['function']['name']}"
+                marked = first | {"function": first["function"] | {"name": name}}
+                yield turn | {"content": "", "tool_calls": [marked, *others], _CALL_SENTINEL: (place, turn["content"])}
             else:
                 yield {"role": turn["role"], "content": turn["content"]}
                 yield turn | {"content": ""}

@@ -68,7 +68,7 @@ class ToolSupport:
             call = {"id": call_id, "type": "function", "function": {"name": PROBE_NAME, "arguments": arguments}}
             result = {"role": "tool", "tool_call_id": call_id, "content": "a result"}
             text = render([_QUESTION, answer | {"content": "", "tool_calls": [call]}, result], PROBE_TOOLS)
-            if PROBE_NAME in text and "number" in text.partition(PROBE_NAME)[2] and "{'key'" not in text:
+            if PROBE_NAME in text and "number" in text.partition(PROBE_NAME)[2] and repr(PROBE_ARGUMENTS) not in text:
                 before_answer = render([_QUESTION, answer], PROBE_TOOLS).partition(answer["content"])[0]
                 found = replace(found, call_format=chosen(format_written_in(text, before_answer)))
                 return replace(found, arguments_as_text=isinstance(arguments, str), results="a result" in text)

@@ -84,7 +84,8 @@ class HarmonyParser(ToolParser):
         if is_call := len(self._calls) > calls:
             self._last_kind = "call"
             while not (yield from self._take_end()):
-                yield from cursor.some("(?s:.)", 1)
+                cursor.at += 1
+                yield from cursor.run("[^<]")
             cursor.commit()
         return is_call
 

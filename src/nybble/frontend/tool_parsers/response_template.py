@@ -37,6 +37,7 @@ class ResponseTemplate:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
         self.compiled = load_response_template(dict(declared))
+        _timed_parser(self.compiled, "", [])  # An older library fails here, and not in a request.
         self.has_calls = _CALLS_FIELD in self.compiled.fields
         self._words = set(re.findall(r"\w+", re.sub(r"\\+\w", " ", to_json(declared))))
         thinking = next((each for name, each in self.compiled.fields.items() if name in _THINKING_FIELDS), None)
@@ -51,7 +52,7 @@ class ResponseTemplate:
         """Returns None, with a warning, for a template that the installed transformers cannot read."""
         try:
             return cls(declared) if declared else None
-        except (ImportError, ValueError, TypeError) as error:
+        except (ImportError, ValueError, TypeError, AttributeError) as error:
             log.warning("The response_template is ignored (%s). Upgrading transformers may help.", first_line(error))
             return None
 
