@@ -37,6 +37,7 @@ def find_class(config: dict[str, Any]) -> tuple[str, Task] | None:
     return next(((generators[0], task) for task in tasks), None) if generators else None
 
 
+@torch.inference_mode()
 def build_pretrained(name: str, config: dict[str, Any]) -> Any:
     """A model whose weights have no values. Its other buffers, such as RoPE's frequencies, do."""
     try:
