@@ -165,9 +165,9 @@ def build_model(config: dict[str, Any], is_wanted: Callable[[MediaKind], object]
 
 
 def is_native(config: dict[str, Any]) -> bool:
-    """Whether a config names a native family's architecture, or is so malformed that `build_model` should say why."""
+    """Whether a config is a native family's, or is so malformed that `build_model` should say why."""
     try:
-        _find_architecture(msgspec.convert(config, _Identity))
+        _find_family(msgspec.convert(config, _Identity))
     except StartupError:
         return False
     except msgspec.ValidationError:
@@ -200,6 +200,6 @@ def _find_architecture(identity: _Identity) -> tuple[Family, Task]:
     found = f"the architecture {names[0]!r}, which Nybble does not run" if names[0] else "no architecture"
     supported = ", ".join(family.architecture for family in (*FAMILIES, *ENCODERS))
     raise StartupError(
-        f"config.json names {found}. Use a decoder that docs/models.md lists for the transformers fallback, without "
+        f"config.json names {found}. Use a decoder that docs/architectures.md lists, without "
         f"--model-impl native, or one of these, or its ForSequenceClassification: {supported}."
     )

@@ -39,10 +39,15 @@ class SourceModel:
                 "weights in safetensors."
             )
         inventory = take_inventory(settings, self.folder, from_config=True)
-        if inventory.pooling or not isinstance(inventory.model, LanguageModel):
+        if inventory.pooling:
             raise StartupError(
                 f"{settings.model} gives vectors or scores, and only models that generate text are quantized. "
                 "Serve it with --quantization int8 instead."
+            )
+        if not isinstance(inventory.model, LanguageModel):
+            raise StartupError(
+                f"Only native families are calibrated, and {settings.model} is {inventory.model.family}. Serve it with "
+                "--quantization int4 or int8, or use a checkpoint that another tool has quantized."
             )
         if not inventory.checkpoint.format.can_round:
             raise StartupError(

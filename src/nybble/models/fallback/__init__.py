@@ -2,6 +2,7 @@
 
 pretrained  Builds transformers' model on the meta device, without weights.
 tracer      Records its forward pass as a `graph` of PyTorch's operations, on a short prompt and on the longest.
+llama4      Restates the one mixture that does not use transformers' interface for experts.
 tokenwise   Compares the two, to find each tensor's token axis, and refuses whatever mixes tokens outside attention.
 patterns    Recognizes norms, activations and RoPE in the graph, by what they compute.
 lowering    Turns the graph into a `program` of the back end's operations and of `layers`. The rest stays PyTorch's.

@@ -206,9 +206,11 @@ class _LowRankProducts(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = func.overloadpacket.__name__
-        place = {"embedding": 0, "linear": 1, "matmul": 1, "mm": 1, "addmm": 2}.get(operation)
+        place = {"embedding": 0, "linear": 1, "matmul": 1, "mm": 1, "bmm": 1, "addmm": 2}.get(operation)
         if place is None or not (name := self._names.get((weight := args[place]).untyped_storage().data_ptr())):
             return func(*args, **(kwargs or {}))
+        if operation == "bmm":  # All experts at once.
+            return torch.stack([_LowRank(name.format(n), *weight.shape[1:]).times(x) for n, x in enumerate(args[0])])
         name = name.format(weight.storage_offset())
         if operation == "embedding":
             return _LowRank(name, weight.shape[1], len(weight)).rows(args[1])

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Activation, Routing
+from nybble.backends.base import Activation
 from nybble.core.specs import AttentionSpec
 from nybble.layers.base import Matrix
-from nybble.layers.experts import Experts, MixtureShape
+from nybble.layers.experts import Experts
 from nybble.layers.rotary import Rotary
 from nybble.layers.vocabulary import Embedding, EmbeddingLookup, LMHead
 from nybble.models.fallback import patterns
@@ -91,7 +91,7 @@ class Lowering:
         choices = [node.inputs[1] for node in self._nodes if node.op == "experts"]
         ends = {*self._products, *(call.input for call in self._trace.blocks)}
         found = self._products.keys() & ancestors(choices, ends.__contains__)
-        counts = {len(node.kwargs["module"].down_proj) for node in self._nodes if node.op == "experts"}
+        counts = {node.kwargs["mixture"].experts for node in self._nodes if node.op == "experts"}
         return {node for node in found if node.width <= 2 * max(counts)}
 
     def _rule(self, node: Node) -> Emit | None:
@@ -291,18 +291,7 @@ class Lowering:
         return self._rotations[rope]
 
     def _mix(self, node: Node) -> Value:
-        (x, chosen, weights), module = node.inputs, node.kwargs["module"]
-        activation = patterns.find_expert_activation(module) if module.is_concatenated else None
-        if not activation or not node.path.endswith(".experts"):
-            raise UnsupportedError(f"{node.place} has experts of a kind that there is no kernel for")
-        shape = MixtureShape(
-            experts=len(module.down_proj),
-            width=module.down_proj.shape[1 if module.is_transposed else 2],
-            routing=Routing(top_k=chosen.width),
-            linear_bias=module.has_bias,
-            gated=module.has_gate,
-            activation=activation,
-        )
+        (x, chosen, weights), shape = node.inputs, node.kwargs["mixture"]
         inputs = [self._value(x), *self._with_torch({chosen: torch.int32, weights: torch.float32})]
         partial_sum = self._emit(self._place(Experts(x.width, shape), node, node.path).forward, inputs, node)
         return self._emit(self.program.all_reduce, [partial_sum], node)

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from nybble.core.errors import StartupError
+from nybble.core.errors import StartupError, first_line
 from nybble.layers.base import Layer
 from nybble.layers.pooler import Dense
 from nybble.models.base import Model, Task
@@ -162,6 +162,9 @@ def _compile(pretrained: Any, name: str, owners: dict[str, str], asked: int | No
                 raise _refusal(name, error, context) from error
             context = error.longest
             remarks.append(f"The context is at most {context:,} tokens, because past that {error}.")
+        except Exception as error:  # A graph of a form that was not foreseen.
+            clause = f"compiling it failed ({type(error).__name__}: {first_line(error)})"
+            raise _refusal(name, UnsupportedError(clause)) from error
 
 
 def _refusal(name: str, error: UnsupportedError, context: int = 0) -> StartupError:
@@ -170,7 +173,7 @@ def _refusal(name: str, error: UnsupportedError, context: int = 0) -> StartupErr
             f"Past {error.longest:,} tokens, {name} cannot be served: {error}. Lower --max-model-len to that."
         )
     return StartupError(
-        f"{name} cannot be served through transformers: {error}. Use a model that docs/models.md lists."
+        f"{name} cannot be served through transformers: {error}. Use a model that docs/architectures.md lists."
     )
 
 

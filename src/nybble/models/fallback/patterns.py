@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Activation, ExpertActivation, ReferenceBackend
+from nybble.backends.base import Activation, ExpertActivation, ReferenceBackend, Routing
+from nybble.layers.experts import MixtureShape
 from nybble.models.fallback.graph import Node, ancestors, evaluate, random_values, random_weight, weights_of
 
 _REFERENCE = ReferenceBackend()
@@ -49,7 +50,7 @@ def columns_of(node: Node) -> tuple[int, int] | None:
     if isinstance(node.op, str) or len(node.inputs) != 1 or not node.token_inputs:
         return None
     [source] = node.inputs
-    if not (node.op.is_view or node.name in _REARRANGING) or node.dtype != source.dtype:
+    if not (node.op.is_view or node.name in _REARRANGING) or node.dtype != source.dtype or not node.width:
         return None
     columns = node.as_rows(evaluate(node, random_weight, {source: source.from_rows(_count(source))}, 1), 1)[0]
     start = int(columns[0])
@@ -194,10 +195,23 @@ def in_halves(head_size: int, rotary_size: int, width: int) -> Tensor:
     return (torch.arange(0, width, head_size)[:, None] + torch.tensor(head)).flatten()
 
 
-def find_expert_activation(experts: Any) -> ExpertActivation | None:
-    x = random_values("x", (len(_SCALES), 64)) * _SCALES
-    if len(list(experts.parameters())) != 2 * (1 + experts.has_bias):
+def describe_experts(experts: Any, top_k: int) -> MixtureShape | None:
+    """The shape of a module with transformers' interface for experts, if the kernels can compute it."""
+    is_plain = experts.is_concatenated and len(list(experts.parameters())) == 2 * (1 + experts.has_bias)
+    if not is_plain or not (activation := _find_expert_activation(experts)):
         return None
+    return MixtureShape(
+        experts=experts.down_proj.shape[0],
+        width=experts.down_proj.shape[1 if experts.is_transposed else 2],
+        routing=Routing(top_k=top_k),
+        linear_bias=experts.has_bias,
+        gated=experts.has_gate,
+        activation=activation,
+    )
+
+
+def _find_expert_activation(experts: Any) -> ExpertActivation | None:
+    x = random_values("x", (len(_SCALES), 64)) * _SCALES
     (gate, up), y = (x.chunk(2, 1), experts._apply_gate(x)) if experts.has_gate else ((None, x), experts.act_fn(x))
     limits = [math.inf, *(each for each in vars(experts).values() if isinstance(each, float | int) and each > 1)]
     candidates = (ExpertActivation(*each) for each in product(get_args(Activation), limits, (0.0, 1.0)))

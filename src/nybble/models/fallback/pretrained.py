@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
+from textwrap import shorten
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 
-from nybble.core.errors import StartupError, first_line
+from nybble.core.errors import StartupError
 from nybble.models.base import Task
 
 _GENERATORS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -30,18 +30,23 @@ def find_class(config: dict[str, Any]) -> tuple[str, Task] | None:
         named_by = (kind for names in _GENERATORS for kind, name in names.items() if name in named)
         model_type = config["model_type"] = next(named_by, None)
     generators = [names[model_type] for names in _GENERATORS if model_type in names]
-    for name in generators:
-        if name in named or not named:
-            return name, "generate"
+    if not generators or config.get("is_encoder_decoder"):
+        return None
+    # A config may name the class of its own code, which transformers spells otherwise or runs as another family's.
+    spellings = {name.lower(): name for name in generators}
+    spellings.setdefault(f"{CONFIG_MAPPING_NAMES[model_type].removesuffix('Config')}ForCausalLM".lower(), generators[0])
+    for name in named or generators:
+        if name.lower() in spellings:
+            return spellings[name.lower()], "generate"
     tasks = (task for task, names in _POOLERS.items() if names.get(model_type) in named)
-    return next(((generators[0], task) for task in tasks), None) if generators else None
+    return next(((generators[0], task) for task in tasks), None)
 
 
 @torch.inference_mode()
 def build_pretrained(name: str, config: dict[str, Any]) -> Any:
     """A model whose weights have no values. Its other buffers, such as RoPE's frequencies, do."""
     try:
-        settings = CONFIG_MAPPING[config["model_type"]].from_dict(_without_dropped_keys(deepcopy(config)))
+        settings = CONFIG_MAPPING[config["model_type"]].from_dict(_cleaned(config))
         kind = getattr(transformers, name)
         if not isinstance(settings, kind.config_class):  # It is only the text decoder of that config.
             settings = settings.get_text_config()
@@ -52,19 +57,21 @@ def build_pretrained(name: str, config: dict[str, Any]) -> Any:
         model.tie_weights()
         _compute_buffers(model, model)
     except Exception as error:
-        raise StartupError(
-            f"transformers cannot build {name} from config.json ({type(error).__name__}: {first_line(error)}). Correct "
-            "the file, or patch it with --hf-overrides."
-        ) from error
+        remedy = "Install that" if isinstance(error, ImportError) else "Correct it, or patch it with --hf-overrides"
+        cause = f"{type(error).__name__}: {shorten(str(error), 300)}"
+        raise StartupError(f"transformers cannot build {name} from config.json ({cause}). {remedy}.") from error
     return model.eval().requires_grad_(False)
 
 
-def _without_dropped_keys(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_dropped_keys(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not str(key).endswith(_DROPPED_KEYS)
-    }
+def _cleaned(value: Any) -> Any:
+    """A copy of a config without the dropped keys, and with infinities as numbers."""
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
+    if not isinstance(value, dict):
+        return value
+    if list(value) == ["__float__"]:
+        return float(value["__float__"])
+    return {key: _cleaned(each) for key, each in value.items() if not str(key).endswith(_DROPPED_KEYS)}
 
 
 def _compute_buffers(module: nn.Module, owner: Any) -> None:

@@ -50,7 +50,7 @@ class _Comparison:
             self._compare_values(node, twin)
             return node.kind
         if (axis := self._axis(node, twin)) is None:
-            raise _mixing(node)
+            raise _mixing(node, self._first_without_axis(node, twin))
         node.axis, node.width = axis, math.prod(node.shape) // self._long
         is_alike = node.op == twin.op and len(node.inputs) == len(twin.inputs)
         if node.name == "arange" and list(node.args) in ([self._long], [0, self._long], [0, self._long, 1]):
@@ -58,7 +58,7 @@ class _Comparison:
         elif is_alike and self._keeps_tokens_apart(node, twin) and self._merge_arguments(node, twin):
             node.kind = "tokenwise"
         elif node.reads_tokens:
-            raise _mixing(node) if is_alike else LengthError(node)
+            raise _mixing(node, node) if is_alike else LengthError(node)
         else:
             node.kind = "table"
             self._compare_values(node, twin)
@@ -70,6 +70,13 @@ class _Comparison:
             return None
         axes = [axis for axis, size in enumerate(node.shape) if size != twin.shape[axis]]
         return axes[0] if len(axes) == 1 and self._each(node.shape[axes[0]], twin.shape[axes[0]]) else None
+
+    def _first_without_axis(self, node: Node, twin: Node) -> Node:
+        """Follows a tensor that has no token axis back to the operation that lost it."""
+        for each, other in zip(node.inputs, twin.inputs, strict=False):
+            if each.reads_tokens and self._axis(each, other) is None:
+                return self._first_without_axis(each, other)
+        return node
 
     def _each(self, long: int, short: int) -> int:
         each = short // self._short
@@ -150,7 +157,7 @@ class _Comparison:
             raise LengthError(node)
 
 
-def _mixing(node: Node) -> UnsupportedError:
+def _mixing(node: Node, cause: Node) -> UnsupportedError:
     if any(each.op == "mask" for each in ancestors([node], lambda each: each.op == "attention")):
         return UnsupportedError(f"{node.place} computes attention without transformers' attention interface")
-    return UnsupportedError(f"{node.place} mixes tokens outside transformers' attention interface (in `{node.name}`)")
+    return UnsupportedError(f"{cause.place} mixes tokens outside transformers' attention interface (in `{cause.name}`)")

@@ -19,6 +19,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from nybble.core.errors import first_line
 from nybble.models.fallback.graph import Node, UnsupportedError, ancestors, evaluate, nodes_in
+from nybble.models.fallback.llama4 import restate_mixtures
+from nybble.models.fallback.patterns import describe_experts
 from nybble.models.fallback.pretrained import blocks_of, named_weights, restoring, run_model
 
 aten = torch.ops.aten
@@ -67,10 +69,15 @@ def trace(model: Any, tokens: int) -> Trace:
 
 
 class _KeepValues(TorchFunctionMode):
-    """Makes a tensor of given values on the CPU. The meta device would drop them before the tracer saw them."""
+    """Makes a tensor of given values on the CPU. The meta device would drop them before the tracer saw them.
+
+    It also answers `tolist`, which no tracer sees.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.tolist and args[0].is_meta:
+            return _active.get().values_of(args[0]).tolist()
         if func is Tensor.new_tensor:
             func, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype} | kwargs
         if func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], Tensor):
@@ -98,6 +105,7 @@ class _Tracer(TorchDispatchMode):
         """Changes the model so that it reports to this tracer. `restoring` undoes that."""
         blocks, modules = set(blocks_of(self._model)), list(self._model.named_modules())
         configs = [module.config for _, module in modules if hasattr(getattr(module, "config", None), "model_type")]
+        restate_mixtures(self._model)
         for path, module in modules:
             forward = partial(self._experts, module) if hasattr(module, "is_concatenated") else module.forward
             module.forward = partial(self._call, module, path, module in blocks, forward)
@@ -152,14 +160,14 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if self._is_paused:
-            return func(*args, **kwargs)
+        if self._is_paused:  # A mask's function may read tensors that were made during the trace.
+            return func(*self._mapped(args, lambda each: self.values_of(each) if each.is_meta else each), **kwargs)
         if name in ("dropout", "lift_fresh", "detach", "detach_"):
             return args[0]
         if name == "type_as" or func is aten.to.other:
             func, args, kwargs = aten.to.dtype, (args[0], args[1].dtype), {}
         if name in _READS_VALUES:
-            return func(*map(self._value, args))
+            return func(*map(self.values_of, args))
         node_args = tuple(self._mapped(args, self.node))
         node_kwargs = dict(zip(kwargs, self._mapped(list(kwargs.values()), self.node), strict=True))
         if not any(nodes_in(node_args)):  # A factory, which is to make its tensor wherever the graph runs.
@@ -189,7 +197,10 @@ class _Tracer(TorchDispatchMode):
             return torch.empty_strided(*layout[:2], dtype=layout[2], device=_META)
         named = dict(zip(kwargs, self._mapped(list(kwargs.values()), self._as_meta), strict=True))
         given = [_META if isinstance(each, torch.device) else each for each in self._mapped(args, self._as_meta)]
-        result = func(*given, **named | ({"device": _META} if "device" in named else {}))
+        try:
+            result = func(*given, **named | ({"device": _META} if "device" in named else {}))
+        except NotImplementedError as error:
+            raise UnsupportedError(f"{self.place} calls {func.overloadpacket.__name__}, which needs values") from error
         if isinstance(result, Tensor) and not func.is_view and not any(result is each for each in given):
             self._layouts[key] = _layout(result)
         return result
@@ -233,24 +244,29 @@ class _Tracer(TorchDispatchMode):
             current[id(base)] = changed = self._new_node(op, args, {}, base)
         self._nodes.update({id(each): current.get(id(each)) for each in self._aliases[_storage(tensor)]})
 
-    def _value(self, tensor: Tensor) -> Tensor:
+    def values_of(self, tensor: Tensor) -> Tensor:
         """A value that the model's Python asks for, and may branch on. It must follow from the prompt's length."""
         node = self.node(tensor)
         if any(each.op in ("token_ids", "weight") for each in ancestors([node])):
             raise UnsupportedError(f"the Python code of {self.place} depends on the values of its tensors")
-        return evaluate(node, lambda weight: torch.empty(0))
+        with self._paused():
+            return evaluate(node, lambda weight: torch.empty(0))
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
-        self._is_paused = True
+        was_paused, self._is_paused = self._is_paused, True
         try:
             yield
         finally:
-            self._is_paused = False
+            self._is_paused = was_paused
 
     def _experts(self, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        with self._paused():
+            shape = describe_experts(module, top_k_index.shape[-1])
+        if not shape or not self.place.endswith(".experts"):
+            raise UnsupportedError(f"{self.place} has experts of a kind that there is no kernel for")
         inputs = hidden_states, top_k_index, top_k_weights
-        return self.result("experts", inputs, hidden_states.shape, hidden_states.dtype, module=module)
+        return self.result("experts", inputs, hidden_states.shape, hidden_states.dtype, mixture=shape)
 
     def mask(self, q_length: int, kv_length: int, mask_function: Callable[..., Tensor], **kwargs: Any) -> Tensor:
         with self._paused():
@@ -279,6 +295,8 @@ class _Tracer(TorchDispatchMode):
 
 def _window_of(is_visible: Callable[..., Tensor], tokens: int, hint: int | None) -> int | UnsupportedError | None:
     """A mask's sliding window, from some of its rows. It is None for all the past, and 0 if the mask is not causal."""
+    if hint and tokens > 2 * hint and isinstance(early := _window_of(is_visible, 2 * hint, hint), UnsupportedError):
+        return early  # A row of millions of keys takes long.
     keys, zero = torch.arange(tokens), torch.zeros((), dtype=torch.int64)
 
     def row(query: int) -> Tensor:
@@ -291,7 +309,7 @@ def _window_of(is_visible: Callable[..., Tensor], tokens: int, hint: int | None)
         return 0
     if all(seen.equal((keys <= query) & (keys > query - window)) for query, seen in rows.items()):
         return window if window < tokens else None
-    return UnsupportedError("its attention mask is neither causal nor a sliding window, as in chunked attention", hint)
+    return UnsupportedError("its attention is chunked, or has another mask that is not a sliding window", hint)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
