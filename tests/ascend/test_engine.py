@@ -42,6 +42,11 @@ GEMMA_HEADS = {"head_dim": 256, "query_pre_attn_scalar": 256}
         slow("lfm2", "awq", "float16", {}, "npu_scatter_nd_update_"),
         slow("gemma3_text", "ct", "bfloat16", GEMMA_HEADS, "npu_fused_infer_attention_score"),
         slow("phi3", "gptq-actorder", "float16", longrope(12), "npu_rotary_mul"),
+        slow("gpt_oss", "float", "bfloat16", {"num_experts_per_tok": 6}, "npu_grouped_matmul"),
+        slow("gemma4_text", "float", "bfloat16", {}, "npu_fused_infer_attention_score"),
+        slow("minimax_m2", "float", "float16", {"num_experts_per_tok": 6}, "npu_grouped_matmul"),
+        slow("glm_moe_dsa", "float", "float32", {}, None),
+        slow("glm_moe_dsa", "float", "float16", EVERY_EXPERT | {"index_topk": 64}, "npu_grouped_matmul"),
     ],
 )
 def test_ascend_generates_as_transformers_does(npus, tmp_path, family, weight_format, dtype, config, operator):

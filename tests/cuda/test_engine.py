@@ -78,6 +78,22 @@ def test_cuda_generates_as_transformers_does(tmp_path, family, weight_format, dt
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gpt_oss", {}),
+        ("gemma4_text", {}),
+        ("glm_moe_dsa", {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "first_k_dense_replace": 2}),
+    ],
+)
+def test_cuda_runs_sinks_shared_caches_and_sparse_attention(tmp_path, unchecked, family, config):
+    """The prompt is longer than their windows and than `index_topk`."""
+    oracle = write_tiny(tmp_path, family, **config)
+    traffic = [request(0, list(range(20, 36)), max_tokens=2, logprobs=1, prompt_logprobs=1)]
+    assert_right_tokens(start(tmp_path, dtype="float32", **SMALL), oracle, 1e-3, traffic)
+
+
+@pytest.mark.slow
 def test_cuda_runs_deepseek_in_16_bits(tmp_path, unchecked):
     """Every expert is chosen, since rounding may change which of two nearly equal ones wins."""
     oracle = write_tiny(
