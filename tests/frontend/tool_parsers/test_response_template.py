@@ -154,6 +154,13 @@ def test_a_known_format_keeps_its_own_parser_only_if_the_template_agrees(load, c
     assert "response_template is ignored" in caplog.text
 
 
+def test_a_template_of_bare_values_agrees_once_they_have_their_types(load):
+    argument = {"tag_pattern": r"<arg_key>(?P<key>.*?)</arg_key><arg_value>(?P<value>.*?)</arg_value>"}
+    calls = CALLS | {"open_pattern": r"<tool_call>(?P<name>\w+)", "close": "</tool_call>", "content_args": argument}
+    output = prompt_of(load(SYNTAXES["glm47"].template, {"tool_calls": calls, "content": {}})).chat_format
+    assert output.call_format is formats.GLM47 and not output.response_template
+
+
 def test_vllms_name_for_it_needs_a_checkpoint_that_has_one(folder, load):
     with pytest.raises(StartupError, match="has none"):
         frontend_for(folder, VOCABULARY_SIZE, 1024, reasoning_parser="hf")

@@ -16,7 +16,8 @@ from nybble.frontend.tool_parsers.parser import ContentDelta, OutputFormat, Tool
 from nybble.frontend.tool_parsers.tools import Tool, ToolSet
 
 PROBE_NAME, PROBE_ARGUMENTS = "a_call", {"key": "value", "number": 7}
-PROBE_TOOL_SET = ToolSet({PROBE_NAME: Tool(PROBE_NAME)})
+_PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "string"}, "number": {"type": "integer"}}}
+PROBE_TOOL_SET = ToolSet({PROBE_NAME: Tool(PROBE_NAME, parameters=_PROBE_SCHEMA)})
 
 _FORMATS = list(dict.fromkeys(each for named in TOOL_PARSERS.values() for each in named))
 _TAG_OR_WORD = re.compile(r"<[^<>\s=]+|[^\W\d]\w*")

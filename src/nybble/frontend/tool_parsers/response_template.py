@@ -135,8 +135,9 @@ class ResponseTemplateParser(ToolParser):
         calls = []
         try:
             for each in value if isinstance(value, list) else [value]:
-                match each.get("function", each) if isinstance(each, dict) else None:
-                    case {"name": str(name)} as function if self.tool_set.tools:
+                function = each.get("function", each) if isinstance(each, dict) else {}
+                match function:
+                    case {"name": str(name)} if self.tool_set.tools:
                         tool, arguments = self.tool_set.find(name), function.get("arguments") or {}
                         written = arguments if isinstance(arguments, str) else to_json(arguments)
                         written = repair_json(written.encode(errors="replace").decode(), tool.argument_type)

@@ -6,6 +6,7 @@ A value is bare text with no escapes, so only its schema tells its type, and a t
 import math
 import re
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nybble.frontend.tool_parsers.cursor import SPACE, Cursor, NotACallError, Parsing
@@ -82,7 +83,8 @@ class BareValues(ABC):
             write(f", {to_json(name)}: {to_json(cursor.between(start, end) + rest)}")
 
 
-class TaggedCalls(NamedTuple):
+@dataclass(frozen=True)
+class TaggedCalls:
     """Reads the calls that follow a marker. Its fields are those of the family's `ToolCallFormat`."""
 
     head: str
