@@ -10,22 +10,26 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType, quants
+from msgspec.structs import replace
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from nybble import LLM, LoRARequest, SamplingParams
 from nybble.checkpoint.files import locate
 from nybble.core.errors import RequestError, StartupError
-from tests.gguf.converted.cases import DECODERS, FOLDER, MESSAGES, POOLERS, TOKENS, VISION
+from tests.gguf.converted.cases import DECODERS, FOLDER, IMAGE, MESSAGES, POOLERS, TOKENS, VISION
+from tests.gguf.converted.convert import write_vision_source
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny
-from tests.support.gguf_files import dequantized, random_blocks, read_contents
+from tests.support.gguf_files import Contents, dequantized, random_blocks, read_contents
 from tests.support.ranks import plan_for, specs_by_name, split_logits
 from tests.support.tiny_tokenizer import write_tokenizer
+from tests.support.vision import noise, user
 
 EXPECTED = load_file(FOLDER / "expected.safetensors")
 EXACT = {"dtype": "float32", "kernels": "reference"}
 ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, logprobs=-1)
+OTHER_IMAGE = [user("What is", noise(*IMAGE.size, seed=1))]
 
 
 def run(path, **options):
@@ -54,7 +58,8 @@ def next_logprobs(result):
 
 
 def assert_sees(path, name):
-    [result] = LLM(path, max_logprobs=-1, **EXACT).chat(MESSAGES, ONE_TOKEN)
+    result, other = LLM(path, max_logprobs=-1, **EXACT).chat([MESSAGES, OTHER_IMAGE], ONE_TOKEN)
+    assert (next_logprobs(other) - next_logprobs(result)).abs().max() > 5e-3
     assert result.prompt_token_ids == EXPECTED[f"{name}.prompt"].tolist()
     assert_close(next_logprobs(result), EXPECTED[f"{name}.logprobs"], rtol=0, atol=2e-4)
 
@@ -80,7 +85,7 @@ def test_an_adapter_of_the_source_fits_what_the_converter_joined_or_reordered(tm
     assert (expected - EXPECTED[name][-1].log_softmax(0)).abs().max() > 0.05
 
 
-@pytest.mark.parametrize("name", ["llama-fused", "qwen35", "qwen3next", "deepseek3", "phi3"])
+@pytest.mark.parametrize("name", ["llama-fused", "qwen35", "qwen3next", "deepseek3", "glm-dsa", "phi3"])
 def test_quantized_tensors_are_cut_and_reordered_as_floats_are(tmp_path, name):
     file = contents(name)
     matrices = [
@@ -192,11 +197,24 @@ def test_a_key_that_is_not_applied_is_refused_by_name(tmp_path, name, key, value
         ("qwen35", {"qwen35.rope.dimension_sections": [1, 1, 1, 1]}, "fourth axis"),
         ("qwen35", {"qwen35.nextn_predict_layers": None}, "blk.2|layers.2"),
         ("mixtral", {"llama.expert_count": 3}, "no stack of 3 experts"),
+        ("glm-dsa", {"glm-dsa.attention.indexer.types": None}, "no tensor for the model's .*layers.3.*indexer"),
+        ("glm-dsa", {"glm-dsa.attention.indexer.types": [False] * 4}, "no earlier indexer"),
+        ("deepseek32", {"deepseek32.attention.indexer.top_k": None}, "indexer.top_k"),
     ],
 )
 def test_metadata_that_cannot_be_served_is_refused(tmp_path, name, metadata, message):
     with pytest.raises(StartupError, match=message):
         run(contents(name).changed(metadata).write(tmp_path / "model.gguf"))
+
+
+def test_glm_5_2s_first_files_have_every_indexer_and_do_not_say_which_are_shared(tmp_path):
+    file, context = contents("glm-dsa"), "glm-dsa.context_length"
+    copies = {name.replace("blk.0", "blk.3"): each for name, each in file.tensors.items() if "blk.0.indexer" in name}
+    file = file.changed({"glm-dsa.attention.indexer.types": None}, copies)
+    assert_gives(file.changed({context: 2**20}).write(tmp_path / "5.2.gguf"), EXPECTED["glm-dsa"])
+    differs = (run(file.write(tmp_path / "5.1.gguf"))[0] - EXPECTED["glm-dsa"]).abs().amax(1) > 1e-3
+    assert not differs[:12].any()  # Up to index_topk, there is nothing to choose.
+    assert differs[12:].any()
 
 
 def test_a_mixture_may_declare_a_dense_width_that_no_tensor_has(tmp_path):
@@ -230,14 +248,51 @@ def test_a_vision_model_sees_through_its_mmproj(name):
     assert_sees(FOLDER / name / "model.gguf", name)
 
 
-def test_an_older_mmproj_has_the_names_of_its_mlps_swapped(tmp_path):
-    file, swap = read_contents(FOLDER / "idefics3" / "mmproj.gguf"), {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
-    renamed = {".".join(swap.get(part, part) for part in name.split(".")): each for name, each in file.tensors.items()}
+@pytest.mark.parametrize("name", ["gemma3", "gemma4_small", "gemma4_large", "gemma4_projected", "mistral3"])
+def test_images_get_the_sizes_and_the_marks_of_the_source(tmp_path, name):
+    def settings(folder):
+        spec = plan_for(folder, max_model_len=1024)[0].vision
+        levels = {kind: each.normalization() for kind, each in spec.processing.items()}
+        others = {kind: replace(each, do_normalize=True) for kind, each in spec.processing.items()}
+        return replace(spec, processing=others), levels
+
+    write_vision_source(tmp_path, name)
+    stored = json.loads((tmp_path / "preprocessor_config.json").read_text())
+    exact = {key: np.float32(stored[key]).tolist() for key in ("image_mean", "image_std")}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(stored | exact))
+    (tmp_path / "video_preprocessor_config.json").write_text("{}")
+    assert settings(locate(str(FOLDER / name / "model.gguf")).folder) == settings(tmp_path)
+
+
+def test_gemma3s_vocabulary_may_end_before_the_token_that_features_stand_in_for(tmp_path):
+    file, key = read_contents(FOLDER / "gemma3" / "model.gguf"), "tokenizer.ggml.tokens"
+    tokens = [token.replace("<image_soft_token>", "<unused>") for token in file.metadata[key]]
+    shutil.copy(FOLDER / "gemma3" / "mmproj.gguf", tmp_path)
+    llm = LLM(file.changed({key: tokens}).write(tmp_path / "model.gguf"), max_logprobs=-1, **EXACT)
+    assert_close(next_logprobs(llm.chat(MESSAGES, ONE_TOKEN)[0]), EXPECTED["gemma3.logprobs"], rtol=0, atol=2e-4)
+
+
+def test_mistral_small_3_was_first_converted_as_a_llama(tmp_path):
+    file = read_contents(FOLDER / "mistral3" / "model.gguf")
+    file = file.changed({key: None for key in file.metadata if ".scaling." in key or "temperature" in key})
+    older = {key.replace("mistral3.", "llama."): value for key, value in file.metadata.items()}
+    older = Contents(older | {"general.architecture": "llama"}, file.tensors)
+    shutil.copy(FOLDER / "mistral3" / "mmproj.gguf", tmp_path)
+    paths = file.write(tmp_path / "new.gguf"), older.write(tmp_path / "old.gguf")
+    new, old = (LLM(path, max_logprobs=-1, **EXACT).chat(MESSAGES, ONE_TOKEN)[0] for path in paths)
+    assert old.prompt_token_ids == EXPECTED["mistral3.prompt"].tolist()
+    assert_close(next_logprobs(old), next_logprobs(new))
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3"])
+def test_an_older_mmproj_has_the_names_of_its_mlps_swapped(tmp_path, name):
+    file, swap = read_contents(FOLDER / name / "mmproj.gguf"), {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
+    renamed = {".".join(swap.get(part, part) for part in old.split(".")): each for old, each in file.tensors.items()}
     file.changed(tensors=renamed).write(tmp_path / "mmproj.gguf")
-    assert_sees(shutil.copy(FOLDER / "idefics3" / "model.gguf", tmp_path), "idefics3")
+    assert_sees(shutil.copy(FOLDER / name / "model.gguf", tmp_path), name)
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "idefics3"])
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "idefics3", "gemma4_small", "mistral3"])
 def test_without_its_mmproj_a_vision_model_serves_text_and_says_how_to_get_images(tmp_path, name):
     llm = LLM(shutil.copy(FOLDER / name / "model.gguf", tmp_path), max_logprobs=-1, **EXACT)
 
@@ -250,16 +305,19 @@ def test_without_its_mmproj_a_vision_model_serves_text_and_says_how_to_get_image
 
 
 @pytest.mark.parametrize(
-    ("metadata", "message"),
+    ("name", "metadata", "tensors", "message"),
     [
-        ({"clip.projector_type": "pixtral"}, "projector type 'pixtral'.*move this one away"),
-        ({"clip.vision.feature_layer": 1}, "clip.vision.feature_layer to 1"),
+        ("idefics3", {"clip.projector_type": "mlp"}, {}, "projector type 'mlp'.*move this one away"),
+        ("idefics3", {"clip.vision.feature_layer": 1}, {}, "clip.vision.feature_layer to 1"),
+        ("mistral3", {}, {"mm.patch_merger.weight": None}, "Pixtral 12B.*Move it away"),
+        ("gemma4_small", {}, {"v.blk.0.ffn_up.output_max": None}, "no tensor for .*up_proj.output_max"),
+        ("gemma4_projected", {}, {"v.patch_norm.1.bias": floats(np.ones(100))}, "patch_norm.1.bias .* has shape"),
     ],
 )
-def test_an_mmproj_that_cannot_be_served_is_refused(tmp_path, metadata, message):
-    read_contents(FOLDER / "idefics3" / "mmproj.gguf").changed(metadata).write(tmp_path / "mmproj.gguf")
+def test_an_mmproj_that_cannot_be_served_is_refused(tmp_path, name, metadata, tensors, message):
+    read_contents(FOLDER / name / "mmproj.gguf").changed(metadata, tensors).write(tmp_path / "mmproj.gguf")
     with pytest.raises(StartupError, match=message):
-        run(shutil.copy(FOLDER / "idefics3" / "model.gguf", tmp_path))
+        plan_for(locate(shutil.copy(FOLDER / name / "model.gguf", tmp_path)).folder)
 
 
 ODD_VALUES = None, 0, 1, 3, -1, 2**31 - 1, 0.0, 1e-30, 1e30, float("nan"), True, "x", [0], [1, 2], [0.5]

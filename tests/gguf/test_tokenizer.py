@@ -118,6 +118,13 @@ def test_a_pair_is_joined_as_xlm_roberta_joins_it(tmp_path):
     assert pair.add_to([[7], [8]], None, "right") == ([1, 7, 2, 2, 8, 2], [0] * 6)
 
 
+def test_a_pair_is_joined_as_modernbert_joins_it(tmp_path):
+    keys = {"pre": "modern-bert", "eos_token_id": 257, "seperator_token_id": 257}
+    keys |= {f"add_{role}_token": True for role in ("bos", "eos", "sep")}
+    pair = load(tmp_path, byte_level(added={"[SEP]": CONTROL}, **keys) | {"general.architecture": "modern-bert"}).pair
+    assert pair.add_to([[7], [8]], None, "right") == ([256, 7, 257, 8, 257], [0] * 5)
+
+
 @pytest.mark.parametrize("lowercase", [True, False])
 def test_word_piece_gives_the_ids_and_types_of_the_original(tmp_path, lowercase):
     trained = BertWordPieceTokenizer(lowercase=lowercase)
@@ -137,10 +144,15 @@ def test_word_piece_gives_the_ids_and_types_of_the_original(tmp_path, lowercase)
     ("others", "keys", "ends"),
     [
         (["<|im_end|>", "<|endoftext|>", "<|im_start|>"], {}, ["<|im_end|>", "<|endoftext|>"]),
-        (["<|user|>", "<|observation|>"], {"eot_token_id": 257, "eom_token_id": 258}, ["<|user|>", "<|observation|>"]),
+        (["<a>", "<b>", "<c>"], {"eot_token_id": 257, "eom_token_id": 258}, ["<a>", "<b>"]),
         (["<|end|>", "<|return|>", "<|call|>"], {"eos_token_id": 258}, ["<|return|>", "<|call|>"]),
         (["<|end|>"], {"eos_token_id": 2**32 - 1}, ["<|end|>"]),
-        (["</s>", "<turn|>", "<|tool_response>"], {}, ["<turn|>", "<|tool_response>"]),
+        (["</s>", "<eos>", "<turn|>", "<|tool_response>"], {}, ["<eos>", "<turn|>", "<|tool_response>"]),
+        (["</s>", "<eos>", "<end_of_turn>"], {}, ["<eos>", "<end_of_turn>"]),
+        (["<|user|>", "<|observation|>", "<|assistant|>"], {}, ["<|user|>", "<|observation|>"]),
+        (["<|user|>", "<|end|>", "</s>"], {}, ["<|end|>", "</s>"]),
+        (["[EOS]", "<|im_end|>", "<|im_user|>", "[EOT]"], {}, ["[EOS]", "<|im_end|>", "[EOT]"]),
+        (["]~b]", "[e~["], {}, ["[e~["]),
     ],
 )
 def test_end_tokens_are_known_by_their_role_or_their_text(others, keys, ends):

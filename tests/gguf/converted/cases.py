@@ -5,12 +5,16 @@ from pathlib import Path
 from tests.support import scaled_recipes
 from tests.support.families import (
     DEEPSEEK_YARN,
+    FAMILIES,
     GEMMA,
     GEMMA4_DENSE,
     GEMMA4_EXPERTS,
+    GEMMA4_SIZES,
     LLAMA3,
+    PIXTRAL,
     QWEN3_5_TEXT,
     QWEN3_VL_TEXT,
+    RELATIVES,
     TUNED_YARN,
     YARN,
     longrope,
@@ -34,6 +38,14 @@ MROPE = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.
 QWEN3_5 = HYBRID | {"rope_parameters": MROPE}
 DEEPSEEK = TWO | {"moe_intermediate_size": 8, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
 DEEPSEEK |= {"kv_lora_rank": 32, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 16}
+NARROW = TWO | {"intermediate_size": 8, "moe_intermediate_size": 4, "n_routed_experts": 4, "num_experts_per_tok": 2}
+NARROW |= {"num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 8, "kv_lora_rank": 8}
+NARROW |= {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 6}
+SPARSE = NARROW | {"index_head_dim": 6, "scoring_func": "sigmoid"}
+KIMI_YARN = DEEPSEEK_YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+KIMI = RELATIVES["kimi_k25"].text_config | NARROW | {"rope_scaling": KIMI_YARN, "scoring_func": "sigmoid"}
+KIMI |= {"max_position_embeddings": 2560, "rms_norm_eps": 1e-5, "n_shared_experts": 1, "norm_topk_prob": True}
+KIMI |= {"routed_scaling_factor": 2.827, "architectures": ["DeepseekV3ForCausalLM"]}
 GRANITE = {"intermediate_size": 8, "num_local_experts": 4}
 GRANITE_4 = TWO | GRANITE | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16, "mamba_d_state": 4}
 NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
@@ -96,6 +108,14 @@ DECODERS = {
         {},
     ),
     "deepseek3": ("deepseek_v3", DEEPSEEK | yarn(1.0) | {"q_lora_rank": 16}, {}),
+    "glm4-flash": ("glm4_moe_lite", NARROW | {"mlp_layer_types": ["dense", "sparse"]}, {"mtp": True}),
+    "kimi-k2.5": ("kimi_k25", {"text_config": KIMI}, {}),
+    "deepseek32": ("deepseek_v32", SPARSE | yarn(1.0) | {"n_group": 2, "topk_group": 1}, {"mtp": True}),
+    "glm-dsa": (
+        "glm_moe_dsa",
+        SPARSE | {"num_hidden_layers": 4, "first_k_dense_replace": 3, "indexer_types": [*["full"] * 3, "shared"]},
+        {},
+    ),
     "granite": (
         "granitemoehybrid",
         GRANITE_4 | NO_EXPERTS | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
@@ -146,6 +166,18 @@ SIGLIP = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "nu
 LEVELS = {"image_mean": [0.3, 0.5, 0.6], "image_std": [0.2, 0.4, 0.3]}
 QWEN2_IMAGES = LEVELS | {"patch_size": 8, "max_pixels": 16384 * 28 * 28}
 QWEN3_IMAGES = LEVELS | {"patch_size": 8, "size": {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}}
+GEMMA3_TEXT = DECODERS["gemma3"][1] | TEXT | {"num_hidden_layers": 6, "intermediate_size": 4}
+GEMMA3_IMAGES = LEVELS | {"image_seq_length": 16}
+GEMMA4_TEXT = GEMMA4_SIZES["gemma4_small"].text_config | GEMMA4 | TEXT | {"intermediate_size": 8}
+GEMMA4_TEXT |= {"num_hidden_layers": 2, "num_kv_shared_layers": 0} | TWO_KINDS
+GEMMA4_LARGE = GEMMA4_TEXT | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+GEMMA4_TOWER = SIGLIP | {"patch_size": 2, "num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 210}
+GEMMA4_TOWER |= {"hidden_size": 12}
+GEMMA4_IMAGES = {"patch_size": 2, "max_soft_tokens": 280, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+UNIFIED_TOWER = {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 70}
+MINISTRAL_TEXT = FAMILIES["mistral3"].text_config | TEXT | {"head_dim": 8, "rope_parameters": TUNED_YARN | TUNED_SOON}
+PIXTRAL_TOWER = PIXTRAL | SIGLIP | {"head_dim": 8, "image_size": 128, "rope_theta": 1e4}
+PIXTRAL_TOWER |= {"num_hidden_layers": 3}  # With fewer, the converter has no name for the projector's second layer.
 
 
 def nested(text, vision):
@@ -166,4 +198,31 @@ VISION = {
         ),
         LEVELS,
     ),
+    "gemma3": (nested(GEMMA3_TEXT, SIGLIP | {"image_size": 48, "patch_size": 4}), GEMMA3_IMAGES),
+    "gemma4_small": (
+        nested(
+            GEMMA4_TEXT | PER_LAYER | {"vocab_size_per_layer_input": 280},
+            GEMMA4_TOWER | {"use_clipped_linears": True, "num_key_value_heads": 1},
+        ),
+        GEMMA4_IMAGES,
+    ),
+    "gemma4_large": (nested(GEMMA4_LARGE, GEMMA4_TOWER | {"standardize": True}), GEMMA4_IMAGES),
+    "gemma4_projected": (
+        nested(GEMMA4_LARGE, UNIFIED_TOWER) | {"audio_config": {"audio_embed_dim": 8, "output_proj_dims": 8}},
+        GEMMA4_IMAGES,
+    ),
+    "mistral3": (
+        nested(MINISTRAL_TEXT, PIXTRAL_TOWER) | {"spatial_merge_size": 2},
+        LEVELS | {"size": {"longest_edge": 128}},
+    ),
+}
+# A GGUF does not record the ids of these tokens, so the tiny tokenizer's get the names that the published ones have.
+MARKS = {
+    "gemma3": {"vision_start": "<start_of_image>", "vision_end": "<end_of_image>", "image_pad": "<image_soft_token>"},
+    "gemma4": {
+        "vision_start": "<|image>",
+        "vision_end": "<image|>",
+        "image_pad": "<|image|>",
+        "video_pad": "<|video|>",
+    },
 }

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.gguf.converted.cases import DECODERS, FOLDER, IMAGE, MESSAGES, POOLERS, TOKENS, VISION
+from tests.gguf.converted.cases import DECODERS, FOLDER, IMAGE, MARKS, MESSAGES, POOLERS, TOKENS, VISION
 from tests.support.checkpoints import write_pooling, write_tiny
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, GEMMA4_SIZES
 from tests.support.pooling import write_json
 from tests.support.tiny_tokenizer import write_tokenizer
 from tests.support.vision import VisionOracle
@@ -55,11 +55,16 @@ def state_defaults(folder, model):
     write_json(folder / "config.json", config)
 
 
-def add_predictor(folder):
-    """A layer for multi-token prediction, made of the tensors of the layer with attention."""
+def add_predictor(folder, family):
+    """A layer for multi-token prediction, made of the tensors of the last layer. DeepSeek's follows that one."""
     tensors, own = load_file(folder / "model.safetensors"), "model.layers.1."
-    extra = {name.replace(own, "mtp.layers.0."): each.clone() for name, each in tensors.items() if own in name}
-    save_file(tensors | extra | {"mtp.norm.weight": torch.zeros(32)}, folder / "model.safetensors")
+    layer, norm = "mtp.layers.0.", "mtp.norm.weight"
+    if not family.startswith("qwen"):
+        layer, norm = "model.layers.2.", "model.layers.2.enorm.weight"
+        config = json.loads((folder / "config.json").read_text())
+        write_json(folder / "config.json", config | {"num_nextn_predict_layers": 1})
+    extra = {name.replace(own, layer): each.clone() for name, each in tensors.items() if own in name}
+    save_file(tensors | extra | {norm: torch.zeros(32)}, folder / "model.safetensors")
 
 
 def decoder(folder, name):
@@ -67,7 +72,7 @@ def decoder(folder, name):
     model = write_tiny(folder, family, **config)
     state_defaults(folder, model)
     if options.get("mtp"):
-        add_predictor(folder)
+        add_predictor(folder, family)
     convert(folder, FOLDER / f"{name}.gguf", **options)
     return {name: model(torch.tensor([TOKENS])).logits[0]}
 
@@ -106,17 +111,26 @@ def pooler(folder, name):
     return {name: vector / vector.norm()}
 
 
-def vision(folder, name):
+def write_vision_source(folder, name):
     config, processor = VISION[name]
     model = write_tiny(folder, name, **config)
+    write_json(folder / "preprocessor_config.json", (FAMILIES | GEMMA4_SIZES)[name].processor | processor)
+    return model
+
+
+def vision(folder, name):
+    model = write_vision_source(folder, name)
     state_defaults(folder, model)
-    write_json(folder / "preprocessor_config.json", FAMILIES[name].processor | processor)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     write_json(folder / "tokenizer_config.json", settings | json.loads((folder / "chat_template.json").read_text()))
+    oracle = VisionOracle(folder, model)
+    for path in *folder.glob("tokenizer*.json"), folder / "chat_template.json":
+        for own, published in MARKS.get(name.partition("_")[0], {}).items():
+            path.write_text(path.read_text().replace(f"<|{own}|>", published))
     convert(folder, FOLDER / name / "model.gguf", vocabulary=True)
     convert(folder, FOLDER / name / "mmproj.gguf", mmproj=True)
-    oracle = VisionOracle(folder, model)
-    inputs = oracle.inputs(MESSAGES, [IMAGE])
+    budget = {"max_soft_tokens": 70} if "gemma4" in name else {}  # Its table of positions allows no more.
+    inputs = oracle.inputs(MESSAGES, [IMAGE], **budget)
     return {
         f"{name}.prompt": inputs["input_ids"][0].short(),
         f"{name}.logprobs": oracle.logprobs(inputs)[-1],

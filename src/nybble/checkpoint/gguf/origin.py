@@ -16,7 +16,7 @@ class Origin(Struct, frozen=True):
     name: str  # For messages, and to find the model again: the path of its first file, or owner/repository/file.
     root: str  # The user's folder, or the hub cache's snapshot.
     files: list[str]  # Within the root: every part, and any mmproj.
-    lacks_projector: bool  # It is a vision model, and no mmproj was found for it.
+    lacks_projector: bool  # It may be a vision model, and no mmproj was found for it.
     tokenizer_refusal: str | None = None  # Why the folder has no tokenizer. It matters only without --tokenizer.
 
     @property
@@ -32,12 +32,12 @@ def read_origin(folder: Path) -> Origin | None:
 
 
 def why_only_text(folder: Path) -> str | None:
-    """The cause and the remedy, if the folder is that of a vision model without its mmproj."""
+    """The cause and the remedy, if the folder may be that of a vision model without its mmproj."""
     if not (origin := read_origin(folder)) or not origin.lacks_projector:
         return None
     return (
-        "the model's vision encoder is missing, since its GGUF has no mmproj file beside it. For images, put the "
-        "model's mmproj in the same folder as mmproj.gguf, and start again"
+        "the model's GGUF has no mmproj file beside it, which is where a vision encoder is kept. If it has one, put "
+        "the model's mmproj in the same folder as mmproj.gguf, and start again"
     )
 
 

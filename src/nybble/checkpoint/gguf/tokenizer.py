@@ -172,9 +172,14 @@ def _precompiled(model: Header, table: bytes) -> normalizers.Normalizer:
 
 
 def _around_texts(vocabulary: Vocabulary, *, bos: bool, eos: bool) -> Json:
-    """Adds BOS and EOS as the file says, or else as given. With an EOS, a pair is joined as RoBERTa joins it."""
+    """Adds BOS and EOS as the file says, or else as given.
+
+    With an EOS, a pair is joined as RoBERTa joins it. ModernBERT has only the EOS between the two, as BERT has.
+    """
     before = [vocabulary.require("bos")] if vocabulary.flag("add_bos_token", bos) else []
     after = [vocabulary.require("eos")] if vocabulary.flag("add_eos_token", eos) else []
+    if vocabulary.model.architecture == "modern-bert":
+        return _template(vocabulary, before, after, after)
     separator = vocabulary.id_of("seperator") if vocabulary.flag("add_sep_token", bool(after)) else None
     return _template(vocabulary, before, after + (before if separator is None else [separator]), after)
 

@@ -13,7 +13,7 @@ _END_TOKENS = (
     *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     *("<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "[EOT]", "[e~["),
     *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
-    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|observation|>"),
     *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<PAD>", "[PAD]", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
 _END_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
@@ -77,8 +77,10 @@ class Vocabulary:
         ends = {token: self.ids[token] for token in _END_TOKENS if token in self.ids}
         if ends.keys() & {"<|call|>", "<|calls|>"}:  # In gpt-oss's format, <|end|> ends only one message of a reply.
             ends.pop("<|end|>", None)
-        if "<|tool_response>" in ends:  # For Gemma 4, </s> is a tag of HTML.
+        if "<eos>" in ends:  # For Gemma, </s> is a tag of HTML.
             ends.pop("</s>", None)
+        if "<|observation|>" in ends and "<|user|>" in self.ids:  # GLM ends its turn by beginning the next.
+            ends["<|user|>"] = self.ids["<|user|>"]
         return list(ends.values())
 
 

@@ -1,11 +1,12 @@
 """Each GGUF architecture's config.json, and the model's name for each of its tensors.
 
-metadata    Reads an architecture's keys, and knows which were not read.
-common_keys The parts of a config that many decoders share.
-decoders    The config of each language model, but for those in `gemma` and `mixtures`.
-pooling     The config of an encoder, and the way that any model pools.
-tensors     The names of their tensors, with the converter's changes undone.
-projectors  The config and the tensors of a vision encoder, from its mmproj file.
+metadata        Reads an architecture's keys, and knows which were not read.
+common_keys     The parts of a config that many decoders share.
+decoders        The config of each language model, but for those in `gemma` and `mixtures`.
+pooling         The config of an encoder, and the way that any model pools.
+tensors         The names of their tensors, with the converter's changes undone.
+projectors      Reads a vision encoder from its mmproj file.
+projector_types The config and the tensors of each vision encoder.
 """
 
 from collections import Counter
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nybble.checkpoint.gguf.families import decoders, gemma, mixtures, pooling, projectors, tensors
+from nybble.checkpoint.gguf.families import decoders, gemma, mixtures, pooling, projector_types, projectors, tensors
 from nybble.checkpoint.gguf.families.metadata import Config, Metadata
 from nybble.checkpoint.gguf.families.projectors import ProjectorType
 from nybble.checkpoint.gguf.families.tensors import Spelling
@@ -30,23 +31,25 @@ class GgufArchitecture:
 
 
 ARCHITECTURES = {
-    "llama": GgufArchitecture(decoders.llama, tensors.LLAMA, (projectors.IDEFICS3,)),
-    "mistral3": GgufArchitecture(decoders.mistral3, tensors.LLAMA),
+    "llama": GgufArchitecture(decoders.llama, tensors.LLAMA, (projector_types.IDEFICS3, projector_types.PIXTRAL)),
+    "mistral3": GgufArchitecture(decoders.mistral3, tensors.LLAMA, (projector_types.PIXTRAL,)),
     "qwen2": GgufArchitecture(decoders.qwen2),
     "qwen2moe": GgufArchitecture(decoders.qwen2_moe, tensors.QWEN2_MOE),
-    "qwen2vl": GgufArchitecture(decoders.qwen2, projectors=(projectors.QWEN2_VL, projectors.QWEN2_5_VL)),
+    "qwen2vl": GgufArchitecture(decoders.qwen2, projectors=(projector_types.QWEN2_VL, projector_types.QWEN2_5_VL)),
     "qwen3": GgufArchitecture(decoders.qwen3),
     "qwen3moe": GgufArchitecture(decoders.qwen3_moe),
-    "qwen3vl": GgufArchitecture(decoders.qwen3, projectors=(projectors.QWEN3_VL,)),
-    "qwen3vlmoe": GgufArchitecture(decoders.qwen3_moe, projectors=(projectors.QWEN3_VL,)),
+    "qwen3vl": GgufArchitecture(decoders.qwen3, projectors=(projector_types.QWEN3_VL,)),
+    "qwen3vlmoe": GgufArchitecture(decoders.qwen3_moe, projectors=(projector_types.QWEN3_VL,)),
     "qwen3next": GgufArchitecture(decoders.qwen3_next, tensors.QWEN3_NEXT),
-    "qwen35": GgufArchitecture(decoders.qwen3_5, tensors.QWEN3_5, (projectors.QWEN3_VL,)),
-    "qwen35moe": GgufArchitecture(decoders.qwen3_5_moe, tensors.QWEN3_5, (projectors.QWEN3_VL,)),
+    "qwen35": GgufArchitecture(decoders.qwen3_5, tensors.QWEN3_5, (projector_types.QWEN3_VL,)),
+    "qwen35moe": GgufArchitecture(decoders.qwen3_5_moe, tensors.QWEN3_5, (projector_types.QWEN3_VL,)),
     "gemma2": GgufArchitecture(gemma.gemma2, tensors.GEMMA3),
-    "gemma3": GgufArchitecture(gemma.gemma3, tensors.GEMMA3),
-    "gemma4": GgufArchitecture(gemma.gemma4, tensors.GEMMA4),
+    "gemma3": GgufArchitecture(gemma.gemma3, tensors.GEMMA3, (projector_types.GEMMA3,)),
+    "gemma4": GgufArchitecture(gemma.gemma4, tensors.GEMMA4, (projector_types.GEMMA4, projector_types.GEMMA4_UNIFIED)),
     "phi3": GgufArchitecture(decoders.phi3, tensors.PHI3),
     "deepseek2": GgufArchitecture(decoders.deepseek),
+    "deepseek32": GgufArchitecture(decoders.deepseek_v32),
+    "glm-dsa": GgufArchitecture(decoders.glm_dsa),
     "gpt-oss": GgufArchitecture(mixtures.gpt_oss, tensors.POST_ATTENTION),
     "glm4moe": GgufArchitecture(mixtures.glm4_moe, tensors.POST_ATTENTION),
     "minimax-m2": GgufArchitecture(mixtures.minimax_m2),
@@ -64,9 +67,10 @@ ARCHITECTURES = {
 
 
 def takes_projector(model: Header) -> bool:
-    """Whether it is a vision model. SmolVLM's decoder is a Llama, so only its vocabulary shows that."""
+    """Whether it may be a vision model. SmolVLM and Mistral Small 3 are Llamas, so only a vocabulary shows that."""
     if model.architecture == "llama":
-        return "<fake_token_around_image>" in model.get("tokenizer.ggml.tokens", list, [])
+        tokens = model.get("tokenizer.ggml.tokens", list, [])
+        return "<fake_token_around_image>" in tokens or "[IMG_BREAK]" in tokens
     return bool(_architecture(model).projectors)
 
 

@@ -25,6 +25,7 @@ _GRANITE_FACTORS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
+_GLM_5_2_CONTEXT, _GLM_5_2_SHARING = 2**20, {"index_topk_freq": 4, "index_skip_topk_offset": 3}
 
 
 def llama(file: Metadata, read: ReadFloats) -> Config:
@@ -99,7 +100,10 @@ def phi3(file: Metadata, read: ReadFloats) -> Config:
 
 
 def deepseek(file: Metadata, read: ReadFloats) -> Config:
-    """In newer files, key_length and value_length describe the latent cache, and the heads have keys of their own."""
+    """Also Kimi K2 and GLM-4.7-Flash.
+
+    In newer files, key_length and value_length describe the latent cache, and the heads have keys of their own.
+    """
     rotary_size = file.size("rope.dimension_count")
     config: Config = decoder_keys(file, read) | {
         "num_key_value_heads": file.heads,
@@ -133,6 +137,23 @@ def deepseek(file: Metadata, read: ReadFloats) -> Config:
     config |= expert_keys(file, "n_routed_experts", scoring=scoring)
     version = 3 if is_biased else 2
     return config | family(f"deepseek_v{version}", f"DeepseekV{version}ForCausalLM")
+
+
+def deepseek_v32(file: Metadata, read: ReadFloats) -> Config:
+    indexer = {
+        "index_n_heads": file.size("attention.indexer.head_count"),
+        "index_head_dim": file.size("attention.indexer.key_length"),
+        "index_topk": file.size("attention.indexer.top_k"),
+    }
+    return deepseek(file, read) | indexer | family("deepseek_v32", "DeepseekV32ForCausalLM")
+
+
+def glm_dsa(file: Metadata, read: ReadFloats) -> Config:
+    """GLM-5.2's first files do not say which layers share an indexer, so they are known by their context's length."""
+    config = deepseek_v32(file, read) | family("glm_moe_dsa", "GlmMoeDsaForCausalLM")
+    if has_own := file.get("attention.indexer.types", list[bool | int], []):
+        return config | {"indexer_types": ["full" if each else "shared" for each in has_own]}
+    return config | _GLM_5_2_SHARING if file.size("context_length") >= _GLM_5_2_CONTEXT else config
 
 
 def granite(file: Metadata, read: ReadFloats) -> Config:

@@ -40,6 +40,10 @@ _IN_LAYERS = {
     "attn_kv_a_mqa": "{attention}.kv_a_proj_with_mqa",
     "attn_kv_a_norm": "{attention}.kv_a_layernorm",
     "attn_kv_b": "{attention}.kv_b_proj",
+    "indexer.attn_q_b": "{attention}.indexer.wq_b",
+    "indexer.attn_k": "{attention}.indexer.wk",
+    "indexer.k_norm": "{attention}.indexer.k_norm",
+    "indexer.proj": "{attention}.indexer.weights_proj",
     **{f"ffn_{part}": f"{{mlp}}.{part}_proj" for part in ("gate", "up", "down")},
     **{f"ffn_{part}_shexp": f"{{mlp}}.{{shared}}.{part}_proj" for part in ("gate", "up", "down")},
     **{f"ffn_{part}_exps": f"{{mlp}}.experts.{{expert}}.{part}_proj" for part in ("gate", "up", "gate_up", "down")},
@@ -217,8 +221,7 @@ def _joined_sizes(file: Metadata, layer: int, module: str, rows: int) -> dict[st
 def _in_order(file: Metadata, spelling: Spelling, piece: str, stored: Stored) -> Stored:
     rows = stored.rows or range(stored.shape[0])
     if spelling.pairs_adjacent and piece in ("attn_q", "attn_k"):
-        heads = file.heads if piece == "attn_q" else file.kv_heads
-        return replace(stored, rows=_swapped(file, stored, rows, (heads, -1, 2, 1)))
+        return halves_apart(file, stored, file.heads if piece == "attn_q" else file.kv_heads)
     if not spelling.value_heads_tiled or piece not in (*_BY_VALUE_HEAD, "ssm_conv1d", "ssm_out"):
         return stored
     key_heads, value_heads = file.size("ssm.group_count"), file.size("ssm.time_step_rank")
@@ -229,6 +232,11 @@ def _in_order(file: Metadata, spelling: Spelling, piece: str, stored: Stored) ->
         return replace(stored, columns=_swapped(file, stored, range(stored.shape[-1]), tiles))
     others = 2 * key_heads * file.size("ssm.state_size") if piece == "ssm_conv1d" else 0  # Queries and keys.
     return replace(stored, rows=[*rows[:others], *_swapped(file, stored, rows[others:], tiles)])
+
+
+def halves_apart(file: Metadata, stored: Stored, heads: int) -> Stored:
+    """For its RoPE, llama.cpp interleaves the two halves of each head in some families' queries and keys."""
+    return replace(stored, rows=_swapped(file, stored, stored.rows or range(stored.shape[0]), (heads, -1, 2, 1)))
 
 
 def _swapped(file: Metadata, stored: Stored, places: Sequence[int], shape: tuple[int, int, int, int]) -> list[int]:
