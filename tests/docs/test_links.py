@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from nybble.models.families import ENCODERS, FAMILIES
 from tests.docs.pages import PAGES, ROOT, anchors, links, names
 
 SOURCES = ("src", "csrc", "benchmarks", "tests")
@@ -29,6 +30,13 @@ def test_every_link_and_anchor_resolves(page):
 
 def test_the_readme_leads_to_every_page():
     assert set(PAGES) - {"README.md"} <= {target("README.md", link) for link in links("README.md")}
+
+
+def test_every_native_family_is_listed():
+    """One head of each will do, since the table abbreviates the others."""
+    listed = set(re.findall(r"`(\w+?)(?:For[A-Z]\w+|Model)`", (ROOT / "docs" / "models.md").read_text()))
+    stems = {family.architecture.removesuffix("Model").partition("For")[0] for family in (*FAMILIES, *ENCODERS)}
+    assert stems - listed == set()
 
 
 def test_the_pages_that_the_code_names_exist():
