@@ -35,6 +35,7 @@ ACT_ORDER = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_s
 WINDOW = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 0}
 SOFTMAX_ROUTER = {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForCausalLM"]}
 SOFTMAX_ROUTER |= {"scoring_func": "softmax", "topk_method": "group_limited_greedy"}
+SPARSE = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]}
 
 
 def report_of(program, *arguments, oldest):
@@ -72,7 +73,7 @@ def assert_scan_is_lean(kernel):
     [
         (90, "oldest", "Qwen2.5-VL-7B-Instruct-AWQ", CASE_A | INT8_CACHE, {}),
         (90, "oldest", "DeepSeek-R1-AWQ", EIGHTH, {}),
-        (90, "oldest", "DeepSeek-R1", SIXTEENTH, {}),
+        (90, "oldest", "DeepSeek-R1", SIXTEENTH, SPARSE),
         (90, "oldest", "Qwen3.5-27B-AWQ", SHORT_STEPS, {}),
         (90, "installed", "Qwen2.5-VL-72B-Instruct-AWQ", LONG_STEPS, {}),
         (80, "installed", "Qwen2.5-VL-7B-Instruct-AWQ", CASE_A | INT8_CACHE, ACT_ORDER | WINDOW),
