@@ -117,7 +117,7 @@ class VisionBlock(Layer):
 
     def forward(self, x: Tensor, cos_sin: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:
         first_norm, attention, second_norm, mlp, *output_norms = self.children()
-        after_attention, after_mlp = output_norms or [lambda x: x] * 2
+        after_attention, after_mlp = output_norms or [nn.Identity()] * 2
         lengths = torch.full([1], len(x), dtype=torch.int32) if lengths is None else lengths
         x = self.backend.add(x, after_attention(attention(first_norm(x), cos_sin, lengths)))
         return self.backend.add(x, after_mlp(mlp(second_norm(x))))

@@ -140,7 +140,8 @@ class Gemma4VisionAttention(SegmentAttention):
 
     def _paired(self, x: Tensor) -> Tensor:
         """Each half of a head is rotated by itself. Swapping its middle quarters makes that the usual RoPE."""
-        return x.unflatten(1, (-1, 2, 2, self.head_size // 4)).transpose(2, 3).flatten(1).contiguous()
+        quarters: Tensor = x.unflatten(1, (-1, 2, 2, self.head_size // 4))
+        return quarters.transpose(2, 3).flatten(1).contiguous()
 
 
 class Gemma4VisionMlp(Layer):

@@ -65,6 +65,7 @@ class InputBatch:
             windows=by_window,
             lengths=[],
             state_slots=[],
+            choices=[],
             mm_embeddings=self._memory.reserve((tokens, *mm_shape), dtype).zero_() if mm_shape else None,
             hidden_states=self._memory.reserve((tokens, hidden_size), dtype).zero_() if hidden_size else None,
         )

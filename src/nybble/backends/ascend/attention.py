@@ -70,9 +70,9 @@ class NpuAttention:
         for sequences, rows in split_into_calls(batch.lengths, len(keys), of_one_length=not is_packed):
             new, contexts = zip(*batch.lengths[sequences], strict=True)
             tables = batch.block_tables[sequences]
-            more = {"actual_seq_lengths_kv": list(contexts), "block_size": limits.BLOCK_SIZE, "scale": scale}
+            more: dict[str, Any] = {"actual_seq_lengths_kv": list(contexts), "block_size": limits.BLOCK_SIZE}
             more |= {"block_table": tables, "num_key_value_heads": cache.keys.shape[2]}
-            more |= {"softmax_lse_flag": sinks is not None}
+            more |= {"scale": scale, "softmax_lse_flag": sinks is not None}
             if is_packed:
                 y, log_totals = self.call(queries[rows], keys, values, new, **more, **self.causal(window))
                 results.append(y if sinks is None else _with_sinks(y, log_totals, sinks))
