@@ -6,7 +6,7 @@
 // recurrent/    The causal convolution, the gated delta rule, and Mamba-2's scan
 // moe/          Top-k routing, and the fused experts
 // elementwise/  Embedding, norms and activations
-// sampling/     Penalties, top-k, top-p and grammar masks
+// sampling/     Penalties, top-k, top-p, grammar masks, and the LM head's shortlist
 // simd/         The vector types over which each kernel is written once
 // runtime/      The thread pool, and working memory
 // bindings/     The Python module, its checks of arguments, and the tape
@@ -20,6 +20,7 @@
 #include <memory>
 #include <optional>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "runtime/pool.h"
@@ -142,6 +143,9 @@ struct PackedWeight {
   std::array<uint8_t, 16> byte_table{};
 };
 
+// An LM head without a bias, in floats or in integers.
+using Head = std::variant<Table, PackedWeight>;
+
 // One expert: an MLP, with an ExpertActivation before `down`.
 struct Expert {
   std::optional<PackedWeight> gate;
@@ -232,7 +236,7 @@ struct SegmentScoring {
 // A row of options for `sample`, as in backends/sampling.py.
 struct SamplingMetadata {
   float has_bias, repetition_penalty, frequency_penalty, presence_penalty;
-  float inverse_temperature, max_gap, top_k, top_p, uniform, candidates;
+  float inverse_temperature, max_gap, top_k, top_p, seed_low, seed_high;
 };
 
 // A row for each running request, as in backends/sampling.py.
@@ -284,6 +288,8 @@ void pack_integers(Pool& pool, const IntegerShape& shape, const BlockCodes& code
                    uint8_t* packed);
 // Round-to-nearest (RTN) quantization. It gives the same bits as core/rtn.py, with the codes in transposed rows.
 void round_to_integers(Pool& pool, IntegerShape shape, Table weight, uint32_t* words, float* scales, uint8_t* zeros);
+// Rounds a head to a plain shape of 4 bits, and packs it.
+void copy_head(Pool& pool, const IntegerShape& shape, const Head& head, uint8_t* packed);
 // Unless `exact`, activations are rounded to 8 bits and multiplied in integers, if any table fits in bytes.
 PackedWeight integer_weight(const IntegerShape& shape, const uint8_t* packed, int64_t inputs,
                             std::shared_ptr<const Order> order, const float* bias, bool exact);
@@ -321,6 +327,8 @@ struct Experts {
 void experts(Pool& pool, int64_t rows, Input x, Rows<const int32_t> chosen, Input weights, const Experts* layer,
              ExpertActivation activation, Output y);
 
+// For one row, and a weight with no bias: output n is that of chosen[n], which rise.
+void linear_chosen(Pool& pool, const float* x, const PackedWeight& weight, const int32_t* chosen, Output y);
 // With `chosen`, output n is computed from the weight's row chosen[n].
 void table_matmul(Pool& pool, int64_t rows, Input x, Table weight, const int32_t* chosen, const float* bias, Output y);
 
@@ -400,8 +408,8 @@ void apply_token_bitmask(Pool& pool, int64_t rows, Output logits, const int32_t*
 void sample(Pool& pool, int64_t rows, Output logits, const int32_t* slots, Input metadata, SamplerState state,
             int32_t* tokens);
 
-// Replaces estimated logits: the best candidates' with exact ones, and all others with minus infinity.
-void rescore(Pool& pool, int64_t rows, Output logits, const int32_t* slots, Input metadata, SamplerState state,
-             Input hidden, Table head);
+// The same from estimates of the logits that `head` gives for `hidden`, under a soft cap unless that is 0.
+void sample_by_shortlist(Pool& pool, int64_t rows, Output estimates, const int32_t* slots, Input metadata,
+                         SamplerState state, Input hidden, const Head& head, float cap, int32_t* tokens);
 
 }  // namespace NYBBLE_ISA

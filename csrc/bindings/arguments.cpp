@@ -133,6 +133,17 @@ void Arguments::weight(const PackedWeight& weight) {
   if (weight.bias != nullptr) occupy("the bias", weight.bias, weight.outputs * sizeof(float), Use::kRead);
 }
 
+Head Arguments::head(const HeadWeight& given, int64_t inputs, int64_t outputs) {
+  if (const auto* table = std::get_if<Array>(&given)) {
+    return Table{table->data(), floats(*table, "weight", {outputs, inputs}), outputs, inputs};
+  }
+  const auto& packed = std::get<PackedWeight>(given);
+  require(packed.inputs == inputs && packed.outputs == outputs, "weight", "has the wrong shape");
+  require(packed.dequantize != nullptr && packed.bias == nullptr, "weight", "is not quantized, or has a bias");
+  weight(packed);
+  return packed;
+}
+
 void Arguments::kv_b_proj(const KvBProj& kv_b_proj) {
   with_type(kv_b_proj.element, [&](auto type) {
     const auto bytes = [&](int64_t inputs, int64_t outputs) {

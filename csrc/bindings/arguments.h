@@ -15,6 +15,7 @@ namespace NYBBLE_ISA {
 
 using Array = nanobind::ndarray<nanobind::device::cpu>;
 using MaybeArray = std::optional<Array>;
+using HeadWeight = std::variant<Array, PackedWeight>;
 using Shape = std::initializer_list<int64_t>;
 constexpr int64_t kAny = -1;
 // Of any size that a caller chooses. So an index fits 32 bits, and a product of two sizes fits 64.
@@ -69,6 +70,7 @@ class Arguments {
   Cache cache(const Array& keys, const Array& values, const MaybeArray& scales, Use use);
   LatentCache latent_cache(const Array& rotary_keys, const Array& latents);
   void weight(const PackedWeight& weight);
+  Head head(const HeadWeight& given, int64_t inputs, int64_t outputs);
   void kv_b_proj(const KvBProj& kv_b_proj);
 
   // Each of these adds a check. The first takes `count` indices that every row uses.

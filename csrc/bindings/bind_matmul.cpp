@@ -128,6 +128,15 @@ void round_to_integers(Kernels& kernels, IntegerShape shape, Array weight, Array
   kernels.run([&](Pool& pool) { NYBBLE_ISA::round_to_integers(pool, shape, table, codes, factors, offsets); });
 }
 
+PackedWeight copy_head(Kernels& kernels, IntegerShape shape, HeadWeight weight, Array packed) {
+  Arguments arguments;
+  require(shape.is_plain() && shape.bits == 4 && shape.group_size % 32 == 0, "shape", "is not one of a head's copy");
+  const Head head = arguments.head(weight, shape.rows(), shape.outputs);
+  auto* to = packed_buffer(arguments, packed, packed_bytes(shape));
+  kernels.run([&](Pool& pool) { NYBBLE_ISA::copy_head(pool, shape, head, to); });
+  return integer_weight(shape, to, shape.rows(), nullptr, nullptr, false);
+}
+
 PackedWeight pack_floats(Kernels& kernels, Array weight, MaybeArray bias, Array packed) {
   Arguments arguments;
   const Table table = arguments.table(weight, "weight");
@@ -290,6 +299,7 @@ void bind_matmul(nanobind::module_& module, nanobind::class_<Kernels>& kernels) 
   define_packing(&checked::pack_integers<Array, CodeLayout>);
   define_packing(&checked::pack_integers<std::vector<Array>, checked::BlockLayout>);
   kernels.def("round_to_integers", &checked::round_to_integers)
+      .def("copy_head", &checked::copy_head)
       .def("pack_floats", &checked::pack_floats, arg(), arg().none(), arg())
       .def("pack_fp8", &checked::pack_fp8, arg(), arg(), arg(), arg().none(), arg())
       .def("linear", &checked::linear)

@@ -5,7 +5,7 @@
 namespace NYBBLE_ISA {
 namespace checked {
 
-// What `sample` and `rescore` both take.
+// What `sample` and `sample_by_shortlist` both take.
 struct SamplingArguments {
   SamplingArguments(Arguments& arguments, const Array& all_logits, const Array& slot_indices, const Array& options,
                     const Array& token_counts, const Array& logit_bias, const Array& last_tokens) {
@@ -32,14 +32,17 @@ void sample(Kernels& kernels, Array logits, Array slots, Array metadata, Array t
                  arguments.data<int32_t>(tokens, "tokens", {static_cast<int64_t>(logits.shape(0))}));
 }
 
-void rescore(Kernels& kernels, Array logits, Array slots, Array metadata, Array token_counts, Array logit_bias,
-             Array last_tokens, Array hidden, Array weight) {
+void sample_by_shortlist(Kernels& kernels, Array logits, Array slots, Array metadata, Array token_counts,
+                         Array logit_bias, Array last_tokens, Array hidden, HeadWeight weight, float cap,
+                         Array tokens) {
   Arguments arguments;
   const SamplingArguments given(arguments, logits, slots, metadata, token_counts, logit_bias, last_tokens);
-  const Table head = arguments.table(weight, "weight");
-  require(head.rows == given.logits.width, "weight", "does not have a row for each logit");
-  kernels.submit(arguments, logits, NYBBLE_ISA::rescore, given.logits, given.slots, given.metadata, given.state,
-                 arguments.rows<const float>(hidden, "hidden", logits.shape(0), head.width), head);
+  const int64_t rows = logits.shape(0);
+  const auto input = arguments.rows<const float>(hidden, "hidden", rows);
+  if (cap != 0) require_positive(cap, "cap");
+  kernels.submit(arguments, logits, NYBBLE_ISA::sample_by_shortlist, given.logits, given.slots, given.metadata,
+                 given.state, input, arguments.head(weight, input.width, given.logits.width), cap,
+                 arguments.data<int32_t>(tokens, "tokens", {rows}));
 }
 
 void apply_token_bitmask(Kernels& kernels, Array logits, Array indices, Array bitmask) {
@@ -64,7 +67,7 @@ void top_k(Kernels& kernels, Array logits, Array values, Array indices) {
 
 void bind_sampling(nanobind::module_&, nanobind::class_<Kernels>& kernels) {
   kernels.def("sample", &checked::sample)
-      .def("rescore", &checked::rescore)
+      .def("sample_by_shortlist", &checked::sample_by_shortlist)
       .def("apply_token_bitmask", &checked::apply_token_bitmask)
       .def("top_k", &checked::top_k);
 }

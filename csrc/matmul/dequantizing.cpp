@@ -71,12 +71,14 @@ struct Dequantized {
     for_each_run<kHasTable, kGroups>(weight.integers, panel, meet_rows);
   }
 
-  static void read_output(const PackedWeight& weight, const uint8_t* panel, int output, float* to) {
+  // Calls visit(input, its weights for each of the panel's outputs).
+  template <typename Visit>
+  static void for_each_input(const PackedWeight& weight, const uint8_t* panel, const Visit& visit) {
     const int32_t* order = weight.format.order;
     for_each_run<kHasTable, kGroups>(weight.integers, panel, [=](int64_t k, const Run& weights) {
       for (int j = 0; j < kRun; ++j) {
         const int64_t input = order == nullptr ? k + j : order[k + j];
-        if (input >= 0) to[input] = read<float>(reinterpret_cast<const float*>(weights[j]) + output);
+        if (input >= 0) visit(input, weights[j]);
       }
     });
   }
@@ -97,7 +99,17 @@ void use_floats(PackedWeight& weight) {
 }
 
 void dequantize_integers(const PackedWeight& weight, const uint8_t* panel, int output, float* to) {
-  with_form(weight.integers, [&](auto form) { form.read_output(weight, panel, output, to); });
+  const auto take = [=](int64_t input, const Floats* weights) {
+    to[input] = read<float>(reinterpret_cast<const float*>(weights) + output);
+  };
+  with_form(weight.integers, [&](auto form) { form.for_each_input(weight, panel, take); });
+}
+
+void dequantize_panel(const PackedWeight& weight, const uint8_t* panel, float* to) {
+  const auto take = [=](int64_t input, const Floats* weights) {
+    for (int c = 0; c < kColumns; ++c) store(to + input * kPanel + c * kLanes, weights[c]);
+  };
+  with_form(weight.integers, [&](auto form) { form.for_each_input(weight, panel, take); });
 }
 
 }  // namespace NYBBLE_ISA

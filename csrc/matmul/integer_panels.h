@@ -157,5 +157,7 @@ void use_short_blocks(PackedWeight& weight);
 void use_floats(PackedWeight& weight);
 
 void dequantize_integers(const PackedWeight& weight, const uint8_t* panel, int output, float* to);
+// Writes all of a panel's weights, as [inputs, kPanel].
+void dequantize_panel(const PackedWeight& weight, const uint8_t* panel, float* to);
 
 }  // namespace NYBBLE_ISA

@@ -24,6 +24,20 @@ void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Outpu
   }
 }
 
+void linear_chosen(Pool& pool, const float* x, const PackedWeight& weight, const int32_t* chosen, Output y) {
+  const Tiles tiles(weight.format, 1, reserve_tiles(row_bytes(weight.format)));
+  tiles.prepare_row(0, x);
+  pool.for_each(y.width, 1, [&](int64_t first) {
+    const int64_t panel = chosen[first] / kPanel;
+    if (first > 0 && chosen[first - 1] / kPanel == panel) return;
+    Totals totals;
+    weight.kernel(weight, weight.panels + panel * weight.panel_bytes, tiles[0], 1, totals);
+    for (int64_t n = first; n < y.width && chosen[n] / kPanel == panel; ++n) {
+      y[0][n] = read<float>(reinterpret_cast<const float*>(totals[0]) + chosen[n] % kPanel);
+    }
+  });
+}
+
 void embed_packed(Pool& pool, int64_t rows, const int32_t* token_ids, const PackedWeight& weight, int64_t before,
                   Output y) {
   pool.for_each(rows, 1, [&](int64_t row) {

@@ -93,6 +93,9 @@ def immediate_calls(module):
             written=("packed",),
             optional=("bias", "super_scales", "super_offsets"),
         ),
+        "copy_head": Call(
+            {"shape": integers, "weight": floats(5, 64), "packed": codes(integers.packed_bytes)}, written=("packed",)
+        ),
         "round_to_integers": Call(
             {"shape": integers, "weight": floats(5, 64), "words": np.ones((5, 8), np.uint32)}
             | {"scales": floats(2, 5), "zeros": codes(2, 5)},
@@ -113,14 +116,19 @@ def sampling():
     """Calls that follow the forward pass. The options ask for a bias, penalties, top-k and top-p."""
 
     def given():
-        metadata = np.array([[1, 1.5, 0.1, 0.1, 1, 80, 3, 0.9, 0.5, 4]] * ROWS, np.float32)
+        metadata = np.array([[1, 1.5, 0.1, 0.1, 1, 80, 3, 0.9, 5, 4]] * ROWS, np.float32)
         state = {"token_counts": np.ones((4, 9), np.int32), "logit_bias": floats(4, 9), "last_tokens": ints(0, 0, 0, 0)}
         return rows("logits", width=9) | {"slots": ints(3, 0, 1), "metadata": metadata} | state
 
     written, slots = ("logits", "token_counts", "last_tokens"), {"slots": range(4)}
     return {
         "sample": Call(given() | {"tokens": ints(0, 0, 0)}, written=(*written, "tokens"), indices=slots),
-        "rescore": Call(given() | rows("hidden") | {"weight": floats(9, 6)}, written=written, indices=slots),
+        "sample_by_shortlist": Call(
+            given() | rows("hidden") | {"weight": floats(9, 6), "cap": 30.0, "tokens": ints(0, 0, 0)},
+            written=(*written, "tokens"),
+            indices=slots,
+            may_be_zero=("cap",),
+        ),
         "apply_token_bitmask": Call(
             {"logits": floats(5, 12), "indices": ints(3, 0), "bitmask": codes(2, 2)},
             written=("logits",),

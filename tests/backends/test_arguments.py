@@ -14,7 +14,7 @@ from tests.backends.sound_calls import ROWS, all_calls, floats, ints, recordable
 
 TYPES = [np.float64, np.float32, np.float16, np.int64, np.int32, np.uint32, np.int16, np.int8, np.uint8, np.bool_]
 # Weights that are given alone may be of any float type.
-ANY_FLOAT = {("embed", "weight"), ("table_matmul", "weight"), ("rescore", "weight"), ("round_to_integers", "weight")}
+ANY_FLOAT = set(product(["embed", "table_matmul", "sample_by_shortlist", "round_to_integers", "copy_head"], ["weight"]))
 ANY_FLOAT |= {("select_tokens", "cached_keys")}  # So may a cache.
 
 

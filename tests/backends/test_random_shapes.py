@@ -11,9 +11,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nybble.backends.base import Activation, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
+from nybble.backends.base import Activation, Backend, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
 from nybble.backends.cpu.backend import CpuBackend
-from nybble.backends.sampling import NO_TOKEN_LEFT, SamplerState
+from nybble.backends.sampling import NO_TOKEN_LEFT, ExactLogits, SamplerState
+from nybble.core.rtn import quantize_rtn
 from nybble.core.specs import AttentionSpec, MLAAttentionSpec
 from nybble.core.step import NO_SLOT
 from nybble.core.weights import FloatWeight
@@ -142,7 +143,7 @@ def test_top_k(cpu, chance):
 def sampling_arguments(chance, rows, size):
     """Slots, metadata and state. They keep whole numbers exact, so that many logits tie."""
     choices = [(0, 1), (1, 2), (0, 0.5), (0, 1), (1, 0.25), (80, 1.25), (1, size, chance.size(size)), (1, 0.3, 0.9)]
-    metadata = [[*map(chance.choice, choices), chance.random(), chance.size(size)] for _ in range(rows)]
+    metadata = [[*map(chance.choice, choices), chance.randrange(2**24), chance.randrange(2**24)] for _ in range(rows)]
     counts, bias = ints(-40, 6, rows, size).clamp(min=0), ints(-2, 3, rows, size).float()
     state = SamplerState(counts, bias.masked_fill(bias == 2, -math.inf), ints(0, size, rows))
     return torch.randperm(rows, dtype=torch.int32), torch.tensor(metadata), state
@@ -156,13 +157,26 @@ def test_sample(cpu, reference, chance):
     assert_close((cpu.sample(logits, slots, metadata, state), state), (expected, expected_state))
 
 
-def test_rescore_gives_the_bits_of_the_whole_head(cpu, reference, chance):
-    hidden, size = chance.matrix(chance.size(6), chance.size(100)), chance.size(1500)
-    head = FloatWeight(torch.randn(size, hidden.shape[1]).to(chance.float_type()))
-    logits, arguments = chance.matrix(len(hidden), size), sampling_arguments(chance, len(hidden), size)
-    reference.rescore(kept := logits.clone(), *arguments, hidden, reference.pack_table(head))
-    cpu.rescore(logits, *arguments, hidden, table := cpu.pack_table(head))
-    assert torch.equal(logits, cpu.linear(hidden, table).where(kept.isfinite(), -math.inf))
+def test_a_shortlist_gives_the_token_of_the_whole_head(cpu, chance):
+    hidden, size = chance.matrix(chance.size(6), 32 * chance.size(6)), chance.size(6000)
+    head = FloatWeight((torch.randn(size, hidden.shape[1]) * chance.choice([0.02, 0.5])).to(chance.float_type()))
+    table = cpu.pack_table(head) if chance.random() < 0.5 else cpu.pack(quantize_rtn(head, 8, 32), "w8a8")
+    exact, is_forbidden = ExactLogits(hidden, table, chance.choice([None, 3.0])), torch.rand(size) < chance.random()
+    estimates = cpu.linear(hidden, cpu.copy_head(table, 32))
+    estimates = (cpu.soft_cap(estimates, 3.0) if exact.soft_cap else estimates).masked_fill(is_forbidden, -math.inf)
+    slots, metadata, state = sampling_arguments(chance, len(hidden), size)
+    expected_state = SamplerState(*(x.clone() for x in state))
+    expected = Backend.sample_by_shortlist(cpu, estimates, slots, metadata, expected_state, exact)
+    assert_close((cpu.sample_by_shortlist(estimates, slots, metadata, state, exact), state), (expected, expected_state))
+
+
+def test_a_heads_copy_is_within_half_a_step_of_it(cpu, chance):
+    group_size, size = chance.choice([32, 64, 128, 192]), chance.size(100)
+    head = FloatWeight(torch.randn(size, group_size * chance.size(3)).to(chance.float_type()))
+    table = cpu.pack_table(head) if chance.random() < 0.5 else cpu.pack(quantize_rtn(head, 8, 32), "w8a8")
+    tokens = torch.arange(size, dtype=torch.int32)
+    rows, copied = (cpu.embed(tokens, each).view(-1, group_size) for each in (table, cpu.copy_head(table, group_size)))
+    assert ((copied - rows).abs().amax(1) <= 0.501 * (rows.amax(1) - rows.amin(1)) / 15).all()
 
 
 def test_sampling_survives_any_options(cpu, chance):
@@ -170,8 +184,11 @@ def test_sampling_survives_any_options(cpu, chance):
     slots, metadata, state = sampling_arguments(chance, *logits.shape)
     for row in metadata:
         row[chance.sample(range(len(row)), 3)] = chance.choice([math.nan, math.inf, -math.inf, -1, 0, 1e38])
-    cpu.rescore(logits.clone(), slots, metadata, state, logits[:, :1], FloatWeight(torch.ones(logits.shape[1], 1)))
-    assert all(NO_TOKEN_LEFT <= token < logits.shape[1] for token in cpu.sample(logits, slots, metadata, state))
+    exact = ExactLogits(logits[:, :1], FloatWeight(torch.ones(logits.shape[1], 1)))
+    tokens = cpu.sample_by_shortlist(logits.clone(), slots, metadata, state, exact)
+    assert all(
+        NO_TOKEN_LEFT <= token < logits.shape[1] for token in [*tokens, *cpu.sample(logits, slots, metadata, state)]
+    )
 
 
 def test_low_rank(compare, chance):

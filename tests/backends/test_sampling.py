@@ -11,11 +11,11 @@ from torch.testing import assert_close
 from transformers.generation import logits_process as theirs
 
 from nybble.backends.base import ReferenceBackend
-from nybble.backends.sampling import NO_TOKEN_LEFT, NOT_FINITE
+from nybble.backends.sampling import NO_TOKEN_LEFT, NOT_FINITE, ExactLogits, waiting_times
 from nybble.core.messages import Request, Sampling, TokenLogprobs
 from nybble.core.weights import FloatWeight
 from nybble.runner.logprobs import LogprobsOptions, gather_logprobs
-from nybble.runner.sampler import Sampler, uniform
+from nybble.runner.sampler import Sampler, seeds_at
 from tests.backends.conftest import INSTRUCTION_SETS, cpu_backend
 
 
@@ -77,16 +77,25 @@ def probabilities(logits, options):
     return theirs.LogitsProcessorList(stages)(None, logits[None].double())[0].softmax(0)
 
 
+def times_of(seeds, size, position=1):
+    return waiting_times(*torch.tensor([seeds_at(seed, position) for seed in seeds]).float().split(1, 1), size)
+
+
+def test_waiting_times_are_exponential_and_independent():
+    times = times_of(range(64), 2**14).double()
+    uniforms, count = -torch.expm1(-times), times.numel()
+    assert (uniforms.flatten().sort().values - torch.arange(count) / count).abs().max() < 2 / count**0.5
+    for other in uniforms.roll(1, 0), *(uniforms.roll(2**bit, 1) for bit in range(13)):
+        cells = (32 * (32 * uniforms).long() + (32 * other).long()).flatten().bincount()
+        assert ((cells - count / 1024) ** 2).sum() / (count / 1024) < 1023 + 5 * (2 * 1023) ** 0.5  # Chi-squared.
+
+
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 @pytest.mark.parametrize("size", [9001, pytest.param(152064, marks=pytest.mark.slow)])
 def test_a_seed_gives_its_token_of_the_distribution_that_transformers_gives(kernels, options, size):
-    """A seed stands for a point between 0 and 1. With the probabilities end to end, that must be in the token's."""
     logits, seeds = 2 * torch.randn(size), range(4 if size < 10**5 else 1)
-    expected = probabilities(logits, options)
-    ends, tokens = expected.cumsum(0), sample(kernels, logits, [request(seed, seed=seed, **options) for seed in seeds])
-    for seed, token in zip(seeds, tokens, strict=True):
-        assert expected[token] > 0
-        assert ends[token] - expected[token] - 1e-5 <= uniform(seed, 1) <= ends[token] + 1e-5
+    expected = (probabilities(logits, options) / times_of(seeds, size)).argmax(1).tolist()
+    assert sample(kernels, logits, [request(seed, seed=seed, **options) for seed in seeds]) == expected
 
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)
@@ -112,19 +121,21 @@ def test_a_token_depends_on_seed_and_position_alone(kernels):
     assert len(set(first)) > 3
 
 
-@pytest.mark.parametrize(("point", "expected"), [(0.0, 300), (1.0, 700)])
-def test_no_impossible_token_is_sampled_at_either_end(kernels, monkeypatch, point, expected):
-    monkeypatch.setattr("nybble.runner.sampler.uniform", lambda seed, position: point)
-    hemmed_in = request(temperature=1.0, allowed_token_ids=[300, 500, 700])
-    assert sample(kernels, torch.randn(1000), [hemmed_in]) == [expected]
+def test_the_longest_wait_beats_an_impossible_token_with_the_shortest(kernels):
+    times = times_of(range(1000), 2000)
+    for seed in int(times.amax(1).argmax()), int(times.amin(1).argmin()):
+        slowest = int(times[seed].argmax())
+        assert sample(
+            kernels, torch.randn(2000), [request(seed=seed, temperature=1.0, allowed_token_ids=[slowest])]
+        ) == [slowest]
 
 
 @pytest.mark.parametrize("options", [{"top_k": 2}, {"top_p": 0.1}], ids=str)
 def test_ties_stay_together_and_greedy_takes_the_first(kernels, options):
-    tied, seeds = [130, 260, 499], range(1, 6)
+    tied, seeds = [130, 260, 499], range(1, 9)
     logits = torch.zeros(500).index_fill(0, torch.tensor(tied), 9.0)
     sampling = [request(seed, seed=seed, temperature=1.0, **options) for seed in seeds]
-    expected = [tied[int(3 * uniform(seed, 1))] for seed in seeds]
+    expected = [tied[index] for index in times_of(seeds, 500)[:, tied].argmin(1)]
     assert set(expected) == set(tied)
     assert sample(kernels, logits, [request(), *sampling]) == [130, *expected]
 
@@ -227,8 +238,8 @@ def test_logprobs_come_with_ranks_and_the_tokens_asked_for(kernels, monkeypatch,
     ]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_rough_estimate_leads_to_the_same_tokens(cpu, reference, seed):
+@pytest.mark.parametrize(("seed", "error"), [*enumerate([0.02, 0.2, 0.2, 1.0, 100.0, math.nan])])
+def test_any_estimate_leads_to_the_same_tokens(cpu, reference, seed, error):
     chance, size = random.Random(seed), 5000
     torch.manual_seed(seed)
     requests = [
@@ -237,7 +248,7 @@ def test_a_rough_estimate_leads_to_the_same_tokens(cpu, reference, seed):
             prompt=chance.sample(range(size), 1000),
             seed=seed,
             temperature=chance.choice([0.0, 1.0]),
-            top_k=chance.choice([1, 5, 64]),
+            top_k=chance.choice([0, 0, 1, 5, 64, 500]),
             top_p=chance.choice([1.0, 0.9]),
             repetition_penalty=1.2,
             presence_penalty=1.0,
@@ -253,7 +264,16 @@ def test_a_rough_estimate_leads_to_the_same_tokens(cpu, reference, seed):
         exact, rough = (sampler_of(backend, size, requests) for _ in range(2))
         table = backend.pack_table(head)
         logits = backend.linear(hidden, table)[0]
-        assert all(each.can_use_shortlist for each in rough.requests.values())
         for _ in range(10):
-            estimate = logits + 0.2 * torch.randn(size)
-            assert step(backend, rough, estimate, (hidden, table)) == step(backend, exact, logits)
+            estimate = logits + error * torch.randn(size)
+            assert step(backend, rough, estimate, ExactLogits(hidden, table)) == step(backend, exact, logits)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 20}], ids=str)
+def test_good_estimates_leave_the_rest_of_the_head_unread(cpu, options):
+    hidden, head = torch.ones(1, 1), 3 * torch.randn(5000, 1, generator=torch.Generator().manual_seed(0))
+    logits, damaged = head[:, 0].clone(), cpu.pack_table(FloatWeight(head.masked_fill(head < -3, math.nan)))
+    exact, rough = (sampler_of(cpu, 5000, [request(**options)]) for _ in range(2))
+    for _ in range(20):
+        estimate = logits + 0.1 * torch.randn(5000)
+        assert step(cpu, rough, estimate, ExactLogits(hidden, damaged)) == step(cpu, exact, logits)

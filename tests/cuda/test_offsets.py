@@ -175,6 +175,6 @@ def test_cuda_samples_for_the_last_of_very_many_slots(backend):
     counts, biases = (vast(backend, count, size, dtype=each) for each in (torch.int32, torch.float32))
     state = SamplerState(counts, biases, backend.memory.reserve((count,), torch.int32))
     counts[-1], biases[-1], biases[-1, 77] = 0, 0, 100
-    metadata = upload(torch.tensor([SamplingMetadata(1, 2, 0, 0, 1, 80, size, 1, 0.5, 0)]))
+    metadata = upload(torch.tensor([SamplingMetadata(1, 2, 0, 0, 1, 80, size, 1, 5, 6)]))
     assert backend.sample(upload(torch.randn(1, size)), upload(torch.tensor([count - 1]).int()), metadata, state) == 77
     assert counts[-1, 77] == ONE_OUTPUT

@@ -75,7 +75,7 @@ def test_other_engines_names_for_the_format_are_accepted(model, name):
     [
         ({}, {}, bool(host.instruction_sets())),
         ({}, {"logprobs": 0}, False),
-        ({}, {"temperature": 1.0}, False),
+        ({}, {"temperature": 1.0}, bool(host.instruction_sets())),
         ({"enable_head_shortlist": False}, {}, False),
         ({"dtype": "float32"}, {}, False),
     ],

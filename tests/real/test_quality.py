@@ -74,7 +74,8 @@ def test_divergence_of_the_8_bit_cache(forward, float_logits):
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_the_shortlist_changes_under_one_token_in_a_thousand(forward, quantization):
     rank, states = forward(quantization=quantization)
-    head, styles = rank.model.lm_head, [{}, {"temperature": 1.0, "top_k": 20}, {"temperature": 1.0, "top_k": 64}]
+    cuts = {}, {"top_k": 20}, {"top_k": 64}, {"top_p": 0.9}, {"min_p": 0.05}
+    head, styles = rank.model.lm_head, [{}, *({"temperature": 1.0} | each for each in cuts)]
     if head.shortlist is None:
         pytest.skip("the reference back end has no shortlist")
     sampler, changed, position = Sampler(rank.backend, len(styles), head.vocabulary_size), torch.zeros(len(styles)), 0
@@ -84,7 +85,7 @@ def test_the_shortlist_changes_under_one_token_in_a_thousand(forward, quantizati
         for rows in zip(hidden, head(hidden), head.estimate(hidden), strict=True):
             row, logits, estimate = (x.repeat(len(styles), 1) for x in rows)
             asked = list(sampler.requests.values()), [position := position + 1] * len(styles)
-            changed += sampler.sample(estimate, *asked, (row, head.table)) != sampler.sample(logits, *asked)
+            changed += sampler.sample(estimate, *asked, head.exact(row)) != sampler.sample(logits, *asked)
     tokens = sum(map(len, states))
-    print(f"{quantization}: of {tokens:,} tokens, {changed.int().tolist()} changed (greedy, top-k 20, top-k 64)")
+    print(f"{quantization}: of {tokens:,} tokens, {changed.int().tolist()} changed, of {styles}")
     assert max(changed) < 0.001 * tokens

@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from nybble.backends import attention, recurrent, sampling, sparse_attention
 from nybble.backends.memory import HostMemory, Memory
-from nybble.backends.sampling import SamplerState
+from nybble.backends.sampling import ExactLogits, SamplerState
 from nybble.core.batch import Batch, KVCache, States
 from nybble.core.specs import AttentionSpec, IndexerSpec, KVCacheDtype, KVCacheSpec, MLAAttentionSpec, StateSpec
 from nybble.core.weights import FloatWeight, Weight
@@ -158,6 +158,10 @@ class Backend:
     def as_table(self, packed: Packed) -> Packed:
         """A quantized table from `pack`, with logits of the same type as those of `pack_table`."""
         return packed
+
+    def copy_head(self, table: Packed, group_size: int) -> Packed:
+        """A copy of a table in 4 bits, whose logits are estimates for `sample_by_shortlist`. Exact ones serve too."""
+        return table
 
     def pack_experts(self, experts: Sequence[Expert | None]) -> Packed:
         """Prepares a layer's experts, which are all of one shape. Those that another rank holds are None."""
@@ -564,17 +568,16 @@ class Backend:
         """
         return sampling.sample(logits, slots, metadata, state)
 
-    @eager_reference
-    def rescore(
-        self, logits: Tensor, slots: Tensor, metadata: Tensor, state: SamplerState, hidden: Tensor, table: Packed
-    ) -> None:
-        """Makes the estimated logits of each row's best candidates exact, and all others minus infinity.
+    def sample_by_shortlist(
+        self, estimates: Tensor, slots: Tensor, metadata: Tensor, state: SamplerState, exact: ExactLogits
+    ) -> Tensor:
+        """`sample` of the exact logits, of which a kernel computes only those that the estimates leave in doubt.
 
-        `sample` then gives the token that the whole head would, provided that the true top k are among the candidates.
+        An estimate of minus infinity forbids its token.
         """
-        penalized = sampling.apply_penalties(logits, slots, metadata, state)
-        is_candidate = penalized.argsort(descending=True, stable=True).argsort() < metadata[:, -1:]
-        logits.copy_(self.linear(hidden, table).where(is_candidate & (penalized != -math.inf), -math.inf))
+        logits = self.linear(exact.hidden, exact.table)
+        logits = self.soft_cap(logits, exact.soft_cap) if exact.soft_cap else logits
+        return self.sample(logits.masked_fill(estimates == -math.inf, -math.inf), slots, metadata, state)
 
     # Running a step
 

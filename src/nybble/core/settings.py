@@ -136,7 +136,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     enforce_eager: bool = False
     """Call the kernels from Python, instead of replaying a CUDA graph, or its like on a CPU"""
     enable_head_shortlist: bool = True
-    """For greedy and small top-k requests, find the likely tokens with a 4-bit copy of the output head"""
+    """For requests without logprobs, find the likely tokens with a 4-bit copy of the output head"""
 
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     """Seeds the requests that bring no seed of their own (default: the system's randomness)"""

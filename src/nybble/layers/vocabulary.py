@@ -5,6 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from nybble.backends.base import Packed
+from nybble.backends.sampling import ExactLogits
 from nybble.core.batch import NO_TOKEN
 from nybble.core.weights import FloatWeight
 from nybble.layers.base import Layer, Matrix, Split, Units, WeightLoader
@@ -77,7 +79,7 @@ class PerLayerEmbedding(Embedding):
 class LMHead(_Vocabulary):
     """The LM head, which projects hidden states to logits (vLLM's `ParallelLMHead`).
 
-    A float head can be 40% of the bytes that a 4-bit model reads per token, so it may have a low-bit copy.
+    A head can be 40% of the bytes that a 4-bit model reads per token, so it may have a low-bit copy.
     """
 
     def __init__(self, vocabulary_size: int, width: int, soft_cap: float | None = None) -> None:
@@ -90,14 +92,15 @@ class LMHead(_Vocabulary):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Every shard calls this, and the first gets the logits."""
-        return self.communicator.gather(self.capped(self.backend.linear(hidden, self.table)), self.vocabulary_size)
-
-    def capped(self, logits: Tensor) -> Tensor:
-        return self.backend.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
+        return self.communicator.gather(self._logits(hidden, self.table), self.vocabulary_size)
 
     def estimate(self, hidden: Tensor) -> Tensor:
-        """Rough logits, good for finding the likely tokens, whose true ones `Backend.rescore` then gives.
+        """Rough logits, for `Backend.sample_by_shortlist`."""
+        return self._logits(hidden, self.shortlist)
 
-        Neither has been `capped`.
-        """
-        return self.backend.linear(hidden, self.shortlist)
+    def exact(self, hidden: Tensor) -> ExactLogits:
+        return ExactLogits(hidden, self.table, self.soft_cap)
+
+    def _logits(self, hidden: Tensor, weight: Packed) -> Tensor:
+        logits = self.backend.linear(hidden, weight)
+        return self.backend.soft_cap(logits, self.soft_cap) if self.soft_cap else logits

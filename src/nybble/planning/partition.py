@@ -28,6 +28,7 @@ GROUP_SIZE_AT_LOAD = 64  # One block of activations. At 4 bits, groups of 128 co
 _WIDTH_STEPS = (128, 64, SMALLEST_GROUP)  # Cuts at multiples of the first fall between the usual quantization groups.
 _IMBALANCE = 1.25  # A finer step costs scales, so it is taken only if a shard would be so much over the mean.
 _SMALLEST_SHORTLISTED_VOCABULARY = 2048
+_SHORTLIST_GROUP_SIZES = (128, 192, 64, 32)  # The first that divides the width.
 
 
 class Partitioner:
@@ -74,8 +75,8 @@ class Partitioner:
             if (names := self._names(group, layers, experts)) and (run is None or run[0] < run[1]):
                 part = _slice_of(group.matrix, run)
                 shards.append(self._shard(group, self._loaded_spec(group), part, names, device))
-                if self._gets_shortlist(group):
-                    shortlist = self._shard(group, _rounded(group.spec, "int4"), part, names, device)
+                if spec := self._shortlist_spec(group):
+                    shortlist = self._shard(group, spec, part, names, device)
         return RankPlan(
             device=device,
             place=place,
@@ -124,11 +125,16 @@ class Partitioner:
         size = self._kernels.packed_bytes(spec if device.is_reference else _with_act_order_padding(spec, whole))
         return WeightShard(role=group.role, names=names, part=part, spec=spec, kernel=kernel, size=size)
 
-    def _gets_shortlist(self, group: MatrixGroup) -> bool:
-        """Whether this is an LM head that gets a 4-bit copy. Rescoring reads any of its rows, so it must be whole."""
-        is_large_head = group.role == self._inventory.head and group.spec.outputs >= _SMALLEST_SHORTLISTED_VOCABULARY
+    def _shortlist_spec(self, group: MatrixGroup) -> WeightSpec | None:
+        """The 4-bit copy, if this is an LM head that gets one. Rescoring reads any of its rows, so it must be whole."""
+        spec = group.spec
+        is_large_head = group.role == self._inventory.head and spec.outputs >= _SMALLEST_SHORTLISTED_VOCABULARY
         is_allowed = self._kernels.has_head_shortlist and self._settings.enable_head_shortlist and not self._exact
-        return is_large_head and group.matrix.has_shortlist and is_allowed and group.spec.is_float and self._shards == 1
+        would_shrink = spec.is_float or (spec.is_integer and spec.bits >= 6)
+        sizes = [size for size in _SHORTLIST_GROUP_SIZES if spec.inputs % size == 0]
+        if is_large_head and group.matrix.has_shortlist and is_allowed and would_shrink and sizes and self._shards == 1:
+            return WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element="int4", group_size=sizes[0])
+        return None
 
     def _caches(self, layers: Span, shard: int) -> list[CacheSpec]:
         span_of = partial(split_units, shard=shard, shards=self._shards)

@@ -89,12 +89,8 @@ class _RankLoader:
         return self._tables[source]
 
     def shortlist(self, matrix: Matrix) -> Packed | None:
-        """Quantizes the head's own table, so the largest tensor of the file is not mapped a second time."""
-        if not (shard := self._plan.shortlist):
-            return None
-        table = self.table(matrix)
-        assert isinstance(table, FloatWeight)
-        return self._pack(self._round(table, shard.spec.bits, shard.spec.group_size), matrix, shard)
+        shard = self._plan.shortlist
+        return self._backend.copy_head(self.table(matrix), shard.spec.group_size) if shard else None
 
     def kv_b_proj(self, matrix: Matrix, heads: LatentHeads) -> Packed:
         shard = self._shards[matrix.name]

@@ -17,16 +17,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nybble.backends.base import Backend
-from nybble.backends.sampling import IN_PROMPT, ONE_OUTPUT, SamplerState, SamplingMetadata
+from nybble.backends.sampling import IN_PROMPT, ONE_OUTPUT, SEED_BITS, ExactLogits, SamplerState, SamplingMetadata
 from nybble.core.messages import Fault, Request, Sampling
-from nybble.layers.vocabulary import LMHead
 from nybble.runner.grammar_compiler import GrammarError
 from nybble.runner.structured_output import GrammarState
 
 logger = logging.getLogger(__name__)
-_LARGEST_SHORTLISTED_TOP_K = 64
 _LEAST_WEIGHT = 1e-37  # Beside the best token's 1. Any less is 0 in float32.
-_UNIFORM = SamplingMetadata._fields.index("uniform")
+_SEEDS = SamplingMetadata._fields.index("seed_low")
 
 
 class SamplerRequest:
@@ -38,12 +36,9 @@ class SamplerRequest:
         self.grammar = GrammarState(request) if sampling.grammar else None
         self.tokens = request.prompt + request.output
         self.has_host_rules = bool(sampling.bad_words or sampling.min_tokens or sampling.penalty_window)
-        # The request alone decides on the head's shortlist, never its batch.
-        self.can_use_shortlist = 0 < _top_k(sampling) <= _LARGEST_SHORTLISTED_TOP_K and sampling.logprobs is None
         self.has_penalties = sampling.repetition_penalty != 1 or bool(
             sampling.frequency_penalty or sampling.presence_penalty
         )
-        self.reorders_tokens = self.has_penalties or bool(sampling.logit_bias)
         self._window_start = max(0, len(self.tokens) - sampling.penalty_window)
         # An id past the vocabulary would address the next row's logits.
         self._stops = [each for each in sampling.stop_token_ids + sampling.end_token_ids if each < vocabulary_size]
@@ -142,39 +137,23 @@ class Sampler:
         logits: Tensor,
         requests: Sequence[SamplerRequest],
         positions: Sequence[int],
-        exact: tuple[Tensor, LMHead] | None = None,
+        exact: ExactLogits | None = None,
     ) -> Tensor:
         """Returns each row's token for that position, on the device. It overwrites `logits`, which are contiguous.
 
-        If they are only the shortlist's estimates, `exact` has the hidden states and the head that give the true ones.
+        If they are only the shortlist's estimates, `exact` gives the true ones.
         """
         host_slots = np.array([each.slot for each in requests], np.int32)
         host_metadata = self._metadata[host_slots]
-        host_metadata[:, _UNIFORM] = [
-            uniform(each.sampling.seed, position) if each.sampling.temperature else 0
+        host_metadata[:, _SEEDS:] = [
+            seeds_at(each.sampling.seed, position) if each.sampling.temperature else (0, 0)
             for each, position in zip(requests, positions, strict=True)
         ]
         self._apply_host_rules(logits, requests, positions)
         slots, metadata = self._upload(host_slots), self._upload(host_metadata)
         if exact:
-            # A soft cap keeps the tokens' order. So it can change the candidates only by way of penalties or a bias,
-            # and the token only by way of those or a temperature.
-            hidden, head = exact
-            logits = self._capped(logits, head, [each.reorders_tokens for each in requests])
-            self._backend.rescore(logits, slots, metadata, self._state, hidden, head.table)
-            logits = self._capped(
-                logits, head, [each.reorders_tokens or each.sampling.temperature > 0 for each in requests]
-            )
+            return self._backend.sample_by_shortlist(logits, slots, metadata, self._state, exact)
         return self._backend.sample(logits, slots, metadata, self._state)
-
-    def _capped(self, logits: Tensor, head: LMHead, is_wanted: list[bool]) -> Tensor:
-        """The logits, with the head's soft cap on some rows."""
-        if not head.soft_cap or not any(is_wanted):
-            return logits
-        if all(is_wanted):
-            return head.capped(logits)
-        rows = self._upload(np.flatnonzero(is_wanted))
-        return logits.index_copy_(0, rows, head.capped(logits.index_select(0, rows)))
 
     def _apply_host_rules(self, logits: Tensor, requests: Sequence[SamplerRequest], positions: Sequence[int]) -> None:
         """Applies `min_tokens` and bad words to the logits, and penalty windows to the token counts."""
@@ -200,10 +179,10 @@ class Sampler:
         return self._backend.memory.upload(torch.from_numpy(x))
 
 
-def uniform(seed: int, position: int) -> float:
-    """A counter-based random number in [0, 1). With no state, a resumed request samples as it would have."""
-    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 12) / 2**52
+def seeds_at(seed: int, position: int) -> tuple[int, int]:
+    """Counter-based random numbers. With no state, a resumed request samples as it would have."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=2 * SEED_BITS // 8).digest()
+    return divmod(int.from_bytes(digest, "little"), 2**SEED_BITS)
 
 
 def fault_of(error: Exception) -> Fault:
@@ -217,7 +196,7 @@ def fault_of(error: Exception) -> Fault:
 
 
 def _metadata(sampling: Sampling, vocabulary_size: int) -> SamplingMetadata:
-    """All but `uniform`, which is new at each position."""
+    """All but the seeds, which are new at each position."""
     temperature, top_k = _within_float32(sampling.temperature), min(_top_k(sampling) or math.inf, vocabulary_size)
     return SamplingMetadata(
         has_bias=bool(sampling.logit_bias) or sampling.allowed_token_ids is not None,
@@ -228,8 +207,8 @@ def _metadata(sampling: Sampling, vocabulary_size: int) -> SamplingMetadata:
         max_gap=abs(math.log(max(sampling.min_p, _LEAST_WEIGHT))) * temperature,
         top_k=top_k,
         top_p=_within_float32(sampling.top_p),
-        uniform=0,
-        candidates=min(48 + 16 * top_k, vocabulary_size),
+        seed_low=0,
+        seed_high=0,
     )
 
 

@@ -90,7 +90,7 @@ class SamplingStep:
         return is_live and tuple(self._results[row.chunk].token_ids) == row.drafts
 
     def _uses_shortlist(self, row: LogitsRow) -> bool:
-        return self._head.shortlist is not None and self._requests[row.chunk].can_use_shortlist
+        return self._head.shortlist is not None and self._requests[row.chunk].sampling.logprobs is None
 
     def _slices_by_head(self, rows: list[LogitsRow]) -> Iterator[list[LogitsRow]]:
         """Slices whose logits come either all from the true head, or all from its shortlist."""
@@ -108,7 +108,7 @@ class SamplingStep:
             self._faults.setdefault(rows[index].chunk, fault)
         scored = [index for index, each in enumerate(requests) if each.sampling.logprobs is not None]
         logprobs = _select(self._memory, logits, scored).log_softmax(1) if scored else None
-        exact = (self._hidden_of(rows), self._head) if self._uses_shortlist(rows[0]) else None
+        exact = self._head.exact(self._hidden_of(rows)) if self._uses_shortlist(rows[0]) else None
         tokens = self._sampler.sample(logits, requests, [each.position for each in rows], exact)
         self._waits.append(partial(self._enter_tokens, rows, self._memory.download(tokens)))
         if logprobs is not None:

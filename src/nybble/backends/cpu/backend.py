@@ -24,10 +24,10 @@ from nybble.backends.base import (
     Routing,
 )
 from nybble.backends.cpu import layout
-from nybble.backends.cpu.packing import Packer, Panels
+from nybble.backends.cpu.packing import Packer, Panels, as_head
 from nybble.backends.cpu.tape import Tape
 from nybble.backends.memory import HugePages
-from nybble.backends.sampling import SamplerState
+from nybble.backends.sampling import ExactLogits, SamplerState
 from nybble.core.batch import Batch, KVCache, States
 from nybble.core.codes import PackedCodes
 from nybble.core.rtn import quantize_rtn
@@ -72,6 +72,9 @@ class CpuBackend(Backend):
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         """Copies the rows as they are. A view of the checkpoint's file would change if that were overwritten."""
         return FloatWeight(self._packer.copy(weight.values), weight.bias)
+
+    def copy_head(self, table: Panels | FloatWeight, group_size: int) -> Panels:
+        return self._packer.copy_head(table, group_size)
 
     def pack_experts(self, experts: Sequence[Expert | None]) -> PackedExperts:
         weights = [each and (each.gate and each.gate.native, each.up.native, each.down.native) for each in experts]
@@ -376,10 +379,12 @@ class CpuBackend(Backend):
         self._kernels.sample(*map(to_dlpack, (logits, slots, metadata, *state, tokens)))
         return tokens
 
-    def rescore(
-        self, logits: Tensor, slots: Tensor, metadata: Tensor, state: SamplerState, hidden: Tensor, table: FloatWeight
-    ) -> None:
-        self._kernels.rescore(*map(to_dlpack, (logits, slots, metadata, *state, hidden, table.values)))
+    def sample_by_shortlist(
+        self, estimates: Tensor, slots: Tensor, metadata: Tensor, state: SamplerState, exact: ExactLogits
+    ) -> Tensor:
+        tokens, given = torch.empty_like(slots), map(to_dlpack, (estimates, slots, metadata, *state, exact.hidden))
+        self._kernels.sample_by_shortlist(*given, as_head(exact.table), exact.soft_cap or 0, to_dlpack(tokens))
+        return tokens
 
     def capture(self, forward: Forward, batch: Batch) -> Replay:
         self._recording = tape = Tape(self._kernels, batch)

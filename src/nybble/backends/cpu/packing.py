@@ -42,6 +42,12 @@ class Packer:
     def copy(self, values: Tensor) -> Tensor:
         return self._allocate(values.shape, values.dtype).copy_(values)
 
+    def copy_head(self, table: Panels | FloatWeight, group_size: int) -> Panels:
+        shape = self._module.IntegerShape(4, table.outputs, table.inputs // group_size, group_size)
+        data = self._pages.allocate(shape.packed_bytes)
+        native = self._kernels.copy_head(shape, as_head(table), data)
+        return Panels(native=native, inputs=table.inputs, outputs=table.outputs, data=data, bias=None)
+
     def cut_strips(self, matrices: Tensor) -> Tensor:
         """Turns [heads, inputs, outputs] into [heads, strips, inputs, a strip's outputs]."""
         width = self._module.PANEL
@@ -89,6 +95,11 @@ class Packer:
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._pages.allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+
+def as_head(table: Panels | FloatWeight) -> Any:
+    """A table of either kind, as the bindings take an LM head."""
+    return table.values if isinstance(table, FloatWeight) else table.native
 
 
 def _padded(weight: IntegerWeight) -> IntegerWeight:

@@ -16,9 +16,11 @@ from nybble.backends.sampling import SamplerState, SamplingMetadata
 _MOST_RUNS = 1024
 _VALUES = 4096  # That a program reads at a time.
 _FIELDS = tl.constexpr(len(SamplingMetadata._fields))
-_HAS_BIAS, _REPETITION, _FREQUENCY, _PRESENCE, _INVERSE_TEMPERATURE, _MAX_GAP, _TOP_K, _TOP_P, _UNIFORM, _ = map(
+_HAS_BIAS, _REPETITION, _FREQUENCY, _PRESENCE, _INVERSE_TEMPERATURE, _MAX_GAP, _TOP_K, _TOP_P, _LOW, _HIGH = map(
     tl.constexpr, range(len(SamplingMetadata._fields))
 )
+_MIXER_0, _MIXER_1, _MIXER_2 = map(tl.constexpr, sampling.MIXERS)
+_TO_UNIT = tl.constexpr(sampling.TO_UNIT)
 _ONE_OUTPUT = tl.constexpr(sampling.ONE_OUTPUT)
 _NOT_FINITE, _NO_TOKEN_LEFT = tl.constexpr(sampling.NOT_FINITE), tl.constexpr(sampling.NO_TOKEN_LEFT)
 _LARGEST = tl.constexpr(3.4e38)
@@ -104,7 +106,7 @@ def _sample(
             cut, count, mass = _narrow(view, cut, count, mass, top_k, True, SIZE, RUN, AT_ONCE)
         if top_p < 1:
             cut, count, mass = _narrow(view, cut, count, mass, top_p * mass, False, SIZE, RUN, AT_ONCE)
-        token = _pick(view, cut, tl.load(options + _UNIFORM) * mass, SIZE, RUN, AT_ONCE)
+        token = _race(view, cut, options, SIZE, RUN, AT_ONCE)
 
     slot = tl.load(slots + row).to(tl.int64)
     tl.store(tokens + row, token)
@@ -150,20 +152,28 @@ def _measure(
 
 
 @triton.jit
-def _pick(
-    view: "View", cut: Scalar, target: Scalar, SIZE: tl.constexpr, RUN: tl.constexpr, AT_ONCE: tl.constexpr
+def _race(
+    view: "View", cut: Scalar, options: Pointer, SIZE: tl.constexpr, RUN: tl.constexpr, AT_ONCE: tl.constexpr
 ) -> Scalar:
-    """With the weights end to end, the last token that begins at or before `target`. Rounding cannot make it miss."""
-    runs, so_far, chosen, before = _list_runs(view, cut), 0.0, 0, 0.0
+    """The token with the most weight for its waiting time."""
+    low, high = tl.load(options + _LOW).to(tl.int32), tl.load(options + _HIGH).to(tl.int32)
+    fastest, leaders = tl.zeros((AT_ONCE, RUN), tl.float32), tl.zeros((AT_ONCE, RUN), tl.int32)
+    runs = _list_runs(view, cut)
     for first in range(0, runs, AT_ONCE):
-        some, _ = _weigh(view, cut, first, runs, SIZE, RUN, AT_ONCE)
-        chosen, before = tl.where(so_far <= target, first, chosen), tl.where(so_far <= target, so_far, before)
-        so_far += tl.sum(some)
-    weights, token = _weigh(view, cut, chosen, runs, SIZE, RUN, AT_ONCE)
-    weights, token = weights.reshape(AT_ONCE * RUN), token.reshape(AT_ONCE * RUN)
-    begins = tl.cumsum(weights, 0) - weights
-    found = tl.max(tl.where((weights > 0) & (begins <= target - before), token, -1), 0)
-    return tl.maximum(found, tl.min(tl.where(weights > 0, token, SIZE - 1), 0))
+        weights, token = _weigh(view, cut, first, runs, SIZE, RUN, AT_ONCE)
+        speeds = weights / _waiting_times(token, low, high)
+        fastest, leaders = tl.maximum(speeds, fastest), tl.where(speeds > fastest, token, leaders)
+    return tl.max(tl.where(fastest == tl.max(fastest), leaders, 0))
+
+
+@triton.jit
+def _waiting_times(token: Block, low: Scalar, high: Scalar) -> Block:
+    x = (token + low) * _MIXER_0
+    x = ((x ^ (x >> 16 & 0xFFFF)) + high) * _MIXER_1
+    x = (x ^ (x >> 15 & 0x1FFFF)) * _MIXER_2
+    u = (((x ^ (x >> 15 & 0x1FFFF)) & 0x7FFFFFFF).to(tl.float32) + 0.5) * _TO_UNIT
+    # The short times win, and rounding 1 - u would spoil them. So they come from the series.
+    return tl.where(u < 1 / 16, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5)))), -tl.log(1 - u))
 
 
 @triton.jit
