@@ -24,9 +24,7 @@ pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the configs are ab
 
 REFUSED = {
     "MiniMaxAI--MiniMax-M3",
-    "RedHatAI--Llama-4-Scout-FP8-dynamic",
     "deepseek-ai--DeepSeek-V4-Flash",
-    "meta-llama--Llama-4-Scout-17B-16E-Instruct",
     "moonshotai--Kimi-K3",
 }
 # The weights of the quantized ones. The size of a float model follows from its parameters.
@@ -40,6 +38,7 @@ GIGABYTES = {
     "Qwen--Qwen3.5-122B-A10B-quantized": 129,
     "RedHatAI--Llama-3.1-70B-FP8-dynamic": 73,
     "RedHatAI--Llama-3.1-8B-w8a8": 9,
+    "RedHatAI--Llama-4-Scout-FP8-dynamic": 113,
     "RedHatAI--Qwen3-8B-NVFP4A16": 7,
     "RedHatAI--Qwen3-8B-w4a16": 7,
     "TheBloke--Genz-70b-GPTQ": 27,

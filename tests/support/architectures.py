@@ -62,7 +62,7 @@ def try_architecture(model_type, **options):
             model(input_ids=torch.arange(20, 70)[None], use_cache=False)
             model.save_pretrained(folder)
         except Exception as error:
-            return Outcome("unbuildable", textwrap.shorten(str(error), 200).partition(". ")[0].rstrip("."))
+            return Outcome("unbuildable", str(error).strip().splitlines()[-1 if error.__cause__ else 0].split(". ")[0].strip(" ."))
         try:
             error, plan = compare(folder, model, **options)
         except Exception as failure:
@@ -87,11 +87,15 @@ def write_page(outcomes):
         return "\n".join(["| `model_type` | Why |", "|---|---|", *rows])
 
     agreeing = len(names("native")) + len(names("fallback"))
+    method = (
+        f"`make test-architectures` writes this page. It builds a tiny random model of each of the {len(outcomes)} "
+        f"decoder architectures in transformers {transformers.__version__}, and serves it on the CPU in float32: "
+        "batched, in chunks, from a warm prefix cache, and with prompts longer than its sliding windows. "
+        f"{agreeing} give transformers' logprobs to within {TOLERANCE}, and none gives others."
+    )
     PAGE.write_text(f"""# Architectures
 
-`make test-architectures` writes this page. It builds a tiny random model of each of the {len(outcomes)} decoder architectures in
-transformers {transformers.__version__}, and serves it on the CPU in float32: batched, in chunks, from a warm prefix cache, and with
-prompts longer than its sliding windows. {agreeing} give transformers' logprobs to within {TOLERANCE}, and none gives others.
+{textwrap.fill(method, 120)}
 
 Each is named by its `model_type`, and has its default options. A checkpoint with other options may still be refused, as
 Falcon is with ALiBi. [Models and formats](models.md) has the vision models and encoders too, and says how

@@ -20,7 +20,8 @@ VOCABULARY, LAYERS, WINDOW, CONTEXT = 384, 4, 8, 96
 _SIZES = {
     r"(unpadded_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"(num_hidden_|num_|n_|decoder_|encoder_|num_decoder_|num_encoder_)layers?|depth": LAYERS,
-    r"(out_)?hidden_size|adapter_(in|out)_dim|d_model|n_embd|embed_dim|emb_dim|(word_)?embed(ding)?_(size|proj_dim)|(in|out)put_embedding_size": 64,
+    r"(out_)?hidden_size|adapter_(in_dim|out_dim|input_size)|d_model|n_embd|embed_dim|emb_dim": 64,
+    r"(word_)?embed(ding)?_(size|proj_dim)|(in|out)put_embedding_size": 64,
     r"\w*(key_value|kv)_heads|num_query_groups": 2,
     r"mamba_(n|num)_heads": 8,
     r"\w*_heads?": 4,
@@ -44,15 +45,17 @@ _MAMBA = {"mamba_d_head": 16}
 _INDEXED = {"index_n_heads": 32}  # With few heads, many scores are zero, and ties decide which tokens are read.
 _QWEN4 = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": WINDOW}
 _QWEN4 |= {"indexer_compress_ratio": 4}
+_THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 _EXTRAS = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "blt_local_decoder": {"hidden_size_global": 64},
     "blt_local_encoder": {"hidden_size_global": 64},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v32": _INDEXED,
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "initializer_range": 0.5},
-    "dots3_note_text": {"per_layer_config": None},
+    "dots3_note_text": {"layer_types": ["indexed_attention"] * LAYERS, "head_dim": 24},
     "emu3": {"vocabulary_map": {"<image>": 4, "<|extra_200|>": 5, "<|visual token 000000|>": 6}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "attn_resolutions": []},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
@@ -97,7 +100,7 @@ def tiny_settings(config):
 
 def tiny_model(model_type, **overrides):
     """Its weights, norms and biases are large enough that any of them shows in the logits."""
-    kind, settings = getattr(transformers, DECODERS[model_type]), CONFIG_MAPPING[model_type]
+    kind, settings = getattr(transformers, (WITH_IMAGES | DECODERS)[model_type]), CONFIG_MAPPING[model_type]
     config = settings(**copy.deepcopy(tiny_settings(settings()) | overrides))
     if model_type in WITH_IMAGES and not isinstance(config, kind.config_class):  # That is how it is published.
         kind = getattr(transformers, WITH_IMAGES[model_type])

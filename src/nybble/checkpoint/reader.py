@@ -28,7 +28,7 @@ from nybble.core.weights import FloatWeight, Weight, cut, join
 # begins with a dot may come anywhere in a name. Any other comes at its start. Parts are replaced in order.
 NameAliases = Mapping[str, Sequence[str]]
 # Buffers that old versions of transformers saved, and that follow from the config.
-LEFTOVERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
+LEFTOVERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached", ".attn.masked_bias")
 _IN_DECODER_LAYER = re.compile(r"(?!visual\.|pooler\.).*\.\d+\.")
 _ROUTER = re.compile(r"(gate|router|router\.\w+|embed\w*|conv\w*|weights_proj)$")
 _ROLES: dict[str, Role] = {"lm_head": "head", "model.embed_tokens": "embedding"}
@@ -132,7 +132,7 @@ def open_checkpoint(
         return GgufCheckpoint(folder, config)
     if dummy:
         return DummyCheckpoint(folder, config, name_aliases or {})
-    return StoredCheckpoint(folder, config, name_aliases or {}, translation)
+    return StoredCheckpoint(folder, config, {} if translation else name_aliases or {}, translation)
 
 
 class DummyCheckpoint(Checkpoint):

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from triton.runtime.interpreter import InterpretedFunction
 
 from nybble.backends.collectives import gloo_group
@@ -71,8 +71,8 @@ class Recording(TorchDispatchMode):
             arguments = tree_map_only(torch.Tensor, torch.zeros_like, arguments)
         result = function(*arguments, **(keywords or {}))
         assert all(isinstance(x, torch.Tensor) for x in tree_leaves(result)), f"{function} would wait for the GPU"
-        queue(lambda: result.copy_(call()))
-        return rubbish(result) if not function._schema.is_mutable or "out" in (keywords or {}) else result
+        queue(lambda: tree_map(torch.Tensor.copy_, result, call()))
+        return tree_map(rubbish, result) if not function._schema.is_mutable or "out" in (keywords or {}) else result
 
 
 class Recorder:

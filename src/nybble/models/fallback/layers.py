@@ -168,11 +168,11 @@ class TorchOperations(Layer):
 
 
 class SelectColumns(Layer):
-    """Reorders, pads or drops columns. The index -1 stands for a zero."""
+    """Reorders, pads or drops the columns of each head. The index -1 stands for a zero."""
 
-    def __init__(self, columns: Tensor) -> None:
+    def __init__(self, head_size: int, columns: Tensor) -> None:
         super().__init__()
-        self.columns = columns
+        self.head_size, self.columns = head_size, columns
 
     def attach(self, backend: Backend, communicator: Communicator) -> None:
         super().attach(backend, communicator)
@@ -184,8 +184,8 @@ class SelectColumns(Layer):
         return selected
 
     def _select(self, x: Tensor) -> Tensor:
-        y = x.index_select(1, self._sources)
-        return y if self._is_zero is None else y.masked_fill_(self._is_zero, 0)
+        y = x.reshape(-1, self.head_size).index_select(1, self._sources)
+        return (y if self._is_zero is None else y.masked_fill_(self._is_zero, 0)).view(len(x), -1)
 
 
 class AdjustedHead(LMHead):

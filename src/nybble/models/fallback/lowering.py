@@ -266,22 +266,19 @@ class Lowering:
         inputs = list(map(self._value, (queries, keys, values)))
         for place, own in enumerate((key_size, key_size, value_size)):
             rotary_size = 2 * len(rope.frequencies) * (rope.interleaved and place < 2)
-            order = patterns.in_halves(own, rotary_size, inputs[place].width).view(-1, own)
             if rotary_size or own < size:  # The KV cache has one size for keys and values.
-                inputs[place] = self._select(
-                    inputs[place], torch.nn.functional.pad(order, (0, size - own), value=-1), node
-                )
+                order = torch.nn.functional.pad(patterns.in_halves(own, rotary_size, own), (0, size - own), value=-1)
+                inputs[place] = self._select(inputs[place], own, order, node)
         index, options = self._attentions.index(node), node.kwargs
         cache = AttentionSpec(kv_heads, size, options["window"])
         layer = PagedAttention(heads, cache, 2 * len(rope.frequencies), options["scale"], options["soft_cap"], sinks)
         inputs += self._rotation(rope, node), self.program.batch, self.program.caches[index]
         attended = self._emit(self._place(layer, node, index=index).forward, inputs, node, heads * size)
-        if value_size == size:
-            return attended
-        return self._select(attended, torch.arange(heads * size).view(heads, size)[:, :value_size], node)
+        return attended if value_size == size else self._select(attended, size, torch.arange(value_size), node)
 
-    def _select(self, x: Value, columns: Tensor, node: Node) -> Value:
-        return self._emit(self._place(SelectColumns(columns.flatten()), node).forward, [x], node, columns.numel())
+    def _select(self, x: Value, head_size: int, columns: Tensor, node: Node) -> Value:
+        layer, width = self._place(SelectColumns(head_size, columns), node), x.width // head_size * len(columns)
+        return self._emit(layer.forward, [x], node, width, reach="head", head_size=len(columns))
 
     def _rotation(self, rope: Rope, node: Node) -> Value:
         if rope not in self._rotations:

@@ -85,6 +85,7 @@ class TransformersModel(Model):
         self.model, self.lm_head, self._hidden_states = lowered.program, lowered.head, lowered.hidden_states
         self._needed: set[str] = set()
         stored = {own: paths[table] for own, table in tables.items()}
+        self.name_aliases = {own: [path] for own, path in stored.items()}  # For the lists of a quantization config.
         self.translation = Translator(pretrained, stored, self._needed, lowered.transposed)
         self._keep_what_is_used()
 
@@ -98,7 +99,7 @@ class TransformersModel(Model):
         program.layers = {path: placed for path, placed in program.layers.items() if placed[0] in used}
         self._needed.clear()
         for path, layer in self.named_modules():
-            if isinstance(layer, Layer):
+            if isinstance(layer, Layer) and layer is not program:
                 self._needed.update([path], layer.vectors(path), (matrix.name for matrix in layer.matrices(path)))
         self.scratch_width = max(
             (2 * layer.width for layer, _ in program.layers.values() if isinstance(layer, TorchOperations)), default=0
@@ -147,10 +148,11 @@ def _compile(pretrained: Any, name: str, owners: dict[str, str], asked: int | No
     """Compiles for the longest context that may be served. Returns that too, and a note if it had to be shortened."""
     text = pretrained.config.get_text_config()
     declared = next((size for key in _CONTEXT_KEYS if (size := getattr(text, key, None) or 0) > 0), _USUAL_CONTEXT)
-    context, remarks = min(asked or declared, declared), []
+    context, remarks, short = min(asked or declared, declared), [], None
     while True:
         try:
-            long, short = (trace(pretrained, tokens) for tokens in (max(context, _SHORT_TRACE + 1), _SHORT_TRACE))
+            short = short or trace(pretrained, _SHORT_TRACE)
+            long = trace(pretrained, max(context, _SHORT_TRACE + 1), 2 * short.operations)
             find_token_axes(long, short)
             lowered = Lowering(long, owners[EMBEDDING], owners[HEAD])
             check(pretrained, lowered, owners, long.tokens)

@@ -48,7 +48,7 @@ def build_pretrained(name: str, config: dict[str, Any]) -> Any:
     try:
         settings = CONFIG_MAPPING[config["model_type"]].from_dict(_cleaned(config))
         kind = getattr(transformers, name)
-        if not isinstance(settings, kind.config_class):  # It is only the text decoder of that config.
+        if isinstance(settings.get_text_config(), kind.config_class):  # It is only the text decoder of that config.
             settings = settings.get_text_config()
         with torch.device("meta"):
             model = kind._from_config(

@@ -3,6 +3,7 @@
 Attention and its masks are recorded whole, through transformers' interfaces for them, and so are experts.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -45,6 +46,7 @@ class Call(NamedTuple):
 @dataclass
 class Trace:
     tokens: int
+    operations: int = 0
     logits: Node = field(init=False)
     hidden_states: Node | None = None  # The base model's, which pooling takes.
     blocks: list[Call] = field(default_factory=list)  # The calls of transformer layers.
@@ -55,8 +57,9 @@ class Trace:
         return [self.logits, *filter(None, [self.hidden_states])]
 
 
-def trace(model: Any, tokens: int) -> Trace:
-    tracer = _Tracer(model, tokens)
+def trace(model: Any, tokens: int, most_operations: float = math.inf) -> Trace:
+    """`most_operations` ends the trace of a model that loops over its tokens, which could take hours."""
+    tracer = _Tracer(model, tokens, most_operations)
     with restoring(model), tracer.installed(), torch.inference_mode(), _KeepValues(), tracer:
         try:
             token_ids = tracer.result("token_ids", (), (1, tokens), torch.int64)
@@ -86,14 +89,15 @@ class _KeepValues(TorchFunctionMode):
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, model: Any, tokens: int) -> None:
+    def __init__(self, model: Any, tokens: int, most_operations: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.trace, self._model = Trace(tokens), model
+        self.trace, self._model, self._most_operations = Trace(tokens), model, most_operations
         self._weight_names = {id(tensor): name for name, tensor in reversed(named_weights(model).items())}
         self._nodes: dict[int, Node | None] = {}  # By a tensor's id. None if its memory was changed through another.
         self._bases: dict[int, Tensor] = {}  # What each view is of.
         self._aliases: defaultdict[int, list[Tensor]] = defaultdict(list)  # By storage. It keeps the ids in use.
         self._layouts: dict[str, tuple[Any, ...]] = {}  # Layers repeat, and most operations are slow on meta tensors.
+        self._evaluated: dict[Node, Tensor] = {}
         self._paths, self._attentions, self._layer, self._is_paused = [""], 0, 0, False
 
     @property
@@ -162,6 +166,9 @@ class _Tracer(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if self._is_paused:  # A mask's function may read tensors that were made during the trace.
             return func(*self._mapped(args, lambda each: self.values_of(each) if each.is_meta else each), **kwargs)
+        self.trace.operations += 1
+        if self.trace.operations > self._most_operations:
+            raise UnsupportedError("it loops over its tokens, as recurrent layers do")
         if name in ("dropout", "lift_fresh", "detach", "detach_"):
             return args[0]
         if name == "type_as" or func is aten.to.other:
@@ -249,8 +256,10 @@ class _Tracer(TorchDispatchMode):
         node = self.node(tensor)
         if any(each.op in ("token_ids", "weight") for each in ancestors([node])):
             raise UnsupportedError(f"the Python code of {self.place} depends on the values of its tensors")
-        with self._paused():
-            return evaluate(node, lambda weight: torch.empty(0))
+        if node not in self._evaluated:
+            with self._paused():
+                self._evaluated[node] = evaluate(node, lambda weight: torch.empty(0))
+        return self._evaluated[node]
 
     @contextmanager
     def _paused(self) -> Iterator[None]:

@@ -1,0 +1,112 @@
+"""A few of the architectures that `make test-architectures` goes through, and what must be refused."""
+
+import re
+
+import pytest
+import torch
+import transformers
+
+from nybble.core.errors import StartupError
+from tests.models.test_mixtures import edit
+from tests.support.architectures import PAGE, TOLERANCE, compare, try_architecture
+from tests.support.decoders import DECODERS, change_config, write_decoder
+from tests.support.marks import slow
+from tests.support.ranks import plan_for
+
+
+def section(title):
+    return PAGE.read_text().partition(f"## {title}\n")[2].partition("\n## ")[0]
+
+
+def test_the_page_has_each_architecture_of_the_installed_transformers_once():
+    native, fallback = (re.findall(r"`(\S+)`", section(title)) for title in ("Native", "Through the fallback"))
+    others = re.findall(r"^\| `(?!model_type)(\S+)`", PAGE.read_text(), re.MULTILINE)
+    assert len(native + fallback) >= 110
+    if f"transformers {transformers.__version__}," not in " ".join(PAGE.read_text().split()):
+        pytest.skip("the page is of another release. `make test-architectures` rewrites it")
+    assert sorted(native + fallback + others) == sorted(DECODERS)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "gpt2",  # Learned positions, LayerNorm, and fused projections that are stored transposed.
+        "cohere2",  # Sliding windows, interleaved RoPE, and attention beside the MLP.
+        "olmoe",  # Experts.
+        slow("llama4"),  # Its own kind of experts, queries scaled by position, and a vision encoder to pass over.
+        slow("opt"),  # Positions that are counted from the mask.
+        slow("gpt_neox"),  # Queries, keys and values that take turns by head, and partial RoPE.
+        slow("phi"),  # A bias on the logits.
+        slow("minicpm3"),  # Keys and values of different sizes.
+        slow("gemma3n_text"),  # Several residual streams, and capped logits.
+        slow("exaone"),  # Llama's class, with other names for its tensors.
+        slow("bert"),  # An encoder that was trained as a decoder.
+    ],
+)
+def test_it_agrees_with_transformers(model_type):
+    assert try_architecture(model_type) == ("fallback", "")
+    assert f"`{model_type}`" in section("Through the fallback")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "reason"),
+    [
+        ("bert", {"is_decoder": False}, "is not causal attention"),
+        ("falcon", {"alibi": True}, "has a mask or bias of its own, as ALiBi"),
+        ("bloom", {}, "computes attention without transformers' attention interface"),
+        ("roberta", {}, r"embeddings mixes tokens .*`cumsum`"),  # A position depends on the pad tokens before it.
+        ("lfm3", {}, "conv mixes tokens .*`conv1d`"),
+        slow("jetmoe", {}, "depends on the values of its tensors"),
+        slow("ergo", {}, "experts of a kind that there is no kernel for"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, model_type, config, reason):
+    name = type(write_decoder(tmp_path, model_type, **config)).__name__
+    with pytest.raises(StartupError, match=f"{name} cannot be served through transformers: .*{reason}"):
+        plan_for(tmp_path)
+
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 80, "factor": 1.2}
+LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"), [("llama4_text", {"attention_chunk_size": 80}), ("olmo", {"rope_parameters": LONGROPE})]
+)
+def test_the_context_ends_where_the_model_begins_to_compute_otherwise(tmp_path, model_type, config):
+    model = write_decoder(tmp_path, model_type, **config)
+    assert any("The context is at most 80 tokens" in note for note in plan_for(tmp_path)[0].notes)
+    with pytest.raises(StartupError, match=r"Past 80 tokens, .* Lower --max-model-len"):
+        plan_for(tmp_path, max_model_len=81)
+    assert compare(tmp_path, model)[0] <= TOLERANCE
+
+
+@pytest.mark.slow
+def test_a_vision_model_serves_text():
+    assert try_architecture("llava_next") == ("fallback", "")
+
+
+def test_an_old_buffer_is_passed_over_but_a_weight_that_the_model_lacks_is_refused(tmp_path):
+    write_decoder(tmp_path, "gpt2", num_hidden_layers=1)
+    edit(tmp_path, lambda _: {f"transformer.h.0.attn.{name}": torch.ones(1) for name in ("bias", "masked_bias")})
+    plan_for(tmp_path)
+    edit(tmp_path, lambda _: {"transformer.h.1.ln_1.weight": torch.ones(64)})
+    with pytest.raises(StartupError, match=r"no place for tensor transformer\.h\.1\.ln_1"):
+        plan_for(tmp_path)
+
+
+def test_an_encoder_decoder_is_not_taken_for_its_decoder(tmp_path):
+    write_decoder(tmp_path, "bart")
+    for name in "BartForConditionalGeneration", "BartModel":
+        change_config(tmp_path, architectures=[name], is_encoder_decoder=True)
+        with pytest.raises(StartupError, match=f"'{name}', which Nybble does not run"):
+            plan_for(tmp_path)
+
+
+def test_the_class_must_be_the_model_types_own(tmp_path):
+    write_decoder(tmp_path, "exaone", num_hidden_layers=1)
+    change_config(tmp_path, architectures=["ExaoneForCausalLM"])  # As it is published.
+    assert plan_for(tmp_path)[0].family == "LlamaForCausalLM (transformers)"
+    change_config(tmp_path, architectures=["EagleExaoneForCausalLM"])
+    with pytest.raises(StartupError, match="'EagleExaoneForCausalLM', which Nybble does not run"):
+        plan_for(tmp_path)
