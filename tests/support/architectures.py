@@ -25,6 +25,12 @@ from tests.support.engines import request, run, start
 
 PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
 TOLERANCE = 2e-3  # On each logprob.
+_DRAFTER = "It drafts from another model's hidden states and KV cache"
+_NOT_BUILT = {
+    "gemma3n": "Its vision encoder needs the timm package. Its decoder is gemma3n_text",
+    **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), _DRAFTER),
+    **dict.fromkeys(("musicgen", "musicgen_melody"), "It generates audio from a text encoder's states"),
+}
 _REFUSAL = re.compile(r"\w+ cannot be served through transformers: (.*)\. Use a model .*")
 
 
@@ -62,7 +68,7 @@ def try_architecture(model_type, **options):
             model(input_ids=torch.arange(20, 70)[None], use_cache=False)
             model.save_pretrained(folder)
         except Exception as error:
-            return Outcome("unbuildable", str(error).strip().splitlines()[-1 if error.__cause__ else 0].split(". ")[0].strip(" ."))
+            return Outcome("unbuildable", _NOT_BUILT.get(model_type) or textwrap.shorten(repr(error), 200))
         try:
             error, plan = compare(folder, model, **options)
         except Exception as failure:
@@ -115,7 +121,7 @@ Falcon is with ALiBi. [Models and formats](models.md) has the vision models and 
 
 ## Not built
 
-transformers could not run a tiny model of these on token ids alone, so they were not compared.
+transformers could not build a tiny model of these, or run it on token ids alone. So they were not compared.
 
 {table("unbuildable")}
 """)
