@@ -43,7 +43,7 @@ MODEL ?= $(DEFAULT_MODEL)
 MODEL_FLAGS := $(if $(filter $(DEFAULT_MODEL),$(MODEL)),--quantization int8)
 
 .PHONY: install ready serve lint models clean
-.PHONY: test test-slow test-sanitized test-arm test-quantized soak bench bench-cuda
+.PHONY: test test-slow test-sanitized test-arm test-architectures test-quantized soak bench bench-cuda
 
 # For use without make, where Python may be told to keep no byte code. Some packages ship files that do not compile.
 install: ready
@@ -83,6 +83,9 @@ test-sanitized: ready $(SANITIZED)/build.ninja
 test-arm: ready $(ARM)/build.ninja
 	$(TOOLS)/bin/cmake --build $(ARM)
 	ARM_KERNELS=$(ARM) $(PYTEST) $(ARM_TESTS) -k "neon and not little_memory" $(FLAGS)
+
+test-architectures: ready
+	$(BIN)/python -m tests.support.architectures $(FLAGS)
 
 test-quantized: ready
 	$(BIN)/pytest -q -m quantized -rP $(FLAGS)
