@@ -67,6 +67,14 @@ def test_flags_replace_the_generation_config_but_not_its_end_tokens(make_fronten
     assert "no effect: num_beams" in caplog.text
 
 
+def test_suppressed_tokens_outlast_the_flags_unless_named(make_frontend):
+    generation = {"suppress_tokens": [12, 11, 400, -1]}
+    frontend = make_frontend(generation, generation_config="vllm")
+    assert request(frontend).sampling.bad_words == [[11], [12]]
+    assert request(frontend, allowed_token_ids=[12]).sampling.bad_words == [[11]]
+    assert not request(make_frontend(generation, override_generation_config={"suppress_tokens": []})).sampling.bad_words
+
+
 def test_the_tokenizers_end_of_turn_counts_where_only_a_text_config_names_an_end_token(make_frontend, folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": {"eos_token_id": 10}}))
     assert request(make_frontend()).sampling.end_token_ids == [TURN_END, 10]
@@ -153,6 +161,7 @@ def test_sampling_params_are_checked_where_they_are_written():
     [
         ({"generation": {"top_p": 7}}, r"top_p.*--override-generation-config"),
         ({"generation": {"eos_token_id": "</s>"}}, "eos_token_id"),
+        ({"generation": {"suppress_tokens": ["</s>"]}}, "suppress_tokens"),
         ({"generation_config": "no/such/folder"}, "--generation-config takes"),
         ({"chat_template": "no/such/file.jinja"}, "--chat-template takes"),
         ({"chat_template": "{% if messages %}"}, "not valid Jinja"),

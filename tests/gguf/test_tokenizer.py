@@ -177,6 +177,8 @@ def test_templates_and_sampling_defaults_come_from_the_metadata(tmp_path):
     assert pretrained.apply_chat_template(chat, tokenize=False) == "<bos>"
     assert pretrained.apply_chat_template(chat, [{"type": "function"}], tokenize=False) == "<bos>.tool_use"
     assert convert(metadata)["generation_config.json"] == {"eos_token_id": [], "temperature": 0.6, "top_k": 20}
+    metadata["tokenizer.ggml.suppress_tokens"] = [3, 2]
+    assert convert(metadata)["generation_config.json"]["suppress_tokens"] == [3, 2]
 
 
 @pytest.mark.parametrize(

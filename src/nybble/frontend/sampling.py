@@ -34,6 +34,7 @@ class GenerationConfig:
     max_tokens: int | None  # For a request that gives none.
     max_tokens_cap: int | None  # For every request.
     end_token_ids: set[int]
+    suppress_tokens: list[int]  # These are never sampled, as Gemma 4 12B's marks for the end of an image must not be.
 
 
 def read_generation_config(settings: Settings, folder: Path) -> GenerationConfig:
@@ -56,13 +57,14 @@ def read_generation_config(settings: Settings, folder: Path) -> GenerationConfig
         sampling={name: getattr(options, name) for name in sampling},
         max_tokens=options.max_tokens,
         max_tokens_cap=options.max_tokens if "max_new_tokens" in users_own else None,
-        end_token_ids={token for source in sources for token in _eos_token_ids(source)},
+        end_token_ids={token for source in sources for token in _token_ids(source, "eos_token_id")},
+        suppress_tokens=_token_ids(models_own | users_own, "suppress_tokens"),
     )
 
 
 def _read_users_config(settings: Settings) -> dict[str, Any]:
     override = settings.override_generation_config
-    if unused := override.keys() - {*_DEFAULTED_FIELDS, "max_new_tokens", "eos_token_id"}:
+    if unused := override.keys() - {*_DEFAULTED_FIELDS, "max_new_tokens", "eos_token_id", "suppress_tokens"}:
         log.warning("These keys of --override-generation-config have no effect: %s", ", ".join(sorted(unused)))
     if settings.generation_config in ("auto", "vllm", "lmdeploy"):
         return override
@@ -72,13 +74,13 @@ def _read_users_config(settings: Settings) -> dict[str, Any]:
     return read_json(file) | override
 
 
-def _eos_token_ids(config: dict[str, Any]) -> list[int]:
-    if (named := config.get("eos_token_id")) is None:
+def _token_ids(config: dict[str, Any], key: str) -> list[int]:
+    if (named := config.get(key)) is None:
         return []
     try:
         return msgspec.convert(named if isinstance(named, list) else [named], list[int])
     except msgspec.ValidationError:
-        raise StartupError(f"A config gives eos_token_id as {named!r}. Make it a token id or a list of them.") from None
+        raise StartupError(f"A config gives {key} as {named!r}. Make it a token id or a list of them.") from None
 
 
 class SamplingResolver:
@@ -90,6 +92,7 @@ class SamplingResolver:
         self._max_logprobs = plan.vocabulary_size if max_logprobs == -1 else max_logprobs
         end_tokens = defaults.end_token_ids | tokenizer.end_token_ids
         self.end_token_ids = sorted(token for token in end_tokens if 0 <= token < plan.vocabulary_size)
+        self._suppressed = {token for token in defaults.suppress_tokens if 0 <= token < plan.vocabulary_size}
 
     def resolve(self, options: Options) -> Sampling:
         """Returns what all the choices of a call share: everything but the seed and the grammar."""
@@ -100,11 +103,12 @@ class SamplingResolver:
         size = self._vocabulary_size
         check_token_ids(options.logit_bias, size, "logit_bias")
         allowed, named = options.allowed_token_ids, list(dict.fromkeys(options.logprob_token_ids))
+        suppressed = [[token] for token in sorted(self._suppressed.difference(allowed or ()))]
         return Sampling(
             **self._distribution(options),
             logit_bias={token: _clamp(bias, -LARGEST_BIAS, LARGEST_BIAS) for token, bias in options.logit_bias.items()},
             allowed_token_ids=allowed and check_token_ids(set(allowed), size, "allowed_token_ids"),
-            bad_words=self._bad_words(options.bad_words),
+            bad_words=self._bad_words(options.bad_words) + suppressed,
             max_tokens=self._max_tokens(options),
             min_tokens=options.min_tokens,
             stop_token_ids=check_token_ids(set(options.stop_token_ids), size, "stop_token_ids"),

@@ -54,6 +54,7 @@ def tokenizer_files(model: Header) -> dict[str, Any]:
 
 def _sampling_defaults(model: Header) -> Json:
     given = {name: model.get(f"general.sampling.{key}", int | float, None) for key, name in _SAMPLING.items()}
+    given["suppress_tokens"] = model.get("tokenizer.ggml.suppress_tokens", list[int], None)
     return {name: value for name, value in given.items() if value is not None}
 
 
