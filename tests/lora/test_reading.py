@@ -7,13 +7,14 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import constants
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 
 from nybble.checkpoint.files import locate
 from nybble.compat.options import make_settings
 from nybble.core.errors import StartupError
 from nybble.frontend.lora import LoRARegistry
-from tests.support.adapters import change_config, change_tensors, write_adapter
+from tests.support.adapters import PROJECTIONS, change_config, change_tensors, write_adapter
 from tests.support.checkpoints import write_tiny
 
 QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -117,6 +118,7 @@ def test_other_things_that_peft_writes(config_only, tuned, tmp_path, config, mes
     [
         ("qwen2_vl", {"target_modules": ["q_proj", "qkv"]}, "the vision encoder"),
         ("idefics3", {}, "the vision encoder"),
+        ("mistral3", {"target_modules": ["linear_1"]}, "the vision encoder"),
         ("qwen2_moe", {"target_modules": ["shared_expert.up_proj"]}, "experts"),
         ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}, "experts"),
         ("deepseek_v2", {"target_modules": ["kv_b_proj"]}, "kv_b_proj"),
@@ -125,6 +127,20 @@ def test_other_things_that_peft_writes(config_only, tuned, tmp_path, config, mes
 def test_parts_that_cannot_be_updated(tmp_path, family, config, message):
     write_adapter(tmp_path / "other", write_tiny(tmp_path, family), **config)
     assert_refused(tmp_path, tmp_path / "other", message)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral3"])
+def test_training_on_text_leaves_the_encoders_pairs_idle(tmp_path, family):
+    model = get_peft_model(write_tiny(tmp_path, family), LoraConfig(target_modules=PROJECTIONS))
+    optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.arange(20, 30)[None]
+    with torch.enable_grad():
+        model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    model.save_pretrained(folder := tmp_path / "tuned", save_embedding_layers=False)
+    whole = read(tmp_path, folder).listed["default"].adapter
+    assert any("vision_tower" in name for name in load_file(folder / "adapter_model.safetensors"))
+    change_tensors(folder, lambda tensors: {name: x for name, x in tensors.items() if "vision_tower" not in name})
+    assert read(tmp_path, folder).listed["default"].adapter == whole
 
 
 @pytest.mark.parametrize(

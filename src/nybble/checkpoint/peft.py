@@ -60,9 +60,11 @@ _FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 # Each version of transformers has put a vision model's decoder somewhere else.
 _IN_DECODER = re.compile(r"(?:(?:model|language_model|text_model|backbone)\.)*(?P<own>layers\.(?P<layer>\d+)\..+)")
-_PARTS = {
-    r"(^|\.)(visual|vision_\w+|embed_vision|connector)\.": "the vision encoder",
+_ENCODERS = {
+    r"(^|\.)(visual|vision_\w+|embed_vision|connector|multi_modal_projector|mm_projector)\.": "the vision encoder",
     r"(^|\.)(audio_tower|embed_audio)\.": "the audio encoder",
+}
+_PARTS = _ENCODERS | {
     r"(^|\.)(embed_tokens\w*|per_layer_model_projection|lm_head)\b": "the embedding or the output head",
     r"\.(experts|shared_expert|shared_expert_gate|block_sparse_moe|gate|router)\b": "experts or their router",
     r"\.kv_b_proj\b": "the matrix that latent attention folds into its queries",
@@ -126,7 +128,7 @@ def read_updates(
     config = _read_peft_config(folder)
     fetch_file(files, WEIGHTS_FILE, download_dir)
     pairs: defaultdict[str, dict[str, _Stored]] = defaultdict(dict)
-    for tensor, entry in _read_file(folder):
+    for tensor, entry in _without_untrained_encoders(_read_file(folder)):
         name, module, side = _place(tensor, config, targets)
         if side in pairs[name]:
             raise StartupError(f"It updates {module} twice, also as {pairs[name][side].module}. Save it again.")
@@ -213,6 +215,21 @@ def _read_file(folder: Path) -> list[tuple[str, dict[str, Any]]]:
     except SafetensorError as error:
         raise StartupError(f"{path} is truncated or damaged ({error}). Download or save it again.") from error
     return sorted((each for each in tensors if not _FOR_TRAINING.search(each[0])), key=lambda named: named[0])
+
+
+def _without_untrained_encoders(tensors: list[tuple[str, dict[str, Any]]]) -> list[tuple[str, dict[str, Any]]]:
+    """Leaves out the pairs in an encoder whose B is still zero, and which so change nothing.
+
+    A name such as q_proj matches an encoder's modules too, and training on text never reaches those.
+    """
+    untrained = tuple(
+        name.removesuffix("B.weight")
+        for name, entry in tensors
+        if name.endswith(".lora_B.weight")
+        and any(re.search(pattern, name) for pattern in _ENCODERS)
+        and not entry["data"].strip(b"\0")
+    )
+    return [(name, entry) for name, entry in tensors if not name.startswith(untrained)]
 
 
 def _place(tensor: str, config: PeftConfig, targets: Targets) -> tuple[str, str, str]:
