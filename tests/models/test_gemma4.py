@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -84,6 +85,31 @@ def test_quantized_experts_as_uploads_name_them_and_encoders_that_are_not_run(tm
     assert_close(
         Rank(tmp_path, dtype="float32", language_model_only=True).logits(PROMPT), logits(oracle), rtol=0, atol=1e-3
     )
+
+
+@pytest.mark.parametrize("recipe", ["ct", "ct-asymmetric", "ct-nvfp4", "ct-mxfp4"])
+def test_quantized_stacks_that_are_named_after_the_bare_parameter(tmp_path, recipe):
+    """As in experts.down_proj_packed and experts.down_proj_scale, with no tensor for the shape."""
+
+    def as_published(tensors):
+        renamed = {re.sub(r"(experts\.\w+)\.weight_", r"\1_", name): x for name, x in tensors.items()}
+        assert any(name.endswith("gate_up_proj_packed") for name in renamed)
+        return {name: x for name, x in renamed.items() if not name.endswith("proj_shape")}
+
+    oracle = write_tiny(tmp_path, "gemma4", recipe, experts="stacked")
+    edit(tmp_path, as_published)
+    rank = Rank(tmp_path, dtype="float32", language_model_only=True)
+    assert_close(rank.logits(PROMPT), logits(oracle), rtol=0, atol=1e-3)
+
+
+def test_suppressed_tokens_give_way_as_in_transformers(tmp_path):
+    oracle = write_tiny(tmp_path, "gemma4_text")
+    likeliest = logits(oracle)[-1].topk(2).indices.tolist()
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": likeliest}))
+    options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None, "suppress_tokens": likeliest}
+    expected = oracle.generate(torch.tensor([PROMPT]), **options)[0, len(PROMPT) :].tolist()
+    with LLM(tmp_path, **SMALL) as llm:
+        assert llm.generate([PROMPT], SamplingParams(**GREEDY))[0].outputs[0].token_ids == expected
 
 
 def test_keys_that_no_layer_computes_may_be_in_the_file_and_in_an_adapter(tmp_path):

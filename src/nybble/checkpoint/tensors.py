@@ -39,7 +39,10 @@ _STACK = re.compile(
 )
 # Unsloth and GPTQModel keep a list for each projection of gpt-oss's experts, so the number comes last.
 _LISTED = re.compile(r"\.experts\.(gate_up|down)(?:_projs)?\.(\d+)\.")
-_PARTS = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
+# A stack is a bare parameter, so the names of its tensors may lack the word "weight".
+_PARTS = {None: "weight"} | {
+    part: f"weight_{part}" for part in ("packed", "scale", "scale_inv", "global_scale", "zero_point", "shape")
+}
 
 FLOATS: dict[str, FloatType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 FP8 = "F8_E4M3"

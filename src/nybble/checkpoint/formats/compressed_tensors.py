@@ -112,8 +112,9 @@ class _PackQuantized(PackedIntegers):
 
     def describe(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> WeightSpec:
         spec = super().describe(tensors, module, inputs, outputs)
-        tensors.expect(f"{module}.weight_shape", ["I64", "I32"], (2,))
-        zeros, index = f"{module}.weight_zero_point", f"{module}.weight_g_idx"
+        shape, zeros, index = (f"{module}.weight_{part}" for part in ("shape", "zero_point", "g_idx"))
+        if shape in tensors or ".experts." not in module:  # Stacks of experts are published without one.
+            tensors.expect(shape, ["I64", "I32"], (2,))
         if zeros in tensors or not self._is_symmetric:
             rows = outputs if tensors.header(zeros).dtype == "I8" else self._words(outputs, spec)
             tensors.expect(zeros, ["I32", "I8"], (rows, self._groups(spec)))
@@ -122,11 +123,10 @@ class _PackQuantized(PackedIntegers):
         return spec
 
     def _unpack(self, tensors: Tensors, module: str, spec: WeightSpec, part: MatrixSlice) -> Unpacked:
-        shape = tensors.read(f"{module}.weight_shape").tolist()
-        if shape != [spec.outputs, spec.inputs]:
+        name, expected = f"{module}.weight_shape", [spec.outputs, spec.inputs]
+        if name in tensors and (shape := tensors.read(name).tolist()) != expected:
             raise StartupError(
-                f"Tensor {tensors.header(f'{module}.weight_shape')} holds {shape}, but should hold "
-                f"{[spec.outputs, spec.inputs]}. {MISMATCH_REMEDY}"
+                f"Tensor {tensors.header(name)} holds {shape}, but should hold {expected}. {MISMATCH_REMEDY}"
             )
         codes = from_rows(tensors.read(f"{module}.weight_packed")[slice(*part.outputs)].T, spec.bits, part.inputs)
         scales, offset = tensors.read(f"{module}.weight_scale"), 2 ** (spec.bits - 1)
