@@ -58,8 +58,8 @@ class UnifiedVisionConfig(PatchConfig, frozen=True, kw_only=True):
     mm_posemb_size: Size = 1120
 
 
-class Marks(Protocol):
-    """The tokens that a model's config names."""
+class SpecialTokens(Protocol):
+    """The part of the whole model's config that names the placeholders, and the tokens on each side of an image."""
 
     @property
     def image_token_id(self) -> int: ...
@@ -78,17 +78,17 @@ class _Encoder(VisionEncoder):
     """What both share: the layout, a learned vector for each column and row, and the projection for the decoder."""
 
     def __init__(
-        self, marks: Marks, config: PatchConfig, *, merge: int, positions: int, width: int, outputs: int
+        self, tokens: SpecialTokens, config: PatchConfig, *, merge: int, positions: int, width: int, outputs: int
     ) -> None:
         """A token is `merge` patches a side. There are learned vectors for so many `positions` of patches."""
         images = BudgetProcessing(do_normalize=False, image_mean=(0, 0, 0), image_std=(1, 1, 1))
         spec = VisionSpec(
             family="gemma4",
-            placeholders={"image": marks.image_token_id, "video": marks.video_token_id},
+            placeholders={"image": tokens.image_token_id, "video": tokens.video_token_id},
             processing={"image": images, "video": replace(images, max_soft_tokens=70)},
             token_side=config.token_side,
             most_tokens=min(MOST_SOFT_TOKENS, positions // merge),
-            borders=(marks.boi_token_id, marks.eoi_token_id),
+            borders=(tokens.boi_token_id, tokens.eoi_token_id),
         )
         super().__init__(spec, patches_per_token=merge**2)
         self.merge, self.width, self.patch_side = merge, width, config.token_side // merge
@@ -158,10 +158,10 @@ class Gemma4VisionMlp(Layer):
 
 
 class Gemma4Vision(_Encoder):
-    def __init__(self, marks: Marks, config: Gemma4VisionConfig, outputs: int) -> None:
+    def __init__(self, tokens: SpecialTokens, config: Gemma4VisionConfig, outputs: int) -> None:
         width, merge, self.config = config.hidden_size, config.pooling_kernel_size, config
         super().__init__(
-            marks, config, merge=merge, positions=config.position_embedding_size, width=width, outputs=outputs
+            tokens, config, merge=merge, positions=config.position_embedding_size, width=width, outputs=outputs
         )
 
         def block() -> VisionBlock:
@@ -205,9 +205,9 @@ class Gemma4Vision(_Encoder):
 
 
 class UnifiedVision(_Encoder):
-    def __init__(self, marks: Marks, config: UnifiedVisionConfig, outputs: int) -> None:
+    def __init__(self, tokens: SpecialTokens, config: UnifiedVisionConfig, outputs: int) -> None:
         width, inputs, self.positions = config.mm_embed_dim, CHANNELS * config.token_side**2, config.mm_posemb_size
-        super().__init__(marks, config, merge=1, positions=self.positions, width=width, outputs=outputs)
+        super().__init__(tokens, config, merge=1, positions=self.positions, width=width, outputs=outputs)
         self.patch_ln1 = LayerNorm(inputs, _LAYER_NORM_EPSILON)
         self.patch_dense = ColumnLinear(inputs, {"patch_dense": width}, bias=True, precise=["patch_dense"])
         self.patch_ln2, self.pos_norm = LayerNorm(width, _LAYER_NORM_EPSILON), LayerNorm(width, _LAYER_NORM_EPSILON)
@@ -228,7 +228,9 @@ class UnifiedVision(_Encoder):
         return features[:, None]
 
 
-def vision_encoder(marks: Marks, config: Gemma4VisionConfig | UnifiedVisionConfig, outputs: int) -> VisionEncoder:
+def vision_encoder(
+    tokens: SpecialTokens, config: Gemma4VisionConfig | UnifiedVisionConfig, outputs: int
+) -> VisionEncoder:
     if isinstance(config, UnifiedVisionConfig):
-        return UnifiedVision(marks, config, outputs)
-    return Gemma4Vision(marks, config, outputs)
+        return UnifiedVision(tokens, config, outputs)
+    return Gemma4Vision(tokens, config, outputs)
