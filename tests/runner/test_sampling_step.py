@@ -1,8 +1,10 @@
-"""Logprobs through a real engine, against transformers."""
+"""Logits and logprobs through a real engine, against transformers."""
 
 import pytest
 import torch
 
+from nybble.backends.host import instruction_sets
+from nybble.layers.mlp import GatedMlp
 from nybble.layers.vocabulary import LMHead
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
@@ -26,3 +28,13 @@ def test_logprobs_are_those_before_any_processing(tmp_path):
     [scores] = answer.logprobs
     assert (answer.token_ids, scores.rank, scores.top_ids) == ([order[9]], 10, order[:3])
     assert [scores.logprob, *scores.top_logprobs] == pytest.approx(expected[[order[9], *order[:3]]].tolist(), abs=1e-3)
+
+
+@pytest.mark.skipif(not instruction_sets(), reason="the reference computes every row")
+@pytest.mark.parametrize(("options", "needed"), [({}, 1), ({"prompt_logprobs": 0}, 40)])
+def test_the_last_mlp_runs_only_for_the_rows_that_need_logits(tmp_path, monkeypatch, options, needed):
+    layers = write_tiny(tmp_path).config.num_hidden_layers
+    engine, rows, forward = start(tmp_path, enforce_eager=True), [], GatedMlp.forward
+    monkeypatch.setattr(GatedMlp, "forward", lambda mlp, x: rows.append(len(x)) or forward(mlp, x))
+    run(engine, [request(0, list(range(40)), max_tokens=1, **options)])
+    assert rows == [40] * (layers - 1) + [needed]

@@ -25,7 +25,7 @@ from torch.nn import functional
 from nybble.backends import attention, recurrent, sampling, sparse_attention
 from nybble.backends.memory import HostMemory, Memory
 from nybble.backends.sampling import ExactLogits, SamplerState
-from nybble.core.batch import Batch, KVCache, States
+from nybble.core.batch import Batch, KVCache, RowChoice, States
 from nybble.core.specs import AttentionSpec, IndexerSpec, KVCacheDtype, KVCacheSpec, MLAAttentionSpec, StateSpec
 from nybble.core.weights import FloatWeight, Weight
 
@@ -598,6 +598,10 @@ class Backend:
     def run_reference(self, operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs a `reference` operation. A back end whose capture would miss PyTorch's work overrides this."""
         return operation(*arguments, **keywords)
+
+    def on_rows(self, chosen: RowChoice, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`function(*inputs)`, which treats each row alone. The rows that are not chosen may come out as zeros."""
+        return function(*inputs)
 
     def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
         """Lets Python change a kernel's result in place: now, or during a capture, at each replay."""

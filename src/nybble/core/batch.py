@@ -34,6 +34,15 @@ class StateSlots(NamedTuple):
     writes: dict[int, int]
 
 
+@dataclass
+class RowChoice:
+    """Some of a step's rows, of which there is at least one."""
+
+    rows: Tensor  # [tokens]: the first `count` are the chosen ones, in order
+    places: Tensor  # [tokens]: where each row is among those, or -1
+    count: int = 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """The new tokens of several sequences, end to end. Token ids, indices and lengths are int32.
@@ -57,6 +66,7 @@ class Batch:
     tokens_ahead: Tensor | None = None  # [tokens]: the later tokens of its image, if those see each other. 0 for text.
     mm_embeddings: Tensor | None = None  # [tokens, depth, hidden size]: what images add to each token. Zeros for text.
     hidden_states: Tensor | None = None  # [tokens, hidden size]: on a later stage of a pipeline, from the stage before.
+    logit_rows: RowChoice | None = None  # If set, only these rows of the final hidden states have to be right.
     # In sparse attention, the latest result of `select_tokens`, which a layer leaves here for those that reuse it.
     choices: list[Tensor] = field(default_factory=list)
 

@@ -1,6 +1,7 @@
 """The pre-norm transformer decoder that the families fill in. Attributes are named as their tensors are."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -46,7 +47,11 @@ class DecoderLayer(ResidualStream):
     ) -> tuple[Tensor, Tensor]:
         """Each output is added to the residual stream by the norm that follows it, so a back end can fuse the two."""
         x, residual = self.mix_tokens(hidden_states, residual, cos_sin, batch, cache)
-        return self.all_reduce(self.mlp(x), self.scale, self.mlp_output_norm), residual
+        return self.all_reduce(self.where_needed(batch, self.mlp, x), self.scale, self.mlp_output_norm), residual
+
+    def where_needed(self, batch: Batch, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Nothing but the LM head reads the last layer's MLP, which can thus skip most of a prompt."""
+        return self.backend.on_rows(batch.logit_rows, function, *inputs) if batch.logit_rows else function(*inputs)
 
     def mix_tokens(
         self, hidden_states: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch, cache: LayerCache
@@ -98,9 +103,11 @@ class Decoder(ResidualStream):
         """If there are `own_inputs`, each layer gets the next of them as a last argument."""
         (first, stop), residual = layers, None
         cos_sins = [rotary(batch.positions) for rotary in self.rotaries]
+        whole = replace(batch, logit_rows=None)
         for index, cache in enumerate(kv_caches, first):
+            seen = batch if index == len(self.layers) - 1 else whole
             cos_sin, own = cos_sins[self.rotary_of[index]], own_inputs[index - first : index - first + 1]
-            hidden_states, residual = self.layers[index](hidden_states, residual, cos_sin, batch, cache, *own)
+            hidden_states, residual = self.layers[index](hidden_states, residual, cos_sin, seen, cache, *own)
             hidden_states = self._add_mm_embeddings(hidden_states, batch, index + 1)
         if residual is not None and stop < len(self.layers):
             return self.backend.add(hidden_states, residual)

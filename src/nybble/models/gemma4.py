@@ -2,6 +2,7 @@
 shared KV caches."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -99,9 +100,11 @@ class Gemma4Layer(DecoderLayer):
         assert self.mlp_output_norm
         x, residual = self.mix_tokens(hidden_states, residual, cos_sin, batch, cache)
         if self.experts:
-            update = self.mlp_output_norm(self._with_experts(self.mlp(x), self.experts, residual))
+            update = self.mlp_output_norm(
+                self.where_needed(batch, partial(self._with_experts, self.experts), x, residual)
+            )
         else:
-            update = self.all_reduce(self.mlp(x), norm=self.mlp_output_norm)
+            update = self.all_reduce(self.where_needed(batch, self.mlp, x), norm=self.mlp_output_norm)
         if self.post_per_layer_input_norm:
             residual = self.backend.add(update, residual)
             [gate] = self.per_layer_input_gate.forward(residual)
@@ -109,9 +112,9 @@ class Gemma4Layer(DecoderLayer):
             update = self.post_per_layer_input_norm(self.per_layer_projection.forward(gated))
         return update, self.scaled(residual, self.scalar)
 
-    def _with_experts(self, dense: Tensor, experts: Experts, stream: Tensor) -> Tensor:
+    def _with_experts(self, experts: Experts, x: Tensor, stream: Tensor) -> Tensor:
         """Each of the two results has a norm of its own, so they are summed over the shards apart, side by side."""
-        choices = self.router["proj"](self.router["norm"](stream))
+        dense, choices = self.mlp(x), self.router["proj"](self.router["norm"](stream))
         routed = experts.forward(self.pre_feedforward_layernorm_2(stream), *choices)
         if self.is_sharded:
             dense, routed = self.all_reduce(self.backend.concatenate(dense, routed)).chunk(2, 1)

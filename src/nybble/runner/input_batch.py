@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nybble.backends.memory import HostMemory, Memory
 from nybble.core.adapters import NO_ADAPTER
-from nybble.core.batch import NO_SLOT, NO_TOKEN, Batch, Lengths, StateSlots
+from nybble.core.batch import NO_SLOT, NO_TOKEN, Batch, Lengths, RowChoice, StateSlots
 from nybble.core.messages import Request
 from nybble.core.multimodal import MultiModalItem, overlapping
 from nybble.core.step import Chunk
@@ -32,6 +32,7 @@ class InputBatch:
         hidden_size: int = 0,
         with_adapters: bool = False,
         whole_images: bool = False,
+        with_logit_rows: bool = False,
         memory: Memory | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -66,6 +67,7 @@ class InputBatch:
             lengths=[],
             state_slots=[],
             choices=[],
+            logit_rows=RowChoice(*torch.zeros(2, tokens, dtype=torch.int32)) if with_logit_rows else None,
             mm_embeddings=self._memory.reserve((tokens, *mm_shape), dtype).zero_() if mm_shape else None,
             hidden_states=self._memory.reserve((tokens, hidden_size), dtype).zero_() if hidden_size else None,
         )
@@ -107,6 +109,8 @@ class InputBatch:
                 self.batch.state_slots.append(StateSlots(chunk.state_read, writes))
                 for count, slot in writes.items():
                     host["state_writes"][row + count - 1] = slot
+        if self.batch.logit_rows and tokens:
+            _choose_logit_rows(self.batch.logit_rows, chunks, tokens)
         return tokens
 
     def place_tokens(self, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> None:
@@ -159,6 +163,18 @@ class InputBatch:
 def with_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
     """Each chunk, after the row at which it begins."""
     return zip(accumulate((len(chunk.token_ids) for chunk in chunks), initial=0), chunks, strict=False)
+
+
+def _choose_logit_rows(choice: RowChoice, chunks: Sequence[Chunk], tokens: int) -> None:
+    """Chooses the rows that give prompt logprobs, and each chunk's last, with any before its draft tokens."""
+    rows: list[int] = []
+    for row, chunk in with_rows(chunks):
+        origin, sampled = row - chunk.start, chunk.stop - 1 - chunk.drafted
+        rows += range(origin + chunk.scored[0], origin + min(chunk.scored[1], sampled))
+        rows += range(origin + sampled, origin + chunk.stop)
+    choice.count, places = len(rows), choice.places.numpy()
+    choice.rows.numpy()[: len(rows)], places[:tokens] = rows, -1
+    places[rows] = range(len(rows))
 
 
 def _image_rows(request: Request, chunk: Chunk, row: int) -> Iterator[tuple[MultiModalItem, slice, int]]:

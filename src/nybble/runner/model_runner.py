@@ -59,6 +59,8 @@ class ModelRunner:
             hidden_size=model.stream_width(first) if first else 0,
             with_adapters=limits.adapter_slots > 0,
             whole_images=limits.whole_images and vision_encoder is not None,
+            # Pooling may read any row, and an adapter's slot is found by its token's row.
+            with_logit_rows=not (self.has_gpu or model.pooler or limits.adapter_slots),
             memory=backend.memory,
             dtype=backend.dtype,
         )

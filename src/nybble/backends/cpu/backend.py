@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -28,7 +29,7 @@ from nybble.backends.cpu.packing import Packer, Panels, as_head
 from nybble.backends.cpu.tape import Tape
 from nybble.backends.memory import HugePages
 from nybble.backends.sampling import ExactLogits, SamplerState
-from nybble.core.batch import Batch, KVCache, States
+from nybble.core.batch import Batch, KVCache, RowChoice, States
 from nybble.core.codes import PackedCodes
 from nybble.core.rtn import quantize_rtn
 from nybble.core.specs import AttentionSpec, IndexerSpec, KVCacheDtype, KVCacheSpec, StateSpec
@@ -400,6 +401,14 @@ class CpuBackend(Backend):
             return tape.add_reference(operation, arguments, keywords) if tape else operation(*arguments, **keywords)
         finally:
             self._recording = tape
+
+    def on_rows(self, chosen: RowChoice, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Rows are gathered and put back as an embedding looks them up."""
+        tape = self._recording
+        with tape.counting(chosen) if tape else nullcontext():
+            rows = chosen.rows if tape else chosen.rows[: chosen.count]
+            y = function(*(self.embed(rows, FloatWeight(x)) for x in inputs))
+        return self.embed(chosen.places[: len(inputs[0])], FloatWeight(y))
 
     def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
         if self._recording:

@@ -8,7 +8,8 @@ replay, as csrc/bindings/tape.h describes.
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # PyTorch documents 
 
 from nybble.backends.base import Forward
 from nybble.backends.memory import HugePages
-from nybble.core.batch import Batch, Lengths
+from nybble.core.batch import Batch, Lengths, RowChoice
 
 
 class _OnlyViews(TorchDispatchMode):
@@ -84,6 +85,17 @@ class Tape:
         self._parts.append(lambda tokens: function(*(cut(tokens) for cut in cuts)))
         self._kernels.start_tape(self._capacity)
 
+    @contextmanager
+    def counting(self, chosen: RowChoice) -> Iterator[None]:
+        """What is recorded meanwhile replays on as many rows as are chosen by then."""
+        self._end_run()
+        self._kernels.start_tape(self._capacity)
+        first = len(self._parts)
+        yield
+        self._end_run()
+        self._kernels.start_tape(self._capacity)
+        self._parts[first:] = [partial(_on_chosen, part, chosen) for part in self._parts[first:]]
+
     def add_reference(self, operation: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """Records a reference operation, which returns None or tensors with a row per token."""
         inputs, names, count = [*arguments, *keywords.values()], list(keywords), len(arguments)
@@ -124,6 +136,10 @@ class Tape:
 
     def _end_run(self) -> None:
         self._parts.append(partial(self._kernels.replay, self._kernels.finish_tape()))
+
+
+def _on_chosen(part: Callable[[int], None], chosen: RowChoice, tokens: int) -> None:
+    part(chosen.count)
 
 
 def _address(x: Tensor) -> int:
