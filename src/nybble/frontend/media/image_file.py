@@ -82,14 +82,14 @@ def _open(data: bytes) -> ImageFile.ImageFile:
         _add_heif()
     if format == "AVIF" and not features.check("avif"):
         raise MediaError("is an AVIF image, and Pillow was built without AVIF. Install PyPI's, or convert it to JPEG.")
+    if format == "TIFF":  # Some Pillows rotate the pixels by this key of XMP, but not the size that they announce.
+        data = data.replace(b"tiff:Orientation", b"tiff:orientation")
     ImageFile.LOAD_TRUNCATED_IMAGES = True  # For the header alone, so that damaged metadata is passed over.
     try:
         file = Image.open(io.BytesIO(data), formats=[format])
     finally:
         ImageFile.LOAD_TRUNCATED_IMAGES = False
     check_size(file.size)
-    if format == "TIFF":
-        file.info.pop("xmp", None)  # Pillow would rotate the pixels by it, but not the size that it announced.
     if format == "PNG" and "transparency" in file.info:
         _scale_transparent_colour(file, data)
     return file
@@ -121,7 +121,7 @@ def _scale_transparent_colour(file: ImageFile.ImageFile, data: bytes) -> None:
     depth, colour = data[data.index(b"IHDR") + 12], file.info["transparency"]
     if file.mode == "RGB" and depth == 16:
         file.info["transparency"] = tuple(level >> 8 for level in colour)
-    elif file.mode == "L":
+    elif file.mode == "L" and colour < 2**depth:  # Pillow 13.1 has scaled it already.
         file.info["transparency"] = colour * 255 // (2**depth - 1)
 
 
