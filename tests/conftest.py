@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 from functools import partial
@@ -34,6 +35,16 @@ def pytest_collection_modifyitems(items):
         for kind, seconds in SECONDS_ALLOWED.items():
             if item.get_closest_marker(kind) and not item.get_closest_marker("timeout"):
                 item.add_marker(pytest.mark.timeout(seconds))
+
+
+@pytest.fixture(autouse=True)
+def log_as_it_was():
+    """A command that runs in this process takes over the log, which would then write into later tests' output."""
+    logger = logging.getLogger("nybble")
+    handlers, level = list(logger.handlers), logger.level
+    yield
+    logger.handlers = handlers
+    logger.setLevel(level)
 
 
 @pytest.fixture

@@ -219,7 +219,7 @@ def test_the_librarys_presets_are_accepted_and_the_log_mentions_their_activation
         ("modelopt-nvfp4", "modelopt modelopt_fp4 modelopt_mixed", "int4 mxfp4"),
         ("mistral", "fp8 int8", "fbgemm_fp8"),
         ("fbgemm", "fbgemm_fp8 int4", "modelopt"),
-        ("gpt-oss", "mxfp4", "int8"),
+        ("gpt-oss", "mxfp4 int4 int8", "fp8"),  # Those two round its float attention.
     ],
 )
 def test_the_quantization_flag(tmp_path, name, accepted, refused):

@@ -203,7 +203,7 @@ def test_cuda_fails_a_request_alone_and_its_blocks_stay_harmless(tmp_path, unche
         ("qwen2", "sample", "sampling kernel.*384 tokens"),
         slow("qwen2", "paged_attention", "heads of size 32"),
         slow("qwen2_vl", "segment_attention", "vision attention"),
-        slow("deepseek_v3", "latent_attention", "latents of size 96"),
+        slow("deepseek_v3", "latent_attention", "96 cached values"),
         slow("mixtral", "experts", "2 of 4 experts"),
     ],
 )

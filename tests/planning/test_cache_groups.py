@@ -123,5 +123,5 @@ def test_a_layer_may_read_anothers_cache_and_then_stays_on_its_stage(plan, monke
     assert sum(rank.cache_bytes for rank in shared.ranks) == whole.ranks[0].cache_bytes // 2
     own, *readers = allocate_kv_caches(ReferenceBackend(), shared.ranks[1], shared.limits, "float32")
     assert [each is own for each in readers] == [True, True]
-    with pytest.raises(StartupError, match=r"share a KV cache must be on one stage\. Lower it to 2"):
+    with pytest.raises(StartupError, match=r"share a KV cache .* on one stage\. Lower it to 2"):
         plan(llama, 4, ranks=3, pipeline_parallel_size=3)

@@ -70,6 +70,8 @@ def random_shape(rng, family):
     shape["tie_word_embeddings"] = rng.random() < 0.3
     if "kv_lora_rank" in FAMILIES[family].config:
         return shape | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), rng.choice([2, 4, 8]))
+    if "vocab_size_per_layer_input" in FAMILIES[family].config:
+        shape["vocab_size_per_layer_input"] = shape["vocab_size"]
     if family == "llama":
         shape |= {"attention_bias": True, "mlp_bias": True}
     heads = cached * rng.choice([1, 2, 3, 7])

@@ -22,7 +22,8 @@ def check_newer_encoders(folder, weight_format, device):
     both_ways = {"use_bidirectional_attention": True}
     for architecture, config in ("MPNetModel", {}), ("ModernBertModel", {}), ("Gemma3TextModel", both_ways):
         oracle = Oracle(folder / architecture, architecture, weight_format, **config)
-        llm = LLM(oracle.folder, device=device, pooler_config=MEAN["pooler_config"], **SMALL)
+        dtype = "bfloat16" if config else "float16"  # Gemma refuses float16.
+        llm = LLM(oracle.folder, device=device, pooler_config=MEAN["pooler_config"], **SMALL | {"dtype": dtype})
         assert_near(embeddings(llm), [unit(oracle.hidden(text).mean(0)) for text in TEXTS], 0.005)
 
 

@@ -73,7 +73,7 @@ def spoil(monkeypatch, backend, operation):
         ("qwen2", "linear", r"w4a8 kernel.*layers\.0\.self_attn\.q_proj \(128 inputs"),
         ("qwen2", "gated_linear", r"gated w4a8 kernel.*layers\.1\.mlp \(5 rows"),
         ("qwen2", "paged_attention", "heads of size 32"),
-        ("deepseek_v3", "latent_attention", "latents of size 96"),
+        ("deepseek_v3", "latent_attention", "96 cached values"),
         ("mixtral", "experts", "2 of 4 experts"),
     ],
 )
