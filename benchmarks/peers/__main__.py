@@ -20,7 +20,8 @@ from nybble.core.errors import NybbleError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAUNCH = "launch"
-USUAL_ROUNDS = {"decode": 3, "prefill": 3, "crowd": 3, "long": 1, "gap": 1, "picture": 2, LAUNCH: 2}
+USUAL_ROUNDS = {"decode": 5, "plain_decode": 3, "few": 3, "prefill": 3, "crowd": 3, "long": 1, "gap": 1, "picture": 2}
+USUAL_ROUNDS[LAUNCH] = 2
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -41,6 +42,14 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--llama-cpp", nargs=2, metavar=("SERVER", "GGUF"), help="a llama-server binary, and its model")
     add("--llama-cpp-flags", type=shlex.split, default=[], metavar="'FLAGS'", help="more flags, such as --mmproj")
     add("--openvino", nargs=2, metavar=("PYTHON", "FOLDER"), help="a Python with openvino-genai, and its model")
+    add(
+        "--server",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "'COMMAND'"),
+        help="any server that takes --host and --port and has /health, such as a fork of llama.cpp",
+    )
     add("--url", nargs=2, action="append", default=[], metavar=("NAME", "URL"), help="a server that is already up")
     add(
         "--workload",
@@ -86,10 +95,11 @@ def chosen_engines(options: argparse.Namespace, threads: int) -> list[engines.En
         chosen.append(engines.llama_cpp(*options.llama_cpp, threads, options.llama_cpp_flags))
     if options.openvino:
         chosen.append(engines.openvino(*options.openvino, threads))
-    for name, url in options.url:
-        if not re.fullmatch(r"[\w .+-]+", name) or name in (engine.name for engine in chosen):
-            raise NybbleError(f"--url needs a plain name that no other engine has, and {name!r} is not one.")
-        chosen.append(engines.at_url(name, url))
+    named = [engines.server(name, shlex.split(command)) for name, command in options.server]
+    for engine in *named, *(engines.at_url(name, url) for name, url in options.url):
+        if not re.fullmatch(r"[\w .+-]+", engine.name) or engine.name in (other.name for other in chosen):
+            raise NybbleError(f"A peer needs a plain name that no other engine has, and {engine.name!r} is not one.")
+        chosen.append(engine)
     return chosen
 
 

@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.peers.record import NYBBLE
 from benchmarks.servers import NYBBLE_SERVER, child, exited, launched
-from nybble.bench.rounds import SAMPLING, MeasuredServer, draw_prompt, run_round
+from nybble.bench.rounds import MeasuredServer, draw_prompt, run_round
 from nybble.bench.workloads import Stream, Workload
 from nybble.client import connect
 from nybble.core.settings import Settings
@@ -37,13 +37,17 @@ class Engine(NamedTuple):
 def nybble(model: str, flags: Sequence[str]) -> Engine:
     blocks = CACHE_TOKENS // Settings(model=model).block_size
     command = [*NYBBLE_SERVER, model, "--num-gpu-blocks-override", str(blocks), *flags]
-    return Engine(NYBBLE, " ".join(command), partial(_serving, command))
+    return server(NYBBLE, command)
 
 
 def llama_cpp(binary: str, gguf: str, threads: int, flags: Sequence[str]) -> Engine:
     # A slot for each concurrent request, all in one cache, and no copies of old prompts kept beside it.
     command = [binary, "-m", gguf, "-t", str(threads), "-np", "16", "-c", str(CACHE_TOKENS), "-kvu", "--cache-ram", "0"]
-    return Engine("llama.cpp", " ".join([*command, *flags]), partial(_serving, [*command, *flags]))
+    return server("llama.cpp", [*command, *flags])
+
+
+def server(name: str, command: list[str]) -> Engine:
+    return Engine(name, " ".join(command), partial(_serving, command))
 
 
 def openvino(python: str, model: str, threads: int) -> Engine:
@@ -72,7 +76,7 @@ def _piped(command: list[str], log: Path) -> Iterator[Running]:
 
     def requests(workload: Workload | None, token_ids: range) -> list[dict[str, Any]]:
         return [
-            {**draw_prompt(workload, token_ids).fields, "max_new_tokens": workload.output_len, **SAMPLING}
+            {**draw_prompt(workload, token_ids).fields, "max_new_tokens": workload.output_len}
             for _ in range(workload.num_prompts if workload else 0)
         ]
 

@@ -1,29 +1,31 @@
 """What a comparison found, as it is printed and saved."""
 
 from pathlib import Path
+from statistics import median
 
 import msgspec
 from msgspec import Struct
 
-from nybble.bench.results import advantage, best
+from nybble.bench.results import advantage
 
 NYBBLE = "Nybble"
 
 
 class Figure(Struct):
+    """It is the median of the rounds, since a shared machine's bandwidth rises as well as falls."""
+
     unit: str
     rounds: dict[str, list[float]] = {}  # By engine.
     ratios: dict[str, float] = {}  # By peer. Above 1, Nybble is ahead.
 
     def add(self, engine: str, value: float) -> None:
         self.rounds.setdefault(engine, []).append(value)
-        if ours := self.rounds.get(NYBBLE):
-            self.ratios = {
-                peer: advantage(self.unit, ours, over=theirs) for peer, theirs in self.rounds.items() if peer != NYBBLE
-            }
+        medians = {name: [median(values)] for name, values in self.rounds.items()}
+        if ours := medians.pop(NYBBLE, None):
+            self.ratios = {peer: advantage(self.unit, ours, over=theirs) for peer, theirs in medians.items()}
 
     def cell(self, engine: str) -> str:
-        return f"{best(self.unit, self.rounds[engine]):,.1f}" if engine in self.rounds else ""
+        return f"{median(self.rounds[engine]):,.1f}" if engine in self.rounds else ""
 
 
 class Record(Struct):

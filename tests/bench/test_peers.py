@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from statistics import median
 from xml.etree import ElementTree
 
 import msgspec
@@ -63,7 +64,7 @@ def test_engines_take_turns_and_a_failed_round_costs_only_its_figure(compare, ca
     assert [url for url, _ in log] == [ours.url, theirs.url] * 4
     assert list(record.figures) == ["long_prefill", "long_decode", "prefill"], "a URL has no launch and no memory"
     prefill = record.figures["prefill"]
-    assert prefill.ratios == {"peer": max(prefill.rounds["Nybble"]) / max(prefill.rounds["peer"])}
+    assert prefill.ratios == {"peer": median(prefill.rounds["Nybble"]) / median(prefill.rounds["peer"])}
     assert not record.figures["long_decode"].ratios
     [problem] = record.problems
     assert "peer has no figure for a round of long" in problem and "The context is 520 tokens" in problem
@@ -168,10 +169,11 @@ def test_the_command_launches_nybble_beside_a_peer(tmp_path, llama_server, capsy
     write_tiny(tmp_path / "tiny", weight_format="awq", max_position_embeddings=8192)
     words = [tmp_path / "tiny", "--llama-cpp", llama_server, "plain", "--token-ids", 10, 200, "--no-kernels"]
     words += ["--workload", "prefill:2", "crowd", "launch", "--repeat", 1, "--output", tmp_path / "out/run.json"]
+    words += ["--server", "fork", f"{llama_server} -m plain"]
     assert main(list(map(str, words))) == 0
 
     figures = json.loads((tmp_path / "out/run.json").read_text())["figures"]
     rounds = {name: [len(values) for values in figure["rounds"].values()] for name, figure in figures.items()}
-    assert rounds == {"prefill": [2, 2], "crowd": [1, 1], "memory": [1, 1], "launch": [1, 1]}
+    assert rounds == {"prefill": [2] * 3, "crowd": [1] * 3, "memory": [1] * 3, "launch": [1] * 3}
     assert f"{figures['memory']['ratios']['llama.cpp']:.2f}" in capsys.readouterr().out
     assert "8,192" in (tmp_path / "out/run.Nybble.log").read_text()

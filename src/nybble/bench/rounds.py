@@ -16,8 +16,6 @@ from nybble.bench.workloads import Stream, Workload
 from nybble.client import Endpoint, StreamEvent
 from nybble.core.errors import NybbleError
 
-# Greedy text falls into loops, which would flatter a server that speculates.
-SAMPLING = {"ignore_eos": True, "temperature": 1.0, "top_k": 20, "top_p": 0.95}
 _REMEDIES = {
     400: "The workload must fit the model's context, and --token-ids its vocabulary.",
     404: "Check the URL and --model.",
@@ -35,12 +33,15 @@ def draw_prompt(workload: Workload, token_ids: range) -> RandomPrompt:
     """Makes a prompt that is new each time, so that no cache helps."""
     if not workload.image_side:
         tokens = workload.input_len
-        return RandomPrompt("/v1/completions", {"prompt": random.choices(token_ids, k=tokens)}, tokens)
+        return RandomPrompt(
+            "/v1/completions", {"prompt": random.choices(token_ids, k=tokens), **workload.sampling}, tokens
+        )
     image, file = Image.frombytes("RGB", (_BLOTCHES,) * 2, random.randbytes(3 * _BLOTCHES**2)), io.BytesIO()
     image.resize((workload.image_side,) * 2).save(file, "JPEG")
     url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is in this picture?"}]
-    return RandomPrompt("/v1/chat/completions", {"messages": [{"role": "user", "content": content}]}, 1)
+    messages = [{"role": "user", "content": content}]
+    return RandomPrompt("/v1/chat/completions", {"messages": messages, **workload.sampling}, 1)
 
 
 class MeasuredServer(Endpoint):
@@ -69,7 +70,7 @@ class MeasuredServer(Endpoint):
     @contextmanager
     def _timed_events(self, prompt: RandomPrompt, output_len: int) -> Iterator[Iterator[tuple[float, StreamEvent]]]:
         """Sends a prompt, and gives each event with its time of arrival."""
-        fields = {**prompt.fields, "max_tokens": output_len, **SAMPLING, "stream_options": {"include_usage": True}}
+        fields = {**prompt.fields, "max_tokens": output_len, "stream_options": {"include_usage": True}}
         with self.stream(prompt.route, fields) as events:
             yield ((time.perf_counter(), event) for event in events)
 

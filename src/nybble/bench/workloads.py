@@ -66,15 +66,24 @@ class Workload:
     output_len: int
     concurrency: int = 1
     num_prompts: int = 1
+    top_k: int = 20  # 0 is none.
+    top_p: float = 0.95
     image_side: int = 0  # If set, a prompt is a question about a square image, not `input_len` tokens.
     bystander: "Workload | None" = None  # A stream that decodes from before the prompt until it is answered.
     figures: Mapping[str, _Reading]
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """Greedy text falls into loops, which would flatter a server that speculates."""
+        return {"ignore_eos": True, "temperature": 1.0, "top_k": self.top_k, "top_p": self.top_p}
 
 
 WARM_UP = Workload(name="warm-up", input_len=16, output_len=4, figures={})
 _BYSTANDER = Workload(name="bystander", input_len=32, output_len=2048, figures={})
 NAMED = (
     Workload(name="decode", input_len=32, output_len=128, figures={"decode": _DECODE}),
+    Workload(name="plain_decode", input_len=32, output_len=128, top_k=0, top_p=1.0, figures={"plain_decode": _DECODE}),
+    Workload(name="few", input_len=8, output_len=96, concurrency=4, num_prompts=4, figures={"few": _OUTPUT}),
     Workload(name="prefill", input_len=512, output_len=1, figures={"prefill": _PREFILL}),
     Workload(name="crowd", input_len=64, output_len=64, concurrency=16, num_prompts=16, figures={"crowd": _OUTPUT}),
     Workload(name="long", input_len=4096, output_len=64, figures={"long_prefill": _PREFILL, "long_decode": _DECODE}),
