@@ -95,11 +95,14 @@ def test_a_pipeline_is_refused_where_more_than_the_hidden_states_would_cross(tmp
 
 @pytest.mark.usefixtures("gpu", "one_run_under_the_interpreter")
 @pytest.mark.parametrize(
-    ("model_type", "recipe", "dtype", "tolerance"),
-    [slow("cohere2", AWQ, "float16", 0.03), slow("olmoe", None, "float32", 1e-3)],
+    ("model_type", "recipe", "config", "dtype", "tolerance"),
+    [
+        slow("cohere2", AWQ, {"layer_types": ["sliding_attention"]}, "float16", 0.03),
+        slow("olmoe", None, {}, "float32", 1e-3),
+    ],
 )
-def test_on_cuda(tmp_path, model_type, recipe, dtype, tolerance):
-    model = write_decoder(tmp_path, model_type, recipe, num_hidden_layers=1, layer_types=["sliding_attention"])
+def test_on_cuda(tmp_path, model_type, recipe, config, dtype, tolerance):
+    model = write_decoder(tmp_path, model_type, recipe, num_hidden_layers=1, **config)
     assert_right_tokens(start(tmp_path, device="cuda", dtype=dtype, **SMALL), model, tolerance, TRAFFIC)
 
 

@@ -6,6 +6,7 @@ weights, in float32, so the tolerance is tight on any device and for any format.
 width costs little either. The kernels have their own test, in runner/self_check.py.
 """
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -94,11 +95,11 @@ class _LowRank:
 
     def rows(self, indices: Tensor) -> Tensor:
         left, right = self.factors()
-        return left[indices] @ right.T / _RANK**0.5
+        return left[indices] @ right.T / math.sqrt(_RANK)
 
     def times(self, x: Tensor) -> Tensor:
         left, right = self.factors()
-        y = x @ right @ left.T / (_RANK * self.inputs) ** 0.5
+        y = x @ right @ left.T / math.sqrt(_RANK * self.inputs)
         return y if self.bias is None else y + self.bias
 
 
@@ -216,7 +217,8 @@ class _LowRankProducts(TorchDispatchMode):
             return _LowRank(name, weight.shape[1], len(weight)).rows(args[1])
         if operation == "linear":
             return _LowRank(name, weight.shape[1], len(weight), 0, (*args, None)[2]).times(args[0])
-        return _LowRank(name, *weight.shape, 0, args[0] if operation == "addmm" else None).times(args[place - 1])
+        bias = args[0] if operation == "addmm" else None
+        return _LowRank(name, len(weight), weight.shape[1], 0, bias).times(args[place - 1])
 
 
 def _run_unmodified(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -309,7 +310,8 @@ class Lowering:
         return AdjustedHead(*shape, bias, after), hidden
 
 
-class _Activate(NamedTuple):
+@dataclass(frozen=True)
+class _Activate:
     """The rule for an activation function, which a product that follows may take over."""
 
     lowering: Lowering

@@ -118,7 +118,7 @@ class TransformersModel(Model):
         program, layers = self.model, self.config.num_hidden_layers
         if layer not in program.borders or program.borders[layer].width != self.config.hidden_size:
             return False
-        homes = {
+        homes: dict[Layer | None, int] = {
             each: index for path, (each, index) in program.layers.items() if each.matrices(path) or each.vectors(path)
         }
         for stage in (0, layer), (layer, layers):
@@ -148,7 +148,8 @@ def _compile(pretrained: Any, name: str, owners: dict[str, str], asked: int | No
     """Compiles for the longest context that may be served. Returns that too, and a note if it had to be shortened."""
     text = pretrained.config.get_text_config()
     declared = next((size for key in _CONTEXT_KEYS if (size := getattr(text, key, None) or 0) > 0), _USUAL_CONTEXT)
-    context, remarks, short = min(asked or declared, declared), [], None
+    context, short = min(asked or declared, declared), None
+    remarks: list[str] = []
     while True:
         try:
             short = short or trace(pretrained, _SHORT_TRACE)

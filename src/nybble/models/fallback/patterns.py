@@ -69,9 +69,9 @@ def as_product(node: Node) -> Product | None:
         is_own = found and not found.has_bias and bias.op == "weight" and bias.path == f"{found.module}.bias"
         return found._replace(has_bias=True) if found and is_own else None
     if node.name == "linear":
-        (x, weight, bias), is_transposed = (*node.args, None)[:3], False
+        x, weight, bias, is_transposed = node.args[0], node.args[1], node.named_arguments()["bias"], False
     elif node.name in ("addmm", "matmul", "mm") and not node.kwargs:
-        (bias, x, weight), is_transposed = (None, *node.args)[-3:], True
+        x, weight, bias, is_transposed = node.args[-2], node.args[-1], (None, *node.args)[-3], True
     else:
         return None
     while weight.name in ("to", "t", "numpy_T", "mT", "transpose") and len(weight.shape) == 2:

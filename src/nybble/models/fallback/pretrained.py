@@ -109,7 +109,9 @@ def run_model(model: Any, token_ids: Tensor) -> Tensor:
 @contextmanager
 def restoring(model: nn.Module) -> Iterator[None]:
     """Undoes changes to the modules' attributes, be they ours or what a forward pass leaves behind."""
-    tables = [each for module in model.modules() for each in (vars(module), module._parameters, module._buffers)]
+    tables: list[dict[str, Any]] = [
+        each for module in model.modules() for each in (vars(module), module._parameters, module._buffers)
+    ]
     saved = list(map(dict, tables))
     try:
         yield

@@ -39,8 +39,9 @@ def shard(program: Program) -> None:
         if any(calls[each.owner] > 1 for each in inner if isinstance(each.owner, Projections)):
             continue
         for value, maker in firsts.items():
-            declared = maker.owner.declared  # type: ignore[union-attr]
-            declared[maker.outputs.index(value)] = replace(_matrix(maker, value), split=Split("outputs", units[value]))
+            assert isinstance(maker.owner, Projections)
+            split = Split("outputs", units[value])
+            maker.owner.declared[maker.outputs.index(value)] = replace(_matrix(maker, value), split=split)
         for each in inner:
             if isinstance(each.owner, PagedAttention):
                 each.owner.is_split = True

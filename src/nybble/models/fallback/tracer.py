@@ -187,10 +187,9 @@ class _Tracer(TorchDispatchMode):
         result = self._infer(func, args, kwargs)
         if result is args[0] or not isinstance(result, Tensor | tuple | list):
             return result
-        if name in _RESHAPES:
-            func, node_args = aten.reshape.default, (node_args[0], list(result.shape))
-        elif name == "expand_as":
-            func, node_args = aten.expand.default, (node_args[0], list(result.shape))
+        if isinstance(result, Tensor) and (name in _RESHAPES or name == "expand_as"):
+            func = aten.reshape.default if name in _RESHAPES else aten.expand.default
+            node_args = node_args[0], list(result.shape)
         for index, tensor in [(None, result)] if isinstance(result, Tensor) else enumerate(result):
             self._bind(tensor, self._new_node(func, node_args, node_kwargs, tensor, index))
             if func.is_view and _storage(tensor) == _storage(args[0]):
@@ -296,7 +295,7 @@ class _Tracer(TorchDispatchMode):
         if isinstance(window := mask.kwargs["window"], UnsupportedError):
             raise window
         self._attentions += 1
-        scale, (_, heads, tokens, size) = kwargs.get("scaling"), query.shape
+        scale, (heads, tokens, size) = kwargs.get("scaling"), query.shape[1:]
         options = {"scale": size**-0.5 if scale is None else float(scale), "soft_cap": kwargs.get("softcap")}
         inputs, shape = (query, key, value, kwargs.get("s_aux")), (1, tokens, heads, value.shape[3])
         return self.result("attention", inputs, shape, query.dtype, window=window, **options), None
