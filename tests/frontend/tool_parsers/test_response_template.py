@@ -123,6 +123,29 @@ def test_a_regex_that_backtracks_without_end_fails_its_request(load, monkeypatch
         stream(output, f"<|run|>now :{'a' * 200}!<|ran|>", 1000)
 
 
+def test_a_prefill_cannot_make_the_library_take_quadratic_time(load, monkeypatch):
+    def read(prefill):
+        messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "<|run|>now{" + prefill}]
+        return stream(prompt_of(frontend, messages=messages, continue_final_message=True).chat_format, "}<|ran|>")
+
+    dialect = {"unquoted_keys": True, "string_delims": [["(", ")"]]}
+    frontend = load(fields=FIELDS | {"tool_calls": CALLS | {"content": "json", "content_args": dialect}})
+    monkeypatch.setattr(response_template, "MAX_SECONDS", 0.05)
+    assert json.loads(read('a:(b"),c:"d"')[0].text) == {"a": 'b"', "c": "d"}
+    for endless in '"' + '\\"' * 20_000, "(" * 100_000:
+        with pytest.raises(EngineError, match="takes too long"):
+            read(endless)
+    monkeypatch.setattr(response_template, "_MAX_COPIED", 1000)
+    assert [bool(read(f"a:[{'(),' * count}1]")[0].call) for count in (2, 100)] == [True, False]
+
+
+@pytest.mark.parametrize("arguments", [{"tag_pattern": "("}, 3])
+def test_a_template_with_a_fault_inside_a_field_is_ignored_at_the_start(load, caplog, arguments):
+    frontend = load(fields={"content": {"content": "xml-inline", "content_args": arguments}})
+    assert not prompt_of(frontend, tools=[]).chat_format.response_template
+    assert "response_template is ignored" in caplog.text
+
+
 def test_what_a_grammar_can_enforce_is_and_the_rest_is_refused(load):
     def grammar(frontend, options=None, **fields):
         return frontend.process([prompt_of(frontend, **fields)], options or Options())[0].request.sampling.grammar

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 MAX_SECONDS = 0.25  # Of searching, in one go.
 _SECONDS_PER_TOKEN = 0.001  # And on average.
+_MAX_COPIED = 2**29  # Characters, which take about as long.
 _THINKING_FIELDS = "reasoning_content", "reasoning", "thinking"
 _CALLS_FIELD = "tool_calls"
 
@@ -38,6 +39,9 @@ class ResponseTemplate:
 
         self.compiled = load_response_template(dict(declared))
         _timed_parser(self.compiled, "", [])  # An older library fails here, and not in a request.
+        self.stripped = {name for name, each in self.compiled.fields.items() if each.content_args.get("strip", True)}
+        for each in self.compiled.fields.values():  # The library compiles these only when it meets the field.
+            _try_content_patterns(each.content_args, "", _TimeLimit())
         self.has_calls = _CALLS_FIELD in self.compiled.fields
         self._words = set(re.findall(r"\w+", re.sub(r"\\+\w", " ", to_json(declared))))
         thinking = next((each for name, each in self.compiled.fields.items() if name in _THINKING_FIELDS), None)
@@ -52,7 +56,7 @@ class ResponseTemplate:
         """Returns None, with a warning, for a template that the installed transformers cannot read."""
         try:
             return cls(declared) if declared else None
-        except (ImportError, ValueError, TypeError, AttributeError) as error:
+        except (ImportError, ValueError, TypeError, AttributeError, EngineError, regex.error) as error:
             log.warning("The response_template is ignored (%s). Upgrading transformers may help.", first_line(error))
             return None
 
@@ -77,7 +81,7 @@ class ResponseTemplateParser(ToolParser):
         assert output.response_template
         super().__init__(output.call_format or HERMES, output.tool_set or ToolSet({}), output.openings)
         tools = [{"name": tool.name, "parameters": tool.parameters} for tool in self.tool_set.tools.values()]
-        self._fields = output.response_template.compiled.fields
+        self._stripped = output.response_template.stripped
         self._parser = _timed_parser(output.response_template.compiled, output.begun, tools)
         self._field = ""  # The one that is open.
         self._held = ""  # A call's text, or else the whitespace that may end a field.
@@ -114,17 +118,14 @@ class ResponseTemplateParser(ToolParser):
         """Returns the text that an event settles. A field's is stripped, as the library strips its value."""
         if event["type"] != "region_chunk":
             held = self._held if event["type"] == "region_close" and self._field == _CALLS_FIELD else ""
-            self._field, self._held, self._has_text = (
-                event["field"] if event["type"] == "region_open" else "",
-                "",
-                False,
-            )
+            self._field = event["field"] if event["type"] == "region_open" else ""
+            self._held, self._has_text = "", False
             return held
         text, self._held = self._held + str(event["text"]), ""
         if self._field == _CALLS_FIELD:
             self._held = text
             return ""
-        if self._fields[self._field].content_args.get("strip", True):
+        if self._field in self._stripped:
             text = text if self._has_text else text.lstrip()
             text, self._held = text.rstrip(), text[len(text.rstrip()) :]
         self._has_text |= bool(text)
@@ -173,8 +174,8 @@ class _TimeLimit:
             if self._left > 0:
                 return
         raise EngineError(
-            "A regular expression of this model's response_template takes too long. Correct it in "
-            "tokenizer_config.json, or start with --tool-call-parser or --reasoning-parser."
+            "Reading this reply by the model's response_template takes too long. If that happens often, correct its "
+            "regular expressions in tokenizer_config.json, or start with --tool-call-parser or --reasoning-parser."
         )
 
 
@@ -207,7 +208,7 @@ def _timed_parser(template: Any, begun: str, tools: list[dict[str, Any]]) -> Any
         def _close_current(self, events: list[dict[str, Any]]) -> None:
             try:
                 if self._current:
-                    _try_tag_patterns(template.fields[self._current].content_args, self._body, limit)
+                    _try_content_patterns(template.fields[self._current].content_args, self._body, limit)
                 super()._close_current(events)
             except (ValueError, KeyError, RecursionError):
                 events.append({"type": "region_close", "field": self._current, "value": None})
@@ -224,8 +225,8 @@ def _timed_parser(template: Any, begun: str, tools: list[dict[str, Any]]) -> Any
     return Parser(anchored, prefix=begun, tools=list(tools))
 
 
-def _try_tag_patterns(arguments: Any, text: str, limit: _TimeLimit) -> None:
-    """Runs a field's `tag_pattern`s as the library is about to, since there it takes no timeout."""
+def _try_content_patterns(arguments: Any, text: str, limit: _TimeLimit) -> None:
+    """Runs the searches that the library is about to make in a field's text, since there they have no timeout."""
     if not isinstance(arguments, dict):
         return
     parsers = [arguments.get("value_parser"), *(arguments.get("value_parser_by") or {}).get("parsers", {}).values()]
@@ -239,4 +240,20 @@ def _try_tag_patterns(arguments: Any, text: str, limit: _TimeLimit) -> None:
         values = [each.strip() for each in values] if arguments.get("strip", True) else values
     for parser in filter(None, parsers):
         for value in values:
-            _try_tag_patterns(parser.get("args"), value, limit)
+            _try_content_patterns(parser.get("args"), value, limit)
+    _try_json_patterns(arguments, text, limit)
+
+
+def _try_json_patterns(arguments: dict[str, Any], text: str, limit: _TimeLimit) -> None:
+    """Does so for a dialect of JSON, which takes quadratic time if it has many strings, or one that never ends."""
+    length, strings = len(text), 0
+    for opening, closing in arguments.get("string_delims", ()):
+        with limit.running() as timeout:
+            pattern = f"(?s){regex.escape(opening)}.*?{regex.escape(closing)}"
+            text, found = regex.subn(pattern, "\0", text, timeout=timeout)
+            strings += found
+    if strings * length > _MAX_COPIED:
+        raise ValueError("The library would copy the text once for each of too many strings.")
+    if arguments.get("unquoted_keys"):
+        with limit.running() as timeout:
+            regex.sub(r'"([^"\\]|\\.)*"', "", text, timeout=timeout)
