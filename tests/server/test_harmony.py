@@ -179,6 +179,12 @@ def test_the_thought_and_the_preamble_are_carried_across_a_call(served, api):
     )
 
 
+def test_a_custom_tool_gets_the_text_that_the_model_wrote_in_place_of_json(served):
+    served.engine.script = f"{THINKS}<|channel|>commentary to=functions.patch<|message|>*** Begin Patch<|call|>"
+    reply = served.client.responses.create(model="tiny", input=QUESTION, tools=[{"type": "custom", "name": "patch"}])
+    assert (reply.output[-1].type, reply.output[-1].input) == ("custom_tool_call", "*** Begin Patch")
+
+
 def test_a_prefilled_answer_goes_on_in_the_final_channel(served):
     served.engine.script = " cold.<|return|>"
     assert messages(served, True, messages=[*QUESTION, {"role": "assistant", "content": "It is"}])[1] == " cold."

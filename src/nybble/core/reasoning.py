@@ -21,6 +21,7 @@ class ReasoningFormat(Struct, frozen=True, kw_only=True):
     state: ReasoningState = "possible"
     answer_tags: tuple[str, str] = "", ""  # Around an answer that follows a thought. They are dropped.
     answer_header: str = ""  # Harmony's, in which an answer is a message of its own.
+    reopens: bool = False  # The model may think though its prompt has closed the thought, and again after its answer.
 
     def after_text(self, prompt: str) -> Self:
         """Returns this format with the state at the end of a plain prompt."""
@@ -29,7 +30,7 @@ class ReasoningFormat(Struct, frozen=True, kw_only=True):
         if self.answer_header:
             is_over = prompt.rfind(self.answer_header) > prompt.rfind(self.closing)
         else:
-            is_over = prompt.rstrip().endswith(self.closing)
+            is_over = prompt.rstrip().endswith(self.closing) and not self.reopens
         return replace(self, state="over" if is_over else "possible")
 
     def after_chat(self, prompt: str, prefill: str) -> Self:
@@ -48,7 +49,7 @@ REASONING_PARSERS: Mapping[str, ReasoningFormat | None] = {
     "think": ReasoningFormat(opening="<think>", closing="</think>"),
     "mistral": ReasoningFormat(opening="[THINK]", closing="[/THINK]"),
     "seed_oss": ReasoningFormat(opening="<seed:think>", closing="</seed:think>"),
-    "gemma4": ReasoningFormat(opening="<|channel>thought", closing="<channel|>"),
+    "gemma4": ReasoningFormat(opening="<|channel>thought", closing="<channel|>", reopens=True),
     "openai_gptoss": ReasoningFormat(
         opening="<|channel|>analysis<|message|>", closing="<|end|>", answer_header="<|channel|>final<|message|>"
     ),
@@ -64,9 +65,8 @@ def detect_reasoning_format(template: str) -> ReasoningFormat | None:
     if "<think></think>" in template and "<response></response>" in template:
         return _THINK_AND_RESPONSE
     for each in filter(None, REASONING_PARSERS.values()):
-        if any(
-            sign in template for sign in ([each.answer_header] if each.answer_header else [each.opening, each.closing])
-        ):
+        signs = [each.answer_header] if each.answer_header else [each.opening, each.closing]
+        if any(sign in template for sign in signs):
             return each
     return None
 
@@ -82,7 +82,9 @@ class ReasoningParser:
         self._follows_a_tag = False
         # Tags that are dropped if they come next. Models repeat the one that their prompt ends with, or their own.
         self._dropped = [tags.opening if tags.state == "open" else tags.closing]
-        self._last_tag = ""  # It is dropped if it ends the answer.
+        # Tags that are dropped if they end the answer.
+        empty = f"{tags.opening}\n{tags.closing}"
+        self._last_tags = [empty + tags.closing, empty, tags.closing] if tags.reopens else []
 
     @property
     def missing(self) -> str:
@@ -103,7 +105,8 @@ class ReasoningParser:
         if self._may_repeat_tag() and not is_last:
             return "", ""
         if self.state == "over":
-            held = self._last_tag if is_last else self._partial(self._last_tag)
+            ends = filter(self._buffer.endswith, self._last_tags) if is_last else map(self._partial, self._last_tags)
+            held = max(ends, key=len, default="")
             return "", self._release(len(self._buffer.removesuffix(held)))
         thinking, closed, rest = self._buffer.partition(self.closing)
         if not closed:
@@ -127,7 +130,8 @@ class ReasoningParser:
             start = self._buffer.lstrip("\n")
             if tag := next(filter(start.startswith, self._dropped), None):
                 self._pass_tag(start.removeprefix(tag), self.state)
-                self._last_tag = self._answer_tags[1] if tag == self._answer_tags[0] else self._last_tag
+                if tag == self._answer_tags[0]:
+                    self._last_tags = [self._answer_tags[1]]
             elif any(tag.startswith(start) for tag in self._dropped):
                 return True
             else:

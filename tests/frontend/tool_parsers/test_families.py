@@ -190,7 +190,18 @@ def test_gemmas_grammar_follows_a_nested_schema_in_its_own_notation(monkey):
         ('<|channel|>analysis to=functions.write<|channel|>commentary<|message|>{"count": "2"}', [{"count": 2}]),
         (f"<|channel|>commentary to=functions.now json{{}}{NEXT}{FINAL}So.", [{}, ("text", "So.")]),
         ("<|channel|>commentary to=functions.now<|message|><|call|>", [{}]),
-        ("<|channel|>analysis to=python code<|message|>print(1)", [("thinking", "print(1)")]),
+        ("<|channel|>commentary to=functions.now<|call|>", [{}]),
+        ("<|channel|>commentary<|constrain|>functions.now<|message|>{}", [{}]),
+        ("<|channel|>commentary to= functions.now<|message|>{}", [{}]),
+        ("<|channel|>final Use {x} here", [("text", " Use {x} here")]),
+        ("<|channel|>final <|constrain|>json{}", [("text", "{}")]),
+        ("<|channel|>final to=user<|message|>{}", [("text", "{}")]),
+        (f"<|channel|>commentary to=assistant{ANALYSIS}a{NEXT}{FINAL}b", [("thinking", "a"), ("text", "b")]),
+        *(
+            (f"{ANALYSIS}a{end}{FINAL}b", [("thinking", "a"), ("text", "b")])
+            for end in ("", "<|start|>assistant", "<|end|>assistant")
+        ),
+        (f"{ANALYSIS}a<|start|>assistant to=functions.now<|message|>{{}}", [("thinking", "a"), {}]),
         ("<|channel|>commentary to=assistant<|message|>Hi", [("text", "Hi")]),
     ],
 )
@@ -202,6 +213,38 @@ def test_harmony_is_read_alike_wherever_it_is_cut(reply, expected):
         parser = make_parser(output)
         pieces = [piece for part in in_parts(reply, size) for piece in parser.add(part)]
         assert summary(merge_content([*pieces, *parser.add("", is_last=True)])) == expected
+
+
+@pytest.mark.parametrize(
+    ("recipient", "body"),
+    [("functions.write", "*** Begin Patch\n+a < b\n"), ("python", "print(1)"), ("container.exec", '"ls" -l')],
+)
+def test_a_message_to_a_tool_is_a_call_even_if_it_is_not_json(recipient, body):
+    reply = f"<|channel|>analysis to={recipient} code<|message|>{body}<|call|>"
+    tags = REASONING_PARSERS["openai_gptoss"]
+    for size in 1, len(reply):
+        parser = make_parser(OutputFormat(reasoning=tags, tool_set=make_tool_set(MANY_TYPES, "auto", parallel=True)))
+        pieces = [piece for part in in_parts(reply, size) for piece in parser.add(part)]
+        [call] = merge_content([*pieces, *parser.add("", is_last=True)])
+        assert (call.call.name, call.text) == (recipient.removeprefix("functions."), body)
+    [unasked] = make_parser(OutputFormat(reasoning=tags)).add(reply, is_last=True)
+    assert (unasked.kind, unasked.text) == ("text" if "functions" in recipient else "thinking", body)
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_gemmas_stray_thoughts_stay_out_of_the_answer(monkey, is_closed):
+    empty = "<|channel>thought\n<channel|>"
+    source = SYNTAXES["gemma4"].template + (empty if is_closed else "")
+    _, output = ask(ChatTemplate(monkey.tokenizer, source, Settings(model="any")), enable_thinking=False)
+    for reply in "Hi", f"{empty}Hi", "Hi<channel|>", f"Hi{empty}", f"{empty}Hi{empty}<channel|>":
+        for size in 1, len(reply):
+            parser = make_parser(output)
+            pieces = [piece for part in in_parts(reply, size) for piece in parser.add(part)]
+            assert summary(merge_content([*pieces, *parser.add("", is_last=True)])) == [("text", "Hi")], reply
+    assert summary(make_parser(output).add("<|channel>thought\nSo.<channel|>A <channel|> b", is_last=True)) == [
+        ("thinking", "So."),
+        ("text", "A <channel|> b"),
+    ]
 
 
 @pytest.mark.parametrize(
