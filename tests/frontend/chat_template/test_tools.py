@@ -161,3 +161,24 @@ def test_a_call_that_was_cut_short_can_be_sent_back(make_frontend, source):
         "tool_calls": [{"id": "1", "function": {"name": "weather", "arguments": '{"city": "Osl'}}],
     }
     assert "Osl" in prompt_of(make_frontend(chat_template=source), messages=[HISTORY[1], cut]).content
+
+
+@pytest.mark.parametrize("source", [source for source, _, _ in TEMPLATES.values()], ids=TEMPLATES)
+def test_results_are_shown_in_the_order_of_their_calls(make_frontend, source):
+    frontend, swapped = make_frontend(chat_template=source), [*HISTORY[:3], HISTORY[4], HISTORY[3], *HISTORY[5:]]
+    assert prompt_of(frontend, messages=swapped).content == prompt_of(frontend).content
+
+
+def test_a_nested_parameter_that_is_named_like_a_keyword_reaches_the_model(make_frontend):
+    tools_as_in_gemma4 = (
+        "{% macro show(schema) %}{{ schema.description }}{% for k, v in (schema.properties or {}).items() %}"
+        "{{ show(v) if k not in ('type', 'description') }}{% endfor %}{% endmacro %}"
+        "{% for t in tools or [] %}{{ t.function.name }}{{ t.function.description }}{{ show(t.function.parameters) }}"
+        "{% endfor %}"
+    )
+    frontend = make_frontend(
+        chat_template=template("<tool_call>{{ f | tojson }}</tool_call>", before=tools_as_in_gemma4)
+    )
+    option = {"properties": {"description": {"description": "What it means"}}}
+    tools = [{"function": {"name": "ask", "parameters": {"properties": {"option": option}}}}]
+    assert "What it means" in prompt_of(frontend, tools=tools).content

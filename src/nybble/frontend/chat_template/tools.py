@@ -83,16 +83,16 @@ class ToolSupport:
     def _drops_parameters(self, tool: dict[str, Any]) -> bool:
         """Whether the parameters are only behind a reference or a union, or one has a name that is not rendered."""
         parameters = tool["function"].get("parameters") or {}
-        if not (listed := parameters.get("properties")):
+        if not parameters.get("properties"):
             return not self.whole_schemas and not parameters.keys().isdisjoint(("$ref", *_COMBINERS))
-        return not self.keyword_names and isinstance(listed, dict) and not _KEYWORDS.isdisjoint(listed)
+        return not self.keyword_names and _has_keyword_name(parameters)
 
     def adapt(self, turns: list[Turn], offered: Sequence[dict[str, Any]]) -> list[Turn]:
         """Rewrites calls and results as the template needs them, and lists the `offered` tools if it would not."""
         adapted: list[Turn] = []
         numbers = count()
         renamed: dict[str | None, str | None] = {}  # The calls' ids, as the template gets them.
-        for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        for are_results, run in groupby(_in_order_of_calls(turns), lambda turn: turn["role"] == "tool"):
             if not are_results:
                 adapted += (
                     self._with_calls(turn, numbers, renamed) if turn.get("tool_calls") else turn for turn in run
@@ -132,6 +132,29 @@ class ToolSupport:
         listed = "\n".join(to_json(tool["function"]) for tool in offered)
         example = (self.call_format or HERMES).write([("tool_name", {"parameter_name": "value"})])
         return f"You can call these tools:\n{listed}\n\nTo call one, write exactly this form:\n{example}"
+
+
+def _in_order_of_calls(turns: list[Turn]) -> Iterator[Turn]:
+    """Sorts the results of parallel calls, which clients send as they finish, and most templates show without ids.
+
+    Images must keep their order, so results with any are left as they are.
+    """
+    calls: list[dict[str, Any]] = []
+    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        run, places = list(group), {call["id"]: place for place, call in enumerate(calls)}
+        has_known_ids = len(places) == len(calls) and all(turn.get("tool_call_id") in places for turn in run)
+        if are_results and has_known_ids and all(isinstance(turn["content"], str) for turn in run):
+            run.sort(key=lambda turn: places[turn.get("tool_call_id")])
+        calls = run[-1].get("tool_calls", [])
+        yield from run
+
+
+def _has_keyword_name(schema: Any) -> bool:
+    """Whether a property, at any depth, is named like a keyword of schemas."""
+    if not isinstance(schema, dict):
+        return False
+    listed = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    return not _KEYWORDS.isdisjoint(listed) or any(map(_has_keyword_name, (*listed.values(), schema.get("items"))))
 
 
 def decoded_arguments(arguments: str | dict[str, Any] | None) -> dict[str, Any]:
