@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from nybble.core.messages import EngineOutput
 from nybble.frontend.conversation import Conversation
 from nybble.frontend.params import Options, checked
 from tests.frontend.conftest import write_sentencepiece
@@ -55,6 +56,40 @@ def test_a_token_cannot_be_put_together_from_parts_and_one_that_a_template_puts_
     assert frontend.tokenizer.decode(token_ids) == "<|user|><|system|><|box|><|system|>"
     special = [token for token in token_ids if token in frontend.tokenizer.special_ids]
     assert frontend.tokenizer.decode(special) == "<|user|><|box|>"
+
+
+def test_a_client_that_parses_calls_itself_may_write_out_their_results(folder):
+    def control_tokens(answer, text):
+        history = [{"role": "assistant", "content": answer}, {"role": "user", "content": text}]
+        token_ids, _ = process(frontend, history)
+        return frontend.tokenizer.decode([token for token in token_ids if token in frontend.tokenizer.special_ids])
+
+    tags = ["<tool_response>", "</tool_response>"]
+    source = "{# <tool_response></tool_response><|im_end|> #}{% for m in messages %}{{ m.content }}{% endfor %}"
+    add_marks(folder, tags, source, special=True)
+    frontend, call, result = frontend_for(folder, 400, 256), "<tool_call>{}</tool_call>", "\nA<|im_end|>\n".join(tags)
+    assert control_tokens(call, f"{result}\n{result}") == "".join(tags * 2)
+    assert control_tokens("Hello", result) == control_tokens(call, f"See {result}") == ""
+
+
+@pytest.mark.parametrize(
+    ("parser", "reasoning_parser", "reply", "expected"),
+    [
+        ("mistral", None, '[TOOL_CALLS][{"name": "weather"}]', '[{"name": "weather"}]'),
+        ("gemma4", None, SYNTAXES["gemma4"].calls, SYNTAXES["gemma4"].calls),
+        ("openai", "none", SYNTAXES["openai"].thought, SYNTAXES["openai"].thought),
+    ],
+)
+def test_an_unparsed_reply_keeps_the_markers_without_which_it_cannot_be_read(
+    folder, parser, reasoning_parser, reply, expected
+):
+    add_marks(folder, SYNTAXES[parser].tokens.split(), "{{ messages }}{{ tools }}", special=True)
+    frontend = frontend_for(folder, VOCABULARY_SIZE, 4096, tool_call_parser=parser, reasoning_parser=reasoning_parser)
+    tools = [] if parser == "openai" else [{"function": WEATHER}]
+    asked = checked({"messages": [{"role": "user", "content": "Hi"}], "tools": tools}, Conversation)
+    [choice] = frontend.process([frontend.render_chat(asked)], Options())
+    token_ids = frontend.tokenizer.encode(reply, add_special_tokens=False, field="")
+    assert choice.advance(EngineOutput(request_id=0, token_ids=token_ids, finish="length")).text == expected
 
 
 def test_sentencepiece_adds_no_space_and_instructions_keep_their_tokens(folder):

@@ -8,6 +8,9 @@ from typing import Any
 from nybble.frontend.chat_template.probes import SYSTEM_ROLES, Turn
 from nybble.frontend.chat_template.tools import decoded_arguments
 from nybble.frontend.tokenizer import BREAKS_AFTER, TOKEN_BREAK
+from nybble.frontend.tool_parsers.tags import CALL
+
+_RESULT, _RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
 
 class ControlTokens:
@@ -22,7 +25,16 @@ class ControlTokens:
         self._first_character = re.compile("|".join(map(_first_character, tokens)) or "(?!)")
         self._starts = {each[:length] for each in tokens for length in range(1, len(each))}
 
-    def turn_as_text(self, turn: Turn) -> Turn:
+    def turns_as_text(self, turns: list[Turn]) -> list[Turn]:
+        """Breaks up the tokens in a conversation, except those around results that a client has written out itself."""
+        broken = list(map(self._turn_as_text, turns))
+        for before, turn, result in zip(turns, turns[1:], broken[1:], strict=False):
+            if _holds_results(turn, before):
+                for tag in _RESULT, _RESULT_CLOSE:
+                    result["content"] = result["content"].replace(self.as_text(tag), tag)
+        return broken
+
+    def _turn_as_text(self, turn: Turn) -> Turn:
         """Breaks up the tokens in a turn. Instructions and the assistant's own text may use them on purpose."""
         if turn["role"] in SYSTEM_ROLES:
             return turn
@@ -51,6 +63,13 @@ class ControlTokens:
             place = len(trimmed) - len(start) + 1
             text = text[:place] + TOKEN_BREAK + text[place:]
         return text
+
+
+def _holds_results(turn: Turn, before: Turn) -> bool:
+    """Whether a user's turn answers calls in the assistant's text, as from clients that parse calls: Qwen-Agent."""
+    text = turn["content"].strip() if turn["role"] == "user" and isinstance(turn["content"], str) else ""
+    follows_calls = before["role"] == "assistant" and CALL in before["content"]
+    return follows_calls and text.startswith(_RESULT) and text.endswith(_RESULT_CLOSE)
 
 
 def _first_character(token: str) -> str:

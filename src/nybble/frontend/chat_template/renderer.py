@@ -146,14 +146,16 @@ class ChatTemplate:
         prefill = conversation.messages[-1].text if conversation.continue_final_message else ""
         variables = self._variables_for(conversation)
         tool_set, tags, declared = conversation.tool_set, self.reasoning, self._response_template
-        call_format = self._call_format(conversation) if tool_set or self._is_harmony else None
+        call_format = self._call_format(conversation)
         tags = tags and tags.after_chat(prompt, prefill)
         markers = tags.opening + tags.closing if tags and tags.state != "over" else ""
+        if call_format and call_format.needs_markers and (tool_set or call_format is HARMONY):
+            markers += call_format.all_markers
         plain = OutputFormat(
             reasoning=tags,
             enable_thinking=variables.get("enable_thinking", variables.get("thinking")),
             begins_text=not prefill,
-            markers=markers + (call_format.all_markers if call_format else ""),
+            markers=markers,
         )
         if not parse_tool_calls:
             return plain
@@ -226,7 +228,7 @@ class ChatTemplate:
         """Returns the turns and the tools. Documents and tools become text if the template has no place for them."""
         tools = control_tokens.as_text(conversation.tools)
         roles = _roles_for(capabilities, [each.role for each in conversation.messages])
-        turns = [control_tokens.turn_as_text(self._turn(each, roles[each.role])) for each in conversation.messages]
+        turns = control_tokens.turns_as_text([self._turn(each, roles[each.role]) for each in conversation.messages])
         if conversation.documents and capabilities.drops_documents:
             listed = "\n".join(["Documents:", *map(to_json, conversation.documents)])
             turns = with_instruction(turns, control_tokens.as_text(listed))

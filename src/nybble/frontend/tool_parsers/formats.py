@@ -48,6 +48,11 @@ class ToolCallFormat:
         openings = (each.text for each in self.openings)
         return "".join((*openings, self.write([("a", {"a": "a", "b": 1})] * 2), self.other_markers))
 
+    @property
+    def needs_markers(self) -> bool:
+        """Whether a call cannot be read without its markers. One that is a JSON object can."""
+        return not self.head.startswith("{")
+
     def head_for(self, name: str) -> str:
         return self.head.replace("NAME", name)
 
