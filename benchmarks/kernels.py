@@ -20,11 +20,11 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from nybble.backends.base import Expert, Packed
 from nybble.backends.cpu.backend import CpuBackend, state_slots
 from nybble.backends.cpu.layout import kernel_name
 from nybble.backends.host import instruction_sets
 from nybble.backends.memory import HugePages
+from nybble.backends.operands import Expert, Packed
 from nybble.checkpoint.dummy import DummyWeights
 from nybble.checkpoint.gguf.blocks import BLOCK_TYPES
 from nybble.core.batch import Batch

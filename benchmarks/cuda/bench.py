@@ -11,9 +11,9 @@ from msgspec import structs
 from torch import Tensor
 
 from benchmarks.cuda.recurrent import Convolution, DeltaRule, Ssm, step_of
-from nybble.backends.base import Expert, LatentHeads
 from nybble.backends.cuda import driver, packing
 from nybble.backends.cuda.kernels import attention, mla
+from nybble.backends.operands import Expert, LatentHeads
 from nybble.backends.registry import create_backend
 from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.settings import Settings

@@ -8,7 +8,8 @@ import torch
 
 from nybble.backends.ascend import limits
 from nybble.backends.ascend.platform import AscendKernels
-from nybble.backends.base import Expert, ReferenceBackend
+from nybble.backends.base import ReferenceBackend
+from nybble.backends.operands import Expert
 from nybble.core.errors import StartupError
 from nybble.core.plan import WeightShard
 from nybble.core.specs import MatrixSlice

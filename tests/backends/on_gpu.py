@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 import torch
 from torch.testing import assert_close
 
-from nybble.backends.base import LoraSlots
+from nybble.backends.operands import LoraSlots
 from nybble.core.batch import Batch
 
 ACTIVATIONS = {"x", "residual", "a", "b", "times", "up", "queries", "keys", "values", "latents", "rotary_keys"}

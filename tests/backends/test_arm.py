@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nybble.backends import host
-from nybble.backends.base import Activation, ExpertActivation, LatentHeads, Routing
+from nybble.backends.operands import Activation, ExpertActivation, LatentHeads, Routing
 from nybble.core.specs import AttentionSpec, KVCacheDtype, MLAAttentionSpec, WeightSpec
 from nybble.layers.experts import MixtureShape
 from nybble.runner import kernel_tests

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nybble.backends.base import Activation
+from nybble.backends.operands import Activation
 from nybble.core.batch import NO_TOKEN
 from nybble.core.weights import FloatWeight
 from tests.backends.on_gpu import assert_agree, representable

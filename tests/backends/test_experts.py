@@ -7,9 +7,9 @@ import psutil
 import pytest
 import torch
 
-from nybble.backends.base import Expert, ExpertActivation, Routing
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.host import instruction_sets
+from nybble.backends.operands import Expert, ExpertActivation, Routing
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight
 from nybble.runner.input_batch import InputBatch

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nybble.backends.base import LatentHeads
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.operands import LatentHeads
 from nybble.core.specs import MLAAttentionSpec
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight

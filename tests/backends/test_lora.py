@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from nybble.backends.base import LoraSlots
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.operands import LoraSlots
 from nybble.core.adapters import NO_ADAPTER
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight

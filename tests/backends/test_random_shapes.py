@@ -11,8 +11,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nybble.backends.base import Activation, Backend, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
+from nybble.backends.base import Backend
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.operands import Activation, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
 from nybble.backends.sampling import NO_TOKEN_LEFT, ExactLogits, SamplerState
 from nybble.core.rtn import quantize_rtn
 from nybble.core.specs import AttentionSpec, MLAAttentionSpec

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 
 GROUPED = Routing(top_k=8, scoring="sigmoid", scale=2.5, groups=8, topk_groups=4, scores_per_group=2)
 ROUTINGS = [

@@ -7,9 +7,9 @@ import psutil
 import pytest
 import torch
 
-from nybble.backends.base import LatentHeads
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.cpu.platform import CpuKernels
+from nybble.backends.operands import LatentHeads
 from nybble.core.batch import NO_SLOT
 from nybble.core.specs import IndexerSpec, MLAAttentionSpec
 from nybble.core.step import Chunk

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from nybble.backends.ascend import limits as ascend_limits
-from nybble.backends.base import Expert
 from nybble.backends.cpu import layout as cpu_layout
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.cuda import layout as cuda_layout
+from nybble.backends.operands import Expert
 from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.specs import E2M1, MatrixSlice
 from nybble.core.weights import FloatWeight, IntegerWeight, cut

@@ -10,10 +10,10 @@ import triton.language as tl
 from torch.testing import assert_close
 from triton.runtime.errors import InterpreterError
 
-from nybble.backends.base import Routing
 from nybble.backends.cuda.kernels import elementwise, matmul, moe, quantization
 from nybble.backends.cuda.layout import FLOATS
 from nybble.backends.cuda.packing import Matrices
+from nybble.backends.operands import Routing
 from nybble.backends.sampling import ONE_OUTPUT, SamplerState, SamplingMetadata
 from nybble.core.specs import AttentionSpec
 from nybble.core.step import Chunk

@@ -7,12 +7,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from nybble.backends.base import Expert, LoraSlots, Routing
 from nybble.backends.cuda import layout, tiles
 from nybble.backends.cuda.backend import CudaBackend
 from nybble.backends.cuda.kernels import matmul
 from nybble.backends.cuda.packing import float_stack
 from nybble.backends.cuda.tiles import self_test_rows
+from nybble.backends.operands import Expert, LoraSlots, Routing
 from nybble.core.specs import MatrixSlice, WeightSpec
 from nybble.core.step import Chunk
 from nybble.core.weights import FloatWeight, cut

@@ -6,9 +6,9 @@ from itertools import count
 import pytest
 import torch
 
-from nybble.backends.base import Expert, LoraSlots
 from nybble.backends.cuda import tiles
 from nybble.backends.cuda.backend import CudaBackend
+from nybble.backends.operands import Expert, LoraSlots
 from nybble.backends.registry import kernels_of
 from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.devices import Device

@@ -14,9 +14,8 @@ that it was given. A back end with its own layout of weights or KV cache overrid
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, Literal, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -24,89 +23,25 @@ from torch.nn import functional
 
 from nybble.backends import attention, recurrent, sampling, sparse_attention
 from nybble.backends.memory import HostMemory, Memory
+from nybble.backends.operands import (
+    ACTIVATIONS,
+    SWIGLU,
+    Activation,
+    Expert,
+    ExpertActivation,
+    LatentHeads,
+    LoraSlots,
+    Packed,
+    Routing,
+)
 from nybble.backends.sampling import ExactLogits, SamplerState
 from nybble.core.batch import Batch, KVCache, RowChoice, States
 from nybble.core.specs import AttentionSpec, IndexerSpec, KVCacheDtype, KVCacheSpec, MLAAttentionSpec, StateSpec
 from nybble.core.weights import FloatWeight, Weight
 
-Packed = Any  # A weight in a back end's own layout.
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid", "relu2", "identity"]
 Forward = Callable[[Batch], Tensor]
 Replay = Callable[[int], Tensor]  # Runs the first so many tokens of the batch that it was made for.
 Operation = TypeVar("Operation", bound=Callable[..., Any])
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "silu": functional.silu,
-    "sigmoid": torch.sigmoid,
-    "relu2": lambda x: x.relu().square(),
-    "identity": lambda x: x,
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Routing:
-    """How an MoE router chooses a token's experts from its logits, and weights them."""
-
-    top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
-    normalize: bool = True  # Whether the chosen experts' scores are divided by their sum.
-    scale: float = 1.0  # Multiplies the weights, after any normalizing.
-    groups: int = 1  # For DeepSeek's group-limited routing: the experts are in so many equal groups.
-    topk_groups: int = 1  # Experts are chosen from only the best so many groups.
-    scores_per_group: int = 1  # A group is ranked by the sum of its best so many scores.
-
-
-@dataclass(frozen=True)
-class ExpertActivation:
-    """What an expert does between its products: `function(gate) * (up + offset)`, or with no gate, `function(up)`."""
-
-    function: Activation = "silu"
-    limit: float = math.inf  # Where there is a gate, it is first capped at this, and up is clamped to ± this.
-    offset: float = 0.0
-
-    def __call__(self, gate: Tensor | None, up: Tensor) -> Tensor:
-        function = _ACTIVATIONS[self.function]
-        if gate is None:
-            return function(up)
-        return function(gate.clamp(max=self.limit)) * (up.clamp(-self.limit, self.limit) + self.offset)
-
-
-SWIGLU = ExpertActivation()
-
-
-@dataclass(frozen=True)
-class Expert:
-    """One expert: an MLP, with an `ExpertActivation` before `down`.
-
-    Each weight is as `pack` returned it, of any form, with or without a bias. A layer's experts all have a gate, or
-    none has.
-    """
-
-    gate: Packed | None
-    up: Packed
-    down: Packed
-
-
-@dataclass(frozen=True)
-class LoraSlots:
-    """The LoRA weights of one matrix, for each adapter slot. They may change between steps, and are always finite."""
-
-    down: Tensor  # [slots, most rank, inputs]: in the activations' type on a GPU, and in any float type on a CPU
-    up: Tensor  # [slots, most rank, outputs]: in the type of `down`
-    ranks: Tensor  # [slots], int32: how many rows of each count. 0 if the slot's adapter leaves this matrix alone.
-
-
-@dataclass(frozen=True, kw_only=True)
-class LatentHeads:
-    """The heads of multi-head latent attention (MLA). A query or a key is a part without RoPE, then a part with it."""
-
-    cache: MLAAttentionSpec
-    qk_nope_head_dim: int
-    value_size: int
-    interleaved: bool  # RoPE pairs dimension 2i with 2i + 1, instead of i with i + half.
 
 
 class _NotCapturableError(Exception):
@@ -280,7 +215,7 @@ class Backend:
     @reference
     def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
         """Applies an activation function. With `times`, the result is multiplied by that, as in SwiGLU."""
-        y = _ACTIVATIONS[activation](x)
+        y = ACTIVATIONS[activation](x)
         return y if times is None else y * times
 
     @reference
@@ -500,7 +435,7 @@ class Backend:
         `weight` is [length, channels], with the token's own last. `states` is [slots, length - 1, channels].
         """
         y = recurrent.scan(partial(recurrent.conv_step, weight), states, batch, x.float())
-        return _ACTIVATIONS[activation](y if bias is None else y + bias).to(x.dtype)
+        return ACTIVATIONS[activation](y if bias is None else y + bias).to(x.dtype)
 
     @eager_reference
     def gated_delta_rule(
@@ -626,22 +561,3 @@ class ReferenceBackend(Backend):
 
     def pack(self, weight: Weight, kernel: str = "reference") -> Packed:
         return super().pack(weight, kernel)
-
-
-class Communicator(Protocol):
-    """A rank's collectives: with the other shards of its stage, and the same shard of the stages before and after."""
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """Returns the sum of `x` over the shards, with the same bits on each. It may overwrite `x`."""
-
-    def gather(self, part: Tensor, width: int) -> Tensor:
-        """Returns the shards' parts side by side, on the first shard. `width` columns were split among them."""
-
-    def broadcast(self, x: Tensor) -> None:
-        """Overwrites `x` with the first shard's."""
-
-    def send_on(self, x: Tensor) -> None:
-        """Sends `x` to the next pipeline stage."""
-
-    def receive(self, into: Tensor) -> None:
-        """Receives from the pipeline stage before."""

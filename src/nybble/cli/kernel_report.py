@@ -13,7 +13,8 @@ from typing import get_args
 import torch
 
 from nybble.backends.ascend.limits import BLOCK_SIZE
-from nybble.backends.base import Activation, ExpertActivation, LatentHeads, ReferenceBackend, Routing
+from nybble.backends.base import ReferenceBackend
+from nybble.backends.operands import Activation, ExpertActivation, LatentHeads, Routing
 from nybble.backends.registry import create_backend, kernels_of
 from nybble.cli.check_env import describe_environment
 from nybble.core.devices import Device

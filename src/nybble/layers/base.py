@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from nybble.backends.base import Backend, Communicator, LatentHeads, LoraSlots, Packed
+from nybble.backends.base import Backend
+from nybble.backends.communicator import Communicator
+from nybble.backends.operands import LatentHeads, LoraSlots, Packed
 from nybble.core.devices import Span
 from nybble.core.specs import CacheSpec, Rows
 

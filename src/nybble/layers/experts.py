@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from nybble.backends.base import SWIGLU, Expert, ExpertActivation, Routing
+from nybble.backends.operands import SWIGLU, Expert, ExpertActivation, Routing
 from nybble.core.specs import stacked
 from nybble.layers.base import Layer, Matrix, Split, Units, WeightLoader
 from nybble.layers.linear import ColumnLinear, RowLinear

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from nybble.backends.base import LatentHeads
+from nybble.backends.operands import LatentHeads
 from nybble.core.batch import Batch, KVCache
 from nybble.core.devices import Span
 from nybble.core.specs import CacheSpec, IndexerSpec, MLAAttentionSpec

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from nybble.backends.base import Activation
+from nybble.backends.operands import Activation
 from nybble.layers.base import Layer, Units
 from nybble.layers.linear import ColumnLinear, RowLinear
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Activation
+from nybble.backends.operands import Activation
 from nybble.core.batch import Batch
 from nybble.core.devices import Span
 from nybble.layers.base import Layer, Units, WeightLoader

@@ -8,7 +8,8 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from nybble.backends.base import Backend, Communicator
+from nybble.backends.base import Backend
+from nybble.backends.communicator import Communicator
 from nybble.core.config_sections import KeyPath, Section
 from nybble.core.errors import StartupError
 from nybble.layers.base import Layer

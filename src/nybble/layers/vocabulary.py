@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Packed
+from nybble.backends.operands import Packed
 from nybble.backends.sampling import ExactLogits
 from nybble.core.batch import NO_TOKEN
 from nybble.core.weights import FloatWeight

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 import msgspec
 from msgspec import Meta
 
-from nybble.backends.base import Activation, ExpertActivation, Routing
+from nybble.backends.operands import Activation, ExpertActivation, Routing
 from nybble.core.config_sections import KeyPath, Section
 from nybble.core.errors import StartupError
 from nybble.core.specs import AttentionSpec

@@ -16,6 +16,12 @@ from nybble.layers.vocabulary import Embedding, LMHead
 from nybble.models.base import Model, ResidualStream
 from nybble.models.config import DecoderConfig
 
+# A decoder's names beside a vision encoder: as transformers has them in memory, and as published.
+LANGUAGE_MODEL_ALIASES = {
+    "model.": ("model.language_model.", "language_model.model.", "model."),
+    "lm_head": ("language_model.lm_head", "lm_head"),
+}
+
 
 class DecoderLayer(ResidualStream):
     """One transformer layer: a mixer of tokens and then an MLP, each with a norm before it and a residual connection.

@@ -5,7 +5,7 @@ Kimi K2 and GLM-4.7-Flash are V3 at other sizes.
 
 from typing import Literal
 
-from nybble.backends.base import LatentHeads, Routing
+from nybble.backends.operands import LatentHeads, Routing
 from nybble.core.specs import MLAAttentionSpec
 from nybble.layers.base import Layer
 from nybble.layers.experts import Mixture, MixtureShape

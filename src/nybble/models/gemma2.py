@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from nybble.backends.base import Activation
+from nybble.backends.operands import Activation
 from nybble.layers.attention import Attention
 from nybble.layers.norm import RmsNorm
 from nybble.models.config import ActivationName, Depth, Factor, Multipliers, Size, WindowedConfig, activation

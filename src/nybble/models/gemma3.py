@@ -11,14 +11,12 @@ from nybble.layers.attention import Attention
 from nybble.layers.base import Layer, WeightLoader
 from nybble.layers.norm import RmsNorm
 from nybble.models.config import Factor, Size, TokenId
-from nybble.models.decoder import DecoderLayer, LanguageModel
+from nybble.models.decoder import LANGUAGE_MODEL_ALIASES, DecoderLayer, LanguageModel
 from nybble.models.gemma2 import NORM_ALIASES, GemmaConfig
 from nybble.models.siglip import Siglip, SiglipConfig
 
 NAME_ALIASES = NORM_ALIASES | {
-    # Beside a vision encoder: as transformers names them in memory, and as published.
-    "model.": ("model.language_model.", "language_model.model.", "model."),
-    "lm_head": ("language_model.lm_head", "lm_head"),
+    **LANGUAGE_MODEL_ALIASES,
     "visual.blocks.": ("visual.encoder.layers.",),
     "visual.patch_embedding": ("visual.embeddings.patch_embedding",),
     "visual.position_embedding": ("visual.embeddings.position_embedding",),

@@ -16,7 +16,7 @@ from nybble.layers.mlp import GatedMlp
 from nybble.layers.norm import RmsNorm
 from nybble.layers.vocabulary import PerLayerEmbedding
 from nybble.models.base import ResidualStream
-from nybble.models.decoder import Decoder, DecoderLayer, LanguageModel
+from nybble.models.decoder import LANGUAGE_MODEL_ALIASES, Decoder, DecoderLayer, LanguageModel
 from nybble.models.gemma2 import NORM_ALIASES
 from nybble.models.gemma4_config import Gemma4Config
 from nybble.models.gemma4_vision import vision_encoder
@@ -24,8 +24,7 @@ from nybble.models.gemma4_vision import vision_encoder
 NAME_ALIASES = NORM_ALIASES | {
     ".router.norm.weight": (".router.scale",),
     ".experts.": (".moe.experts.", ".experts."),  # Some quantizers keep the block that once held them.
-    "model.": ("model.language_model.", "language_model.model.", "model."),
-    "lm_head": ("language_model.lm_head", "lm_head"),
+    **LANGUAGE_MODEL_ALIASES,
     "visual.blocks.": ("visual.encoder.layers.",),
     "visual.projector.": ("model.embed_vision.multimodal_embedder.", "model.embed_vision."),
     "visual.": ("model.vision_tower.", "model.vision_embedder.", "model.embed_vision."),

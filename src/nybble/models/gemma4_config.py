@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.core.config_sections import Section
 from nybble.core.specs import AttentionSpec
 from nybble.layers.attention import AttentionShape

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.layers.attention import Attention
 from nybble.layers.base import Layer
 from nybble.layers.experts import Mixture, MixtureShape

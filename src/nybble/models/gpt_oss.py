@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from nybble.backends.base import ExpertActivation, Routing
+from nybble.backends.operands import ExpertActivation, Routing
 from nybble.layers.attention import Attention
 from nybble.layers.experts import Mixture, MixtureShape
 from nybble.models.config import Depth, Epsilon, ExpertCount, Factor, Size, WindowedConfig

@@ -2,13 +2,12 @@
 
 from typing import Literal
 
+from nybble.models.decoder import LANGUAGE_MODEL_ALIASES
 from nybble.models.deepseek import Deepseek, DeepseekV3Config
 
 NAME_ALIASES = {
     ".layers.": (".layers.", ".blocks."),  # transformers 5 saves the decoder's under the vision encoder's name.
-    # As transformers names them in memory, and as published.
-    "model.": ("model.language_model.", "language_model.model.", "model."),
-    "lm_head": ("language_model.lm_head", "lm_head"),
+    **LANGUAGE_MODEL_ALIASES,
     "visual.projector.": ("mm_projector.",),
     "visual.projector_in_memory.": ("model.mm_projector.",),  # One file may have some tensors under each name.
     "visual.": ("model.vision_tower.", "vision_tower."),

@@ -1,6 +1,6 @@
 """LFM2-MoE: LFM2, with a mixture of experts in place of each MLP after the first few."""
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.layers.base import Layer
 from nybble.layers.experts import Mixture, MixtureShape
 from nybble.models import lfm2

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import force_setattr
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.layers.experts import Mixture, MixtureShape
 from nybble.layers.joint_qk_norm import JointNormAttention
 from nybble.models import mixtral

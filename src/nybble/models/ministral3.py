@@ -14,13 +14,12 @@ from nybble.core.batch import Batch
 from nybble.core.config_sections import KeyPath
 from nybble.layers.attention import Attention, AttentionShape
 from nybble.models.config import ActivationName, Depth, Epsilon, Size, TokenId
+from nybble.models.decoder import LANGUAGE_MODEL_ALIASES
 from nybble.models.mistral import Mistral, MistralConfig
 from nybble.models.pixtral import Pixtral, PixtralConfig, Projector
 
-# Beside a vision encoder: as transformers names them in memory, and as published.
 NAME_ALIASES = {
-    "model.": ("model.language_model.", "language_model.model.", "model."),
-    "lm_head": ("language_model.lm_head", "lm_head"),
+    **LANGUAGE_MODEL_ALIASES,
     "visual.blocks.": ("visual.transformer.layers.",),
     "visual.projector.": ("model.multi_modal_projector.", "multi_modal_projector."),
     "visual.": ("model.vision_tower.", "vision_tower."),

@@ -1,6 +1,6 @@
 """Mixtral: Mistral, with a mixture of experts in place of each MLP."""
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.layers.experts import Mixture, MixtureShape
 from nybble.models.config import Epsilon, ExpertCount, Size
 from nybble.models.mistral import Mistral, MistralConfig

@@ -10,7 +10,7 @@ from msgspec import Meta
 from msgspec.structs import force_setattr
 from torch import Tensor
 
-from nybble.backends.base import ExpertActivation, Routing
+from nybble.backends.operands import ExpertActivation, Routing
 from nybble.core.batch import Batch, LayerCache
 from nybble.layers.base import CachingLayer, Layer
 from nybble.layers.experts import LatentMixture, Mixture, MixtureShape

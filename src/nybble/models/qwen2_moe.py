@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 from torch import Tensor
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.layers.attention import Attention
 from nybble.layers.base import Layer
 from nybble.layers.experts import Experts, Mixture, MixtureShape, MoeRouter

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.layers.base import Layer
 from nybble.layers.experts import MixtureShape
 from nybble.models.config import Depth, ExpertCount, Size

@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3, with a mixture of experts in place of some or all of its MLPs."""
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.layers.base import Layer
 from nybble.layers.experts import Mixture, MixtureShape
 from nybble.models.config import Depth, ExpertCount, Size

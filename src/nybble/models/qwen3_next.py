@@ -1,6 +1,6 @@
 """Qwen3-Next: Qwen's hybrid decoder, with the experts of Qwen2-MoE in some or all of its layers."""
 
-from nybble.backends.base import Routing
+from nybble.backends.operands import Routing
 from nybble.layers.base import Layer
 from nybble.layers.experts import MixtureShape
 from nybble.models.config import Depth, ExpertCount, Size

@@ -14,8 +14,10 @@ from msgspec import structs
 from torch import Tensor
 
 from nybble.backends import host
-from nybble.backends.base import Backend, Communicator, LatentHeads, Packed
+from nybble.backends.base import Backend
+from nybble.backends.communicator import Communicator
 from nybble.backends.cuda import driver
+from nybble.backends.operands import LatentHeads, Packed
 from nybble.backends.registry import create_backend, platform_of
 from nybble.checkpoint.formats.base import QuantScheme
 from nybble.core.batch import KVCache, LayerCache

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from nybble.backends.base import SWIGLU, Backend, Expert, ExpertActivation, ReferenceBackend
+from nybble.backends.base import Backend, ReferenceBackend
+from nybble.backends.operands import SWIGLU, Expert, ExpertActivation
 from nybble.checkpoint.formats.base import QuantScheme
 from nybble.core.batch import States
 from nybble.core.errors import StartupError

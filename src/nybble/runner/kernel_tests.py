@@ -11,7 +11,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from nybble.backends.base import Activation, Backend, Expert, LatentHeads, LoraSlots
+from nybble.backends.base import Backend
+from nybble.backends.operands import Activation, Expert, LatentHeads, LoraSlots
 from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.adapters import NO_ADAPTER
 from nybble.core.batch import NO_SLOT, Batch, KVCache

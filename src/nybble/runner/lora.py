@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Backend, LoraSlots
+from nybble.backends.base import Backend
+from nybble.backends.operands import LoraSlots
 from nybble.core.messages import Adapter
 from nybble.core.plan import Plan
 from nybble.core.specs import MatrixSlice

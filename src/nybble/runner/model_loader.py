@@ -8,7 +8,9 @@ from msgspec import msgpack
 from torch import Tensor
 from xxhash import xxh3_128
 
-from nybble.backends.base import Backend, Communicator, LatentHeads, Packed
+from nybble.backends.base import Backend
+from nybble.backends.communicator import Communicator
+from nybble.backends.operands import LatentHeads, Packed
 from nybble.backends.registry import kernels_of
 from nybble.checkpoint.reader import Checkpoint
 from nybble.core.devices import Span

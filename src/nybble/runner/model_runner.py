@@ -10,7 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Backend, Communicator, Replay
+from nybble.backends.base import Backend, Replay
+from nybble.backends.communicator import Communicator
 from nybble.core.batch import Batch, LayerCache
 from nybble.core.errors import StartupError
 from nybble.core.messages import POSITION_BYTES, Fault, Request, Sampling

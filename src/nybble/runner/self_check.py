@@ -13,7 +13,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Backend, Packed, ReferenceBackend
+from nybble.backends.base import Backend, ReferenceBackend
+from nybble.backends.operands import Packed
 from nybble.core.errors import StartupError
 from nybble.core.plan import Limits, Plan, RankPlan
 from nybble.core.specs import AttentionSpec, CacheSpec, StateSpec

@@ -14,9 +14,9 @@ from unittest.mock import patch
 import torch
 import triton
 
-from nybble.backends.base import ExpertActivation
 from nybble.backends.cuda import layout, packing, tiles
 from nybble.backends.cuda.kernels import attention, matmul, quantization
+from nybble.backends.operands import ExpertActivation
 from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.batch import KVCache
 from nybble.core.specs import WeightSpec

@@ -15,8 +15,9 @@ from nybble.backends.ascend.attention import NpuAttention, PaddedCache, pad_for_
 from nybble.backends.ascend.linear import NpuMatrix
 from nybble.backends.ascend.moe import NpuExperts
 from nybble.backends.ascend.segments import SegmentScan
-from nybble.backends.base import SWIGLU, Activation, Backend, Expert, ExpertActivation, LatentHeads, LoraSlots, Packed
+from nybble.backends.base import Backend
 from nybble.backends.memory import Memory
+from nybble.backends.operands import SWIGLU, Activation, Expert, ExpertActivation, LatentHeads, LoraSlots, Packed
 from nybble.backends.recurrent import time_steps
 from nybble.core.batch import Batch, KVCache
 from nybble.core.specs import AttentionSpec, FloatType, KVCacheDtype, KVCacheSpec

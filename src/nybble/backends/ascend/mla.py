@@ -15,7 +15,7 @@ from torch.nn import functional
 from nybble.backends.ascend import limits
 from nybble.backends.ascend.attention import NpuAttention, joined, pad_for_kv_cache, padded, split_into_calls
 from nybble.backends.ascend.limits import BLOCK_SIZE, HEAD_SIZE, LATENT
-from nybble.backends.base import LatentHeads
+from nybble.backends.operands import LatentHeads
 from nybble.core.batch import Batch, KVCache, Lengths
 from nybble.core.weights import FloatWeight
 

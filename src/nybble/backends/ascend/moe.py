@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nybble.backends.ascend import limits
 from nybble.backends.ascend.linear import FloatMatrix, IntegerMatrix, NpuMatrix
-from nybble.backends.base import Expert
+from nybble.backends.operands import Expert
 
 Activate = Callable[[Tensor, bool], Tensor]  # Takes outputs to overwrite, and whether their first half is a gate.
 

@@ -12,22 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from nybble.backends.base import (
-    SWIGLU,
-    Activation,
-    Backend,
-    Expert,
-    ExpertActivation,
-    Forward,
-    LatentHeads,
-    LoraSlots,
-    Replay,
-    Routing,
-)
+from nybble.backends.base import Backend, Forward, Replay
 from nybble.backends.cpu import layout
 from nybble.backends.cpu.packing import Packer, Panels, as_head
 from nybble.backends.cpu.tape import Tape
 from nybble.backends.memory import HugePages
+from nybble.backends.operands import SWIGLU, Activation, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
 from nybble.backends.sampling import ExactLogits, SamplerState
 from nybble.core.batch import Batch, KVCache, RowChoice, States
 from nybble.core.codes import PackedCodes

@@ -7,18 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nybble.backends.base import (
-    SWIGLU,
-    Activation,
-    Backend,
-    Expert,
-    ExpertActivation,
-    Forward,
-    LatentHeads,
-    LoraSlots,
-    Replay,
-    Routing,
-)
+from nybble.backends.base import Backend, Forward, Replay
 from nybble.backends.cuda import packing, tiles
 from nybble.backends.cuda.experts import StackedExperts
 from nybble.backends.cuda.graphs import Graphs
@@ -40,6 +29,7 @@ from nybble.backends.cuda.kernels.indexer import select
 from nybble.backends.cuda.layout import FLOATS
 from nybble.backends.cuda.packing import Matrices
 from nybble.backends.memory import Memory
+from nybble.backends.operands import SWIGLU, Activation, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
 from nybble.backends.sampling import SamplerState
 from nybble.core.batch import Batch, KVCache
 from nybble.core.devices import Gpu

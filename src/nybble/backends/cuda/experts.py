@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Expert, ExpertActivation
 from nybble.backends.cuda.kernels import elementwise, moe, quantization
 from nybble.backends.cuda.kernels.matmul import Grouping, Matmul
 from nybble.backends.cuda.layout import FLOATS, PANEL
 from nybble.backends.cuda.packing import Matrices, stack
+from nybble.backends.operands import Expert, ExpertActivation
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from nybble.backends.base import Backend, Communicator
+from nybble.backends.base import Backend
+from nybble.backends.communicator import Communicator
 from nybble.core.batch import Batch, KVCache
 from nybble.core.devices import Span
 from nybble.core.specs import AttentionSpec, CacheSpec

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Activation
+from nybble.backends.operands import Activation
 from nybble.core.specs import AttentionSpec
 from nybble.layers.base import Matrix
 from nybble.layers.experts import Experts

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from nybble.backends.base import Activation, ExpertActivation, ReferenceBackend, Routing
+from nybble.backends.base import ReferenceBackend
+from nybble.backends.operands import Activation, ExpertActivation, Routing
 from nybble.layers.experts import MixtureShape
 from nybble.models.fallback.graph import Node, ancestors, evaluate, random_values, random_weight, weights_of
 

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.base import Activation
 from nybble.backends.cuda import tiles
 from nybble.backends.cuda.kernels.attention import only_decodes
 from nybble.backends.cuda.kernels.common import (
@@ -22,6 +21,7 @@ from nybble.backends.cuda.kernels.common import (
     zero_rows,
 )
 from nybble.backends.cuda.kernels.elementwise import activate
+from nybble.backends.operands import Activation
 from nybble.core.batch import Batch
 from nybble.core.devices import Gpu
 

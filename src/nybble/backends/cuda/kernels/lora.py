@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.base import LoraSlots
 from nybble.backends.cuda.kernels.common import Block, Pointer, Scalar, await_inputs, overlapped
+from nybble.backends.operands import LoraSlots
 
 _ROWS = tl.constexpr(16)
 _RANKS = tl.constexpr(16)

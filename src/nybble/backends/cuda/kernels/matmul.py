@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.base import ExpertActivation
 from nybble.backends.cuda import layout, tiles
 from nybble.backends.cuda.kernels import quantization
 from nybble.backends.cuda.kernels.common import (
@@ -29,6 +28,7 @@ from nybble.backends.cuda.kernels.common import (
 from nybble.backends.cuda.kernels.elementwise import activate, glu
 from nybble.backends.cuda.kernels.quantization import PANEL, load_step, prefetch_step
 from nybble.backends.cuda.packing import Matrices
+from nybble.backends.operands import ExpertActivation
 from nybble.core.devices import Gpu
 
 _MOST_SPLITS = 16

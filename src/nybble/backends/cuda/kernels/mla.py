@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.base import LatentHeads
 from nybble.backends.cuda import layout, tiles
 from nybble.backends.cuda.kernels.attention import (
     LOG2_E,
@@ -27,6 +26,7 @@ from nybble.backends.cuda.kernels.attention import (
 from nybble.backends.cuda.kernels.common import Block, Pointer, Scalar, block_size
 from nybble.backends.cuda.kernels.matmul import Matmul
 from nybble.backends.cuda.packing import Matrices
+from nybble.backends.operands import LatentHeads
 from nybble.core.batch import Batch, KVCache, Lengths
 from nybble.core.devices import Gpu
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.backends.base import Routing
 from nybble.backends.cuda.kernels.common import Block, Pointer, Scalar, await_inputs, block_size, overlapped
+from nybble.backends.operands import Routing
 
 _LOWEST = tl.constexpr(-3e38)  # The merit of NaN. Only what is out of the running is lower.
 
