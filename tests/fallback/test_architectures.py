@@ -7,6 +7,8 @@ import torch
 import transformers
 
 from nybble.core.errors import StartupError
+from nybble.layers.base import find_layers
+from nybble.models.fallback.layers import PagedAttention, SelectColumns, TorchOperations
 from tests.models.test_mixtures import edit
 from tests.support.architectures import PAGE, TOLERANCE, compare, try_architecture
 from tests.support.decoders import DECODERS, change_config, write_decoder
@@ -93,6 +95,14 @@ def test_an_old_buffer_is_passed_over_but_a_weight_that_the_model_lacks_is_refus
     edit(tmp_path, lambda _: {"transformer.h.1.ln_1.weight": torch.ones(64)})
     with pytest.raises(StartupError, match=r"no place for tensor transformer\.h\.1\.ln_1"):
         plan_for(tmp_path)
+
+
+def test_all_of_llama_is_lowered_onto_kernels(tmp_path):
+    """That is why it is as fast as the native family."""
+    write_decoder(tmp_path, "llama")
+    _, model, _ = plan_for(tmp_path, model_impl="transformers")
+    assert list(find_layers(model, PagedAttention))
+    assert not [*find_layers(model, TorchOperations), *find_layers(model, SelectColumns)]
 
 
 def test_an_encoder_decoder_is_not_taken_for_its_decoder(tmp_path):

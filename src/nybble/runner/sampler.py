@@ -182,7 +182,7 @@ class Sampler:
 def seeds_at(seed: int, position: int) -> tuple[int, int]:
     """Counter-based random numbers. With no state, a resumed request samples as it would have."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=2 * SEED_BITS // 8).digest()
-    return divmod(int.from_bytes(digest, "little"), 2**SEED_BITS)
+    return divmod(int.from_bytes(digest, "little"), 1 << SEED_BITS)
 
 
 def fault_of(error: Exception) -> Fault:

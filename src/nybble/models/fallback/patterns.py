@@ -72,7 +72,8 @@ def as_product(node: Node) -> Product | None:
     if node.name == "linear":
         x, weight, bias, is_transposed = node.args[0], node.args[1], node.named_arguments()["bias"], False
     elif node.name in ("addmm", "matmul", "mm") and not node.kwargs:
-        x, weight, bias, is_transposed = node.args[-2], node.args[-1], (None, *node.args)[-3], True
+        x, weight, is_transposed = node.args[-2], node.args[-1], True
+        bias = node.args[0] if node.name == "addmm" else None
     else:
         return None
     while weight.name in ("to", "t", "numpy_T", "mT", "transpose") and len(weight.shape) == 2:
