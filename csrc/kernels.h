@@ -8,7 +8,7 @@
 // elementwise/  Embedding, norms and activations
 // sampling/     Penalties, top-k, top-p, grammar masks, and the LM head's shortlist
 // simd/         The vector types over which each kernel is written once
-// runtime/      The thread pool, and working memory
+// runtime/      The thread pool, working memory, and all-reduce through shared memory
 // bindings/     The Python module, its checks of arguments, and the tape
 //
 // The kernels are batch invariant ("same request, same bits"): `rows` and the number of threads may change how work is
@@ -152,7 +152,7 @@ struct Expert {
   PackedWeight up, down;
 };
 
-// An MoE router's rule, as in backends/base.py.
+// An MoE router's rule, as in backends/operands.py.
 struct Routing {
   int64_t top_k;
   bool sigmoid, normalize;
@@ -217,7 +217,7 @@ struct Segments {
   int64_t count;
 };
 
-// Which keys a query sees in `paged_attention`, and how it scores them, as in backends/base.py.
+// Which keys a query sees in `paged_attention`, and how it scores them, as in backends/operands.py.
 struct CausalScoring {
   float scale;
   int64_t window;

@@ -63,6 +63,7 @@ void bind_matmul(nanobind::module_& module, nanobind::class_<Kernels>& kernels);
 void bind_attention(nanobind::module_& module, nanobind::class_<Kernels>& kernels);
 void bind_recurrent(nanobind::class_<Kernels>& kernels);
 void bind_elementwise(nanobind::module_& module, nanobind::class_<Kernels>& kernels);
+void bind_collectives(nanobind::module_& module, nanobind::class_<Kernels>& kernels);
 void bind_sampling(nanobind::module_& module, nanobind::class_<Kernels>& kernels);
 
 }  // namespace NYBBLE_ISA

@@ -17,5 +17,6 @@ NYBBLE_DEFINE_MODULE(NYBBLE_MODULE, module) {
   bind_attention(module, kernels);
   bind_recurrent(kernels);
   bind_elementwise(module, kernels);
+  bind_collectives(module, kernels);
   bind_sampling(module, kernels);
 }

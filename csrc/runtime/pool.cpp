@@ -1,30 +1,11 @@
 #include "runtime/pool.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
-#include "simd/vector.h"
+#include "runtime/spin.h"
 
 namespace NYBBLE_ISA {
-namespace {
-
-// Long enough to bridge the gap between two kernels, and short enough to free the core between two steps.
-constexpr std::chrono::microseconds kSpinTime{100};
-
-template <typename Condition>
-bool spin_until(const Condition& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int i = 0; i < 16; ++i) {
-      if (condition()) return true;
-      relax();
-    }
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
-}
-
-}  // namespace
 
 Pool::Pool(int threads) : threads_(threads), runs_(threads) {
   try {

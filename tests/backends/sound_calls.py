@@ -1,5 +1,6 @@
 """One sound call of every binding, with what a test must know to spoil each of its arguments."""
 
+import mmap
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,6 +57,11 @@ SEQUENCE_INDICES = {"query_lengths": range(1, ROWS + 1), "context_lengths": rang
 SLOTS = {"slots": range(20)}
 
 
+def lone_member(module):
+    memory = np.frombuffer(mmap.mmap(-1, module.MEMBER_BYTES), np.uint8)
+    return {"memory": memory, "rank": 0, "size": 1, "timeout_seconds": 1}
+
+
 def constructors(module, kernels):
     strips = {"the key weight": with_room_after(2, 1, 3, module.PANEL)}
     strips["the value weight"] = with_room_after(2, 1, 5, module.PANEL)
@@ -70,6 +76,7 @@ def constructors(module, kernels):
             optional=("table",),
             may_be_zero=("zero_point", "super_groups"),
         ),
+        "SharedGroup": Call(lone_member(module), written=("memory",), may_be_zero=("rank",)),
         "Fp8Shape": Call({"outputs": 5, "inputs": 6, "group_size": 4}, written=(), unbounded=("group_size",)),
         "KvBProj": Call(
             strips | {"value_size": 7, "interleaved": True}, written=(), free_axes=dict.fromkeys(strips, 2)
@@ -328,7 +335,9 @@ def recurrent(module):
 
 
 def recordable_calls(module, kernels):
-    return small_operations(module) | products(module, kernels) | attention(module, kernels) | recurrent(module)
+    group = module.SharedGroup(*lone_member(module).values())
+    calls = small_operations(module) | products(module, kernels) | attention(module, kernels) | recurrent(module)
+    return calls | {"all_reduce": Call({"group": group} | rows("x"), written=("x",), free_axes={"x": (0, 1)})}
 
 
 def all_calls(module, kernels):

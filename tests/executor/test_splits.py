@@ -68,6 +68,18 @@ def test_a_split_answers_as_transformers_does(tmp_path, family, weight_format, o
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.slow
+def test_shards_with_shortlists_give_the_tokens_of_their_whole_heads_alone_or_together(tmp_path):
+    write_tiny(tmp_path, "qwen2", "awq", vocab_size=2501)
+    styles = [{"temperature": 0}, {"top_k": 20}, {"top_p": 0.9}, {}, {"repetition_penalty": 1.2}]
+    asked = [SamplingParams(max_tokens=12, seed=1, logprobs=each, **style) for each in (None, 0) for style in styles]
+    with LLM(tmp_path, tensor_parallel_size=3, max_num_batched_tokens=48) as llm:
+        together = [result.outputs[0] for result in llm.generate(PROMPTS * 2, asked)]
+        [alone] = llm.generate(PROMPTS[-1:], asked[-1])[0].outputs
+    assert [each.token_ids for each in together[:5]] == [each.token_ids for each in together[5:]]
+    assert alone == together[-1]
+
+
 @pytest.fixture(scope="module")
 def two_shards(tmp_path_factory):
     """The second shard's embedding of the token 250 is NaN."""

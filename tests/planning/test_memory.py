@@ -35,13 +35,21 @@ def plan(tmp_path):
 def test_a_context_that_does_not_fit_shrinks_and_says_so(plan):
     small = plan(24)
     [rank], limits = small.ranks, small.limits
-    assert rank.weight_bytes == pytest.approx(2 * 8.03e9 + 128256 * 4096 * 9 / 16, rel=1e-3)
+    assert rank.weight_bytes == pytest.approx(2 * 8.03e9 + 128256 * 4096 * 17 / 32, rel=1e-3)
     assert rank.cache_bytes == limits.context_length * TOKEN
     assert 0 <= 0.9 * 24 * GIB - rank.weight_bytes - rank.step_bytes - rank.cache_bytes < 16 * TOKEN
     assert f"cut to {limits.context_length:,} tokens" in small.notes[0]
     with pytest.raises(StartupError, match=f"Lower --max-model-len to {limits.context_length}"):
         plan(24, max_model_len=131072)
     assert not plan(24, max_model_len=limits.context_length).notes
+
+
+def test_the_shortlist_gives_way_to_a_context_that_was_asked_for(plan):
+    longest = plan(24, enable_head_shortlist=False).limits.context_length
+    squeezed = plan(24, max_model_len=longest)
+    assert plan(24).limits.context_length < longest == squeezed.limits.context_length
+    assert not squeezed.ranks[0].shortlist
+    assert "shortlist does not fit" in squeezed.notes[-1]
 
 
 def test_a_large_host_gives_one_context_but_not_all_of_its_memory(plan):
@@ -62,9 +70,9 @@ def test_a_quantized_model_is_not_told_to_quantize(plan):
 
 
 def test_room_is_left_for_unpacking(plan):
-    weights = plan(24).ranks[0].weight_bytes
-    with pytest.raises(StartupError, match=r"loading them 501\.0 MiB more"):
-        plan(weights / GIB + 0.4, gpu_memory_utilization=1)
+    weights = plan(24, enable_head_shortlist=False).ranks[0].weight_bytes
+    with pytest.raises(StartupError, match=r"loading them 224\.0 MiB more"):
+        plan(weights / GIB + 0.2, gpu_memory_utilization=1, enable_head_shortlist=False, max_num_batched_tokens=16)
 
 
 @pytest.mark.parametrize(("ranks", "options", "size"), [(1, {}, "2.6"), (2, {"enable_expert_parallel": True}, "1.3")])

@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 
 from nybble.backends.base import Backend
 from nybble.backends.registry import GPU_PLATFORMS
+from nybble.backends.shared_memory import share_memory
 from nybble.core.devices import Gpu, ParallelLayout, Place, split_evenly
 from nybble.core.errors import PeerError
 
@@ -126,7 +127,26 @@ class GpuCommunicator(_Collectives):
 
 
 class GlooCommunicator(_Collectives):
-    """Gloo, between CPU ranks."""
+    """Gloo, between CPU ranks. The shards of one host add up through shared memory instead, in the kernels."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        layout: ParallelLayout,
+        place: Place,
+        store: RendezvousStore,
+        address: str,
+        timeout_seconds: int,
+    ) -> None:
+        super().__init__(backend, layout, place, store, address, timeout_seconds)
+        self._shared_all_reduce = None
+        if layout.shards > 1 and (size := layout.shards * backend.shared_bytes_a_rank):
+            name = f"memory {place.replica} {place.stage}"
+            if (memory := share_memory(store, name, place.shard, layout.shards, size)) is not None:
+                self._shared_all_reduce = backend.shared_all_reduce(memory, place.shard, layout.shards, timeout_seconds)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return (self._shared_all_reduce or super().all_reduce)(x)
 
     def gather(self, part: Tensor, width: int) -> Tensor:
         shards = self._layout.shards

@@ -56,7 +56,8 @@ class RankPlan(Struct, frozen=True, kw_only=True):
     layers: Span  # Of the decoder or the encoder.
     shard_ranges: dict[str, list[Span]]  # Its heads, widths, experts and vocabulary, by the name of the unit.
     weights: list[WeightShard]
-    shortlist: WeightShard | None  # The 4-bit copy of the LM head.
+    shortlist: WeightShard | None  # The 4-bit copy of its part of the LM head.
+    whole_head: WeightShard | None = None  # On a leader with only a part, for rescoring any token.
     kv_caches: list[CacheSpec]  # One for each layer.
     logit_rows: int = 0  # The positions whose logits are computed at once.
     graph_tokens: int = 0  # The largest step that is captured as a CUDA graph, or 0.

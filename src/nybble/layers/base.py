@@ -62,6 +62,11 @@ class PackedRun:
     widths: list[int]
 
 
+class Shortlist(NamedTuple):
+    copy: Packed  # Of this shard's part of the LM head, in 4 bits.
+    whole_head: Packed  # Only the leader's is whole, and only that one is used.
+
+
 class WeightLoader(Protocol):
     """Gives a layer its rank's share of the weights, ready for the back end."""
 
@@ -78,8 +83,8 @@ class WeightLoader(Protocol):
     def table(self, matrix: Matrix) -> Packed:
         """A matrix with a row per token."""
 
-    def shortlist(self, matrix: Matrix) -> Packed | None:
-        """A low-bit copy of a table, if the plan has one."""
+    def shortlist(self, matrix: Matrix) -> Shortlist | None:
+        """What a head's shortlist needs, if the plan has one."""
 
     def kv_b_proj(self, matrix: Matrix, heads: LatentHeads) -> Packed:
         """MLA's matrix that expands latents into keys and values."""

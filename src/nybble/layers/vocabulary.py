@@ -92,15 +92,18 @@ class LMHead(_Vocabulary):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Every shard calls this, and the first gets the logits."""
-        return self.communicator.gather(self._logits(hidden, self.table), self.vocabulary_size)
+        return self._logits(hidden, self.table)
 
     def estimate(self, hidden: Tensor) -> Tensor:
-        """Rough logits, for `Backend.sample_by_shortlist`."""
-        return self._logits(hidden, self.shortlist)
+        """The same for rough logits, which `Backend.sample_by_shortlist` takes."""
+        assert self.shortlist
+        return self._logits(hidden, self.shortlist.copy)
 
     def exact(self, hidden: Tensor) -> ExactLogits:
-        return ExactLogits(hidden, self.table, self.soft_cap)
+        assert self.shortlist
+        return ExactLogits(hidden, self.shortlist.whole_head, self.soft_cap)
 
     def _logits(self, hidden: Tensor, weight: Packed) -> Tensor:
         logits = self.backend.linear(hidden, weight)
-        return self.backend.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
+        logits = self.backend.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
+        return self.communicator.gather(logits, self.vocabulary_size)

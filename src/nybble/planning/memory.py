@@ -55,7 +55,7 @@ class MemoryBudget:
 
         roles = {shard.role for shard in rank.weights}
         stored = [shard for shard in rank.weights if inventory.ties.get(shard.role) not in roles]
-        stored += [rank.shortlist] if rank.shortlist else []
+        stored += filter(None, (rank.shortlist, rank.whole_head))
         self.weights = sum(shard.size * len(shard.names) for shard in stored)
         self.adapters = slot_bytes(settings, model, stored, dtype)
         self.encoder = 0  # For a vision encoder. The planner sets it, from what the rest leaves.
@@ -67,7 +67,7 @@ class MemoryBudget:
         in_layers.sort(key=lambda shard: shard.spec.inputs + shard.spec.outputs)  # Of a role, the widest counts below.
         # While loading, codes take a byte each until they are packed, and a pair that is joined exists twice.
         unpacked = [4 * shard.spec.inputs * shard.spec.outputs for shard in in_layers]
-        unpacked += [shard.spec.inputs * shard.spec.outputs for shard in stored if shard.spec.is_integer]
+        unpacked += [shard.spec.inputs * shard.spec.outputs for shard in rank.weights if shard.spec.is_integer]
         if kernels.stacks_experts:
             largest = {shard.role: shard.size for shard in sorted(rank.weights, key=lambda shard: shard.size)}
             unpacked.append(sum(size * inventory.local_experts(rank, role) for role, size in largest.items()))

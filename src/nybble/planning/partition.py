@@ -64,7 +64,7 @@ class Partitioner:
         """A rank's plan, without the sizes that `memory.py` fills in."""
         place, device = self._settings.layout.place(rank), self._devices[rank]
         layers = self._stages[place.stage]
-        shards, shortlist = [], None
+        shards, shortlist, whole_head = [], None, None
         ranges: defaultdict[str, list[Span]] = defaultdict(list)
         for group in self._inventory.groups:
             if not self._names(group, layers, None):
@@ -77,6 +77,8 @@ class Partitioner:
                 shards.append(self._shard(group, self._loaded_spec(group), part, names, device))
                 if spec := self._shortlist_spec(group):
                     shortlist = self._shard(group, spec, part, names, device)
+                    if self._shards > 1 and place.shard == 0:
+                        whole_head = self._shard(group, group.spec, _slice_of(group.matrix, None), names, device)
         return RankPlan(
             device=device,
             place=place,
@@ -84,6 +86,7 @@ class Partitioner:
             shard_ranges=dict(ranges),
             weights=shards,
             shortlist=shortlist,
+            whole_head=whole_head,
             kv_caches=self._caches(layers, place.shard),
         )
 
@@ -126,13 +129,13 @@ class Partitioner:
         return WeightShard(role=group.role, names=names, part=part, spec=spec, kernel=kernel, size=size)
 
     def _shortlist_spec(self, group: MatrixGroup) -> WeightSpec | None:
-        """The 4-bit copy, if this is an LM head that gets one. Rescoring reads any of its rows, so it must be whole."""
+        """The 4-bit copy, if this is an LM head that gets one."""
         spec = group.spec
         is_large_head = group.role == self._inventory.head and spec.outputs >= _SMALLEST_SHORTLISTED_VOCABULARY
         is_allowed = self._kernels.has_head_shortlist and self._settings.enable_head_shortlist and not self._exact
         would_shrink = spec.is_float or (spec.is_integer and spec.bits >= 6)
         sizes = [size for size in _SHORTLIST_GROUP_SIZES if spec.inputs % size == 0]
-        if is_large_head and group.matrix.has_shortlist and is_allowed and would_shrink and sizes and self._shards == 1:
+        if is_large_head and group.matrix.has_shortlist and is_allowed and would_shrink and sizes:
             return WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element="int4", group_size=sizes[0])
         return None
 

@@ -29,6 +29,16 @@ _QUANTIZATION_KEYS = {"quantization_config", "compression_config", "quantization
 
 def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -> Plan:
     """Plans a model for one device a rank. A model that does not fit still gets a plan, with a `shortfall`."""
+    plan = _plan(settings, inventory, devices)
+    copies = (each for rank in plan.ranks for each in (rank.shortlist, rank.whole_head) if each)
+    if plan.shortfall and plan.shortfall.size <= sum(each.size for each in copies):
+        leaner = _plan(replace(settings, enable_head_shortlist=False), inventory, devices)
+        if not leaner.shortfall:
+            return replace(leaner, notes=[*leaner.notes, "The head's shortlist does not fit, so decoding is slower."])
+    return plan
+
+
+def _plan(settings: Settings, inventory: Inventory, devices: list[Device]) -> Plan:
     model, layout, kernels = inventory.model, settings.layout, kernels_of(devices[0])
     if inventory.has_experts:
         refuse_unlike_shards(layout, devices)

@@ -18,7 +18,7 @@ from nybble.core.errors import StartupError
 from nybble.core.plan import Plan, RankPlan, WeightShard
 from nybble.core.specs import WeightSpec
 from nybble.core.weights import FloatWeight, IntegerWeight, Weight, join
-from nybble.layers.base import Layer, Matrix, PackedRun, Units, find_layers
+from nybble.layers.base import Layer, Matrix, PackedRun, Shortlist, Units, find_layers
 from nybble.models.base import Model
 from nybble.planning.partition import split_units
 from nybble.runner.self_check import check_linear
@@ -80,19 +80,16 @@ class _RankLoader:
         ]
 
     def table(self, matrix: Matrix) -> Packed:
-        shard, source = self._shards[matrix.name], self._source(matrix)
-        if source not in self._tables:
-            weight = self._read(matrix, shard)
-            if isinstance(weight, FloatWeight):
-                self._tables[source] = self._backend.pack_table(weight)
-            else:
-                self._tables[source] = self._backend.as_table(self._backend.pack(weight, shard.kernel))
-            self._check(weight, self._tables[source], matrix, shard)
+        if (source := self._source(matrix)) not in self._tables:
+            self._tables[source] = self._read_table(matrix, self._shards[matrix.name])
         return self._tables[source]
 
-    def shortlist(self, matrix: Matrix) -> Packed | None:
-        shard = self._plan.shortlist
-        return self._backend.copy_head(self.table(matrix), shard.spec.group_size) if shard else None
+    def shortlist(self, matrix: Matrix) -> Shortlist | None:
+        if not (shard := self._plan.shortlist):
+            return None
+        own, whole = self.table(matrix), self._plan.whole_head
+        copy = self._backend.copy_head(own, shard.spec.group_size)
+        return Shortlist(copy, self._read_table(matrix, whole) if whole else own)
 
     def kv_b_proj(self, matrix: Matrix, heads: LatentHeads) -> Packed:
         shard = self._shards[matrix.name]
@@ -125,6 +122,15 @@ class _RankLoader:
         if shard.spec.is_integer and not isinstance(weight, IntegerWeight):
             return self._round(weight, shard.spec.bits, shard.spec.group_size)
         return weight
+
+    def _read_table(self, matrix: Matrix, shard: WeightShard) -> Packed:
+        weight = self._read(matrix, shard)
+        if isinstance(weight, FloatWeight):
+            table = self._backend.pack_table(weight)
+        else:
+            table = self._backend.as_table(self._backend.pack(weight, shard.kernel))
+        self._check(weight, table, matrix, shard)
+        return table
 
     def _pack(self, weight: Weight, matrix: Matrix, shard: WeightShard) -> Packed:
         packed = self._backend.pack(weight, shard.kernel)

@@ -102,10 +102,10 @@ class ModelRunner:
         if chunks and self._pooling:
             return self._with_own_faults(self._pooling.launch(hidden, chunks), chunks)
         if chunks and self._sampler and head:
-            sampling = SamplingStep(self._sampler, head, self._own.logit_rows, hidden, chunks)
+            sampling = SamplingStep(self._sampler, head, self._own.logit_rows, hidden, chunks, self._requests)
             return self._with_own_faults(sampling.collect, chunks)
         if self._is_last_stage and head:
-            compute_logits_shard(head, self._own.logit_rows, hidden, chunks)
+            compute_logits_shard(head, self._own.logit_rows, hidden, chunks, self._requests)
         return list  # A `Pending` with no results.
 
     def forget_requests(self) -> None:

@@ -5,7 +5,7 @@ verified by sampling each of its positions as if there were no draft, until a to
 decoding needs no rejection sampler, and changes neither a token nor its probability.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from torch import Tensor
 from nybble.backends import sampling
 from nybble.backends.memory import Memory
 from nybble.core import heap
-from nybble.core.messages import Fault
+from nybble.core.messages import Fault, Request
 from nybble.core.step import Chunk, ChunkResult
 from nybble.layers.vocabulary import LMHead
 from nybble.runner.input_batch import non_finite_chunks, with_rows
@@ -49,8 +49,15 @@ class SamplingStep:
     """One step's sampling, on the leader. Making it only queues work on the device, and `collect` does the waiting."""
 
     def __init__(
-        self, sampler: Sampler, head: LMHead, logit_rows: int, hidden: Tensor, chunks: Sequence[Chunk]
+        self,
+        sampler: Sampler,
+        head: LMHead,
+        logit_rows: int,
+        hidden: Tensor,
+        chunks: Sequence[Chunk],
+        requests: Mapping[int, Request],
     ) -> None:
+        self._uses_shortlist = _use_of_shortlist(head, chunks, requests)
         self._sampler, self._head, self._logit_rows, self._memory = sampler, head, logit_rows, head.backend.memory
         self._hidden, self._chunks = hidden, chunks
         self._requests = [sampler.requests[chunk.request_id] for chunk in chunks]
@@ -62,8 +69,8 @@ class SamplingStep:
         self._scores_many = len(prompt_rows) > logit_rows
         for rows in _slices(prompt_rows, logit_rows):
             self._score_prompts(rows, head.forward(self._hidden_of(rows)).float())
-        for rows in self._slices_by_head(_sampled_rows(chunks)):
-            project = head.estimate if self._uses_shortlist(rows[0]) else head.forward
+        for rows in _slices_by_head(_sampled_rows(chunks), logit_rows, self._uses_shortlist):
+            project = head.estimate if self._uses_shortlist[rows[0].chunk] else head.forward
             logits = project(self._hidden_of(rows)).float().contiguous()
             self._draft_logits |= {each: logits[index] for index, each in enumerate(rows) if each.drafts}
             if first := [index for index, each in enumerate(rows) if not each.drafts]:
@@ -76,7 +83,8 @@ class SamplingStep:
         while self._waits:
             while self._waits:
                 self._waits.pop(0)()
-            for rows in self._slices_by_head(list(filter(self._is_reached, self._draft_logits))):
+            reached = list(filter(self._is_reached, self._draft_logits))
+            for rows in _slices_by_head(reached, self._logit_rows, self._uses_shortlist):
                 self._sample(rows, torch.stack([self._draft_logits.pop(each) for each in rows]))
         if self._scores_many:  # Each slice's small results may have kept glibc from using its logits' memory again.
             heap.return_freed_memory()
@@ -89,15 +97,6 @@ class SamplingStep:
         is_live = row.chunk not in self._faults and self._requests[row.chunk].is_running
         return is_live and tuple(self._results[row.chunk].token_ids) == row.drafts
 
-    def _uses_shortlist(self, row: LogitsRow) -> bool:
-        return self._head.shortlist is not None and self._requests[row.chunk].sampling.logprobs is None
-
-    def _slices_by_head(self, rows: list[LogitsRow]) -> Iterator[list[LogitsRow]]:
-        """Slices whose logits come either all from the true head, or all from its shortlist."""
-        for uses_shortlist in False, True:
-            alike = [each for each in rows if self._uses_shortlist(each) == uses_shortlist]
-            yield from _slices(alike, self._logit_rows)
-
     def _hidden_of(self, rows: list[LogitsRow]) -> Tensor:
         return _select(self._memory, self._hidden, [each.row for each in rows])
 
@@ -108,7 +107,7 @@ class SamplingStep:
             self._faults.setdefault(rows[index].chunk, fault)
         scored = [index for index, each in enumerate(requests) if each.sampling.logprobs is not None]
         logprobs = _select(self._memory, logits, scored).log_softmax(1) if scored else None
-        exact = self._head.exact(self._hidden_of(rows)) if self._uses_shortlist(rows[0]) else None
+        exact = self._head.exact(self._hidden_of(rows)) if self._uses_shortlist[rows[0].chunk] else None
         tokens = self._sampler.sample(logits, requests, [each.position for each in rows], exact)
         self._waits.append(partial(self._enter_tokens, rows, self._memory.download(tokens)))
         if logprobs is not None:
@@ -152,10 +151,27 @@ class SamplingStep:
         self._waits.append(enter)
 
 
-def compute_logits_shard(head: LMHead, logit_rows: int, hidden: Tensor, chunks: Sequence[Chunk]) -> None:
+def compute_logits_shard(
+    head: LMHead, logit_rows: int, hidden: Tensor, chunks: Sequence[Chunk], requests: Mapping[int, Request]
+) -> None:
     """Computes a non-leader rank's shard of the logits, which the leader gathers."""
-    for rows in *_slices(_prompt_rows(chunks), logit_rows), *_slices(_sampled_rows(chunks), logit_rows):
+    uses_shortlist = _use_of_shortlist(head, chunks, requests)
+    for rows in _slices(_prompt_rows(chunks), logit_rows):
         head.forward(_select(head.backend.memory, hidden, [each.row for each in rows]))
+    for rows in _slices_by_head(_sampled_rows(chunks), logit_rows, uses_shortlist):
+        project = head.estimate if uses_shortlist[rows[0].chunk] else head.forward
+        project(_select(head.backend.memory, hidden, [each.row for each in rows]))
+
+
+def _use_of_shortlist(head: LMHead, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> list[bool]:
+    """For each chunk. Logprobs need every true logit."""
+    return [bool(head.shortlist) and requests[each.request_id].sampling.logprobs is None for each in chunks]
+
+
+def _slices_by_head(rows: list[LogitsRow], size: int, uses_shortlist: list[bool]) -> Iterator[list[LogitsRow]]:
+    """Slices whose logits come either all from the true head, or all from its shortlist."""
+    for kind in False, True:
+        yield from _slices([each for each in rows if uses_shortlist[each.chunk] == kind], size)
 
 
 def _prompt_rows(chunks: Sequence[Chunk]) -> list[LogitsRow]:

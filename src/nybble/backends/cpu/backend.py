@@ -56,6 +56,7 @@ class CpuBackend(Backend):
         self._kernels = self._module.Kernels(threads)
         self._packer = Packer(self._module, self._kernels)
         self._recording: Tape | None = None
+        self.shared_bytes_a_rank = self._module.MEMBER_BYTES
 
     def pack(self, weight: Weight, kernel: str) -> Panels:
         return self._packer.pack(weight, exact=layout.is_exact(kernel))
@@ -399,6 +400,15 @@ class CpuBackend(Backend):
             rows = chosen.rows if tape else chosen.rows[: chosen.count]
             y = function(*(self.embed(rows, FloatWeight(x)) for x in inputs))
         return self.embed(chosen.places[: len(inputs[0])], FloatWeight(y))
+
+    def shared_all_reduce(self, memory: Tensor, rank: int, ranks: int, timeout: int) -> Callable[[Tensor], Tensor]:
+        group = self._module.SharedGroup(memory, rank, ranks, timeout)
+
+        def all_reduce(x: Tensor) -> Tensor:
+            self._kernels.all_reduce(group, x)
+            return x
+
+        return all_reduce
 
     def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
         if self._recording:
