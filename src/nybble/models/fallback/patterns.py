@@ -66,8 +66,8 @@ def as_product(node: Node) -> Product | None:
     if node.kind != "tokenwise":
         return None
     if node.name == "add" and len(node.inputs) == 2 and not node.kwargs:  # The bias is added apart.
-        found, bias = as_product(node.inputs[0]), node.inputs[1]
-        is_own = found and not found.has_bias and bias.op == "weight" and bias.path == f"{found.module}.bias"
+        found, term = as_product(node.inputs[0]), node.inputs[1]
+        is_own = found and not found.has_bias and term.op == "weight" and term.path == f"{found.module}.bias"
         return found._replace(has_bias=True) if found and is_own else None
     if node.name == "linear":
         x, weight, bias, is_transposed = node.args[0], node.args[1], node.named_arguments()["bias"], False
