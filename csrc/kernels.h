@@ -217,7 +217,7 @@ struct Segments {
   int64_t count;
 };
 
-// Which keys a query sees in `paged_attention`, and how it scores them, as in backends/operands.py.
+// Which keys a query sees in `paged_attention`, and how it scores them, as in backends/base.py.
 struct CausalScoring {
   float scale;
   int64_t window;
