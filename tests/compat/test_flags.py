@@ -95,7 +95,7 @@ def test_command_lines_for_hybrid_models_run_or_say_what_to_change(capsys):
     )
     assert not changes(f"m {tuning}") and "--gdn-prefill-backend" in invocation(f"m {tuning}").notes[0]
     assert "Leave it out: the chat template" in refusal("serve m --reasoning-parser-plugin nano_v3.py", capsys)[1]
-    assert "Use the method ngram" in refusal("serve m -sc.method qwen3_next_mtp", capsys)[1]
+    assert "Use the method ngram" in refusal("serve m -sc.method medusa", capsys)[1]
 
 
 def test_what_is_not_built_is_refused_by_name(capsys):

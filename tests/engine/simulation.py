@@ -41,6 +41,10 @@ def make_drafting(**changes):
     return DraftLimits(**defaults | {"context_length": 256, "vocabulary_size": VOCABULARY} | changes)
 
 
+def make_model_drafting(**changes):
+    return make_drafting(**{"drafter_tokens": 6, "match_lengths": (0, 0)} | changes)
+
+
 def find_images(prompt):
     """Each run of one id from IMAGE on is an image, with that id as its content."""
     start = 0
@@ -138,8 +142,9 @@ class Cache:
 class SimulatedRunner:
     """Computes a step only when it is collected, and checks the executor's contract on the way."""
 
-    def __init__(self, limits, depth):
+    def __init__(self, limits, depth, draft_model=None):
         self.limits = limits
+        self.draft_model = draft_model
         self.depth = depth
         self.faulty_positions = {}  # By request id.
         self.poison = None  # A token that brings a fault about.
@@ -158,7 +163,7 @@ class SimulatedRunner:
     def submit(self, step):
         assert len(self.queue) < self.depth
         assert step.chunks or step.released or step.admitted
-        assert sum(len(chunk.token_ids) for chunk in step.chunks) <= self.limits.max_num_batched_tokens
+        assert sum(len(each.token_ids) + bool(each.lookahead) for each in step.chunks) <= self.limits.max_num_batched_tokens
         assert len({chunk.request_id for chunk in step.chunks}) == len(step.chunks)
         self.queue.append(step)
         self.steps.append(step)
@@ -249,48 +254,37 @@ class SimulatedRunner:
             drawn.append(choose(request, seen))
             logprobs += [] if request.sampling.logprobs is None else [score(seen, drawn[-1])]
         tokens += drawn
-        return ChunkResult(token_ids=drawn, logprobs=logprobs, prompt_logprobs=scores)
+        proposal = self._propose(chunk, tokens) if chunk.lookahead else {}
+        return ChunkResult(token_ids=drawn, logprobs=logprobs, prompt_logprobs=scores, **proposal)
+
+    def _propose(self, chunk, tokens):
+        """Spoils all the room that the drafter was lent, so that any other use of it shows."""
+        count, blocks, slot = chunk.lookahead
+        assert blocks[: len(chunk.blocks)] == chunk.blocks and chunk.stop + count <= self.limits.drafting.context_length
+        for position in range(len(tokens) - 1, chunk.stop + count):
+            self._cache.write(blocks, position, UNWRITTEN)
+        assert (slot != NO_SLOT) == self.limits.drafting.has_states
+        if slot != NO_SLOT:
+            self._states[slot] = UNWRITTEN
+        proposal = self.draft_model.propose(tokens, count)
+        self.seconds += proposal["draft_seconds"]
+        return proposal
 
 
 class SimulatedDraftModel:
-    """Guesses what the main model would draw for a plain request with that seed, from a paged cache of its own."""
+    """Guesses what the main model would draw for a plain request with that seed. It has the main one's blocks."""
 
-    depth = 1
+    def __init__(self, seed, seconds_per_token=0.0):
+        self._like, self._seconds_per_token = make_request(0, [], seed=seed), seconds_per_token
 
-    def __init__(self, seed):
-        self.computed = 0
-        self.cache = None
-        self.states = {NO_SLOT: ()}
-        self._like = make_request(0, [], seed=seed)
-        self.steps = []
-        self.draws = {}  # By request. A runner keeps that many tokens.
-
-    def submit(self, step):
-        self.steps.append(step)
-        for request_id in step.released:
-            del self.draws[request_id]
-        assert self.draws.keys().isdisjoint(request.id for request in step.admitted)
-        self.draws |= {request.id: 0 for request in step.admitted}
-        self._results = [self._compute(chunk) for chunk in step.chunks]
-
-    def collect(self):
-        return self._results
-
-    def _compute(self, chunk):
-        assert max(chunk.token_ids) < VOCABULARY
-        self.draws[chunk.request_id] += chunk.samples
-        self.computed += len(chunk.token_ids)
-        slots = self.cache.read(chunk.blocks, chunk.start)  # Each has the digest before its own, and then its own.
-        context = [own for _, own in slots]
-        assert [before for before, _ in slots] == [None, *context][:-1], "a slot was written after other tokens"
-        for token in chunk.token_ids:
-            before, own = context[-1] if context else None, digest(self._like, context, token)
-            self.cache.write(chunk.blocks, len(context), (before, own))
-            context.append(own)
-        if chunk.state_writes:
-            assert self.states[chunk.state_read] == tuple(context[: chunk.start]) and chunk.stop in chunk.state_writes
-            self.states |= {slot: tuple(context[:length]) for length, slot in chunk.state_writes.items()}
-        return ChunkResult(token_ids=[choose(self._like, context)] if chunk.samples else [])
+    def propose(self, tokens, count):
+        context, draft = [], []
+        for token in tokens:
+            context.append(digest(self._like, context, token))
+        for _ in range(count):
+            draft.append(choose(self._like, context))
+            context.append(digest(self._like, context, draft[-1]))
+        return {"next_draft": draft, "draft_seconds": count * self._seconds_per_token}
 
 
 class Simulation:
@@ -298,10 +292,8 @@ class Simulation:
 
     def __init__(self, depth=1, draft_model=None, **limits):
         self.limits = make_limits(stages=depth, **limits)
-        self.runner = SimulatedRunner(self.limits, self.limits.steps_in_flight)
-        if draft_model:
-            draft_model.cache = Cache(self.limits)
-        self.engine = Engine(self.limits, self.runner, draft_model, lambda: self.runner.seconds)
+        self.runner = SimulatedRunner(self.limits, self.limits.steps_in_flight, draft_model)
+        self.engine = Engine(self.limits, self.runner, lambda: self.runner.seconds)
         self.outputs = {}
         self.stats = None
 

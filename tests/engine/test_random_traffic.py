@@ -49,6 +49,7 @@ def random_simulation(rng, depth, async_scheduling, drafts, is_plain, whole_imag
         and make_drafting(
             max_num_batched_tokens=max_num_batched_tokens,
             most_streams=max_num_batched_tokens - 1,
+            drafter_tokens=6 * (drafts == "model"),
             context_length=80,
             has_states=slots > 0,
         ),

@@ -4,14 +4,15 @@ import random
 
 import pytest
 
-from nybble.engine.prefill_budget import MIN_PREFILL_TOKENS
 from tests.engine.simulation import (
     LOOPS,
+    MOSTLY_LOOPS,
     VOCABULARY,
     SimulatedDraftModel,
     Simulation,
     answer_alone,
     make_drafting,
+    make_model_drafting,
     make_request,
 )
 
@@ -25,7 +26,8 @@ def fetching_weights(tokens):
 
 
 def simulate(requests, cost=fetching_weights, draft_model=None, **limits):
-    simulation = Simulation(1, draft_model, **{"drafting": make_drafting(), "num_kv_blocks": 1024} | limits)
+    drafting = make_model_drafting() if draft_model else make_drafting()
+    simulation = Simulation(1, draft_model, **{"drafting": drafting, "num_kv_blocks": 1024} | limits)
     simulation.runner.cost = cost
     simulation.run(*requests)
     assert [simulation.answer(each.id) for each in requests] == list(map(answer_alone, requests))
@@ -106,20 +108,23 @@ def test_a_draft_model_that_is_the_main_one_is_always_right_however_blocks_are_s
     assert stats.accepted_tokens == stats.drafted_tokens > 300
 
 
-def test_a_draft_model_reads_a_shared_prefix_once_and_no_token_twice():
-    model = SimulatedDraftModel(RANDOM)
-    requests = [make_request(n, LOOP * 4 + [n], 30, seed=RANDOM) for n in range(3)]
-    simulate(requests, draft_model=model, max_num_seqs=1)
-    assert 96 < model.computed <= 96 + 3 * 30
+@pytest.mark.parametrize("seconds_per_token", [0.05, 0.3, 1])
+def test_a_drafter_that_is_never_right_costs_little(seconds_per_token):
+    requests = [make_request(0, [0], 250, seed=RANDOM)]
+    assert speed_up(requests, draft_model=SimulatedDraftModel(0, seconds_per_token)) > 0.9 - seconds_per_token / 10
 
 
-def test_a_draft_models_runner_keeps_no_tokens_of_requests_that_have_ended():
-    model = SimulatedDraftModel(RANDOM)
-    simulate([make_request(n, [n], 30, seed=RANDOM) for n in range(8)], draft_model=model, max_num_seqs=1)
-    assert 0 < sum(model.draws.values()) <= 30
+def test_drafts_are_shorter_where_the_drafter_is_slower():
+    def mean_length(seconds_per_token):
+        request = make_request(0, LOOP, 200, seed=MOSTLY_LOOPS)
+        stats = simulate([request], draft_model=SimulatedDraftModel(LOOPS, seconds_per_token)).stats
+        return stats.drafted_tokens / stats.drafts
+
+    assert mean_length(0.01) > 1.5 * mean_length(0.6)
 
 
-def test_a_draft_model_keeps_to_the_prefill_budget():
-    model, request = SimulatedDraftModel(RANDOM), make_request(0, LOOP * 8, 20, seed=RANDOM)
-    assert simulate([request], draft_model=model, max_num_batched_tokens=256, gap_seconds=0.5).stats.accepted_tokens
-    assert max(len(chunk.token_ids) for step in model.steps for chunk in step.chunks) == MIN_PREFILL_TOKENS
+def test_with_ngrams_and_a_drafter_each_answer_gets_the_better():
+    both = make_drafting(drafter_tokens=2, most_tokens=12)
+    quoting, novel = [make_request(0, LOOP, 200, seed=LOOPS)], [make_request(0, LOOP, 200, seed=RANDOM)]
+    assert speed_up(quoting, draft_model=SimulatedDraftModel(0), drafting=both) > 3
+    assert speed_up(novel, draft_model=SimulatedDraftModel(RANDOM), drafting=both) > 2.4

@@ -11,7 +11,7 @@ from nybble.core.specs import SharedCacheSpec
 from nybble.layers.attention import Attention
 from nybble.models.llama import Llama
 from nybble.planning.summary import overview
-from nybble.runner.model_runner import allocate_kv_caches
+from nybble.runner.kv_cache import allocate_kv_caches
 from tests.support.checkpoints import write_tiny
 from tests.support.ranks import plan_for
 

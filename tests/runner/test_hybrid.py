@@ -60,5 +60,5 @@ def test_a_model_that_drafts_for_itself_is_always_right(model, monkeypatch):
     greedy = [request(n, prompt, temperature=0, max_tokens=20) for n, prompt in enumerate(prompts()[:2])]
     _, load = run(engine, greedy)
     assert load.accepted_tokens == load.drafted_tokens > 20
-    _, load = check(engine, model[1], prompts())  # Sampled tokens are seldom its greedy ones.
-    assert load.accepted_tokens < load.drafted_tokens
+    _, load = check(engine, model[1], prompts())  # It samples with each request's own random numbers.
+    assert load.accepted_tokens == load.drafted_tokens > 40

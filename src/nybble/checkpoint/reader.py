@@ -99,6 +99,10 @@ class Checkpoint(ABC):
     def _read(self, module: str, spec: WeightSpec, bias: bool, part: MatrixSlice) -> Weight:
         """Reads a slice of a stored module."""
 
+    def read_integers(self, name: str, size: int) -> Tensor:
+        """Reads a small tensor of integers, as int64."""
+        return torch.zeros(size, dtype=torch.int64)
+
     def has_added(self, name: str) -> bool:
         """Whether the quantizer added a vector that the float model lacks, such as a bias for an RMSNorm."""
         return False
@@ -216,6 +220,10 @@ class StoredCheckpoint(Checkpoint):
         self.describe_vector(name, size)
         return self.tensors.read_floats(self.stored_name(name))
 
+    def read_integers(self, name: str, size: int) -> Tensor:
+        self.tensors.expect(name, ("I64", "I32"), (size,))
+        return self.tensors.read(name).to(torch.int64, copy=True)
+
     def refuse_surplus(self, left_out: Iterable[str] = ()) -> None:
         unwanted = tuple(map(self.stored_name, left_out))
         endings = LEFTOVERS + self.format.passed_over
@@ -273,6 +281,42 @@ class StoredCheckpoint(Checkpoint):
                     f"{self.format.name} weights. Restore the quantization_config that was published in config.json."
                 )
         return None
+
+
+class CheckpointPart(Checkpoint):
+    """Some of another checkpoint's modules, such as a draft head's, under names of their own."""
+
+    def __init__(self, whole: Checkpoint, prefixes: Mapping[str, str]) -> None:
+        """`prefixes` has what the whole has in place of the start of a name."""
+        self.folder, self.format, self._whole, self._prefixes = whole.folder, whole.format, whole, prefixes
+
+    def locate(self, module: str, outputs: int, fused: Rows | None = None) -> Rows:
+        fused = fused._replace(module=self._in_whole(fused.module)) if fused else None
+        return self._whole.locate(self._in_whole(module), outputs, fused)
+
+    def has(self, module: str) -> bool:
+        return self._whole.has(self._in_whole(module))
+
+    def has_added(self, name: str) -> bool:
+        return self._whole.has_added(self._in_whole(name))
+
+    def describe_vector(self, name: str, size: int | Shape) -> None:
+        self._whole.describe_vector(self._in_whole(name), size)
+
+    def read_vector(self, name: str, size: int | Shape) -> Tensor:
+        return self._whole.read_vector(self._in_whole(name), size)
+
+    def refuse_changes(self) -> None:
+        self._whole.refuse_changes()
+
+    def _describe(self, rows: Rows, inputs: int | Shape, bias: bool) -> WeightSpec:
+        return self._whole._describe(rows, inputs, bias)
+
+    def _read(self, module: str, spec: WeightSpec, bias: bool, part: MatrixSlice) -> Weight:
+        return self._whole._read(module, spec, bias, part)
+
+    def _in_whole(self, name: str) -> str:
+        return next((name.replace(own, its, 1) for own, its in self._prefixes.items() if name.startswith(own)), name)
 
 
 def _has_part(name: str, part: str) -> bool:

@@ -27,7 +27,7 @@ from nybble.executor.process import WORKER_BYTES
 from nybble.frontend.lora import LoRARegistry
 from nybble.planning.advice import Adviser, Changes
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
-from nybble.planning.drafts import add_draft_model, locate_draft_model
+from nybble.planning.drafts import add_drafter, locate_draft_model
 from nybble.planning.inventory import Inventory, take_inventory
 from nybble.planning.planner import make_plan
 from nybble.planning.summary import device_text, overview, share_text, title
@@ -109,9 +109,8 @@ def _find(settings: Settings, machine: _Machine, notes: list[str]) -> _Findings:
 
     def inventory_for(settings: Settings) -> Inventory:
         inventory = take_inventory(settings, folder, from_config=only_config)
-        if draft_files:
-            draft_folder = Path(draft_files.folder)
-            add_draft_model(settings, inventory, draft_folder, from_config=_only_config(settings, draft_folder))
+        draft_folder = Path(draft_files.folder) if draft_files else None
+        add_drafter(settings, inventory, draft_folder, from_config=_only_config(settings, draft_folder or folder))
         return inventory
 
     inventory = inventory_for(settings)

@@ -56,6 +56,10 @@ class ParallelLayout(Struct, frozen=True, kw_only=True):
         """The rank that samples, and therefore schedules: the first shard of the last stage."""
         return ((replica + 1) * self.stages - 1) * self.shards
 
+    def drafting_ranks(self, shards: int) -> list[int]:
+        """The ranks that hold a drafter of so many shards: in each replica, the leader and those after it."""
+        return [self.leader(replica) + shard for replica in range(self.replicas) for shard in range(shards)]
+
 
 class Gpu(Struct, frozen=True, kw_only=True):
     """A GPU or an NPU, as one process sees it."""

@@ -1,6 +1,6 @@
 """The scheduler's steps and the runner's results: vLLM's `SchedulerOutput` and `ModelRunnerOutput`."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -11,6 +11,14 @@ from nybble.core.multimodal import MultiModalItem
 # Under async scheduling, stands for a token that the step before is still sampling. The runner fills it in.
 PLACEHOLDER_TOKEN = -2
 NO_SLOT = -1  # In place of a slot of the KV cache or of the recurrent states.
+
+
+class Lookahead(NamedTuple):
+    """Asks the drafter for a draft to follow a chunk's result, and gives it room to compute that."""
+
+    tokens: int
+    blocks: list[int]  # The block table, up to so many tokens past the chunk's end.
+    state_slot: int = NO_SLOT  # For a draft model's recurrent state after each draft token.
 
 
 class Chunk(Struct, frozen=True, kw_only=True):
@@ -28,6 +36,7 @@ class Chunk(Struct, frozen=True, kw_only=True):
     adapter_slot: int = NO_ADAPTER
     # How many of the last tokens are a draft. Each position from the one before it is sampled, until one mismatches.
     drafted: int = 0
+    lookahead: Lookahead | None = None
 
     @property
     def stop(self) -> int:
@@ -56,6 +65,8 @@ class ChunkResult(Struct, frozen=True, kw_only=True):
     logprobs: list[TokenLogprobs] = []  # One for each, if asked for.
     prompt_logprobs: list[TokenLogprobs] = []
     pooled: bytes = b""  # The vectors that this chunk completes, in float32.
+    next_draft: list[int] = []  # For a `Lookahead`: the tokens that may follow.
+    draft_seconds: float = 0  # Its share of the drafter's time.
     fault: Fault | None = None  # Ends this request, and no other.
 
     @property

@@ -13,15 +13,9 @@ from nybble.engine.sequence import finish_reason
 class Engine:
     """A scheduler and the executor of its steps. Call `accept` between steps, and `step` while it is `busy`."""
 
-    def __init__(
-        self,
-        limits: Limits,
-        executor: Executor,
-        draft_model: Executor | None = None,
-        clock: Callable[[], float] = time.perf_counter,
-    ) -> None:
+    def __init__(self, limits: Limits, executor: Executor, clock: Callable[[], float] = time.perf_counter) -> None:
         self._limits, self._executor = limits, executor
-        self._scheduler = Scheduler(limits, draft_model, clock)
+        self._scheduler = Scheduler(limits, clock)
         self._unscheduled: dict[int, EngineOutput] = {}  # Answers that needed no step, kept for the next report.
 
     @property

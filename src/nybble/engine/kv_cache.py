@@ -5,7 +5,7 @@ sequence holds in each. Here they are put together, so that the scheduler deals 
 numbers are handled, and the runner holds the tensors.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from nybble.core.messages import Request
 from nybble.core.multimodal import item_across
 from nybble.core.plan import Limits
-from nybble.core.step import Chunk
+from nybble.core.step import NO_SLOT, Chunk, Lookahead
 from nybble.engine.block_pool import BlockHashes, BlockPool
 from nybble.engine.cache_groups import (
     BlockTable,
@@ -135,6 +135,19 @@ class SequenceCache:
             chunk, draft = replace(chunk, state_writes=chunk.state_writes | writes), draft[: len(writes)]
         return self._with_tables(replace(chunk, token_ids=chunk.token_ids + draft, drafted=len(draft)))
 
+    def place_lookahead(self, chunk: Chunk, tokens: int, spare_blocks: int) -> Chunk:
+        """Asks for a draft of up to so many tokens after a chunk, if the pools can lend the drafter room for it."""
+        stop, slot = min(chunk.stop + tokens, self.full.longest_length(spare_blocks)), NO_SLOT
+        if stop <= chunk.stop:
+            return chunk
+        if self._states and self._limits.drafting and self._limits.drafting.has_states:
+            # No token reaches this slot, so it comes back as a rejected draft token's does.
+            slot = self._states.allocate_drafts(chunk.stop, 1).get(chunk.stop + 1, NO_SLOT)
+            if slot == NO_SLOT:
+                return chunk
+        self.full.allocate_slots(stop)
+        return replace(chunk, lookahead=Lookahead(stop - chunk.stop, self.full.up_to(stop), slot))
+
     def update(self, num_computed: int, num_scheduled: int) -> None:
         for group in self._groups:
             group.update(num_computed, num_scheduled)
@@ -151,12 +164,6 @@ class SequenceCache:
             and self.hashes[end - 1] == hit.hashes[end - 1]
             for end in (hit.matched + 1, *self.points)
         )
-
-    def hashed_blocks(self, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
-        """The blocks of full attention that the tokens from `start` to `stop` complete, each with its hash."""
-        indices = range(start // self._limits.block_size, self._cacheable_blocks(stop))
-        blocks = self.full.up_to(stop) if indices else []
-        return ((blocks[index], self.hashes[index]) for index in indices)
 
     def _with_tables(self, chunk: Chunk) -> Chunk:
         stop, window_blocks = chunk.stop, {}

@@ -16,6 +16,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from math import ceil
 from operator import attrgetter, gt
 
@@ -24,7 +25,7 @@ from msgspec.structs import replace
 from nybble.core.messages import EngineOutput, Request, SchedulerStats
 from nybble.core.multimodal import overlapping
 from nybble.core.plan import Limits
-from nybble.core.step import Chunk, ChunkResult, Executor, Step
+from nybble.core.step import Chunk, ChunkResult, Step
 from nybble.engine.encoder_cache import EncoderCacheManager
 from nybble.engine.kv_cache import KVCacheManager, PrefixHit
 from nybble.engine.lora import LoraSlotManager
@@ -50,11 +51,11 @@ class ScheduledStep:
 class Scheduler:
     """Chooses the tokens of each step. Every step from `schedule` must be answered by one `update`, in order."""
 
-    def __init__(self, limits: Limits, draft_model: Executor | None, clock: Callable[[], float]) -> None:
+    def __init__(self, limits: Limits, clock: Callable[[], float]) -> None:
         self._limits, self._clock = limits, clock
         self._kv_cache = KVCacheManager(limits)
         self._prefill_budget = PrefillBudget(limits)
-        self._speculator = limits.drafting and Speculator(limits, limits.drafting, draft_model)
+        self._speculator = limits.drafting and Speculator(limits.drafting)
         self._encoder_cache = EncoderCacheManager(limits)
         self._loras = LoraSlotManager(limits.adapter_slots)
 
@@ -122,6 +123,8 @@ class Scheduler:
                 outputs += new
                 if new[-1].finish:
                     self.finish(sequence.request.id)
+                elif chunk.lookahead and self._speculator:
+                    self._speculator.receive(sequence, result.next_draft)
         return outputs
 
     def stats(self, step_tokens: int) -> SchedulerStats:
@@ -228,14 +231,18 @@ class Scheduler:
 
     def _schedule_drafts(self, step: ScheduledStep) -> None:
         """Speculative decoding. Drafts are cheap only while a step is memory-bound, which one with a prefill is not."""
-        if not self._speculator or not step.chunks or step.has_prefill:
+        if not self._speculator or not step.chunks:
             return
-        # A draft model has to prefill too, and the decodes wait for that as well.
-        prefill_budget = min(self._prefill_budget.left, self._limits.max_num_batched_tokens)
-        for sequence, draft in self._speculator.draft(list(step.chunks), prefill_budget).items():
+        batch = list(step.chunks)
+        drafts = {} if step.has_prefill else self._speculator.draft(batch)
+        for sequence, draft in drafts.items():
             if draft:
                 step.chunks[sequence] = chunk = sequence.cache.place_draft(step.chunks[sequence], draft)
                 step.num_tokens += chunk.drafted
+        if all(chunk.samples for chunk in step.chunks.values()):  # So the next step may only decode.
+            room = self._limits.max_num_batched_tokens - step.num_tokens  # The drafter may add a row for each.
+            for sequence, tokens in islice(self._speculator.wanted_next(step.chunks).items(), room):
+                step.chunks[sequence] = sequence.cache.place_lookahead(step.chunks[sequence], tokens, len(batch))
 
     # Moving a sequence between the queues.
 
@@ -259,7 +266,7 @@ class Scheduler:
         self._running.discard(sequence)
         self._released.append(sequence.request.id)
         if self._speculator:
-            self._speculator.proposer.forget(sequence)
+            self._speculator.forget(sequence)
         if adapter := sequence.request.adapter:
             self._loras.release(adapter)
         self._free_unless_in_flight(sequence)
@@ -276,7 +283,9 @@ class Scheduler:
             self._prefill_budget.record(step.num_tokens, seconds)
         if self._speculator and step.chunks and not step.has_prefill:
             drafts = [chunk.drafted for chunk in step.chunks.values() if chunk.drafted]
-            self._speculator.cost.record(len(step.chunks), sum(drafts), seconds)
+            proposed = sum(chunk.lookahead.tokens for chunk in step.chunks.values() if chunk.lookahead)
+            draft_seconds = sum(result.draft_seconds for result in results)
+            self._speculator.cost.record(len(step.chunks), sum(drafts), seconds, proposed, draft_seconds)
             self._stats.drafts += len(drafts)
             self._stats.drafted_tokens += sum(drafts)
             self._stats.accepted_tokens += sum(result.accepted for result in results)

@@ -39,8 +39,7 @@ class LocalEngine:
 
     def reset(self) -> None:
         """Drops every request, and the prefix cache."""
-        for runner in filter(None, (self._model.runner, self._model.draft_runner)):
-            runner.forget_requests()
+        self._model.runner.forget_requests()
         self._engine = make_engine(self._model)
 
     def close(self) -> None:
@@ -52,7 +51,7 @@ class LocalEngine:
 
 
 class RunnerExecutor:
-    """The `Executor` of a runner in this process. A GPU begins a step on `submit`, and a CPU on `collect`."""
+    """The `Executor` of a runner in this process. If that can queue a step, it begins on `submit`, else on `collect`."""
 
     def __init__(self, runner: ModelRunner, depth: int = 1, broadcast: Broadcast | None = None) -> None:
         """`broadcast` sends a step to the other ranks, under tensor or pipeline parallelism."""
@@ -63,12 +62,12 @@ class RunnerExecutor:
         if self._broadcast:
             self._broadcast(step)
         runner = self._runner
-        self._pending.append(runner.launch(step) if runner.has_gpu else lambda: runner.launch(step)())
+        self._pending.append(runner.launch(step) if runner.queues_steps else lambda: runner.launch(step)())
 
     def collect(self) -> list[ChunkResult]:
         return self._pending.popleft()()
 
 
 def make_engine(model: LoadedModel, broadcast: Broadcast | None = None) -> Engine:
-    limits, draft_model = model.plan.limits, RunnerExecutor(model.draft_runner) if model.draft_runner else None
-    return Engine(limits, RunnerExecutor(model.runner, limits.steps_in_flight, broadcast), draft_model)
+    limits = model.plan.limits
+    return Engine(limits, RunnerExecutor(model.runner, limits.steps_in_flight, broadcast))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from torch import Tensor, nn
 
@@ -77,6 +78,7 @@ class Decoder(ResidualStream):
         self.layers = nn.ModuleList(layers)
         self.norm = config.norm(config.hidden_size)
         self.make_rotaries(context=0)
+        self.tapped_layers: Sequence[int] = ()  # For a draft head: their inputs are returned beside the result.
 
     def make_rotaries(self, context: int) -> None:
         """Makes one `Rotary` for each set of RoPE settings and size of head that some layer has."""
@@ -107,10 +109,13 @@ class Decoder(ResidualStream):
         own_inputs: Sequence[Tensor] = (),
     ) -> Tensor:
         """If there are `own_inputs`, each layer gets the next of them as a last argument."""
-        (first, stop), residual = layers, None
+        (first, stop), residual, tapped = layers, None, []
         cos_sins = [rotary(batch.positions) for rotary in self.rotaries]
         whole = replace(batch, logit_rows=None)
         for index, cache in enumerate(kv_caches, first):
+            if index in self.tapped_layers:
+                stream = hidden_states if residual is None else self.backend.add(hidden_states, residual)
+                tapped += [stream] * self.tapped_layers.count(index)
             seen = batch if index == len(self.layers) - 1 else whole
             cos_sin, own = cos_sins[self.rotary_of[index]], own_inputs[index - first : index - first + 1]
             hidden_states, residual = self.layers[index](hidden_states, residual, cos_sin, seen, cache, *own)
@@ -118,7 +123,7 @@ class Decoder(ResidualStream):
         if residual is not None and stop < len(self.layers):
             return self.backend.add(hidden_states, residual)
         hidden_states, _ = self.norm.after_adding(hidden_states, residual)
-        return self.scaled(hidden_states, self.scales.logits)
+        return reduce(self.backend.concatenate, tapped, self.scaled(hidden_states, self.scales.logits))
 
     def _add_mm_embeddings(self, hidden_states: Tensor, batch: Batch, depth: int) -> Tensor:
         if batch.mm_embeddings is None or depth >= batch.mm_embeddings.shape[1]:
@@ -146,6 +151,10 @@ class LanguageModel(Model):
 
     def decoder_layer(self, layer: int) -> ResidualStream:
         return DecoderLayer(self.config, self.attention(layer), self.mlp(layer))
+
+    def mtp_layer(self) -> DecoderLayer | None:
+        """The layer of the family's head for multi-token prediction, if it has one that Nybble runs."""
+        return None
 
     def attention(self, layer: int) -> CachingLayer:
         return Attention(self.config.attention_shape(layer))

@@ -13,7 +13,7 @@ from nybble.layers.latent_attention import LatentAttention
 from nybble.layers.mlp import GatedMlp
 from nybble.layers.rotary import YarnRope
 from nybble.models.config import DecoderConfig, Depth, Epsilon, ExpertCount, Factor, Few, Size, check_layer_types
-from nybble.models.decoder import LanguageModel
+from nybble.models.decoder import DecoderLayer, LanguageModel
 
 Method = Literal["greedy", "group_limited_greedy", "noaux_tc"]
 Scoring = Literal["softmax", "sigmoid"]
@@ -130,6 +130,9 @@ class Deepseek(LanguageModel):
     def __init__(self, config: DeepseekV2Config) -> None:
         super().__init__(config)
         self.leave_out_predictors(max(config.num_nextn_predict_layers or 0, config.num_mtp_layers or 0))
+
+    def mtp_layer(self) -> DecoderLayer:
+        return DecoderLayer(self.config, self.attention(0), self.mlp(self.config.num_hidden_layers - 1))
 
     def attention(self, layer: int) -> LatentAttention:
         config, rope = self.config, self.config.rope()

@@ -8,7 +8,7 @@ from nybble.layers.base import Layer
 from nybble.layers.experts import Mixture, MixtureShape
 from nybble.layers.mlp import GatedMlp
 from nybble.models.config import DecoderConfig, Depth, Epsilon, ExpertCount, Factor, Few, Size
-from nybble.models.decoder import LanguageModel
+from nybble.models.decoder import DecoderLayer, LanguageModel
 
 
 class Glm4MoeConfig(DecoderConfig, frozen=True, kw_only=True):
@@ -55,6 +55,9 @@ class Glm4Moe(LanguageModel):
     def __init__(self, config: Glm4MoeConfig) -> None:
         super().__init__(config)
         self.leave_out_predictors(max(config.num_nextn_predict_layers, config.num_mtp_layers))
+
+    def mtp_layer(self) -> DecoderLayer:
+        return DecoderLayer(self.config, self.attention(0), self.mlp(self.config.num_hidden_layers - 1))
 
     def attention(self, layer: int) -> Attention:
         config, norm = self.config, self.config.norm if self.config.use_qk_norm else None

@@ -71,6 +71,9 @@ class QwenHybrid(LanguageModel):
         mixer = GatedDeltaNet(config.delta_net(), config.rms_norm_eps, interleaved=self.interleaves_projections)
         return DecoderLayer(config, mixer, self.mlp(layer), mixer_name="linear_attn")
 
+    def mtp_layer(self) -> DecoderLayer:
+        return DecoderLayer(self.config, self.attention(0), self.mlp(self.config.num_hidden_layers - 1))
+
     def attention(self, layer: int) -> Attention:
         shape, bias = self.config.attention_shape(layer), self.config.attention_bias
         return Attention(shape, qkv_bias=bias, output_bias=bias, head_norm=self.config.norm, gated=True)

@@ -1,15 +1,21 @@
-"""Speculative decoding in a plan: whether to draft, within what limits, and with which draft model."""
+"""Speculative decoding in a plan: whether to draft, within what limits, and with which draft model or head."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from nybble.backends.registry import kernels_of, platform_of
+from nybble.checkpoint.config import declared_float_type, read_config
 from nybble.checkpoint.files import locate
+from nybble.checkpoint.formats import check_quantization
+from nybble.checkpoint.reader import CheckpointPart, DummyCheckpoint, open_checkpoint
+from nybble.models.decoder import LanguageModel
+from nybble.models.draft_heads import DraftHead, Eagle3Head, MtpHead, is_eagle3, mtp_spellings, read_eagle3_config
 from nybble.core.errors import StartupError
 from nybble.core.messages import ModelFiles
 from nybble.core.plan import DraftLimits, Limits, Plan
@@ -18,7 +24,8 @@ from nybble.core.specs import FloatType
 from nybble.planning.inventory import Inventory, take_inventory
 from nybble.planning.partition import QUANTIZED_AT_LOAD
 
-_NGRAM_TOKENS, _MODEL_TOKENS = 16, 6  # The default of num_speculative_tokens for each method.
+_NGRAM_TOKENS, _DRAFTER_TOKENS = 16, 6  # The defaults of num_speculative_tokens.
+_MOST_DEFAULT_COST, _LEAST_CONTEXT_SHARE = 0.5, 0.75
 _SHORTEST_MATCH, _LONGEST_MATCH = 1, 32
 _SLOTS_PER_DRAFT_TOKEN = 4
 _SHARED_SETTINGS = (
@@ -40,39 +47,108 @@ class _TokenizerFile(Struct):
 
 
 @contextmanager
-def about_draft_model(settings: Settings) -> Iterator[None]:
-    """Says of any refusal inside that it concerns the draft model."""
+def about_drafter(settings: Settings) -> Iterator[None]:
+    """Says of any refusal inside that it concerns the draft model or head."""
     try:
         yield
     except StartupError as error:
-        raise StartupError(f"The draft model {settings.speculation.model} cannot be used: {error}") from None
+        if model := settings.speculation.model:
+            raise StartupError(f"The draft model {model} cannot be used: {error}") from None
+        raise StartupError(f"The MTP head cannot be used: {error} To do without it, use -sc.method ngram.") from None
 
 
 def locate_draft_model(settings: Settings) -> ModelFiles | None:
     asked = settings.speculation
-    with about_draft_model(settings):
+    with about_drafter(settings):
         return locate(asked.model, asked.revision, settings.download_dir) if asked.model else None
 
 
-def add_draft_model(settings: Settings, inventory: Inventory, folder: Path, *, from_config: bool) -> None:
-    with about_draft_model(settings):
-        draft = take_inventory(_own_settings(settings), folder, from_config=from_config)
-        if draft.pooling:
-            raise StartupError("it does not generate text. Give a small model of the main one's family.")
-        _check_vocabulary(inventory, draft)
-    inventory.draft = draft
+def add_drafter(settings: Settings, inventory: Inventory, folder: Path | None, *, from_config: bool) -> None:
+    """Adds the draft model or EAGLE-3 head in a folder, or with none, any MTP head that is asked for or at hand."""
+    method = settings.speculation.method
+    if inventory.pooling:
+        return
+    with about_drafter(settings):
+        if folder and (method == "eagle3" or is_eagle3(read_config(folder, {}))):
+            inventory.draft = _eagle3_head(settings, inventory, folder, from_config=from_config)
+        elif folder:
+            inventory.draft = _draft_model(settings, inventory, folder, from_config=from_config)
+        elif method == "mtp":
+            inventory.draft = _mtp_head(settings, inventory)
+        elif method is None and not from_config:
+            with suppress(StartupError):
+                inventory.draft = _mtp_head(settings, inventory)
+
+
+def _draft_model(settings: Settings, main: Inventory, folder: Path, *, from_config: bool) -> Inventory:
+    draft = take_inventory(_own_settings(settings), folder, from_config=from_config)
+    if draft.pooling:
+        raise StartupError("it does not generate text. Give a small model of the main one's family.")
+    _check_vocabulary(main, draft)
+    return draft
+
+
+def _mtp_head(settings: Settings, main: Inventory) -> Inventory:
+    target = main.model
+    if not isinstance(target, LanguageModel) or not (layer := target.mtp_layer()):
+        raise StartupError(f"Nybble runs none for {target.family}.")
+    parts = [CheckpointPart(main.checkpoint, prefixes) for prefixes in mtp_spellings(target)]
+    stored = [part for part in parts if part.has("model.eh_proj")]
+    if not stored and not isinstance(main.checkpoint, DummyCheckpoint):
+        raise StartupError("the checkpoint has none. Many quantized ones leave it out.")
+    if settings.speculation.quantization not in QUANTIZED_AT_LOAD:  # Those suit a float head in any checkpoint.
+        check_quantization(settings.speculation.quantization, main.checkpoint.format)
+    # In a pipeline, the target's embedding is on another stage.
+    head = MtpHead(target, layer, has_embedding=settings.pipeline_parallel_size > 1)
+    return Inventory(head, (stored or parts)[0], main.float_type, None)
+
+
+def _eagle3_head(settings: Settings, main: Inventory, folder: Path, *, from_config: bool) -> Inventory:
+    target, stored = main.model, read_config(folder, {})
+    if not isinstance(target, LanguageModel):
+        raise StartupError(f"an EAGLE-3 head needs a native family, which {target.family} is not. Speculate by ngram.")
+    if settings.pipeline_parallel_size > 1:
+        raise StartupError(
+            "an EAGLE-3 head reads layers that a pipeline puts on other stages. Use --tensor-parallel-size in place of "
+            "--pipeline-parallel-size, or speculate by ngram."
+        )
+    config, sizes = read_eagle3_config(stored), target.config
+    checkpoint = open_checkpoint(folder, stored, dummy=from_config, name_aliases=Eagle3Head.name_aliases)
+    check_quantization(settings.speculation.quantization, checkpoint.format)
+    has_embedding = "transformer_layer_config" in stored if from_config else checkpoint.has(Inventory.embedding)
+    width = config.target_hidden_size or config.hidden_size
+    layers, remedy = config.tapped_layers(sizes.num_hidden_layers), "Give a head that was trained for the main model."
+    if (config.vocab_size, width) != (sizes.vocab_size, sizes.hidden_size):
+        raise StartupError(
+            f"it is for a model of {config.vocab_size:,} tokens and a width of {width:,}, and the main model has "
+            f"{sizes.vocab_size:,} and {sizes.hidden_size:,}. {remedy}"
+        )
+    if layers[0] < 0 or layers[-1] >= sizes.num_hidden_layers:
+        raise StartupError(f"it reads the layers {layers}, and the main model has {sizes.num_hidden_layers}. {remedy}")
+    head = Eagle3Head(config, target, has_embedding=has_embedding or config.hidden_size != width)
+    if (size := config.draft_vocab_size or config.vocab_size) != config.vocab_size:
+        head.token_ids = checkpoint.read_integers("d2t", size) + torch.arange(size)  # The file has the differences.
+        if head.token_ids.min() < 0 or head.token_ids.max() >= sizes.vocab_size:
+            raise StartupError(f"its d2t names tokens that the main model does not have. {remedy}")
+    return Inventory(head, checkpoint, declared_float_type(stored), None)
 
 
 def draft_settings(settings: Settings, draft: Inventory, dtype: FloatType | None) -> Settings:
-    """The settings to plan the draft model with. `dtype` is the main model's, if their one back end computes in it."""
+    """The settings to plan the drafter with. `dtype` is the main model's, if their one back end computes in it.
+
+    A head is sharded as its target is, whose embedding and LM head it may share. A draft model stays whole.
+    """
     own = replace(_own_settings(settings), data_parallel_size=settings.layout.replicas, dtype=dtype or settings.dtype)
+    if isinstance(draft.model, DraftHead):
+        own = replace(own, tensor_parallel_size=settings.tensor_parallel_size)
+        own = replace(own, enable_expert_parallel=settings.enable_expert_parallel)
     if not own.quantization and settings.quantization in QUANTIZED_AT_LOAD and draft.checkpoint.format.can_round:
         return replace(own, quantization=settings.quantization)
     return own
 
 
 def draft_model_limits(main: Limits) -> Limits:
-    """The draft model's limits: the main model's sizes, with none of its features."""
+    """The drafter's limits: the main model's sizes, with none of its features."""
     sizes = "context_length", "block_size", "num_kv_blocks", "state_slots", "max_num_batched_tokens", "max_num_seqs"
     return Limits(**{name: getattr(main, name) for name in sizes})
 
@@ -87,26 +163,40 @@ def plan_drafting(settings: Settings, inventory: Inventory, plan: Plan) -> Draft
     if inventory.pooling:
         raise StartupError("Speculative decoding is for a model that generates, and this one pools. Leave it out.")
     step_tokens = min(plan.limits.max_num_batched_tokens, leader.logit_rows)
-    draft_tokens = asked.num_speculative_tokens or (_MODEL_TOKENS if plan.draft else _NGRAM_TOKENS)
+    most = step_tokens - 1
     if plan.limits.state_slots:  # Each draft token takes a slot, which may have held a snapshot.
-        draft_tokens = min(draft_tokens, max(1, plan.limits.state_slots // _SLOTS_PER_DRAFT_TOKEN))
+        most = min(most, max(1, plan.limits.state_slots // _SLOTS_PER_DRAFT_TOKEN))
     drafting = DraftLimits(
-        most_tokens=min(draft_tokens, step_tokens - 1),
+        most_tokens=min(asked.num_speculative_tokens or _NGRAM_TOKENS, most),
         most_streams=min(asked.disable_by_batch_size or step_tokens, step_tokens - 1),
         max_num_batched_tokens=step_tokens,
         usual_cost=platform_of(leader.device.kind).draft_token_cost,
     )
-    if plan.draft and inventory.draft:
-        draft_cost = plan.draft.ranks[0].read_bytes / (leader.read_bytes * plan.layout.stages)
-        return replace(
+    if plan.draft and (draft := inventory.draft):
+        tokens, read = min(asked.num_speculative_tokens or _DRAFTER_TOKENS, most), plan.draft.ranks[0].read_bytes
+        if not draft.model.lm_head:
+            read += (leader.shortlist or next(each for each in leader.weights if each.role == inventory.head)).size
+        # A head has few positions in its config, and works beyond them. If it works badly there, it backs off.
+        reach = plan.limits.context_length if isinstance(draft.model, DraftHead) else draft.model.config.context_length
+        drafting = replace(
             drafting,
-            usual_cost=drafting.usual_cost + draft_cost,
-            context_length=asked.max_model_len or inventory.draft.model.config.context_length,
+            drafter_tokens=tokens,
+            drafter_cost=read / (leader.read_bytes * plan.layout.stages),
+            context_length=asked.max_model_len or reach,
             vocabulary_size=min(plan.draft.vocabulary_size, plan.vocabulary_size),
-            has_states=inventory.draft.has_states,
+            has_states=draft.has_states,
         )
+        if asked.method:
+            return replace(drafting, most_tokens=tokens)
     shortest = asked.prompt_lookup_min or _SHORTEST_MATCH
     return replace(drafting, match_lengths=(shortest, asked.prompt_lookup_max or max(shortest, _LONGEST_MATCH)))
+
+
+def is_worth_loading(with_head: Plan, without: Plan) -> bool:
+    """Whether an MTP head that nobody asked for may pay, and leaves memory for most of the context."""
+    drafting, context_share = with_head.limits.drafting, with_head.limits.context_length / without.limits.context_length
+    fits = not with_head.shortfall and context_share >= _LEAST_CONTEXT_SHARE
+    return bool(fits and drafting and drafting.drafter_cost < _MOST_DEFAULT_COST)
 
 
 def drafting_notes(settings: Settings, drafting: DraftLimits | None) -> Iterator[str]:

@@ -56,7 +56,7 @@ class Inventory:
         self.has_latent_cache = any(isinstance(cache, MLAAttentionSpec) for cache in self.caches)
         self.has_states = any(isinstance(cache, StateSpec) for cache in self.caches)
         self.ties = self._find_ties()
-        self.draft: Inventory | None = None  # A draft model's, which `add_draft_model` sets.
+        self.draft: Inventory | None = None  # A draft model's or head's, which `add_drafter` sets.
         groups: dict[tuple[str, WeightSpec, Split | None], MatrixGroup] = {}
         for path, layer in find_layers(model, Layer):
             layer_index = model.layer_of(path)

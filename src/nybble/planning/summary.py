@@ -139,13 +139,17 @@ def _adapters(plan: Plan) -> str:
 
 
 def _drafts(drafting: DraftLimits, draft: Plan | None) -> str:
-    source = "matches of {} to {} tokens".format(*drafting.match_lengths)
+    sources = []
+    if any(drafting.match_lengths):
+        shortest, longest = drafting.match_lengths
+        sources.append(f"up to {drafting.most_tokens} tokens, from matches of {shortest} to {longest} tokens")
     if draft:
         weights, cache = sum(rank.weight_bytes for rank in draft.ranks), sum(rank.cache_bytes for rank in draft.ranks)
-        source = (
-            f"a {draft.family}; {draft.weight_format}; {size_text(weights)} of weights, {size_text(cache)} of cache"
+        sources.append(
+            f"up to {drafting.drafter_tokens} tokens, from {draft.family}; {draft.weight_format}; "
+            f"{size_text(weights)} of weights, {size_text(cache)} of cache"
         )
-    return f"Drafts: up to {drafting.most_tokens} tokens, from {source}"
+    return f"Drafts: {'; or '.join(sources)}"
 
 
 def _latent(rank: RankPlan) -> str:

@@ -126,7 +126,11 @@ class InputBatch:
                 self._host["token_ids"][rows] = NO_TOKEN
                 if ahead is not None:
                     ahead[rows] = mm_item.tokens - 1 - index - np.arange(rows.stop - rows.start)
-            if positions := request.positions:
+        self.place_positions(chunks, requests)
+
+    def place_positions(self, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> None:
+        for row, chunk in with_rows(chunks):
+            if positions := requests[chunk.request_id].positions:
                 listed, indices = np.frombuffer(positions, np.int32).reshape(-1, 3), np.arange(chunk.start, chunk.stop)
                 within = indices.clip(max=len(listed) - 1)
                 self._host["positions"][row : row + len(indices)] = listed[within] + (indices - within)[:, None]

@@ -143,13 +143,29 @@ class Sampler:
 
         If they are only the shortlist's estimates, `exact` gives the true ones.
         """
+        self._apply_host_rules(logits, requests, positions)
+        return self._draw(logits, requests, positions, exact)
+
+    def sample_drafts(
+        self, logits: Tensor, request_ids: Sequence[int], positions: Sequence[int], exact: ExactLogits | None
+    ) -> Tensor:
+        """`sample` for a drafter, without grammars or the host's rules. Its tokens count until `take_back`."""
+        return self._draw(logits, [self.requests[each] for each in request_ids], positions, exact)
+
+    def take_back(self, drafts: Mapping[int, Sequence[int]]) -> None:
+        """Uncounts all that `sample_drafts` gave each request. A failure was counted as the token 0."""
+        penalized = [(each.slot, draft) for id, draft in drafts.items() if (each := self.requests[id]).has_penalties]
+        self._uncount([slot * self._size + max(token, 0) for slot, draft in penalized for token in draft])
+
+    def _draw(
+        self, logits: Tensor, requests: Sequence[SamplerRequest], positions: Sequence[int], exact: ExactLogits | None
+    ) -> Tensor:
         host_slots = np.array([each.slot for each in requests], np.int32)
         host_metadata = self._metadata[host_slots]
         host_metadata[:, _SEEDS:] = [
             seeds_at(each.sampling.seed, position) if each.sampling.temperature else (0, 0)
             for each, position in zip(requests, positions, strict=True)
         ]
-        self._apply_host_rules(logits, requests, positions)
         slots, metadata = self._upload(host_slots), self._upload(host_metadata)
         if exact:
             return self._backend.sample_by_shortlist(logits, slots, metadata, self._state, exact)
@@ -165,9 +181,12 @@ class Sampler:
                 expired += [each.slot * self._size + token for token in each.slide_window(positions[row])]
         if forbidden:
             logits.view(-1).index_fill_(0, self._upload(np.array(forbidden)), -math.inf)
-        if expired:
-            less = self._upload(np.full(len(expired), -ONE_OUTPUT, np.int32))
-            self._state.token_counts.view(-1).index_add_(0, self._upload(np.array(expired)), less)
+        self._uncount(expired)
+
+    def _uncount(self, places: list[int]) -> None:
+        if places:
+            less = self._upload(np.full(len(places), -ONE_OUTPUT, np.int32))
+            self._state.token_counts.view(-1).index_add_(0, self._upload(np.array(places)), less)
 
     def _write(self, row: Tensor, usual: float, exceptions: Mapping[int, float]) -> None:
         row.fill_(usual)

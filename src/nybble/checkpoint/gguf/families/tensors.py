@@ -59,6 +59,8 @@ _IN_LAYERS = {
     "ssm_dt": "{recurrent}.dt_bias$",
     "ssm_norm": "{recurrent}.norm",
     "ssm_out": "{recurrent}.out_proj",
+    **{f"nextn.{part}": part for part in ("eh_proj", "enorm", "hnorm")},
+    "nextn.shared_head_norm": "shared_head.norm",
 }
 _DELTA_NET = {
     "post_attention_norm": "post_attention_layernorm",
@@ -161,8 +163,8 @@ def name_all(file: Metadata, spelling: Spelling) -> dict[str, Source | None]:
             continue
         number, module, suffix = match.groups()
         if module in _IN_CONFIG or (number and int(number) in predictors):
-            sources[tensor.name] = None
-        elif not number and module in outside:
+            sources[tensor.name] = None  # Only a drafter reads a layer for multi-token prediction.
+        if not number and module in outside:
             whole = _one_label(file, tensor) if outside[module] == "score" else Stored(tensor)
             sources[outside[module] + suffix] = _less_one(whole, module, spelling)
         elif number:
@@ -254,7 +256,7 @@ def _as_trained(stored: Stored, piece: str) -> Source:
 
 
 def _less_one(source: Source, module: str, spelling: Spelling) -> Source:
-    if spelling.norms_hold_one and module.endswith("_norm") and module != "ssm_norm" and isinstance(source, Stored):
+    if spelling.norms_hold_one and module.endswith("norm") and module != "ssm_norm" and isinstance(source, Stored):
         return _computed(source, lambda weight: weight - 1)
     return source
 

@@ -1,0 +1,208 @@
+"""MTP and EAGLE-3 heads: their logits are those of transformers' layers, and they change no output."""
+
+import json
+import random
+from collections import defaultdict
+from itertools import cycle
+
+import pytest
+import torch
+
+from nybble import LLM, SamplingParams, StartupError
+from nybble.backends.host import instruction_sets
+from nybble.cli.main import main
+from nybble.core.specs import MLAAttentionSpec
+from nybble.engine.spec_decode import DraftCost
+from nybble.runner.sampler import Sampler
+from tests.support.ascend.stand_in import strict_aten
+from tests.support.checkpoints import write_tiny
+from tests.support.draft_heads import Eagle3, Mtp
+from tests.support.engines import request, run, start
+from tests.support.marks import slow
+from tests.support.vision import noise, user
+
+pytestmark = pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
+
+OFF, MTP = {"method": "none"}, {"method": "mtp"}
+FEW = [70, 73]  # So that a guess is often right, and often wrong.
+SMALL = {"max_model_len": 64, "block_size": 4, "max_num_batched_tokens": 16, "max_num_seqs": 4}
+
+
+@pytest.fixture(autouse=True)
+def drafts_are_cheap(monkeypatch):
+    monkeypatch.setattr(DraftCost, "estimate", lambda *_: 0.05)
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    """Each token that a drafter samples: the request's tokens by then, the draft before it, and its logits."""
+    found, drafts, sample, take_back = [], defaultdict(list), Sampler.sample_drafts, Sampler.take_back
+
+    def sample_and_record(sampler, logits, ids, positions, exact):
+        rows, tokens = logits.cpu().clone(), sample(sampler, logits, ids, positions, exact)
+        for id, position, row, token in zip(ids, positions, rows, tokens.tolist(), strict=True):
+            found.append((list(sampler.requests[id].tokens), list(drafts[id]), row))
+            assert position == len(found[-1][0]) + len(drafts[id])
+            drafts[id].append(token)
+        return tokens
+
+    monkeypatch.setattr(Sampler, "sample_drafts", sample_and_record)
+    monkeypatch.setattr(Sampler, "take_back", lambda *given: (take_back(*given), drafts.clear()))
+    return found
+
+
+def with_mtp(folder, family="qwen3_5_text", weight_format="float"):
+    return Mtp(write_tiny(folder, family, weight_format), folder, family, weight_format), MTP
+
+
+def with_eagle3(folder, **options):
+    head = Eagle3(write_tiny(folder, "qwen3", num_hidden_layers=7), folder / "head", **options)
+    return head, {"method": "eagle3", "model": str(head.folder)}
+
+
+def prompts():
+    chance = random.Random(0)
+    return [chance.choices(range(20, 200), k=length) for length in (23, 1, 10)]
+
+
+def check_logits(head, guesses, count, tolerance=2e-3):
+    assert max(len(draft) for _, draft, _ in guesses) > 0
+    for tokens, draft, logits in random.Random(0).sample(guesses, count):
+        torch.testing.assert_close(logits, head.draft_logits(tokens, draft), atol=tolerance, rtol=0)
+
+
+def check_through_the_scheduler(folder, head, config, guesses, monkeypatch):
+    """With chunked prefill, preemption, prefix hits and penalties, and with pauses in which the drafter falls behind."""
+    costs = cycle([0.05] * 12 + [1] * 10)
+    monkeypatch.setattr(DraftCost, "estimate", lambda *_: next(costs))
+    options = SMALL | {"dtype": "float32", "language_model_only": True, "num_gpu_blocks_override": 20}
+    sampling = {"max_tokens": 30, "temperature": 4.0, "allowed_token_ids": FEW, "frequency_penalty": 0.3, "logprobs": 0}
+    requests = [request(n, prompt, seed=n, **sampling) for n, prompt in enumerate(prompts())]
+    expected, _ = run(start(folder, speculative_config=OFF, **options), requests)
+    engine = start(folder, speculative_config=config | {"num_speculative_tokens": 3}, **options)
+    answers, load = run(engine, requests)
+    assert [each.token_ids for each in answers] == [each.token_ids for each in expected]
+    assert answers == expected or isinstance(engine.ready.plan.ranks[0].kv_caches[0], MLAAttentionSpec)
+    assert load.preemptions and load.drafted_tokens > load.accepted_tokens > 3
+    check_logits(head, guesses, 10)
+    guesses.clear()
+    [first], [again] = (run(engine, requests[:1])[0] for _ in range(2))
+    assert again.cached_tokens and first.token_ids == again.token_ids
+    check_logits(head, guesses[-6:], 3)
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_format"),
+    [
+        ("qwen3_5_text", "float"),
+        ("deepseek_v3", "fp8"),
+        ("glm4_moe", "awq"),
+        slow("qwen3_5_moe", "float"),
+        slow("qwen3_next", "ct"),
+        slow("glm_moe_dsa", "float"),
+        slow("glm4_moe_lite", "gptq"),
+    ],
+)
+def test_an_mtp_head(tmp_path, guesses, monkeypatch, family, weight_format):
+    check_through_the_scheduler(tmp_path, *with_mtp(tmp_path, family, weight_format), guesses, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"speculators": True, "layers": [0, 3, 6]}, slow({"layers": [1, 2, 5]})], ids=str
+)
+def test_an_eagle3_head(tmp_path, guesses, monkeypatch, options):
+    check_through_the_scheduler(tmp_path, *with_eagle3(tmp_path, **options), guesses, monkeypatch)
+
+
+def test_an_mtp_head_follows_an_image(tmp_path):
+    with_mtp(tmp_path, "qwen3_5")
+    params = SamplingParams(seed=1, max_tokens=20, temperature=4, logprobs=1, allowed_token_ids=FEW)
+    plain, drafting = (LLM(tmp_path, speculative_config=each, max_num_batched_tokens=16) for each in (OFF, MTP))
+    chat = [user(noise(130, 100), "a")]
+    assert drafting.chat(chat, params)[0].outputs == plain.chat(chat, params)[0].outputs
+    assert drafting._engine.step().stats.accepted_tokens
+
+
+@pytest.fixture(scope="module", params=["mtp", "eagle3"])
+def trained(request, tmp_path_factory):
+    """A head that has learnt its target's greedy answers by heart, with the requests for them and their tokens."""
+    folder = tmp_path_factory.mktemp("trained")
+    head, config = with_mtp(folder) if request.param == "mtp" else with_eagle3(folder, kept=range(2, 384))
+    sequences = torch.tensor([[20, 30, 40], [50, 60, 70]])
+    for _ in range(20):
+        sequences = torch.cat([sequences, head.target()(sequences, use_cache=False).logits[:, -1:].argmax(2)], 1)
+    head.learn(sequences.tolist())
+    return folder, config, sequences.tolist()
+
+
+def check_that_guesses_are_right(trained, tokens=20, **options):
+    folder, config, sequences = trained
+    config, loads = config | {"num_speculative_tokens": 1}, []
+    with LLM(folder, dtype="float32", speculative_config=config, **SMALL | options) as llm:
+        step = llm._engine.step
+        llm._engine.step = lambda: loads.append(step()) or loads[-1]
+        params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+        for result, sequence in zip(llm.generate([each[:3] for each in sequences], params), sequences, strict=True):
+            assert result.outputs[0].token_ids == sequence[3 : 3 + tokens]
+    assert loads[-1].stats.accepted_tokens == loads[-1].stats.drafted_tokens >= 2
+    return loads[-1].stats
+
+
+def test_a_trained_heads_guesses_are_accepted(trained):
+    assert check_that_guesses_are_right(trained).accepted_tokens == 18
+
+
+def test_on_ascend(trained, npus):
+    npus()
+    with strict_aten():
+        check_that_guesses_are_right(trained, 6, device="ascend", num_gpu_blocks_override=16)
+
+
+@pytest.mark.slow
+def test_on_a_cuda_gpu(trained, gpu, one_run_under_the_interpreter):
+    check_that_guesses_are_right(trained, 4, device="cuda", num_gpu_blocks_override=16)
+
+
+@pytest.mark.slow
+def test_on_a_split_model(trained):
+    """Each EAGLE-3 head has two query heads, so a third shard holds none."""
+    is_mtp = trained[1] == MTP
+    check_that_guesses_are_right(trained, tensor_parallel_size=2 if is_mtp else 3, pipeline_parallel_size=1 + is_mtp)
+
+
+def planned(capsys, folder, flags=""):
+    main(["plan", str(folder), "--json", "--device-memory", "1GiB", "--device-bandwidth", "1GB", *flags.split()])
+    return [rank["draft_bytes"] for rank in json.loads(capsys.readouterr().out)["ranks"]]
+
+
+def test_a_checkpoints_own_head_is_the_default_where_drafts_are_and_the_plan_counts_it(tmp_path, capsys):
+    write_tiny(tmp_path / "bare", "qwen3_5_text")
+    Mtp(write_tiny(tmp_path, "glm4_moe", num_hidden_layers=8), tmp_path, "glm4_moe")
+    [size] = planned(capsys, tmp_path)
+    assert size > 0 and planned(capsys, tmp_path, "-sc.method glm4_moe_mtp") == [size]
+    assert planned(capsys, tmp_path / "bare") == planned(capsys, tmp_path, "-sc.method ngram") == [0]
+    assert planned(capsys, tmp_path, "-tp 2") == [0, 0]
+    assert list(map(bool, planned(capsys, tmp_path, "-tp 2 -pp 2 -sc.method mtp"))) == [False, False, True, True]
+    params = SamplingParams(seed=1, max_tokens=40, logprobs=1, temperature=4, allowed_token_ids=FEW)
+    plain, default = LLM(tmp_path, speculative_config=OFF), LLM(tmp_path)
+    assert default.generate("abc", params)[0].outputs == plain.generate("abc", params)[0].outputs
+    assert default._engine.ready.plan.draft and default._engine.step().stats.accepted_tokens
+
+
+def test_a_head_that_does_not_fit_its_model_is_refused_with_the_remedy(tmp_path):
+    def refusal(model, config, **options):
+        with pytest.raises(StartupError) as error:
+            LLM(model, speculative_config=config, **options)
+        return str(error.value)
+
+    head, eagle3 = with_eagle3(tmp_path)
+    write_tiny(tmp_path / "bare", "qwen3_5_text")
+    write_tiny(tmp_path / "wide", "qwen3", hidden_size=64)
+    assert "runs none for Qwen3. To do without it, use -sc.method ngram" in refusal(tmp_path, MTP)
+    assert "the checkpoint has none" in refusal(tmp_path / "bare", MTP)
+    assert "the main model has 384 and 64" in refusal(tmp_path / "wide", eagle3)
+    assert "not that of a one-layer EAGLE-3 head" in refusal(tmp_path, eagle3 | {"model": str(tmp_path / "wide")})
+    Eagle3(head.target(), head.folder, layers=[1, 2, 7])
+    assert "it reads the layers [1, 2, 7], and the main model has 7" in refusal(tmp_path, {"model": str(head.folder)})
+    Eagle3(head.target(), head.folder, kept=[1, 384])
+    assert "d2t names tokens" in refusal(tmp_path, eagle3)
