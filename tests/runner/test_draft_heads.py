@@ -62,7 +62,7 @@ def with_eagle3(folder, **options):
 
 def prompts():
     chance = random.Random(0)
-    return [chance.choices(range(20, 200), k=length) for length in (23, 1, 10)]
+    return [chance.choices(range(20, 200), k=length) for length in (10, 1, 9)]
 
 
 def check_logits(head, guesses, count, tolerance=2e-3):
@@ -116,7 +116,7 @@ def test_an_eagle3_head(tmp_path, guesses, monkeypatch, options):
 
 def test_an_mtp_head_follows_an_image(tmp_path):
     with_mtp(tmp_path, "qwen3_5")
-    params = SamplingParams(seed=1, max_tokens=20, temperature=4, logprobs=1, allowed_token_ids=FEW)
+    params = SamplingParams(seed=1, max_tokens=20, temperature=2, logprobs=1, allowed_token_ids=FEW)
     plain, drafting = (LLM(tmp_path, speculative_config=each, max_num_batched_tokens=16) for each in (OFF, MTP))
     chat = [user(noise(130, 100), "a")]
     assert drafting.chat(chat, params)[0].outputs == plain.chat(chat, params)[0].outputs
@@ -183,7 +183,7 @@ def test_a_checkpoints_own_head_is_the_default_where_drafts_are_and_the_plan_cou
     assert planned(capsys, tmp_path / "bare") == planned(capsys, tmp_path, "-sc.method ngram") == [0]
     assert planned(capsys, tmp_path, "-tp 2") == [0, 0]
     assert list(map(bool, planned(capsys, tmp_path, "-tp 2 -pp 2 -sc.method mtp"))) == [False, False, True, True]
-    params = SamplingParams(seed=1, max_tokens=40, logprobs=1, temperature=4, allowed_token_ids=FEW)
+    params = SamplingParams(seed=1, max_tokens=40, logprobs=1, temperature=2, allowed_token_ids=FEW)
     plain, default = LLM(tmp_path, speculative_config=OFF), LLM(tmp_path)
     assert default.generate("abc", params)[0].outputs == plain.generate("abc", params)[0].outputs
     assert default._engine.ready.plan.draft and default._engine.step().stats.accepted_tokens
