@@ -2,6 +2,8 @@
 
 Two engines, with drafts and without, take turns at each task, so that a machine that drifts slows both alike. Only
 decoding is timed. A ratio is the median over the rounds, and the two engines' tokens must be the same.
+
+With --verification, it gives instead the time of a step that verifies three right draft tokens, over a plain step's.
 """
 
 import argparse
@@ -17,7 +19,11 @@ from transformers import AutoTokenizer
 from nybble.checkpoint.files import locate
 from nybble.compat.options import make_settings
 from nybble.core.messages import Request, Sampling
+from nybble.core.settings import Settings
+from nybble.core.step import Chunk, Step
+from nybble.executor.ipc import WorkerContext
 from nybble.executor.local import LocalEngine
+from nybble.executor.start import load_model
 
 CODE = '''def summarize_orders(orders, minimum):
     """Return the total and the average price of the large orders."""
@@ -49,6 +55,7 @@ CHATS = {
 }
 OUTPUT_TOKENS = 128
 CROWD = 16
+VERIFIED_TOKENS, CONTEXT, PAIRS_PER_ROUND = 3, 512, 8
 
 
 class Run(NamedTuple):
@@ -103,6 +110,30 @@ def race(engines: list[LocalEngine], requests: list[Request], clock: Callable[[]
     return runs
 
 
+def verification_costs(settings: Settings, pairs: int, clock: Callable[[], float]) -> list[float]:
+    """Times the two kinds of step in turns, at one position, with the LM head and sampling. Returns their ratios."""
+    model = load_model(settings, locate(settings.model), WorkerContext())
+    limits, prompt = model.plan.limits, random.Random(0).choices(range(model.plan.vocabulary_size), k=CONTEXT)
+    blocks = list(range((CONTEXT + VERIFIED_TOKENS) // limits.block_size + 1))
+    tables = {"blocks": blocks, "window_blocks": dict.fromkeys(limits.window_blocks, blocks)}
+
+    def decode(token_ids: list[int]) -> tuple[list[int], float]:
+        """Any recurrent state is read from the prompt's slot, and stored after each token, as the scheduler asks."""
+        writes = {CONTEXT + count: min(count, limits.state_slots - 1) for count in range(1, len(token_ids) + 1)}
+        fields = {"state_read": 0, "state_writes": writes, "samples": True, "drafted": len(token_ids) - 1}
+        step, began = Step([Chunk(request_id=0, start=CONTEXT, token_ids=token_ids, **tables, **fields)]), clock()
+        [result] = model.runner.launch(step)()
+        return result.token_ids, clock() - began
+
+    with model.backend.stepping():
+        request = Request(id=0, prompt=prompt, sampling=Sampling(max_tokens=1))
+        prefill = Chunk(request_id=0, start=0, token_ids=prompt, state_writes={CONTEXT: 0}, samples=True, **tables)
+        first = right = model.runner.launch(Step([prefill], [request]))()[0].token_ids
+        for _ in range(VERIFIED_TOKENS):
+            right = first + decode(right)[0]
+        return [decode(right)[1] / decode(first)[1] for _ in range(pairs)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -111,10 +142,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=120, help="no round begins that would end after this")
     parser.add_argument("--cpu-time", action="store_true", help="on one thread, for a machine that is busy")
+    parser.add_argument("--verification", action="store_true", help="time the verification of three draft tokens")
+    parser.add_argument("--load-format", default="auto", help="dummy is enough for --verification")
     given = parser.parse_args()
     clock = time.process_time if given.cpu_time else time.perf_counter
     options: dict[str, Any] = {"model": given.model, "max_model_len": 1024, "threads": 1 if given.cpu_time else None}
     options["quantization"] = None if given.quantization == "none" else given.quantization
+    options["load_format"] = given.load_format
+    if given.verification:
+        settings = make_settings(options | {"speculative_config": {"method": "none"}, "max_num_batched_tokens": CONTEXT})
+        ratios = verification_costs(settings, PAIRS_PER_ROUND * given.rounds, clock)
+        low, middle, high = statistics.quantiles(ratios)
+        print(f"Verifying {VERIFIED_TOKENS} draft tokens takes {middle:.2f} plain steps (quartiles {low:.2f} and {high:.2f})")
+        return
     configs = {"method": "none"}, given.speculative_config
     engines = [LocalEngine(make_settings(options | {"speculative_config": x}), locate(given.model)) for x in configs]
     found: dict[str, list[list[Run]]] = {}

@@ -7,6 +7,7 @@ from itertools import cycle
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nybble import LLM, SamplingParams, StartupError
 from nybble.backends.host import instruction_sets
@@ -14,12 +15,13 @@ from nybble.cli.main import main
 from nybble.core.specs import MLAAttentionSpec
 from nybble.engine.spec_decode import DraftCost
 from nybble.runner.sampler import Sampler
+from tests.gguf.converted import cases as converted
 from tests.support.ascend.stand_in import strict_aten
 from tests.support.checkpoints import write_tiny
 from tests.support.draft_heads import Eagle3, Mtp
 from tests.support.engines import request, run, start
 from tests.support.marks import slow
-from tests.support.vision import noise, user
+from tests.support.vision import VisionOracle, noise, user
 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
 
@@ -114,13 +116,34 @@ def test_an_eagle3_head(tmp_path, guesses, monkeypatch, options):
     check_through_the_scheduler(tmp_path, *with_eagle3(tmp_path, **options), guesses, monkeypatch)
 
 
-def test_an_mtp_head_follows_an_image(tmp_path):
-    with_mtp(tmp_path, "qwen3_5")
+def test_an_mtp_head_follows_an_image(tmp_path, guesses):
+    """It has the target's positions in space and time, and the placeholder's embedding for each token of an image."""
+    head, _ = with_mtp(tmp_path, "qwen3_5")
+    image, seen = noise(130, 100), {}
     params = SamplingParams(seed=1, max_tokens=20, temperature=2, logprobs=1, allowed_token_ids=FEW)
-    plain, drafting = (LLM(tmp_path, speculative_config=each, max_num_batched_tokens=16) for each in (OFF, MTP))
-    chat = [user(noise(130, 100), "a")]
-    assert drafting.chat(chat, params)[0].outputs == plain.chat(chat, params)[0].outputs
+    options = {"dtype": "float32", "max_num_batched_tokens": 16, "max_model_len": 128}
+    plain, drafting = (LLM(tmp_path, speculative_config=each, **options) for each in (OFF, MTP))
+    [result] = drafting.chat([user(image, "a")], params)
+    assert result.outputs == plain.chat([user(image, "a")], params)[0].outputs
     assert drafting._engine.step().stats.accepted_tokens
+
+    def look(module, arguments, keywords, output):
+        seen.update(states=output.last_hidden_state, positions=keywords["position_ids"])
+
+    tokens, _, logits = next(guess for guess in reversed(guesses) if not guess[1])
+    head.target().get_decoder().register_forward_hook(look, with_kwargs=True)
+    oracle = VisionOracle(tmp_path, head.target())
+    oracle.logprobs(oracle.inputs([user(image, "a")], [image]), tokens[len(result.prompt_token_ids) : -1])
+    expected = head(seen["states"], torch.tensor([tokens[1:]]), seen["positions"])[1][0, -1]
+    torch.testing.assert_close(logits, expected, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "glm4-flash", "deepseek32"])
+def test_an_mtp_head_in_a_gguf(guesses, name):
+    engine = start(converted.FOLDER / f"{name}.gguf", speculative_config=MTP, dtype="float32", max_model_len=64)
+    run(engine, [request(0, converted.TOKENS[:-1], max_tokens=4, allowed_token_ids=converted.TOKENS[-1:])])
+    expected = load_file(converted.FOLDER / "expected.safetensors")[f"{name}.draft"]
+    torch.testing.assert_close(guesses[0][2], expected, atol=2e-3, rtol=0)
 
 
 @pytest.fixture(scope="module", params=["mtp", "eagle3"])

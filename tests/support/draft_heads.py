@@ -9,9 +9,9 @@ from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 
 from tests.support.checkpoints import write_tiny
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, RELATIVES
 
-ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "indexer_types": ["full"]}
+ONE_LAYER = {"layer_types": ["full_attention"], "indexer_types": ["full"], "mlp_layer_types": ["sparse"]}
 
 
 class Head(nn.Module):
@@ -48,7 +48,7 @@ class Head(nn.Module):
         for parameter in (each for module in modules for each in module.parameters()):
             noise = torch.randn(parameter.shape, generator=generator)
             new = parameter + 0.2 * noise if parameter.ndim == 1 else noise / parameter.shape[1] ** 0.5
-            parameter.data = new.detach()
+            parameter.data = new.detach().bfloat16().float()
         self.eval().requires_grad_(False)
 
 
@@ -57,24 +57,24 @@ class Mtp(Head):
 
     def __init__(self, target, folder, family, weight_format="float", **config):
         super().__init__(target)
-        kind = FAMILIES[family]
-        changes = {key: value for key, value in ONE_LAYER.items() if key in kind.config | (kind.text_config or {})}
+        kind = (FAMILIES | RELATIVES)[family]
+        changes = {key: value for key, value in ONE_LAYER.items() if key in kind.config | (kind.text_config or {}) | config}
         config |= changes | {"num_hidden_layers": 1} | ({} if "qwen" in family else {"first_k_dense_replace": 0})
         if kind.text_config:
             config = {"text_config": target.config.text_config.to_dict() | config}
         self.decoder = write_tiny(folder / "donor", family, weight_format, seed=1, **config).get_decoder()
-        self.folder, self.is_qwen, self.is_float = folder, "qwen" in family, weight_format == "float"
-        size, norm = self.decoder.config.hidden_size, type(self.decoder.norm)
-        self.enorm, self.hnorm, self.eh_proj = norm(size, 1e-6), norm(size, 1e-6), nn.Linear(2 * size, size, bias=False)
+        self.folder, self.is_qwen = folder, "qwen" in family
+        size, eps, norm = self.decoder.config.hidden_size, self.decoder.config.rms_norm_eps, type(self.decoder.norm)
+        self.enorm, self.hnorm, self.eh_proj = norm(size, eps), norm(size, eps), nn.Linear(2 * size, size, bias=False)
         self._randomize([self.enorm, self.hnorm, self.eh_proj])
         self.save()
 
     def read_target(self, *sequences):
         return self._run_target(sequences).last_hidden_state
 
-    def forward(self, states, tokens):
+    def forward(self, states, tokens, positions=None):
         both = torch.cat([self.enorm(self.target().get_input_embeddings()(tokens)), self.hnorm(states)], -1)
-        own = self.decoder(inputs_embeds=self.eh_proj(both), use_cache=False).last_hidden_state
+        own = self.decoder(inputs_embeds=self.eh_proj(both), position_ids=positions, use_cache=False).last_hidden_state
         return own, self.target().lm_head(own)
 
     def learn(self, sequences):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.gguf.converted.cases import DECODERS, FOLDER, IMAGE, MARKS, MESSAGES, POOLERS, TOKENS, VISION
 from tests.support.checkpoints import write_pooling, write_tiny
+from tests.support.draft_heads import Mtp
 from tests.support.families import FAMILIES, GEMMA4_SIZES
 from tests.support.pooling import write_json
 from tests.support.tiny_tokenizer import write_tokenizer
@@ -55,26 +56,19 @@ def state_defaults(folder, model):
     write_json(folder / "config.json", config)
 
 
-def add_predictor(folder, family):
-    """A layer for multi-token prediction, made of the tensors of the last layer. DeepSeek's follows that one."""
-    tensors, own = load_file(folder / "model.safetensors"), "model.layers.1."
-    layer, norm = "mtp.layers.0.", "mtp.norm.weight"
-    if not family.startswith("qwen"):
-        layer, norm = "model.layers.2.", "model.layers.2.enorm.weight"
-        config = json.loads((folder / "config.json").read_text())
-        write_json(folder / "config.json", config | {"num_nextn_predict_layers": 1})
-    extra = {name.replace(own, layer): each.clone() for name, each in tensors.items() if own in name}
-    save_file(tensors | extra | {norm: torch.zeros(32)}, folder / "model.safetensors")
-
-
 def decoder(folder, name):
     family, config, options = DECODERS[name]
     model = write_tiny(folder, family, **config)
     state_defaults(folder, model)
+    expected = {name: model(torch.tensor([TOKENS])).logits[0]}
     if options.get("mtp"):
-        add_predictor(folder, family)
+        head = Mtp(model, folder, family, **config)
+        expected[f"{name}.draft"] = head.draft_logits(TOKENS, [])
+        if not head.is_qwen:
+            stated = json.loads((folder / "config.json").read_text())
+            write_json(folder / "config.json", stated | {"num_nextn_predict_layers": 1})
     convert(folder, FOLDER / f"{name}.gguf", **options)
-    return {name: model(torch.tensor([TOKENS])).logits[0]}
+    return expected
 
 
 def pooler(folder, name):
