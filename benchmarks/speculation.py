@@ -150,10 +150,12 @@ def main() -> None:
     options["quantization"] = None if given.quantization == "none" else given.quantization
     options["load_format"] = given.load_format
     if given.verification:
-        settings = make_settings(options | {"speculative_config": {"method": "none"}, "max_num_batched_tokens": CONTEXT})
+        settings = make_settings(
+            options | {"speculative_config": {"method": "none"}, "max_num_batched_tokens": CONTEXT}
+        )
         ratios = verification_costs(settings, PAIRS_PER_ROUND * given.rounds, clock)
         low, middle, high = statistics.quantiles(ratios)
-        print(f"Verifying {VERIFIED_TOKENS} draft tokens takes {middle:.2f} plain steps (quartiles {low:.2f} and {high:.2f})")
+        print(f"Verifying three draft tokens takes {middle:.2f} plain steps (quartiles {low:.2f} and {high:.2f})")
         return
     configs = {"method": "none"}, given.speculative_config
     engines = [LocalEngine(make_settings(options | {"speculative_config": x}), locate(given.model)) for x in configs]

@@ -163,7 +163,10 @@ class SimulatedRunner:
     def submit(self, step):
         assert len(self.queue) < self.depth
         assert step.chunks or step.released or step.admitted
-        assert sum(len(each.token_ids) + bool(each.lookahead) for each in step.chunks) <= self.limits.max_num_batched_tokens
+        assert (
+            sum(len(each.token_ids) + bool(each.lookahead) for each in step.chunks)
+            <= self.limits.max_num_batched_tokens
+        )
         assert len({chunk.request_id for chunk in step.chunks}) == len(step.chunks)
         self.queue.append(step)
         self.steps.append(step)

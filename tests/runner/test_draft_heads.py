@@ -74,7 +74,7 @@ def check_logits(head, guesses, count, tolerance=2e-3):
 
 
 def check_through_the_scheduler(folder, head, config, guesses, monkeypatch):
-    """With chunked prefill, preemption, prefix hits and penalties, and with pauses in which the drafter falls behind."""
+    """With chunked prefill, preemption, prefix hits and penalties, and pauses in which the drafter falls behind."""
     costs = cycle([0.05] * 12 + [1] * 10)
     monkeypatch.setattr(DraftCost, "estimate", lambda *_: next(costs))
     options = SMALL | {"dtype": "float32", "language_model_only": True, "num_gpu_blocks_override": 20}
@@ -200,16 +200,17 @@ def planned(capsys, folder, flags=""):
 
 def test_a_checkpoints_own_head_is_the_default_where_drafts_are_and_the_plan_counts_it(tmp_path, capsys):
     write_tiny(tmp_path / "bare", "qwen3_5_text")
-    Mtp(write_tiny(tmp_path, "glm4_moe", num_hidden_layers=8), tmp_path, "glm4_moe")
+    Mtp(write_tiny(tmp_path, "glm4_moe", num_hidden_layers=8, vocab_size=2048), tmp_path, "glm4_moe")
     [size] = planned(capsys, tmp_path)
     assert size > 0 and planned(capsys, tmp_path, "-sc.method glm4_moe_mtp") == [size]
     assert planned(capsys, tmp_path / "bare") == planned(capsys, tmp_path, "-sc.method ngram") == [0]
     assert planned(capsys, tmp_path, "-tp 2") == [0, 0]
     assert list(map(bool, planned(capsys, tmp_path, "-tp 2 -pp 2 -sc.method mtp"))) == [False, False, True, True]
-    params = SamplingParams(seed=1, max_tokens=40, logprobs=1, temperature=2, allowed_token_ids=FEW)
+    params = SamplingParams(seed=1, max_tokens=40, frequency_penalty=0.5, temperature=2, allowed_token_ids=FEW)
     plain, default = LLM(tmp_path, speculative_config=OFF), LLM(tmp_path)
     assert default.generate("abc", params)[0].outputs == plain.generate("abc", params)[0].outputs
-    assert default._engine.ready.plan.draft and default._engine.step().stats.accepted_tokens
+    plan = default._engine.ready.plan
+    assert plan.draft and plan.ranks[0].shortlist and default._engine.step().stats.accepted_tokens
 
 
 def test_a_head_that_does_not_fit_its_model_is_refused_with_the_remedy(tmp_path):

@@ -58,7 +58,9 @@ class Mtp(Head):
     def __init__(self, target, folder, family, weight_format="float", **config):
         super().__init__(target)
         kind = (FAMILIES | RELATIVES)[family]
-        changes = {key: value for key, value in ONE_LAYER.items() if key in kind.config | (kind.text_config or {}) | config}
+        changes = {
+            key: value for key, value in ONE_LAYER.items() if key in kind.config | (kind.text_config or {}) | config
+        }
         config |= changes | {"num_hidden_layers": 1} | ({} if "qwen" in family else {"first_k_dense_replace": 0})
         if kind.text_config:
             config = {"text_config": target.config.text_config.to_dict() | config}

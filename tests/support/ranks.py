@@ -19,8 +19,8 @@ from nybble.planning.devices import assign_devices
 from nybble.planning.inventory import take_inventory
 from nybble.planning.planner import make_plan
 from nybble.runner.input_batch import InputBatch
-from nybble.runner.model_loader import load_weights
 from nybble.runner.kv_cache import allocate_kv_caches
+from nybble.runner.model_loader import load_weights
 
 
 def plan_for(folder, devices=None, **options):

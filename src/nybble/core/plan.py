@@ -79,9 +79,11 @@ class DraftLimits(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int  # The most tokens in a step with drafts.
     usual_cost: float  # What a draft token adds, as a share of a step of one token, until it has been measured.
     match_lengths: tuple[int, int] = (0, 0)  # The shortest n-gram that counts, and the longest that is sought.
-    context_length: int = 0  # How far a draft model can read.
-    vocabulary_size: int = 0  # The tokens that both a draft model and the main model have.
-    has_states: bool = False  # Whether a draft model has recurrent layers.
+    drafter_tokens: int = 0  # The longest draft from a drafter, which is a draft model or head. 0 if there is none.
+    drafter_cost: float = 0  # What it takes to propose a token, as `usual_cost` is what it takes to verify one.
+    context_length: int = 0  # How far the drafter can read.
+    vocabulary_size: int = 0  # The tokens that both the drafter and the main model have.
+    has_states: bool = False  # Whether the drafter has recurrent layers.
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -158,7 +160,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     ranks: list[RankPlan]
     notes: list[str] = []  # What differs from what the user asked for or might expect.
     shortfall: Shortfall | None = None
-    draft: "Plan | None" = None  # Of the draft model. It has one rank for each replica, which is that one's leader.
+    draft: "Plan | None" = None  # Of the draft model or head.
     digests: list[bytes] = []  # Of the config and the weights that each rank has loaded. Empty until then.
 
     @property
@@ -181,11 +183,10 @@ class Plan(Struct, frozen=True, kw_only=True):
         return each * self.layout.replicas
 
     def draft_bytes(self, rank: int) -> int:
-        """What a draft model's weights, steps and KV cache take on a rank."""
-        replica = self.layout.place(rank).replica
-        if not self.draft or rank != self.layout.leader(replica):
+        """What the drafter's weights, steps and KV cache take on a rank."""
+        if not self.draft or rank not in (hosts := self.layout.drafting_ranks(self.draft.layout.shards)):
             return 0
-        own = self.draft.ranks[replica]
+        own = self.draft.ranks[hosts.index(rank)]
         return own.weight_bytes + own.step_bytes + own.cache_bytes
 
     def decode_bound(self, bandwidth: float) -> float:

@@ -92,7 +92,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     async_scheduling: bool | None = None
     """Prepare a step while an NVIDIA GPU runs the last (default: on, except in a pipeline or with drafts)"""
     speculative_config: dict[str, Any] = {}
-    """JSON with a method (ngram, mtp, eagle3, draft_model or none), model and so on (default: ngram and mtp, on a CPU)"""
+    """JSON with a method (ngram, mtp, eagle3, draft_model, none), model and so on (default: ngram and mtp on a CPU)"""
 
     block_size: Count = 16
     """Tokens in a block of the KV cache"""

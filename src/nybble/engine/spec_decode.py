@@ -113,7 +113,9 @@ class Speculator:
         return next(self._ngrams.acceptance_rates(sequence), 0) > self._proposals[sequence].rate.value
 
 
-def _draft_lengths(rates: Mapping[Sequence, Iterable[float]], streams: int, cost: float, room: int) -> Counter[Sequence]:
+def _draft_lengths(
+    rates: Mapping[Sequence, Iterable[float]], streams: int, cost: float, room: int
+) -> Counter[Sequence]:
     """Takes the likeliest tokens, until the next would add a smaller share to the output than to the time.
 
     `rates` has, for each token that could be drafted, the chance that it is accepted if all before it are.
@@ -262,5 +264,3 @@ class _Match:
             while self.length < most and text[self.end - self.length - 1] == text[-self.length - 1]:
                 self.length += 1
             wanted, before = self.length + 1, self.end - 1
-
-

@@ -51,7 +51,7 @@ class LocalEngine:
 
 
 class RunnerExecutor:
-    """The `Executor` of a runner in this process. If that can queue a step, it begins on `submit`, else on `collect`."""
+    """The `Executor` of a runner in this process. One that `queues_steps` begins on `submit`, others on `collect`."""
 
     def __init__(self, runner: ModelRunner, depth: int = 1, broadcast: Broadcast | None = None) -> None:
         """`broadcast` sends a step to the other ranks, under tensor or pipeline parallelism."""

@@ -27,9 +27,10 @@ from nybble.core.settings import Settings
 from nybble.core.version import VERSION
 from nybble.executor.ipc import Phase, WorkerContext
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
-from nybble.planning.drafts import about_draft_model, add_draft_model, locate_draft_model
+from nybble.planning.drafts import about_drafter, add_drafter, locate_draft_model
 from nybble.planning.inventory import Inventory, take_inventory
 from nybble.planning.planner import make_plan
+from nybble.runner.drafter import Drafter
 from nybble.runner.model_loader import load_weights
 from nybble.runner.model_runner import ModelRunner
 
@@ -43,7 +44,6 @@ class LoadedModel(NamedTuple):
     plan: Plan
     backend: Backend
     runner: ModelRunner
-    draft_runner: ModelRunner | None  # On a leader, if there is a draft model.
 
 
 def load_model(
@@ -84,8 +84,7 @@ def _prepare(
     def plan_model(from_config: bool) -> tuple[Plan, Inventory]:
         with context.phase(Phase("plan")):
             inventory = take_inventory(settings, Path(files.folder), from_config=from_config)
-            if draft_files:
-                add_draft_model(settings, inventory, Path(draft_files.folder), from_config=from_config)
+            add_drafter(settings, inventory, Path(draft_files.folder) if draft_files else None, from_config=from_config)
             plan = make_plan(settings, inventory, devices)
         if plan.shortfall:
             raise StartupError(plan.shortfall.message + host.limit_advice())
@@ -111,9 +110,9 @@ def _find_devices(settings: Settings, context: WorkerContext) -> list[Device]:
 
 
 def _load(settings: Settings, plan: Plan, inventory: Inventory, context: WorkerContext) -> LoadedModel:
-    """Joins the other ranks, loads this rank's weights and any draft model, and makes their runners."""
+    """Joins the other ranks, loads this rank's weights and any drafter's, and makes the runner."""
     rank, model, own = context.rank, inventory.model, plan.ranks[context.rank]
-    replica, eager, timeout = own.place.replica, settings.enforce_eager, settings.distributed_timeout_seconds
+    eager, timeout = settings.enforce_eager, settings.distributed_timeout_seconds
     host.pin(own.device.processors)
     backend = create_backend(own.device, plan.dtype)
     connect = partial(GpuCommunicator, own.device.gpu) if own.device.gpu else GlooCommunicator
@@ -127,21 +126,23 @@ def _load(settings: Settings, plan: Plan, inventory: Inventory, context: WorkerC
         communicator = connect(backend, plan.layout, own.place, store, context.address, timeout)
         with context.phase(Phase("weights")):
             digest = load_weights(model, inventory.checkpoint, plan, rank, backend, communicator, on_layer)
-        draft_runner = None
-        if plan.draft and (draft := inventory.draft) and rank == plan.layout.leader(replica):
-            place = plan.draft.ranks[replica].place  # A draft model is not split, so it has one rank in each replica.
-            alone = connect(backend, plan.draft.layout, place, store, context.address, timeout)
-            with context.phase(Phase("draft model")), about_draft_model(settings):
-                load_weights(draft.model, draft.checkpoint, plan.draft, replica, backend, alone, on_layer)
-                draft_runner = ModelRunner(draft.model, plan.draft, replica, backend, alone, eager=eager)
-                draft_runner.check()
+        drafter, hosts = None, plan.layout.drafting_ranks(plan.draft.layout.shards) if plan.draft else []
+        if plan.draft and (draft := inventory.draft) and rank in hosts:
+            layout, its_rank = plan.draft.layout, hosts.index(rank)
+            place, is_sharded = layout.place(its_rank), layout.shards > 1
+            peers = communicator if is_sharded else connect(backend, layout, place, store, context.address, timeout)
+            phase = Phase("draft model", depends_on="other ranks") if is_sharded else Phase("draft model")
+            with context.phase(phase), about_drafter(settings):
+                load_weights(draft.model, draft.checkpoint, plan.draft, its_rank, backend, peers, on_layer)
+                drafter = Drafter(draft.model, model, plan, its_rank, backend, peers, eager=eager)
+                drafter.check()
         backend.memory.return_freed()
         plan = _with_digests(plan, digest, context)
         with context.phase(Phase("capture and check", depends_on="other ranks")):
-            runner = ModelRunner(model, plan, rank, backend, communicator, eager=eager)
+            runner = ModelRunner(model, plan, rank, backend, communicator, drafter, eager=eager)
             runner.check()
         heap.return_freed_memory()
-    return LoadedModel(plan, backend, runner, draft_runner)
+    return LoadedModel(plan, backend, runner)
 
 
 def _compare_plans(plan: Plan, context: WorkerContext) -> None:

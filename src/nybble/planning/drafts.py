@@ -14,13 +14,13 @@ from nybble.checkpoint.config import declared_float_type, read_config
 from nybble.checkpoint.files import locate
 from nybble.checkpoint.formats import check_quantization
 from nybble.checkpoint.reader import CheckpointPart, DummyCheckpoint, open_checkpoint
-from nybble.models.decoder import LanguageModel
-from nybble.models.draft_heads import DraftHead, Eagle3Head, MtpHead, is_eagle3, mtp_spellings, read_eagle3_config
 from nybble.core.errors import StartupError
 from nybble.core.messages import ModelFiles
 from nybble.core.plan import DraftLimits, Limits, Plan
 from nybble.core.settings import Settings
 from nybble.core.specs import FloatType
+from nybble.models.decoder import LanguageModel
+from nybble.models.draft_heads import DraftHead, Eagle3Head, MtpHead, is_eagle3, mtp_spellings, read_eagle3_config
 from nybble.planning.inventory import Inventory, take_inventory
 from nybble.planning.partition import QUANTIZED_AT_LOAD
 

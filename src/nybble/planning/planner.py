@@ -1,6 +1,7 @@
 """Makes the plan from a model's shapes, a checkpoint's headers and a description of the devices."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -29,16 +30,21 @@ _QUANTIZATION_KEYS = {"quantization_config", "compression_config", "quantization
 
 def make_plan(settings: Settings, inventory: Inventory, devices: list[Device]) -> Plan:
     """Plans a model for one device a rank. A model that does not fit still gets a plan, with a `shortfall`."""
-    plan = _plan(settings, inventory, devices)
+    draft = inventory.draft if settings.speculation.is_asked else None
+    plan = _plan(settings, inventory, draft, devices)
+    if inventory.draft and not draft and plan.limits.drafting:  # The checkpoint has an MTP head.
+        with suppress(StartupError):
+            if drafts.is_worth_loading(with_head := _plan(settings, inventory, inventory.draft, devices), plan):
+                return with_head
     copies = (each for rank in plan.ranks for each in (rank.shortlist, rank.whole_head) if each)
     if plan.shortfall and plan.shortfall.size <= sum(each.size for each in copies):
-        leaner = _plan(replace(settings, enable_head_shortlist=False), inventory, devices)
+        leaner = _plan(replace(settings, enable_head_shortlist=False), inventory, draft, devices)
         if not leaner.shortfall:
             return replace(leaner, notes=[*leaner.notes, "The head's shortlist does not fit, so decoding is slower."])
     return plan
 
 
-def _plan(settings: Settings, inventory: Inventory, devices: list[Device]) -> Plan:
+def _plan(settings: Settings, inventory: Inventory, drafter: Inventory | None, devices: list[Device]) -> Plan:
     model, layout, kernels = inventory.model, settings.layout, kernels_of(devices[0])
     if inventory.has_experts:
         refuse_unlike_shards(layout, devices)
@@ -55,12 +61,12 @@ def _plan(settings: Settings, inventory: Inventory, devices: list[Device]) -> Pl
     # The weights are partitioned, and the KV cache gets the memory that they and any vision encoder leave.
     main, draft, encoder = _PartitionedModel(settings, inventory, devices), None, None
     draft_budgets = {}
-    if inventory.draft:
-        leaders = [layout.leader(replica) for replica in range(layout.replicas)]
-        own = drafts.draft_settings(settings, inventory.draft, main.dtype if kernels.uses_dtype else None)
-        with drafts.about_draft_model(settings):
-            draft = _PartitionedModel(own, inventory.draft, [devices[rank] for rank in leaders])
-        draft_budgets = dict(zip(leaders, draft.budgets, strict=True))
+    if drafter:
+        own = drafts.draft_settings(settings, drafter, main.dtype if kernels.uses_dtype else None)
+        hosts = layout.drafting_ranks(own.layout.shards)
+        with drafts.about_drafter(settings):
+            draft = _PartitionedModel(own, drafter, [devices[rank] for rank in hosts])
+        draft_budgets = dict(zip(hosts, draft.budgets, strict=True))
 
     def total(rank: int) -> MemoryBudget:
         return main.budgets[rank].with_draft_model(draft_budgets.get(rank))
@@ -98,7 +104,7 @@ def _plan(settings: Settings, inventory: Inventory, devices: list[Device]) -> Pl
 
 
 class _PartitionedModel:
-    """The main model or the draft model, partitioned among its ranks, before the KV cache has a size."""
+    """The main model or the drafter, partitioned among its ranks, before the KV cache has a size."""
 
     def __init__(self, settings: Settings, inventory: Inventory, devices: list[Device]) -> None:
         self._settings, self._inventory, kernels = settings, inventory, kernels_of(devices[0])

@@ -58,7 +58,8 @@ class Drafter:
         eager: bool,
     ) -> None:
         """`plan` is the whole model's, and `rank` is this one's number in `plan.draft`."""
-        assert plan.draft and plan.limits.drafting and (lm_head := model.lm_head or target.lm_head)
+        lm_head = model.lm_head or target.lm_head
+        assert plan.draft and plan.limits.drafting and lm_head
         self._model, self._lm_head, self._plan, self._rank = model, lm_head, plan.draft, rank
         self._backend, self._communicator, self._drafting = backend, communicator, plan.limits.drafting
         self._limits, self._own = limits, own = plan.draft.limits, plan.draft.ranks[rank]
@@ -138,7 +139,9 @@ class Drafter:
         drafts = self._propose(wanted, requests, sampler)
         seconds = (time.perf_counter() - began) / len(drafts)
         return [
-            replace(result, next_draft=drafts[id], draft_seconds=seconds) if (id := chunk.request_id) in drafts else result
+            replace(result, next_draft=drafts[chunk.request_id], draft_seconds=seconds)
+            if chunk.request_id in drafts
+            else result
             for chunk, result in zip(chunks, results, strict=False)
         ]
 

@@ -1,4 +1,4 @@
-"""The model runner: allocates one rank's KV cache, and runs the scheduler's steps on it."""
+"""The model runner: runs the scheduler's steps on one rank."""
 
 import logging
 import math
@@ -12,17 +12,19 @@ from torch import Tensor
 
 from nybble.backends.base import Backend, Replay
 from nybble.backends.communicator import Communicator
-from nybble.core.batch import Batch, LayerCache
+from nybble.core.batch import Batch
 from nybble.core.errors import StartupError
 from nybble.core.messages import POSITION_BYTES, Fault, Request, Sampling
 from nybble.core.multimodal import MultiModalItem, overlapping
-from nybble.core.plan import Limits, Plan, RankPlan, VisionSpec
-from nybble.core.specs import KVCacheDtype, KVCacheSpec, StateSpec
+from nybble.core.plan import Plan, VisionSpec
 from nybble.core.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
 from nybble.layers.vision import VisionEncoder
 from nybble.models.base import Model
+from nybble.models.draft_heads import MtpHead
 from nybble.runner import self_check
+from nybble.runner.drafter import Drafter
 from nybble.runner.input_batch import InputBatch, with_rows
+from nybble.runner.kv_cache import allocate_kv_caches
 from nybble.runner.lora import AdapterSlots
 from nybble.runner.pooling import VECTOR_NOT_FINITE, PoolingRunner
 from nybble.runner.sampler import Sampler, fault_of
@@ -40,15 +42,25 @@ class ModelRunner:
     """Runs steps on one rank. Every rank of a replica runs every step, in order, and the leader samples."""
 
     def __init__(
-        self, model: Model, plan: Plan, rank: int, backend: Backend, communicator: Communicator, *, eager: bool
+        self,
+        model: Model,
+        plan: Plan,
+        rank: int,
+        backend: Backend,
+        communicator: Communicator,
+        drafter: Drafter | None = None,
+        *,
+        eager: bool,
     ) -> None:
         self._model, self._plan, self._backend, self._communicator = model, plan, backend, communicator
         limits, own, vision_encoder, hidden_size = plan.limits, plan.ranks[rank], model.visual, model.config.hidden_size
         first, stop = own.layers
         self.has_gpu = own.device.gpu is not None
-        self._rank, self._own = rank, own
+        self._rank, self._own, self._drafter = rank, own, drafter
+        self.queues_steps = self.has_gpu and not drafter  # A drafter waits for each step's tokens.
         self._is_last_stage = stop == model.config.num_hidden_layers
         self._next_needs_mm_embeddings = bool(vision_encoder and vision_encoder.reaches(stop))
+        has_mtp_head = drafter and isinstance(drafter.head, MtpHead)
         self._inputs = InputBatch(
             tokens=limits.max_num_batched_tokens,
             sequences=limits.max_num_seqs,
@@ -60,8 +72,8 @@ class ModelRunner:
             hidden_size=model.stream_width(first) if first else 0,
             with_adapters=limits.adapter_slots > 0,
             whole_images=limits.whole_images and vision_encoder is not None,
-            # Pooling may read any row, and an adapter's slot is found by its token's row.
-            with_logit_rows=not (self.has_gpu or model.pooler or limits.adapter_slots),
+            # Pooling and an MTP head may read any row, and an adapter's slot is found by its token's row.
+            with_logit_rows=not (self.has_gpu or model.pooler or limits.adapter_slots or has_mtp_head),
             memory=backend.memory,
             dtype=backend.dtype,
         )
@@ -93,20 +105,19 @@ class ModelRunner:
                 self._sampler = Sampler(backend, limits.max_num_seqs, model.config.vocab_size)
 
     def launch(self, step: Step) -> Pending:
-        """Runs a step, or on a GPU only queues it. There are results on the leader, and none elsewhere."""
+        """Runs a step, or if it `queues_steps`, only queues it. There are results on the leader, and none elsewhere."""
         self._update_requests(step)
         for slot, adapter in step.adapters.items():
             assert self._adapters
             self._adapters.load(slot, adapter)
-        hidden, head, chunks = self._run_stage(step), self._model.lm_head, step.chunks
-        if chunks and self._pooling:
-            return self._with_own_faults(self._pooling.launch(hidden, chunks), chunks)
-        if chunks and self._sampler and head:
-            sampling = SamplingStep(self._sampler, head, self._own.logit_rows, hidden, chunks, self._requests)
-            return self._with_own_faults(sampling.collect, chunks)
-        if self._is_last_stage and head:
-            compute_logits_shard(head, self._own.logit_rows, hidden, chunks, self._requests)
-        return list  # A `Pending` with no results.
+        hidden, chunks = self._run_stage(step), step.chunks
+        if not self._drafter or not chunks:
+            return self._launch_head(hidden, chunks)
+        hidden, tapped = hidden.tensor_split([self._model.config.hidden_size], 1)
+        results = self._launch_head(hidden.contiguous(), chunks)()
+        target_states = tapped if tapped.shape[1] else hidden
+        results = self._drafter.follow(chunks, results, target_states, self._requests, self._sampler)
+        return lambda: results
 
     def forget_requests(self) -> None:
         self._update_requests(Step([], released=list(self._requests)))
@@ -122,7 +133,7 @@ class ModelRunner:
             # Empty steps of every size compile all that a request could need. The largest shows that memory suffices.
             sizes = {plan.limits.max_num_batched_tokens, *self_check.step_sizes(backend, plan.limits)}
             for tokens in sorted(sizes, reverse=True):
-                hidden = self._forward(tokens)
+                hidden = self._forward(tokens)[:, : self._model.config.hidden_size]
                 if self._is_last_stage and head:
                     head.forward(hidden[: self._own.logit_rows])
         if any(result.fault for step in _warm_up_steps(plan) for result in self.launch(step)()):
@@ -142,6 +153,8 @@ class ModelRunner:
         for request_id in step.released:
             del self._requests[request_id]
             self._unadmitted.pop(request_id, None)
+            if self._drafter:
+                self._drafter.forget(request_id)
             if keeper:
                 keeper.remove_request(request_id)
         for request in step.admitted:
@@ -175,6 +188,17 @@ class ModelRunner:
             if batch.mm_embeddings is not None and self._next_needs_mm_embeddings:
                 self._communicator.send_on(batch.mm_embeddings[:tokens])
         return hidden
+
+    def _launch_head(self, hidden: Tensor, chunks: list[Chunk]) -> Pending:
+        head = self._model.lm_head
+        if chunks and self._pooling:
+            return self._with_own_faults(self._pooling.launch(hidden, chunks), chunks)
+        if chunks and self._sampler and head:
+            sampling = SamplingStep(self._sampler, head, self._own.logit_rows, hidden, chunks, self._requests)
+            return self._with_own_faults(sampling.collect, chunks)
+        if self._is_last_stage and head:
+            compute_logits_shard(head, self._own.logit_rows, hidden, chunks, self._requests)
+        return list  # A `Pending` with no results.
 
     def _fill_placeholders(self, token_ids: Tensor, chunks: list[Chunk]) -> None:
         """Replaces each PLACEHOLDER_TOKEN with the token that the step before sampled, which the GPU has by then."""
@@ -225,19 +249,6 @@ class EncoderRunner:
         if len(features) != mm_item.tokens:
             raise ValueError(f"an image of shape {mm_item.shape} has {len(features)} tokens, not {mm_item.tokens}")
         return features
-
-
-def allocate_kv_caches(backend: Backend, rank: RankPlan, limits: Limits, dtype: KVCacheDtype) -> list[LayerCache]:
-    """Allocates the cache that each of a rank's layers declares. The scheduler hands out their blocks and slots."""
-    caches: list[LayerCache] = []
-    for spec in rank.kv_caches:
-        if isinstance(spec, KVCacheSpec):
-            caches.append(backend.allocate_kv_cache(spec, limits.blocks_in(spec.window), limits.block_size, dtype))
-        elif isinstance(spec, StateSpec):
-            caches.append(backend.allocate_states(spec, limits.state_slots))
-        else:
-            caches.append(caches[spec.layer - rank.layers[0]] if spec else None)
-    return caches
 
 
 def dummy_mm_item(vision: VisionSpec, tokens: int) -> MultiModalItem:
