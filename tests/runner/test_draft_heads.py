@@ -183,7 +183,8 @@ def test_on_ascend(trained, npus):
 
 @pytest.mark.slow
 def test_on_a_cuda_gpu(trained, gpu, one_run_under_the_interpreter):
-    check_that_guesses_are_right(trained, 4, device="cuda", num_gpu_blocks_override=16)
+    options = {"num_gpu_blocks_override": 16, "max_num_batched_tokens": 8, "enable_prefix_caching": False}
+    check_that_guesses_are_right(trained, 4, device="cuda", **options)
 
 
 @pytest.mark.slow

@@ -163,7 +163,8 @@ def test_on_ascend(agent, npus, method):
 
 @pytest.mark.slow
 def test_on_a_cuda_gpu(agent, gpu):
-    check_on_gpu(agent, "cuda", {"model": str(agent[0]), "num_speculative_tokens": 2}, [*STYLES[:2], STYLES[7]])
+    styles = [STYLES[1], STYLES[6] | {"thinking_token_budget": 0}, STYLES[7]]  # Drafts do not follow the grammar.
+    check_on_gpu(agent, "cuda", {"model": str(agent[0]), "num_speculative_tokens": 2}, styles)
 
 
 def test_by_default_only_where_they_cannot_change_a_bit(agent, tmp_path, capsys):
