@@ -108,10 +108,10 @@ def test_a_draft_model_that_is_the_main_one_is_always_right_however_blocks_are_s
     assert stats.accepted_tokens == stats.drafted_tokens > 300
 
 
-@pytest.mark.parametrize("seconds_per_token", [0.05, 0.3, 1])
-def test_a_drafter_that_is_never_right_costs_little(seconds_per_token):
+@pytest.mark.parametrize(("seed", "seconds_per_token"), [(0, 0.1), (0, 0.4), (RANDOM, 1.5)])
+def test_a_drafter_that_is_wrong_or_too_slow_backs_off(seed, seconds_per_token):
     requests = [make_request(0, [0], 250, seed=RANDOM)]
-    assert speed_up(requests, draft_model=SimulatedDraftModel(0, seconds_per_token)) > 0.9 - seconds_per_token / 10
+    assert speed_up(requests, draft_model=SimulatedDraftModel(seed, seconds_per_token)) > 0.9
 
 
 def test_drafts_are_shorter_where_the_drafter_is_slower():

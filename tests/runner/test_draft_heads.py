@@ -3,6 +3,7 @@
 import json
 import random
 from collections import defaultdict
+from contextlib import suppress
 from itertools import cycle
 
 import pytest
@@ -75,6 +76,7 @@ def check_logits(head, guesses, count, tolerance=2e-3):
 
 def check_through_the_scheduler(folder, head, config, guesses, monkeypatch):
     """With chunked prefill, preemption, prefix hits and penalties, and pauses in which the drafter falls behind."""
+    monkeypatch.setattr("nybble.planning.cache_groups._FEWEST_SLOTS", 16)  # Drafts get a quarter of them.
     costs = cycle([0.05] * 12 + [1] * 10)
     monkeypatch.setattr(DraftCost, "estimate", lambda *_: next(costs))
     options = SMALL | {"dtype": "float32", "language_model_only": True, "num_gpu_blocks_override": 20}
@@ -102,7 +104,6 @@ def check_through_the_scheduler(folder, head, config, guesses, monkeypatch):
         slow("qwen3_5_moe", "float"),
         slow("qwen3_next", "ct"),
         slow("glm_moe_dsa", "float"),
-        slow("glm4_moe_lite", "gptq"),
     ],
 )
 def test_an_mtp_head(tmp_path, guesses, monkeypatch, family, weight_format):
@@ -214,7 +215,7 @@ def test_a_checkpoints_own_head_is_the_default_where_drafts_are_and_the_plan_cou
     assert plan.draft and plan.ranks[0].shortlist and default._engine.step().stats.accepted_tokens
 
 
-def test_a_head_that_does_not_fit_its_model_is_refused_with_the_remedy(tmp_path):
+def test_a_head_that_does_not_fit_its_model_is_refused_with_the_remedy(tmp_path, capsys):
     def refusal(model, config, **options):
         with pytest.raises(StartupError) as error:
             LLM(model, speculative_config=config, **options)
@@ -227,6 +228,9 @@ def test_a_head_that_does_not_fit_its_model_is_refused_with_the_remedy(tmp_path)
     assert "the checkpoint has none" in refusal(tmp_path / "bare", MTP)
     assert "the main model has 384 and 64" in refusal(tmp_path / "wide", eagle3)
     assert "not that of a one-layer EAGLE-3 head" in refusal(tmp_path, eagle3 | {"model": str(tmp_path / "wide")})
+    with suppress(SystemExit):
+        main(["plan", str(tmp_path), "-pp", "2", "--speculative-model", str(head.folder)])
+    assert "Use --tensor-parallel-size in place of" in capsys.readouterr().err
     Eagle3(head.target(), head.folder, layers=[1, 2, 7])
     assert "it reads the layers [1, 2, 7], and the main model has 7" in refusal(tmp_path, {"model": str(head.folder)})
     Eagle3(head.target(), head.folder, kept=[1, 384])

@@ -20,14 +20,14 @@ from nybble.core.step import Chunk
 from nybble.engine.sequence import Sequence, is_stop_token
 
 _PRIOR_WEIGHT = 4  # An acceptance rate's prior counts as so many draft tokens.
-_DECAY = 0.97  # For each draft token.
+_DECAY = 0.97
 # The first acceptance rates of an n-gram match that is 1 token long, 2 or 3, 4 to 7, and so on.
 _NGRAM_PRIORS = 0.1, 0.4, 0.65, 0.8, 0.9, 0.95
 _SUREST_LENGTH = 2 ** (len(_NGRAM_PRIORS) - 1)
-# At each step a drafter's rate decays towards a prior that is above any cost. So one that backed off tries again.
-_DRAFTER_PRIOR, _DECAY_PER_STEP = 0.88, 0.995
+_DRAFTER_PRIOR = 0.8
+_PROBE_INTERVAL = 32  # Every so many steps, even a drafter that backed off proposes a token, which measures it again.
 _KEPT_COSTS, _PRIOR_COSTS = 31, 5
-# A cost that ruled out all drafts would never be measured again, and one near 0 would let in mere noise.
+# A cost of verifying that ruled out all drafts would never be measured again, and one near 0 would let in noise.
 _LEAST_COST, _MOST_COST = 0.1, 0.85
 
 Drafts = dict[Sequence, list[int]]
@@ -61,6 +61,7 @@ class Speculator:
         self.cost, self._limits = DraftCost(limits.usual_cost, limits.drafter_cost), limits
         self._ngrams = NgramProposer(*limits.match_lengths)
         self._proposals: defaultdict[Sequence, _Proposal] = defaultdict(_Proposal)
+        self._steps = count()
 
     def draft(self, batch: list[Sequence]) -> Drafts:
         """The drafts for a step that only decodes."""
@@ -89,13 +90,13 @@ class Speculator:
         if not limits.drafter_tokens or len(chunks) > limits.most_streams:
             return Counter()
         for sequence, chunk in chunks.items():
-            rate = self._proposals[sequence].rate
-            rate.decay(_DECAY_PER_STEP)
             if sequence.may_draft and not self._prefers_ngrams(sequence):
                 end = min(sequence.length_after(chunk.drafted + 1 + limits.drafter_tokens), limits.context_length)
-                rates[sequence] = repeat(rate.value, min(limits.drafter_tokens, end - chunk.stop - 1))
+                if (most := min(limits.drafter_tokens, end - chunk.stop - 1)) > 0:
+                    rates[sequence] = repeat(self._proposals[sequence].rate.value, most)
         room = limits.max_num_batched_tokens - len(chunks)
-        return _draft_lengths(rates, len(chunks), self.cost.estimate(len(chunks), True), room)
+        counts = _draft_lengths(rates, len(chunks), self.cost.estimate(len(chunks), True), room)
+        return counts if next(self._steps) % _PROBE_INTERVAL else counts | Counter(rates.keys())
 
     def receive(self, sequence: Sequence, draft: list[int]) -> None:
         """Takes the draft that was wanted, which follows the sequence's tokens. None at all counts as a miss."""
@@ -153,13 +154,8 @@ class AcceptanceRate:
         return (self._accepted + _PRIOR_WEIGHT * self._prior) / (self._drafted + _PRIOR_WEIGHT)
 
     def record(self, is_accepted: bool) -> None:
-        self.decay(_DECAY)
-        self._accepted += is_accepted
-        self._drafted += 1
-
-    def decay(self, factor: float) -> None:
-        self._accepted *= factor
-        self._drafted *= factor
+        self._accepted = self._accepted * _DECAY + is_accepted
+        self._drafted = self._drafted * _DECAY + 1
 
 
 class DraftCost:
@@ -178,7 +174,7 @@ class DraftCost:
 
     def estimate(self, batch_size: int, with_drafter: bool) -> float:
         to_verify, to_propose = map(median, self._costs_for(batch_size))
-        return min(max(to_verify, _LEAST_COST) + to_propose * with_drafter, _MOST_COST)
+        return min(max(to_verify, _LEAST_COST), _MOST_COST) + to_propose * with_drafter
 
     def record(self, batch_size: int, drafted: int, seconds: float, proposed: int, draft_seconds: float) -> None:
         """Takes in a step that verified `drafted` tokens. Of its time, `draft_seconds` went on `proposed` ones."""

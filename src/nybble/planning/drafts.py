@@ -107,11 +107,6 @@ def _eagle3_head(settings: Settings, main: Inventory, folder: Path, *, from_conf
     target, stored = main.model, read_config(folder, {})
     if not isinstance(target, LanguageModel):
         raise StartupError(f"an EAGLE-3 head needs a native family, which {target.family} is not. Speculate by ngram.")
-    if settings.pipeline_parallel_size > 1:
-        raise StartupError(
-            "an EAGLE-3 head reads layers that a pipeline puts on other stages. Use --tensor-parallel-size in place of "
-            "--pipeline-parallel-size, or speculate by ngram."
-        )
     config, sizes = read_eagle3_config(stored), target.config
     checkpoint = open_checkpoint(folder, stored, dummy=from_config, name_aliases=Eagle3Head.name_aliases)
     check_quantization(settings.speculation.quantization, checkpoint.format)
@@ -138,6 +133,11 @@ def draft_settings(settings: Settings, draft: Inventory, dtype: FloatType | None
 
     A head is sharded as its target is, whose embedding and LM head it may share. A draft model stays whole.
     """
+    if isinstance(draft.model, Eagle3Head) and settings.pipeline_parallel_size > 1:
+        raise StartupError(
+            "An EAGLE-3 head reads layers that a pipeline puts on other stages. Use --tensor-parallel-size in place of "
+            "--pipeline-parallel-size, or speculate by ngram."
+        )
     own = replace(_own_settings(settings), data_parallel_size=settings.layout.replicas, dtype=dtype or settings.dtype)
     if isinstance(draft.model, DraftHead):
         own = replace(own, tensor_parallel_size=settings.tensor_parallel_size)
