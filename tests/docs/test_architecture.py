@@ -9,7 +9,7 @@ from tests.support.engines import request
 
 def test_the_worked_step():
     limits = Limits(context_length=32, block_size=4, num_kv_blocks=32, max_num_batched_tokens=8, max_num_seqs=8)
-    scheduler = Scheduler(limits, None, lambda: 0)
+    scheduler = Scheduler(limits, lambda: 0)
     scheduler.add(request(0, list(range(9))))
     for sampled in [], [50]:
         scheduler.schedule()
