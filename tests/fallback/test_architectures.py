@@ -5,15 +5,22 @@ import re
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
 
 from nybble.core.errors import StartupError
+from nybble.core.specs import AttentionSpec
 from nybble.layers.base import find_layers
+from nybble.models.fallback import check, lowering
 from nybble.models.fallback.layers import PagedAttention, SelectColumns, TorchOperations
+from nybble.models.fallback.patterns import as_factor
 from tests.models.test_mixtures import edit
 from tests.support.architectures import PAGE, TOLERANCE, compare, try_architecture
 from tests.support.decoders import DECODERS, change_config, write_decoder
 from tests.support.marks import slow
-from tests.support.ranks import plan_for
+from tests.support.ranks import Rank, plan_for
+
+MASKS = "bias", "masked_bias"
 
 
 def section(title):
@@ -58,6 +65,10 @@ def test_it_agrees_with_transformers(model_type):
         ("bloom", {}, "computes attention without transformers' attention interface"),
         ("roberta", {}, r"embeddings mixes tokens .*`cumsum`"),  # A position depends on the pad tokens before it.
         ("lfm3", {}, "conv mixes tokens .*`conv1d`"),
+        ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "a KV cache of its own kind"),
+        ("gemma", {"use_bidirectional_attention": True}, "in both directions"),
+        ("hrm_text", {"prefix_lm": True}, "in both directions"),
+        slow("paligemma", {}, "in both directions"),
         slow("jetmoe", {}, "depends on the values of its tensors"),
         slow("ergo", {}, "experts of a kind that there is no kernel for"),
     ],
@@ -73,7 +84,12 @@ LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
 
 
 @pytest.mark.parametrize(
-    ("model_type", "config"), [("llama4_text", {"attention_chunk_size": 80}), ("olmo", {"rope_parameters": LONGROPE})]
+    ("model_type", "config"),
+    [
+        ("llama4_text", {"attention_chunk_size": 80}),
+        ("olmo", {"rope_parameters": LONGROPE}),
+        ("olmoe", {"sliding_window": 80, "num_hidden_layers": 1}),  # Only its KV cache has the window.
+    ],
 )
 def test_the_context_ends_where_the_model_begins_to_compute_otherwise(tmp_path, model_type, config):
     model = write_decoder(tmp_path, model_type, **config)
@@ -86,6 +102,53 @@ def test_the_context_ends_where_the_model_begins_to_compute_otherwise(tmp_path, 
 @pytest.mark.slow
 def test_a_vision_model_serves_text():
     assert try_architecture("llava_next") == ("fallback", "")
+
+
+def test_the_sweep_reports_a_wrong_lowering(monkeypatch):
+    """The start's check sees the factor. Its prompts are too short for it to see the window."""
+    with monkeypatch.context() as patch:
+        patch.setattr(lowering, "as_factor", lambda node: as_factor(node) and 1.01 * as_factor(node))
+        assert try_architecture("cohere").kind == "disagrees"
+    monkeypatch.setattr(lowering, "AttentionSpec", lambda *shape: AttentionSpec(*shape[:2], shape[2] and 12))
+    monkeypatch.setattr(check, "_check_cache", lambda *_: None)
+    monkeypatch.setattr(check, "_LENGTHS", (8, 6))
+    assert try_architecture("ministral", model_impl="transformers").detail.startswith("a logprob differs")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "prefix", "buffers"),
+    [
+        ("gpt_neox", "", ["gpt_neox.layers.0.attention." + each for each in (*MASKS, "rotary_emb.inv_freq")]),
+        ("gptj", "", ["transformer.h.0.attn." + each for each in MASKS]),
+        ("codegen", "", ["transformer.h.0.attn.causal_mask"]),
+        ("opt", "model.", []),
+    ],
+)
+def test_files_that_older_releases_wrote(tmp_path, model_type, prefix, buffers):
+    """They hold masks and frequencies, or lack the base model's prefix."""
+    model, file = write_decoder(tmp_path, model_type, num_hidden_layers=1), tmp_path / "model.safetensors"
+    tensors = {name.removeprefix(prefix): each.clone() for name, each in load_file(file).items()}
+    save_file(tensors | {name: torch.ones(1, 1, 4, 4, dtype=torch.bool) for name in buffers}, file)
+    found = Rank(tmp_path, dtype="float32").logits([30, 40, 50])
+    assert_close(found, model(torch.tensor([[30, 40, 50]])).logits[0], rtol=0, atol=1e-3)
+
+
+def test_a_key_that_transformers_would_ignore_is_refused_if_someone_meant_it(tmp_path):
+    write_decoder(tmp_path, "olmo", num_hidden_layers=1)
+    with pytest.raises(StartupError, match="sets attn_logit_softcapping to 30, which Nybble does not apply"):
+        plan_for(tmp_path, hf_overrides={"attn_logit_softcapping": 30})
+    change_config(tmp_path, attn_logit_softcapping=30, rope_theta=5e5)
+    plan_for(tmp_path)
+    change_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model"})
+    with pytest.raises(StartupError, match="sets attn_logit_softcapping to 30, which Nybble does not apply"):
+        plan_for(tmp_path)
+    plan_for(tmp_path, hf_overrides={"attn_logit_softcapping": None})
+
+
+def test_a_native_family_that_the_fallback_refuses_is_pointed_to(tmp_path):
+    write_decoder(tmp_path, "lfm2_moe")
+    with pytest.raises(StartupError, match="Or leave out --model-impl"):
+        plan_for(tmp_path, model_impl="transformers")
 
 
 def test_an_old_buffer_is_passed_over_but_a_weight_that_the_model_lacks_is_refused(tmp_path):

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.nn.functional import gelu
 from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP
 from transformers.models.starcoder2 import modeling_starcoder2
 
@@ -53,6 +54,21 @@ def test_mixing_that_a_short_prompt_would_not_show_is_refused(tmp_path, monkeypa
     monkeypatch.setattr(Olmo2MLP, "forward", changed(Olmo2MLP.forward, lambda y: y + 1e-9 * y.mean(1, keepdim=True)))
     with pytest.raises(StartupError, match=r"mlp mixes tokens .*`mean`"):
         plan_for(tmp_path)
+
+
+def test_parts_that_differ_only_in_an_option_are_told_apart(tmp_path, monkeypatch):
+    """The two forms of GELU are closer than the check's tolerance."""
+
+    def forward(mlp, x):
+        exact, approximate = gelu(mlp.gate_proj(x)), gelu(mlp.up_proj(x), approximate="tanh")
+        return mlp.down_proj(exact + approximate)
+
+    write_decoder(tmp_path, "olmo2", num_hidden_layers=1)
+    monkeypatch.setattr(Olmo2MLP, "forward", forward)
+    found, activate = set(), lowering.Lowering.activate
+    monkeypatch.setattr(lowering.Lowering, "activate", lambda *given: found.add(given[-1]) or activate(*given))
+    plan_for(tmp_path)
+    assert found == {"gelu", "gelu_tanh"}
 
 
 def test_a_loop_over_the_tokens_is_refused_without_being_traced_to_its_end(tmp_path, monkeypatch):

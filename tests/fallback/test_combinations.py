@@ -65,6 +65,13 @@ def test_quantizing_at_load(tmp_path, quantization, most):
     assert mean_kl(rank.logits(TOKENS), expected) < most
 
 
+@pytest.mark.parametrize("recipe", [GPTQ, FP8, slow(AWQ), slow(CT)])
+def test_a_quantized_matrix_that_transformers_would_cut_up_is_refused(tmp_path, recipe):
+    write_decoder(tmp_path, "param2moe", recipe, num_hidden_layers=1)
+    with pytest.raises(StartupError, match=r"query_key_value is quantized, .* Use the float weights"):
+        Rank(tmp_path)
+
+
 def test_calibrating_is_refused(tmp_path):
     write_decoder(tmp_path / "model", "gpt2", num_hidden_layers=1)
     with pytest.raises(StartupError, match=r"Only native families .* GPT2LMHeadModel .* --quantization int4"):

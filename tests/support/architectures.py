@@ -55,10 +55,22 @@ def compare(folder, model, **options):
     errors = []
     for prompt, answer in zip(prompts, cold + warm, strict=True):
         assert len(answer.token_ids) == 4, answer.fault
-        logits = model(input_ids=torch.tensor([prompt + answer.token_ids[:-1]]), use_cache=False).logits[0, -4:]
-        for found, expected in zip(answer.logprobs, logits.log_softmax(1), strict=True):
+        fed = answer.token_ids[:-1]
+        whole = model(input_ids=torch.tensor([prompt + fed]), use_cache=False).logits[0, -4:]
+        logits = torch.cat([whole, decoded(model, prompt, fed)])
+        for found, expected in zip(2 * answer.logprobs, logits.log_softmax(1), strict=True):
             errors.append(torch.tensor(found.top_logprobs) - expected[found.top_ids])
     return float(torch.cat(errors).abs().max()), engine.ready.plan
+
+
+def decoded(model, prompt, tokens):
+    """The logits from transformers' own KV cache, which a model may use otherwise than its mask says."""
+    caches, logits = {}, []
+    for step in prompt, *([token] for token in tokens):
+        output = model(input_ids=torch.tensor([step]), use_cache=True, **caches)
+        caches = {name: each for name, each in output.items() if isinstance(each, transformers.Cache)}
+        logits.append(output.logits[0, -1])
+    return torch.stack(logits)
 
 
 def try_architecture(model_type, **options):
@@ -74,7 +86,7 @@ def try_architecture(model_type, **options):
         except Exception as failure:
             is_deliberate = isinstance(failure, StartupError) and isinstance(failure.__cause__, UnsupportedError | None)
             if is_deliberate and (refusal := _REFUSAL.fullmatch(str(failure))):
-                return Outcome("refused", refusal[1])
+                return Outcome("disagrees" if "differ from transformers'" in refusal[1] else "refused", refusal[1])
             return Outcome("crashes", traceback.format_exc(-4))
     if not error <= TOLERANCE:
         return Outcome("disagrees", f"a logprob differs by {error:.4f}")
@@ -97,7 +109,8 @@ def write_page(outcomes):
         f"`make test-architectures` writes this page. It builds a tiny random model of each of the {len(outcomes)} "
         f"decoder architectures in transformers {transformers.__version__}, and serves it on the CPU in float32: "
         "batched, in chunks, from a warm prefix cache, and with prompts longer than its sliding windows. "
-        f"{agreeing} give transformers' logprobs to within {TOLERANCE}, and none gives others."
+        f"{agreeing} give transformers' logprobs to within {TOLERANCE}, both with its KV cache and without, and none "
+        "gives others."
     )
     PAGE.write_text(f"""# Architectures
 

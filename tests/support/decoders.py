@@ -67,6 +67,7 @@ _EXTRAS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": {"floor_scale": WINDOW, "no_rope_layers": [1, 0, 1, 1], "moe_layers": [1, 3], "layer_types": None},
     "mamba2": {"num_heads": 8},
+    "moshi": {"sliding_window": CONTEXT},  # As published. Only transformers' KV cache applies it.
     "reformer": {"axial_pos_embds_dim": (16, 48), "axial_pos_shape": (8, 16), "max_position_embeddings": 128},
     "xlnet": {"d_head": 16},
     "xmod": {"default_language": "en_XX"},

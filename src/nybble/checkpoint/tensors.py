@@ -19,7 +19,7 @@ from nybble.checkpoint.files import stamp, stamp_shards
 from nybble.checkpoint.sentence_transformers import read_modules
 from nybble.core.errors import StartupError
 from nybble.core.specs import FloatType
-from nybble.core.translation import Source, Translation
+from nybble.core.translation import Source, Translation, cannot_convert
 
 Shape = tuple[int, ...]
 _Count = Annotated[int, Meta(ge=0)]
@@ -186,10 +186,7 @@ def _translated(source: Source, headers: Mapping[str, TensorHeader]) -> TensorHe
     header, *_ = parts = tuple(headers[name] for name in source.names)
     if convert := source.convert:
         if header.dtype not in FLOATS:
-            raise StartupError(
-                f"Tensor {header} is quantized, but transformers has to rearrange it for this model. Use the float "
-                "weights, with --quantization int4 or int8."
-            )
+            raise cannot_convert(f"Tensor {header}")
         shape = convert([torch.empty(part.shape, device="meta") for part in parts]).shape
         header = replace(header, shape=tuple(shape), made_from=(parts, convert))
     if source.is_transposed and header.dtype in FLOATS:

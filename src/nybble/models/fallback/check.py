@@ -4,6 +4,8 @@ transformers' unmodified code runs two short prompts, each alone. The program ru
 through a paged KV cache. Both skip all but one layer of each kind, so depth costs nothing. Both have the same random
 weights, in float32, so the tolerance is tight on any device and for any format. The matrices are of low rank, so
 width costs little either. The kernels have their own test, in runner/self_check.py.
+
+The trace is of a pass without a cache. So the KV cache that transformers builds is examined too.
 """
 
 import math
@@ -16,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.cache_utils import Cache
 
 from nybble.backends.base import ReferenceBackend
 from nybble.core.batch import Batch, Lengths
@@ -31,6 +34,7 @@ from nybble.models.fallback.program import Instruction, schedule
 _LENGTHS, _FIRST_CHUNKS = (11, 6), (7, 2)
 _TOLERANCE = 1e-3
 _RANK, _STARTS = 32, 4093
+_PLAIN_CACHES = "DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"
 
 
 def check(model: Any, lowered: Lowering, modules: dict[str, str], context: int) -> None:
@@ -41,14 +45,28 @@ def check(model: Any, lowered: Lowering, modules: dict[str, str], context: int) 
     with torch.inference_mode():
         found = _run_program(lowered, skipped, prompts, _Loader(modules))
         try:
-            expected = _run_unmodified(model, lowered, skipped, prompts, set(modules.values()))
+            outputs = _run_unmodified(model, lowered, skipped, prompts, set(modules.values()))
         except Exception as error:
             raise UnsupportedError(f"transformers' own code for it fails ({first_line(error)})") from error
+    _check_cache(outputs[0], lowered, context)
+    expected = torch.cat([output.logits[0] for output in outputs])
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     if not errors.max() <= _TOLERANCE:
         raise UnsupportedError(
             f"on a short prompt, its logits with paged attention differ from transformers' by {errors.max():.1%}"
         )
+
+
+def _check_cache(output: Any, lowered: Lowering, context: int) -> None:
+    """Refuses a cache that would give a later token other keys and values than it has in one whole pass."""
+    attentions = [layer for layer, _ in lowered.program.layers.values() if isinstance(layer, PagedAttention)]
+    windows = {attention.cache.window for attention in attentions}
+    caches = [getattr(each, "self_attention_cache", each) for each in output.values() if isinstance(each, Cache)]
+    for layer in (layer for each in caches for layer in each.layers):
+        if (kind := type(layer).__name__) not in _PLAIN_CACHES:
+            raise UnsupportedError(f"it decodes with a KV cache of its own kind ({kind})")
+        if (window := getattr(layer, "sliding_window", context)) < context and window not in windows:
+            raise UnsupportedError("its KV cache has a sliding window that its mask lacks", window)
 
 
 def _repeated_blocks(lowered: Lowering) -> list[Block]:
@@ -223,7 +241,7 @@ class _LowRankProducts(TorchDispatchMode):
 
 def _run_unmodified(
     model: Any, lowered: Lowering, skipped: list[Block], prompts: list[Tensor], tables: set[str]
-) -> Tensor:
+) -> list[Any]:
     layers = lowered.program.layers
     matrices = tables | {matrix.name for path, (layer, _) in layers.items() for matrix in layer.matrices(path)}
     read = {weight.path for weight in lowered.weights}
@@ -250,7 +268,7 @@ def _run_unmodified(
         for block in skipped:
             block.module.forward = partial(_skip, block.results)
         with products:
-            return torch.cat([run_model(model, prompt[None])[0] for prompt in prompts])
+            return [run_model(model, prompt[None], use_cache=True) for prompt in prompts]
 
 
 def _skip(results: int | None, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:

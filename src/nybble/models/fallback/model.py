@@ -16,7 +16,7 @@ from nybble.models.fallback.graph import UnsupportedError
 from nybble.models.fallback.layers import TorchOperations
 from nybble.models.fallback.lowering import EMBEDDING, HEAD, Lowering
 from nybble.models.fallback.names import Translator
-from nybble.models.fallback.pretrained import build_pretrained, find_class, named_weights
+from nybble.models.fallback.pretrained import build_pretrained, find_class, keys_read, named_weights
 from nybble.models.fallback.program import Program, schedule
 from nybble.models.fallback.sharding import shard
 from nybble.models.fallback.tokenwise import LengthError, find_token_axes
@@ -35,6 +35,9 @@ class TransformersConfig(ModelConfig, frozen=True, kw_only=True):
 
     def known_keys(self) -> Sequence[str]:
         return self.keys
+
+    def is_harmless(self, key: str, value: Any) -> bool:
+        return key in self.keys or super().is_harmless(key, value)
 
     def notes(self, context: int) -> list[str]:
         return list(self.remarks)
@@ -71,11 +74,7 @@ class TransformersModel(Model):
                 num_hidden_layers=len(lowered.program.caches),
                 max_position_embeddings=context,
                 tie_word_embeddings=owners[EMBEDDING] == owners[HEAD],
-                keys=(
-                    *getattr(pretrained.config.get_text_config(), "__dataclass_fields__", ()),
-                    "rope_scaling",
-                    "rope_theta",
-                ),
+                keys=tuple(sorted(keys_read(pretrained))),
                 remarks=(*_remarks(pretrained, config, name), *remarks),
             )
         )
@@ -147,6 +146,9 @@ def build_fallback(config: dict[str, Any], asked_context: int | None) -> Transfo
 def _compile(pretrained: Any, name: str, owners: dict[str, str], asked: int | None) -> tuple[Lowering, int, list[str]]:
     """Compiles for the longest context that may be served. Returns that too, and a note if it had to be shortened."""
     text = pretrained.config.get_text_config()
+    # In the trace these are causal, since only a processor's token_type_ids would mark the prompt.
+    if getattr(text, "prefix_lm", False) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        raise _refusal(name, UnsupportedError("the tokens of its prompt attend to each other in both directions"))
     declared = next((size for key in _CONTEXT_KEYS if (size := getattr(text, key, None) or 0) > 0), _USUAL_CONTEXT)
     context, short = min(asked or declared, declared), None
     remarks: list[str] = []

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from nybble.core.translation import Source
+from nybble.core.translation import Source, cannot_convert
 from nybble.models.fallback.pretrained import named_weights
 
 # A module, and one of its tensors. bitsandbytes keeps several under the name of the weight.
@@ -46,7 +46,8 @@ class Translator:
         for name in sorted(stored, key=dot_natural_key):
             target, pattern = self._rename(name)
             module, part = _split(name)
-            if target not in self._weights:  # A quantizer's tensors go wherever their module's weight would.
+            is_quantizers = target not in self._weights
+            if is_quantizers:  # Such tensors go wherever their module's weight would.
                 target, pattern = self._rename(f"{module}.weight")
                 if target not in self._weights:
                     renamed[self._rename(name)[0]] = Source([name])
@@ -54,10 +55,12 @@ class Translator:
                 target = target if pattern else f"{target.removesuffix('.weight')}.{part}"
             if pattern and (expert := self._expert_name(name, target, pattern)):
                 renamed[expert] = Source([name])
-            elif pattern and self._rename(name)[1]:
+            elif not pattern:
+                renamed[target] = Source([name])
+            elif not is_quantizers:
                 converted[target].append((name, pattern))
-            else:
-                renamed[name if pattern else target] = Source([name])
+            elif _split(target)[0] in self._needed:
+                raise cannot_convert(module)
         for target, sources in converted.items():
             convert = partial(self._convert, target, sources)
             names = [name for name, _ in sources]

@@ -116,15 +116,21 @@ class Recognizer:
             return None
         numbers = [value for node in nodes for value in _numbers_in([node.args, list(node.kwargs.values())])]
         weights = {each.path.removeprefix(f"{path}."): each for each in nodes if each.op == "weight"}
-        key = repr(
-            ([each.op for each in nodes], numbers, source.shape, [(name, w.shape) for name, w in weights.items()])
-        )
+        places = {node: f"node {place}" for place, node in enumerate([source, *nodes])}
+        calls = [(each.op, _with_places(each.args, places), each.kwargs, each.index) for each in nodes]
+        key = repr((calls, source.shape, [(name, weight.shape) for name, weight in weights.items()]))
         if key not in self._found:
             x = random_values("x", (len(_SCALES), source.width)) * _SCALES + _SCALES / 2
             y = output.as_rows(evaluate(output, random_weight, {source: source.from_rows(x)}, len(x)), len(x))
             candidates = _candidates(x, source.shape[-1], weights, [each for each in numbers if 0 <= each < 0.1])
             self._found[key] = next((found for found, expected in candidates if _agree(y, expected)), None)
         return self._found[key]
+
+
+def _with_places(value: Any, places: dict[Node, str]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_places(each, places) for each in value]
+    return places[value] if isinstance(value, Node) else value
 
 
 def _numbers_in(value: Any) -> Iterator[float]:

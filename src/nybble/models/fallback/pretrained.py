@@ -1,5 +1,7 @@
 """Builds transformers' own model on the meta device. Its class is always one of the installed library's."""
 
+import inspect
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from textwrap import shorten
@@ -21,6 +23,8 @@ _POOLERS: dict[Task, Any] = {
 }
 # Keys that would have transformers fetch code, kernels or quantizers.
 _DROPPED_KEYS = ("auto_map", "_implementation", "_implementation_internal", "quantization_config", "fusion_config")
+# transformers moves these into rope_parameters.
+_ROPE_KEYS = {"rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 
 
 def find_class(config: dict[str, Any]) -> tuple[str, Task] | None:
@@ -88,6 +92,15 @@ def _compute_buffers(module: nn.Module, owner: Any) -> None:
             owner._init_weights(module)
 
 
+def keys_read(model: Any) -> set[str]:
+    """The keys of config.json that the model's code names. Some are no field of its config, such as the older ones."""
+    config = model.config.get_text_config()
+    files = {inspect.getmodule(type(each)) for each in (config, *model.modules())}
+    code = "".join(inspect.getsource(each) for each in files if each and ".models." in each.__name__)
+    keys = {*config.__dataclass_fields__, *re.findall(r'(?:config\.|")(\w+)', code)}
+    return keys | _ROPE_KEYS if "rope_parameters" in keys else keys
+
+
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
     """The tensors that a checkpoint holds. A tied one is listed under each of its names."""
     return model.state_dict(keep_vars=True)
@@ -99,11 +112,10 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
         yield from child if isinstance(child, nn.ModuleList) else blocks_of(child)
 
 
-def run_model(model: Any, token_ids: Tensor) -> Tensor:
-    """The plainest call: one whole prompt, and no cache. Returns its logits."""
+def run_model(model: Any, token_ids: Tensor, *, use_cache: bool = False) -> Any:
+    """The plainest call, with one whole prompt."""
     mask = torch.ones(token_ids.shape, dtype=torch.int64, device=token_ids.device)
-    logits: Tensor = model(input_ids=token_ids, attention_mask=mask, use_cache=False, return_dict=True).logits
-    return logits
+    return model(input_ids=token_ids, attention_mask=mask, use_cache=use_cache, return_dict=True)
 
 
 @contextmanager

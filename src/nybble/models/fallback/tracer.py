@@ -63,7 +63,7 @@ def trace(model: Any, tokens: int, most_operations: float = math.inf) -> Trace:
     with restoring(model), tracer.installed(), torch.inference_mode(), _KeepValues(), tracer:
         try:
             token_ids = tracer.result("token_ids", (), (1, tokens), torch.int64)
-            tracer.trace.logits = tracer.node(run_model(model, token_ids))
+            tracer.trace.logits = tracer.node(run_model(model, token_ids).logits)
         except UnsupportedError:
             raise
         except Exception as error:
