@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nybble import LLM, LoRARequest, SamplingParams, StartupError
+from nybble.backends.host import instruction_sets
+from nybble.layers.mlp import GatedMlp
 from nybble.models.families import build_model
 from tests.support.adapters import change_tensors, token_logprobs, write_adapter
 from tests.support.checkpoints import write_tiny
@@ -55,6 +57,17 @@ def test_captured_steps(tmp_path, family, options):
     oracle = write_tiny(tmp_path, family)
     with LLM(tmp_path, **SMALL | options) as llm:
         assert_scores(llm, oracle)
+
+
+@pytest.mark.skipif(not instruction_sets(), reason="the reference computes every row")
+def test_layers_that_share_a_cache_skip_the_prompt(tmp_path, monkeypatch):
+    config, rows, forward = write_tiny(tmp_path, "gemma4_text").config, [], GatedMlp.forward
+    with LLM(tmp_path, enforce_eager=True, **SMALL) as llm:
+        monkeypatch.setattr(GatedMlp, "forward", lambda mlp, x: rows.append(len(x)) or forward(mlp, x))
+        llm.generate([PROMPT[:10]], SamplingParams(max_tokens=1))
+    skipping = config.num_kv_shared_layers + 1
+    assert skipping > 1
+    assert rows == [10] * (config.num_hidden_layers - skipping) + [1] * skipping
 
 
 def test_more_shards_than_heads_in_stages_that_pass_on_per_layer_inputs(tmp_path):

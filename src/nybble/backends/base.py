@@ -535,8 +535,8 @@ class Backend:
         """Runs a `reference` operation. A back end whose capture would miss PyTorch's work overrides this."""
         return operation(*arguments, **keywords)
 
-    def on_rows(self, chosen: RowChoice, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`function(*inputs)`, which treats each row alone. The rows that are not chosen may come out as zeros."""
+    def on_rows(self, chosen: RowChoice | None, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`function(*inputs)`, which treats each row alone. If some are chosen, the others may come out as zeros."""
         return function(*inputs)
 
     def shared_all_reduce(self, memory: Tensor, rank: int, ranks: int, timeout: int) -> Callable[[Tensor], Tensor]:

@@ -1,8 +1,10 @@
 """One step's tokens, as the layers and the kernels see them."""
 
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nybble.core.step import NO_SLOT as NO_SLOT
@@ -36,11 +38,23 @@ class StateSlots(NamedTuple):
 
 @dataclass
 class RowChoice:
-    """Some of a step's rows, of which there is at least one."""
+    """The last few rows of each of a step's sequences. Its tensors are on the host."""
 
     rows: Tensor  # [tokens]: the first `count` are the chosen ones, in order
     places: Tensor  # [tokens]: where each row is among those, or -1
+    query_lengths: Tensor  # [sequences]: how many each has
     count: int = 1
+
+    @classmethod
+    def empty(cls, tokens: int, sequences: int) -> "RowChoice":
+        return cls(*(torch.zeros(size, dtype=torch.int32) for size in (tokens, tokens, sequences)))
+
+    def choose(self, lengths: list[int], kept: list[int]) -> None:
+        """Of sequences with so many rows, keeps so many, and at least one each."""
+        rows = [row for end, count in zip(accumulate(lengths), kept, strict=True) for row in range(end - count, end)]
+        self.count, places = len(rows), self.places.numpy()
+        self.rows.numpy()[: len(rows)], self.query_lengths.numpy()[: len(kept)], places[:] = rows, kept, -1
+        places[rows] = range(len(rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +81,7 @@ class Batch:
     mm_embeddings: Tensor | None = None  # [tokens, depth, hidden size]: what images add to each token. Zeros for text.
     hidden_states: Tensor | None = None  # [tokens, hidden size]: on a later stage of a pipeline, from the stage before.
     logit_rows: RowChoice | None = None  # If set, only these rows of the final hidden states have to be right.
+    only_rows: RowChoice | None = None  # The same for the results of the layer that is given this batch.
     # In sparse attention, the latest result of `select_tokens`, which a layer leaves here for those that reuse it.
     choices: list[Tensor] = field(default_factory=list)
 

@@ -81,7 +81,7 @@ class Attention(CachingLayer):
         batch = batch.for_window(self.shape.cache.window)
         queries = self.backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
         attended = self.attend(queries, cache, batch)
-        return self.o_proj.forward(self.backend.activate(gates[0], "sigmoid", attended) if gates else attended)
+        return self.project_out(self.backend.activate(gates[0], "sigmoid", attended) if gates else attended, batch)
 
     def before_rope(self, queries: Tensor, keys: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return (self.q_norm(queries), self.k_norm(keys)) if self.q_norm and self.k_norm else (queries, keys)
@@ -91,6 +91,9 @@ class Attention(CachingLayer):
         return self.backend.paged_attention(
             queries, cache, batch, self.scale, window, soft_cap=self.soft_cap, sinks=self.sinks, ahead=ahead
         )
+
+    def project_out(self, attended: Tensor, batch: Batch) -> Tensor:
+        return self.backend.on_rows(batch.only_rows, self.o_proj.forward, attended)
 
 
 class SharedCacheAttention(Attention):
@@ -113,7 +116,7 @@ class SharedCacheAttention(Attention):
             return self.zeros_like(x)
         [queries], spec = self.qkv.forward(x), self.shape.cache
         queries = self.backend.apply_rope(self.q_norm(queries), cos_sin, spec.head_size)
-        return self.o_proj.forward(self.attend(queries, cache, batch.for_window(spec.window)))
+        return self.project_out(self.attend(queries, cache, batch.for_window(spec.window)), batch)
 
 
 class SegmentAttention(Layer):

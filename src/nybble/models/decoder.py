@@ -1,6 +1,6 @@
 """The pre-norm transformer decoder that the families fill in. Attributes are named as their tensors are."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -54,11 +54,8 @@ class DecoderLayer(ResidualStream):
     ) -> tuple[Tensor, Tensor]:
         """Each output is added to the residual stream by the norm that follows it, so a back end can fuse the two."""
         x, residual = self.mix_tokens(hidden_states, residual, cos_sin, batch, cache)
-        return self.all_reduce(self.where_needed(batch, self.mlp, x), self.scale, self.mlp_output_norm), residual
-
-    def where_needed(self, batch: Batch, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Nothing but the LM head reads the last layer's MLP, which can thus skip most of a prompt."""
-        return self.backend.on_rows(batch.logit_rows, function, *inputs) if batch.logit_rows else function(*inputs)
+        update = self.backend.on_rows(batch.only_rows, self.mlp, x)
+        return self.all_reduce(update, self.scale, self.mlp_output_norm), residual
 
     def mix_tokens(
         self, hidden_states: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch, cache: LayerCache
@@ -77,6 +74,8 @@ class Decoder(ResidualStream):
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(layers)
         self.norm = config.norm(config.hidden_size)
+        # Once this one has written its keys and values, only the rows that need logits have to go on.
+        self.last_caching_layer = len(self.layers) - 1
         self.make_rotaries(context=0)
         self.tapped_layers: Sequence[int] = ()  # For a draft head: their inputs are returned beside the result.
 
@@ -111,12 +110,12 @@ class Decoder(ResidualStream):
         """If there are `own_inputs`, each layer gets the next of them as a last argument."""
         (first, stop), residual, tapped = layers, None, []
         cos_sins = [rotary(batch.positions) for rotary in self.rotaries]
-        whole = replace(batch, logit_rows=None)
+        narrowed = replace(batch, only_rows=batch.logit_rows)
         for index, cache in enumerate(kv_caches, first):
             if index in self.tapped_layers:
                 stream = hidden_states if residual is None else self.backend.add(hidden_states, residual)
                 tapped += [stream] * self.tapped_layers.count(index)
-            seen = batch if index == len(self.layers) - 1 else whole
+            seen = narrowed if index >= self.last_caching_layer else batch
             cos_sin, own = cos_sins[self.rotary_of[index]], own_inputs[index - first : index - first + 1]
             hidden_states, residual = self.layers[index](hidden_states, residual, cos_sin, seen, cache, *own)
             hidden_states = self._add_mm_embeddings(hidden_states, batch, index + 1)

@@ -55,7 +55,7 @@ class Gemma4Attention(Attention):
         projected, batch = self.qkv.forward(x), batch.for_window(self.shape.cache.window)
         (queries, keys), values = self.before_rope(projected[0], projected[1], batch), self.v_norm(projected[-1])
         queries = self.backend.apply_rope_and_cache(queries, keys, values, cos_sin, cache, batch)
-        return self.o_proj.forward(self.attend(queries, cache, batch))
+        return self.project_out(self.attend(queries, cache, batch), batch)
 
 
 class Gemma4Layer(DecoderLayer):
@@ -99,11 +99,10 @@ class Gemma4Layer(DecoderLayer):
         assert self.mlp_output_norm
         x, residual = self.mix_tokens(hidden_states, residual, cos_sin, batch, cache)
         if self.experts:
-            update = self.mlp_output_norm(
-                self.where_needed(batch, partial(self._with_experts, self.experts), x, residual)
-            )
+            both = partial(self._with_experts, self.experts)
+            update = self.mlp_output_norm(self.backend.on_rows(batch.only_rows, both, x, residual))
         else:
-            update = self.all_reduce(self.where_needed(batch, self.mlp, x), norm=self.mlp_output_norm)
+            update = self.all_reduce(self.backend.on_rows(batch.only_rows, self.mlp, x), norm=self.mlp_output_norm)
         if self.post_per_layer_input_norm:
             residual = self.backend.add(update, residual)
             [gate] = self.per_layer_input_gate.forward(residual)
@@ -164,6 +163,7 @@ class Gemma4(LanguageModel):
         else:
             self.drop_vision_encoder()
         self.left_out += "audio.", "audio.projector."
+        self.model.last_caching_layer -= config.num_kv_shared_layers
         for layer in range(config.num_hidden_layers - config.num_kv_shared_layers, config.num_hidden_layers):
             self.idle_modules += (f"model.layers.{layer}.self_attn.{name}" for name in ("k_proj", "v_proj", "k_norm"))
 

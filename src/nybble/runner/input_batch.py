@@ -67,7 +67,7 @@ class InputBatch:
             lengths=[],
             state_slots=[],
             choices=[],
-            logit_rows=RowChoice(*torch.zeros(2, tokens, dtype=torch.int32)) if with_logit_rows else None,
+            logit_rows=RowChoice.empty(tokens, sequences) if with_logit_rows else None,
             mm_embeddings=self._memory.reserve((tokens, *mm_shape), dtype).zero_() if mm_shape else None,
             hidden_states=self._memory.reserve((tokens, hidden_size), dtype).zero_() if hidden_size else None,
         )
@@ -110,7 +110,7 @@ class InputBatch:
                 for count, slot in writes.items():
                     host["state_writes"][row + count - 1] = slot
         if self.batch.logit_rows and tokens:
-            _choose_logit_rows(self.batch.logit_rows, chunks, tokens)
+            self.batch.logit_rows.choose(new, list(map(_rows_for_logits, chunks)))
         return tokens
 
     def place_tokens(self, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> None:
@@ -169,16 +169,9 @@ def with_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
     return zip(accumulate((len(chunk.token_ids) for chunk in chunks), initial=0), chunks, strict=False)
 
 
-def _choose_logit_rows(choice: RowChoice, chunks: Sequence[Chunk], tokens: int) -> None:
-    """Chooses the rows that give prompt logprobs, and each chunk's last, with any before its draft tokens."""
-    rows: list[int] = []
-    for row, chunk in with_rows(chunks):
-        origin, sampled = row - chunk.start, chunk.stop - 1 - chunk.drafted
-        rows += range(origin + chunk.scored[0], origin + min(chunk.scored[1], sampled))
-        rows += range(origin + sampled, origin + chunk.stop)
-    choice.count, places = len(rows), choice.places.numpy()
-    choice.rows.numpy()[: len(rows)], places[:tokens] = rows, -1
-    places[rows] = range(len(rows))
+def _rows_for_logits(chunk: Chunk) -> int:
+    """How many of its last rows cover those that give prompt logprobs, and those that sample or verify a draft."""
+    return max(1 + chunk.drafted, chunk.stop - chunk.scored[0] if chunk.scored[1] else 0)
 
 
 def _image_rows(request: Request, chunk: Chunk, row: int) -> Iterator[tuple[MultiModalItem, slice, int]]:

@@ -235,11 +235,16 @@ class CpuBackend(Backend):
         sinks: Tensor | None = None,
         ahead: Tensor | None = None,
     ) -> Tensor:
-        y = self._new(*queries.shape)
-        sequences = batch.query_lengths, batch.context_lengths, batch.block_tables
+        chosen = batch.only_rows if ahead is None else None
+        sequences = (chosen or batch).query_lengths, batch.context_lengths, batch.block_tables
         scoring = scale, window, soft_cap or None, sinks, ahead
-        self._kernels.paged_attention(queries, cache.keys, cache.values, cache.scales, *sequences, *scoring, y)
-        return y
+
+        def attend(queries: Tensor) -> Tensor:
+            y = self._new(*queries.shape)
+            self._kernels.paged_attention(queries, cache.keys, cache.values, cache.scales, *sequences, *scoring, y)
+            return y
+
+        return self.on_rows(chosen, attend, queries)
 
     def latent_attention(
         self,
@@ -393,8 +398,10 @@ class CpuBackend(Backend):
         finally:
             self._recording = tape
 
-    def on_rows(self, chosen: RowChoice, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def on_rows(self, chosen: RowChoice | None, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Rows are gathered and put back as an embedding looks them up."""
+        if chosen is None:
+            return function(*inputs)
         tape = self._recording
         with tape.counting(chosen) if tape else nullcontext():
             rows = chosen.rows if tape else chosen.rows[: chosen.count]
