@@ -10,8 +10,6 @@
 namespace NYBBLE_ISA {
 namespace {
 
-constexpr int kRowsAtOnce = 2;
-
 // Each of these decodes a quad's codes into unsigned bytes below 2^kWidth.
 
 template <int kCodeBits>
@@ -107,7 +105,7 @@ void multiply_row(const PackedWeight& weight, const uint8_t* panel, const int8_t
   totals[0][0] = own[0][0], totals[0][1] = own[0][1];
 }
 
-template <typename Decoder, int kGroups, int kWinograd>
+template <typename Decoder, int kGroups, int kWinograd, int kRowsAtOnce = 2>
 void multiply_rows(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, int rows, Totals& totals) {
   constexpr int kRowBytes = kShortBlock + sizeof(ShortHeader<kGroups>);
   const auto visit = [&](const auto& decoded, const auto& groups, bool has_offsets,
@@ -135,7 +133,9 @@ void multiply_rows(const PackedWeight& weight, const uint8_t* panel, const int8_
       add_block<kRowsAtOnce>(multiply, groups, has_offsets, block.from(r), totals.rows + r);
       r += kRowsAtOnce;
     } while (__builtin_expect_with_probability(r + kRowsAtOnce <= rows, true, 0.95));
-    if (__builtin_expect(r < rows, false)) add_block<1>(multiply, groups, has_offsets, block.from(r), totals.rows + r);
+    for (int left = kRowsAtOnce - 1; left > 0 && __builtin_expect(r < rows, false); --left, ++r) {
+      add_block<1>(multiply, groups, has_offsets, block.from(r), totals.rows + r);
+    }
   };
   clear(totals, rows);
   for_each_block<Decoder, kGroups>(weight, panel, tile, rows, visit);
@@ -150,6 +150,11 @@ void multiply_any(const PackedWeight& weight, const uint8_t* panel, const int8_t
     constexpr int kWinograd = kGroups == 1 ? kColumns : 1;
     if (rows > 3 && __builtin_cpu_is("amd"))
       return multiply_rows<Decoder, kGroups, kWinograd>(weight, panel, tile, rows, totals);
+  }
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  // A block's weights do not fit these registers, so more rows share each load of them.
+  if constexpr (Decoder::kWidth < 8) {
+    if (rows >= 16) return multiply_rows<Decoder, kGroups, 0, 4>(weight, panel, tile, rows, totals);
   }
 #endif
   multiply_rows<Decoder, kGroups, 0>(weight, panel, tile, rows, totals);

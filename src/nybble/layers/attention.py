@@ -114,7 +114,7 @@ class SharedCacheAttention(Attention):
     def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         if not self.o_proj.is_held:
             return self.zeros_like(x)
-        [queries], spec = self.qkv.forward(x), self.shape.cache
+        queries, spec = self.backend.on_rows(batch.only_rows, lambda x: self.qkv.forward(x)[0], x), self.shape.cache
         queries = self.backend.apply_rope(self.q_norm(queries), cos_sin, spec.head_size)
         return self.project_out(self.attend(queries, cache, batch.for_window(spec.window)), batch)
 
