@@ -111,11 +111,12 @@ class Decoder(ResidualStream):
         (first, stop), residual, tapped = layers, None, []
         cos_sins = [rotary(batch.positions) for rotary in self.rotaries]
         narrowed = replace(batch, only_rows=batch.logit_rows)
+        first_narrowed = max([self.last_caching_layer, *self.tapped_layers])
         for index, cache in enumerate(kv_caches, first):
             if index in self.tapped_layers:
                 stream = hidden_states if residual is None else self.backend.add(hidden_states, residual)
                 tapped += [stream] * self.tapped_layers.count(index)
-            seen = narrowed if index >= self.last_caching_layer else batch
+            seen = narrowed if index >= first_narrowed else batch
             cos_sin, own = cos_sins[self.rotary_of[index]], own_inputs[index - first : index - first + 1]
             hidden_states, residual = self.layers[index](hidden_states, residual, cos_sin, seen, cache, *own)
             hidden_states = self._add_mm_embeddings(hidden_states, batch, index + 1)
