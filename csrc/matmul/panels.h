@@ -82,7 +82,7 @@ void multiply_panel(const PackedWeight& weight, int64_t panel, const Tiles& tile
     const int64_t rows = tiles.tiling.size(tile);
     const Output part{y[tiles.tiling.start(tile)] + first, width, y.stride};
     for (int r = 0; r < rows; ++r) {
-      for (int n = 0; n < kPanel; n += kLanes) __builtin_prefetch(part[r] + n, 1);
+      for (int n = 0; n < kPanel; n += kCacheLine / sizeof(float)) __builtin_prefetch(part[r] + n, 1);
     }
     Totals totals;
     weight.kernel(weight, weight.panels + panel * weight.panel_bytes, tiles[tile], rows, totals);

@@ -154,7 +154,7 @@ void multiply_any(const PackedWeight& weight, const uint8_t* panel, const int8_t
 #elif defined(__AVX2__) && !defined(__AVX512F__)
   // A block's weights do not fit these registers, so more rows share each load of them.
   if constexpr (Decoder::kWidth < 8) {
-    if (rows >= 16) return multiply_rows<Decoder, kGroups, 0, 4>(weight, panel, tile, rows, totals);
+    if (rows >= 12) return multiply_rows<Decoder, kGroups, 0, 4>(weight, panel, tile, rows, totals);
   }
 #endif
   multiply_rows<Decoder, kGroups, 0>(weight, panel, tile, rows, totals);

@@ -15,6 +15,7 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "elements.h"
 
@@ -105,12 +106,12 @@ NYBBLE_INLINE float max_of(Floats values) {
 }
 
 NYBBLE_INLINE float sum_of_squares(const float* x, int64_t count) {
-  Floats squares = {};
+  Floats even = {}, odd = {};  // One chain of sums would wait on itself.
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats values = load_some(x + i, count - i);
-    squares = multiply_add(values, values, squares);
+    even = std::exchange(odd, multiply_add(values, values, even));
   }
-  return sum_of(squares);
+  return sum_of(even + odd);
 }
 
 // The sums of four vectors, for little more than the price of one.
