@@ -100,8 +100,9 @@ def test_the_context_ends_where_the_model_begins_to_compute_otherwise(tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_vision_model_serves_text():
-    assert try_architecture("llava_next") == ("fallback", "")
+@pytest.mark.parametrize("model_type", ["llava_next", "granite_docling"])
+def test_a_vision_model_serves_text(model_type):
+    assert try_architecture(model_type) == ("fallback", "")
 
 
 def test_the_sweep_reports_a_wrong_lowering(monkeypatch):

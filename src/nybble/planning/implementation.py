@@ -36,7 +36,7 @@ def choose_model(settings: Settings, folder: Path, config: dict[str, Any]) -> Mo
         raise StartupError("transformers has no decoder for this config.json. Leave out --model-impl.")
     if model is None:
         return build_model(config)  # That refuses it by name.
-    # transformers defines the model, and may pass over stale keys. But a user's key, or one for other code, is meant.
+    # A key that transformers does not read is stale, unless the user set it or the checkpoint's own code may read it.
     has_own_code = any(name.startswith("AutoModel") for name in config.get("auto_map") or ())
     text_config = nested.get("text_config") or nested
     meant = {key: value for key, value in text_config.items() if has_own_code or key in settings.hf_overrides}

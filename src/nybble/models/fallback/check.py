@@ -28,7 +28,7 @@ from nybble.layers.base import Layer, Matrix, PackedRun, Units, find_layers
 from nybble.models.fallback.graph import UnsupportedError, random_values
 from nybble.models.fallback.layers import PagedAttention
 from nybble.models.fallback.lowering import HEAD, Block, Lowering
-from nybble.models.fallback.pretrained import named_weights, restoring, run_model
+from nybble.models.fallback.pretrained import first_names, named_weights, restoring, run_model
 from nybble.models.fallback.program import Instruction, schedule
 
 _LENGTHS, _FIRST_CHUNKS = (11, 6), (7, 2)
@@ -246,8 +246,7 @@ def _run_unmodified(
     matrices = tables | {matrix.name for path, (layer, _) in layers.items() for matrix in layer.matrices(path)}
     read = {weight.path for weight in lowered.weights}
     idle = {module for block in skipped for module in block.module.modules()}
-    products, weights = _LowRankProducts(), named_weights(model)
-    first_names = {id(tensor): name for name, tensor in reversed(weights.items())}
+    products, weights, name_of = _LowRankProducts(), named_weights(model), first_names(model)
 
     @cache
     def stand_in(name: str) -> Tensor:
@@ -255,7 +254,9 @@ def _run_unmodified(
         if last == "weight" and module in matrices:
             return products.stand_in(module, shape)
         if f"{module}.0.down_proj" not in matrices:
-            return _vector(name, shape).to(weights[name].dtype) if name in read else weights[name]
+            # Even a weight that is not read leaves the meta device, since `model.device` is that of the first.
+            dtype = weights[name].dtype
+            return _vector(name, shape).to(dtype) if name in read else torch.zeros((), dtype=dtype).expand(shape)
         if last.endswith("_bias"):
             names = (f"{module}.{expert}.{last.removesuffix('_bias')}.bias" for expert in range(shape[0]))
             return torch.stack([_vector(each, shape[1:]) for each in names])
@@ -264,7 +265,7 @@ def _run_unmodified(
     with restoring(model):
         for module in set(model.modules()) - idle:
             for table in module._parameters, module._buffers:
-                table.update({key: stand_in(first_names[id(x)]) for key, x in table.items() if id(x) in first_names})
+                table.update({key: stand_in(name_of[id(x)]) for key, x in table.items() if id(x) in name_of})
         for block in skipped:
             block.module.forward = partial(_skip, block.results)
         with products:

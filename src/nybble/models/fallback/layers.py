@@ -212,6 +212,7 @@ class AdjustedHead(LMHead):
             return logits
         if self.bias is not None:
             logits = logits + self.bias
+        # `after` reads no positions, so the logits stand in for them, to give the number of rows and the device.
         return self.after.compute(logits, logits)[0] if self.after else logits
 
 

@@ -16,7 +16,7 @@ from nybble.models.fallback.graph import UnsupportedError
 from nybble.models.fallback.layers import TorchOperations
 from nybble.models.fallback.lowering import EMBEDDING, HEAD, Lowering
 from nybble.models.fallback.names import Translator
-from nybble.models.fallback.pretrained import build_pretrained, find_class, keys_read, named_weights
+from nybble.models.fallback.pretrained import build_pretrained, find_class, first_names, keys_read
 from nybble.models.fallback.program import Program, schedule
 from nybble.models.fallback.sharding import shard
 from nybble.models.fallback.tokenwise import LengthError, find_token_axes
@@ -58,12 +58,10 @@ class TransformersModel(Model):
         self._name, self.stored_task = name, task
         pretrained = build_pretrained(name, config)
         paths = {module: path for path, module in pretrained.named_modules()}
-        weights = {
-            id(tensor): key.removesuffix(".weight") for key, tensor in reversed(named_weights(pretrained).items())
-        }
+        modules = {key: each.removesuffix(".weight") for key, each in first_names(pretrained).items()}
         try:
             tables = {EMBEDDING: pretrained.get_input_embeddings(), HEAD: pretrained.get_output_embeddings()}
-            owners = {own: weights[id(table.weight)] for own, table in tables.items()}  # Tied ones have the same.
+            owners = {own: modules[id(table.weight)] for own, table in tables.items()}  # Tied ones have the same.
         except (AttributeError, KeyError, NotImplementedError):
             raise _refusal(name, UnsupportedError("it does not have one embedding and one output head")) from None
         lowered, context, remarks = _compile(pretrained, name, owners, asked_context)

@@ -13,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from nybble.core.translation import Source, cannot_convert
-from nybble.models.fallback.pretrained import named_weights
+from nybble.models.fallback.pretrained import first_names, named_weights
 
 # A module, and one of its tensors. bitsandbytes keeps several under the name of the weight.
 _MODULE_AND_PART = re.compile(r"(.*?)\.(weight\..*|[^.]*)")
@@ -32,7 +32,7 @@ class Translator:
         conversions = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
-        self._first_names = {id(tensor): name for name, tensor in reversed(self._weights.items())}
+        self._first_names = first_names(model)
         self._ignored = [
             re.compile(pattern)
             for module in model.modules()

@@ -106,6 +106,11 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
     return model.state_dict(keep_vars=True)
 
 
+def first_names(model: nn.Module) -> dict[int, str]:
+    """Each weight's name, by the tensor's id. A tied one has the first of its names."""
+    return {id(tensor): name for name, tensor in reversed(named_weights(model).items())}
+
+
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     """The transformer layers, which are the members of the outermost lists of modules."""
     for child in module.children():

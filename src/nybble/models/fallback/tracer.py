@@ -22,7 +22,7 @@ from nybble.core.errors import first_line
 from nybble.models.fallback.graph import Node, UnsupportedError, ancestors, evaluate, nodes_in
 from nybble.models.fallback.llama4 import restate_mixtures
 from nybble.models.fallback.patterns import describe_experts
-from nybble.models.fallback.pretrained import blocks_of, named_weights, restoring, run_model
+from nybble.models.fallback.pretrained import blocks_of, first_names, restoring, run_model
 
 aten = torch.ops.aten
 _META = torch.device("meta")
@@ -92,7 +92,7 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, model: Any, tokens: int, most_operations: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self._model, self._most_operations = Trace(tokens), model, most_operations
-        self._weight_names = {id(tensor): name for name, tensor in reversed(named_weights(model).items())}
+        self._weight_names = first_names(model)
         self._nodes: dict[int, Node | None] = {}  # By a tensor's id. None if its memory was changed through another.
         self._bases: dict[int, Tensor] = {}  # What each view is of.
         self._aliases: defaultdict[int, list[Tensor]] = defaultdict(list)  # By storage. It keeps the ids in use.
