@@ -98,7 +98,7 @@ class InputProcessor:
         self.context_length = plan.limits.context_length
         self.default_completion_tokens = min(assets.defaults.max_tokens or COMPLETION_TOKENS, self.context_length)
         defaults = dataclasses.replace(
-            assets.defaults, end_token_ids=self.template.end_token_ids(assets.defaults.end_token_ids)
+            assets.defaults, end_token_ids=self.template.replies.end_token_ids(assets.defaults.end_token_ids)
         )
         self.sampling = SamplingResolver(defaults, self.tokenizer, plan, settings.max_logprobs)
         self.request_ids = itertools.count()
@@ -280,7 +280,7 @@ class InputProcessor:
 
     def _expects_thinking(self, options: Options) -> bool:
         has_budget = options.thinking_token_budget is not None
-        return has_budget or bool(options.structured_outputs and self.template.reasoning_parser)
+        return has_budget or bool(options.structured_outputs and self.template.replies.reasoning_parser)
 
     def _with_answer_header(self, prompt: Prompt, options: Options) -> Prompt:
         """Opens Harmony's final channel in a chat whose output must match a format from its first token."""

@@ -5,7 +5,6 @@ import logging
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,14 @@ from typing import Any
 import jinja2
 import msgspec
 
-from nybble.compat.parser_names import REASONING_PARSER_NAMES, RESPONSE_TEMPLATE_NAME, TOOL_PARSER_NAMES, resolve_parser
-from nybble.core.errors import EngineError, RequestError, StartupError
-from nybble.core.reasoning import REASONING_PARSERS, detect_reasoning_format
+from nybble.compat.parser_names import TOOL_PARSER_NAMES, resolve_parser
+from nybble.core.errors import RequestError, StartupError
+from nybble.core.reasoning import REASONING_PARSERS
 from nybble.core.settings import Settings
 from nybble.frontend.chat_template.capabilities import MAX_ROLES, TemplateCapabilities
 from nybble.frontend.chat_template.control_tokens import ControlTokens
-from nybble.frontend.chat_template.detection import PROBE_TOOL_SET, is_probe_call, probe_call
 from nybble.frontend.chat_template.probes import (
     ASSISTANT,
-    PROBE_TOOLS,
     ROLES,
     SYSTEM,
     USER,
@@ -31,6 +28,7 @@ from nybble.frontend.chat_template.probes import (
     make_probe,
     with_instruction,
 )
+from nybble.frontend.chat_template.replies import ReplySyntax
 from nybble.frontend.chat_template.rewrites import ConversationRewriter, escape_reasoning_tags, unescape_reasoning_tags
 from nybble.frontend.chat_template.sources import (
     built_in_template,
@@ -41,22 +39,20 @@ from nybble.frontend.chat_template.sources import (
 from nybble.frontend.conversation import Conversation, Message
 from nybble.frontend.media.parts import KINDS
 from nybble.frontend.tokenizer import Tokenizer
-from nybble.frontend.tool_parsers.formats import HARMONY, HERMES, ToolCallFormat
+from nybble.frontend.tool_parsers.formats import HARMONY, ToolCallFormat
 from nybble.frontend.tool_parsers.json_repair import to_json
-from nybble.frontend.tool_parsers.parser import ContentDelta, OutputFormat
-from nybble.frontend.tool_parsers.response_template import ResponseTemplate, ResponseTemplateParser
-from nybble.frontend.tool_parsers.tags import END, START
+from nybble.frontend.tool_parsers.parser import OutputFormat
+from nybble.frontend.tool_parsers.tags import START
 
 log = logging.getLogger(__name__)
 
 _MAX_ROLE_LENGTH = 100
 _OTHER_NAMES = {"developer": "system", "function": "tool"}  # For a template that does not know these roles of OpenAI's.
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss knows three.
-_WITH_TOOLS = Conversation(messages=[], tools=PROBE_TOOLS)
 
 
 class ChatTemplate:
-    """A model's Jinja chat template, with the reasoning and tool call formats that go with it."""
+    """A model's Jinja chat template, with the syntax of the `replies` that go with it."""
 
     def __init__(self, tokenizer: Tokenizer, source: str | None, settings: Settings) -> None:
         self._tokenizer = tokenizer
@@ -66,34 +62,9 @@ class ChatTemplate:
         self._capabilities = lru_cache(maxsize=8)(self._probe)
         self._rewriter = lru_cache(maxsize=32)(ConversationRewriter)
         self._control_tokens = lru_cache(maxsize=8)(self._find_control_tokens)
-        self.reasoning_parser = settings.reasoning_parser or settings.structured_outputs_config.get("reasoning_parser")
-        pretrained = tokenizer.require("messages") if tokenizer.exists else None
-        declared = getattr(pretrained, "response_template", None)
-        if RESPONSE_TEMPLATE_NAME in (settings.tool_call_parser, self.reasoning_parser) and not declared:
-            raise StartupError(
-                f"The parser {RESPONSE_TEMPLATE_NAME!r} reads a response_template, and this model's "
-                "tokenizer_config.json has none. Leave the parser out."
-            )
         self._tool_parser = resolve_parser("--tool-call-parser", settings.tool_call_parser, TOOL_PARSER_NAMES)
-        if named := resolve_parser("--reasoning-parser", self.reasoning_parser or None, REASONING_PARSER_NAMES):
-            self.reasoning = REASONING_PARSERS[named]
-        else:
-            self.reasoning = detect_reasoning_format(str(source or getattr(pretrained, "chat_template", "")))
-        self._response_template = None
-        if not (self._tool_parser or named or self._is_harmony):
-            declared = ResponseTemplate.load(declared)
-            if declared and not self._reads_like(declared):
-                log.info("Replies are parsed by the checkpoint's response_template")
-                self._response_template = declared
-                self.reasoning = declared.reasoning if declared.has_thinking else self.reasoning
-
-    def end_token_ids(self, configured: set[int]) -> set[int]:
-        """Corrects the tokens that end a reply. Configs lack those after a call, or have Harmony's end of a message."""
-        if not (call_format := self._call_format(_WITH_TOOLS)):
-            return configured
-        added = self._tokenizer.require("messages").get_added_vocab()
-        ends = configured | {added[token] for token in call_format.end_tokens if token in added}
-        return ends - {added.get(END)} if call_format is HARMONY else ends
+        self.replies = ReplySyntax(tokenizer, source, settings, self._tool_parser, self._shown_format)
+        self.reasoning = self.replies.reasoning
 
     def render(
         self, conversation: Conversation, source: str | None = None, sentinels: Mapping[str, str] | None = None
@@ -125,7 +96,7 @@ class ChatTemplate:
             )
             if not (tags := self.reasoning):
                 return text
-            if self._is_harmony and add_generation_prompt and variables.get("enable_thinking") is False:
+            if self.replies.is_harmony and add_generation_prompt and variables.get("enable_thinking") is False:
                 text += f"{tags.opening}{tags.closing}{START}assistant"  # Its template has no switch.
             return unescape_reasoning_tags(text, tags)
 
@@ -142,61 +113,13 @@ class ChatTemplate:
             raise RequestError(f"The chat template cannot render these `messages`: {cause}", "messages") from error
 
     def output_format(self, conversation: Conversation, prompt: str, *, parse_tool_calls: bool) -> OutputFormat:
-        """Returns what the rendered `prompt` leads the model to write."""
-        prefill = conversation.messages[-1].text if conversation.continue_final_message else ""
         variables = self._variables_for(conversation)
-        tool_set, tags, declared = conversation.tool_set, self.reasoning, self._response_template
-        call_format = self._call_format(conversation)
-        tags = tags and tags.after_chat(prompt, prefill)
-        markers = tags.opening + tags.closing if tags and tags.state != "over" else ""
-        if call_format and call_format.needs_markers and (tool_set or call_format is HARMONY):
-            markers += call_format.all_markers
-        plain = OutputFormat(
-            reasoning=tags,
-            enable_thinking=variables.get("enable_thinking", variables.get("thinking")),
-            begins_text=not prefill,
-            markers=markers,
-        )
-        if not parse_tool_calls:
-            return plain
-        if declared:
-            plain = replace(plain, response_template=declared, begun=declared.begun_in(prompt))
-        if not tool_set:
-            return plain
-        if tool_set.call_required:
-            call_format = call_format or HERMES
-        elif not call_format and not (declared and declared.has_calls):
-            raise RequestError(
-                "This model's template shows no way of calling `tools` that Nybble knows. Start the server with "
-                "--tool-call-parser, or let `tool_choice` demand a call.",
-                "tools",
-            )
-        return replace(plain, tool_set=tool_set, call_format=call_format)
+        return self.replies.output_format(conversation, prompt, variables, parse_tool_calls=parse_tool_calls)
 
-    @property
-    def _is_harmony(self) -> bool:
-        return bool(self.reasoning and self.reasoning.answer_header)
-
-    def _call_format(self, conversation: Conversation) -> ToolCallFormat | None:
-        if self._is_harmony:
-            return HARMONY
+    def _shown_format(self, conversation: Conversation) -> ToolCallFormat | None:
         with suppress(RequestError):  # There is no template.
             return self._capabilities(self._source_for(conversation, None)).tool_support.call_format
         return None
-
-    def _reads_like(self, declared: ResponseTemplate) -> bool:
-        """Whether a response template describes the formats that were detected, whose own parsers do more."""
-        tags, call_format = self.reasoning, self._call_format(_WITH_TOOLS)
-        if (declared.has_thinking and not tags) or (declared.has_calls and not call_format):
-            return False
-        thought = f"{tags.opening}\nSo.{tags.closing}" if tags and declared.has_thinking else ""
-        call = probe_call(call_format) if call_format and declared.has_calls else ""
-        expected = [*([ContentDelta("thinking", "So.")] if thought else []), ContentDelta("text", "Yes.")]
-        with suppress(EngineError):
-            parser = ResponseTemplateParser(OutputFormat(response_template=declared, tool_set=PROBE_TOOL_SET))
-            read = parser.add(f"{thought}Yes.{call}", is_last=True)
-            return read[:-1] == expected and is_probe_call(read[-1]) if call else read == expected
-        return False
 
     def _source_for(self, conversation: Conversation, given: str | None) -> str:
         source = given or self.source or self._tokenizer.require("messages").chat_template
@@ -215,7 +138,7 @@ class ChatTemplate:
 
     def _find_control_tokens(self, source: str, placeholders: tuple[str, ...]) -> ControlTokens:
         capabilities, tags = self._capabilities(source), self.reasoning
-        call_format = HARMONY if self._is_harmony else capabilities.tool_support.call_format
+        call_format = HARMONY if self.replies.is_harmony else capabilities.tool_support.call_format
         framing = [source, tags.opening + tags.closing] if tags else [source]
         framing += [call_format.all_markers, *call_format.end_tokens] if call_format else []
         # A template may put a token together from a role's name.
@@ -248,7 +171,7 @@ class ChatTemplate:
                 ]
             elif self.reasoning:
                 turn["content"] = message.text_with_thinking_inline(self.reasoning)
-        if role == "assistant" and self.reasoning and self._is_harmony and isinstance(turn["content"], str):
+        if role == "assistant" and self.reasoning and self.replies.is_harmony and isinstance(turn["content"], str):
             turn["content"] = turn["content"].rpartition(self.reasoning.answer_header)[2]  # As `LLM.chat` gave it.
         if message.name is not None:
             turn["name"] = message.name
@@ -269,7 +192,7 @@ class ChatTemplate:
         effort, thinks = conversation.reasoning_effort, conversation.enable_thinking
         if thinks is None and effort is not None:
             thinks = effort != "none"
-        if self._is_harmony and (effort or thinks is False):
+        if self.replies.is_harmony and (effort or thinks is False):
             effort = _HARMONY_EFFORTS.get(effort or "none", effort)
         named: dict[str, Any] = {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": effort}
         if thinks is False and self.reasoning is REASONING_PARSERS["seed_oss"]:
