@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.distributed import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 
 def share_memory(store: Store, key: str, rank: int, ranks: int, size: int) -> Tensor | None:

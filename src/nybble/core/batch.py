@@ -47,7 +47,8 @@ class RowChoice:
 
     @classmethod
     def empty(cls, tokens: int, sequences: int) -> "RowChoice":
-        return cls(*(torch.zeros(size, dtype=torch.int32) for size in (tokens, tokens, sequences)))
+        rows, places, lengths = (torch.zeros(size, dtype=torch.int32) for size in (tokens, tokens, sequences))
+        return cls(rows, places, lengths)
 
     def choose(self, lengths: list[int], kept: list[int]) -> None:
         """Of sequences with so many rows, keeps so many, and at least one each."""

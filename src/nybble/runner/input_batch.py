@@ -67,6 +67,7 @@ class InputBatch:
             lengths=[],
             state_slots=[],
             choices=[],
+            only_rows=None,
             logit_rows=RowChoice.empty(tokens, sequences) if with_logit_rows else None,
             mm_embeddings=self._memory.reserve((tokens, *mm_shape), dtype).zero_() if mm_shape else None,
             hidden_states=self._memory.reserve((tokens, hidden_size), dtype).zero_() if hidden_size else None,
