@@ -50,6 +50,7 @@ def test_a_start_tries_every_operation_that_the_decoder_uses(tmp_path, family):
     used = record(rank.backend)
     rank.logits([20, 21, 22])
     running = used - {"gated_linear"}  # It is checked only on a back end that fuses it.
+    running -= {"on_rows"}  # It computes nothing itself. The operations that it calls are counted.
     used.clear()
     check_layers(rank.model, rank.plan, 0, rank.backend, set())
     assert "linear" in running

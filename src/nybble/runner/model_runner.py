@@ -73,7 +73,7 @@ class ModelRunner:
             with_adapters=limits.adapter_slots > 0,
             whole_images=limits.whole_images and vision_encoder is not None,
             # Pooling and an MTP head may read any row, and an adapter's slot is found by its token's row.
-            with_logit_rows=not (self.has_gpu or model.pooler or limits.adapter_slots or has_mtp_head),
+            with_logit_rows=not (self.has_gpu or plan.pooling or limits.adapter_slots or has_mtp_head),
             memory=backend.memory,
             dtype=backend.dtype,
         )
