@@ -16,8 +16,8 @@ namespace {
 
 constexpr float kMarginInDeviations = 5;
 constexpr int kRounds = 4, kGrowth = 4;
-constexpr int64_t kLargestListedTopK =
-    128;  // Past this, a draw is decided more by its noise than by the tokens' ranks.
+// Past this, a draw is decided more by its noise than by the tokens' ranks.
+constexpr int64_t kLargestListedTopK = 128;
 
 class Shortlist {
  public:

@@ -145,7 +145,8 @@ def naming(adapter, base):
 @pytest.mark.parametrize("family", [name if name in QUICK else slow(name) for name in FAMILIES if name not in COVERED])
 def test_every_fold_is_recorded_and_applied(tmp_path, family):
     case = make_case(tmp_path, family, format="compressed-tensors" if family in ("phi3", "mixtral") else "awq")
-    assert_as_merged(LLM(case.folder, dtype="float32", **SMALL), {"tuned": case.adapter}, case.oracles)
+    text = [token for token in PROMPT if token >= 20]  # Among the first tokens is an image's placeholder.
+    assert_as_merged(LLM(case.folder, dtype="float32", **SMALL), {"tuned": case.adapter}, case.oracles, prompt=text)
 
 
 def test_it_stays_near_the_float_model_that_peft_merges_it_into(case, tmp_path):

@@ -64,6 +64,8 @@ class CheckpointWriter:
         source = self._source
         for name in (name for path, layer in layers for name in layer.vectors(path)):
             self._add({source.checkpoint.stored_name(name): quantized.vectors.get(name, source.vector(name))})
+            if name.startswith("visual."):  # A projector may have no matrix.
+                self._vision_encoders.append(_vision_encoder_of(source.checkpoint.stored_name(name)))
         convolutions = (path for path, layer in layers if isinstance(layer, CausalConv1d))
         self._float_modules += map(source.checkpoint.stored_name, convolutions)
         modules = defaultdict(list)
