@@ -147,7 +147,7 @@ def sampling_arguments(chance, rows, size):
     metadata = [[*map(chance.choice, choices), chance.randrange(2**24), chance.randrange(2**24)] for _ in range(rows)]
     counts, bias = ints(-40, 6, rows, size).clamp(min=0), ints(-2, 3, rows, size).float()
     state = SamplerState(counts, bias.masked_fill(bias == 2, -math.inf), ints(0, size, rows))
-    return torch.randperm(rows, dtype=torch.int32), torch.tensor(metadata), state
+    return torch.randperm(rows, dtype=torch.int32), torch.tensor(metadata, dtype=torch.float32), state
 
 
 def test_sample(cpu, reference, chance):
