@@ -1,5 +1,6 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -51,7 +52,7 @@ def test_a_gpus_all_reduce_is_synchronous_and_waits_for_any_work(work):
         def _join(self, *_):
             return group
 
-    backend, store = Mock(between_kernels=lambda function, x: function(x)), torch.distributed.HashStore()
+    backend, store = ReferenceBackend(), torch.distributed.HashStore()
     Joined(Mock(kind="cuda"), backend, layout, layout.place(0), store, "127.0.0.1", 1).all_reduce(torch.ones(1))
     assert group.allreduce.call_args.args[1].asyncOp is False
     assert work is None or work.wait.called
@@ -64,9 +65,8 @@ def on_each_rank(ranks, work):
 
 
 def shared_all_reduce(store, rank, ranks, timeout=60):
-    backend = CpuBackend(instruction_sets()[0], 1)
-    memory = share_memory(store, "memory", rank, ranks, ranks * backend.shared_bytes_a_rank)
-    return backend.shared_all_reduce(memory, rank, ranks, timeout)
+    share = partial(share_memory, store, "memory", rank, ranks)
+    return CpuBackend(instruction_sets()[0], 1).shared_all_reduce(share, rank, ranks, timeout)
 
 
 @pytest.mark.skipif(not instruction_sets(), reason="it is a kernel")
@@ -75,8 +75,10 @@ def test_sums_through_shared_memory_are_in_order_of_rank_at_any_size(ranks):
     terms = [torch.randn(ranks, *shape) for shape in [(1, 1), (3, 65536), (70, 1001), *[(1, 500)] * 100]]
 
     def work(store, rank):
-        all_reduce = shared_all_reduce(store, rank, ranks)
-        return [all_reduce(each[rank].clone()) for each in terms]
+        all_reduce, own = shared_all_reduce(store, rank, ranks), [each[rank].clone() for each in terms]
+        for each in own:
+            all_reduce(each)
+        return own
 
     for sums in on_each_rank(ranks, work):
         assert all(torch.equal(found, sum(each)) for found, each in zip(sums, terms, strict=True))

@@ -70,7 +70,6 @@ class Backend:
     """The kernels of one device. Weights are packed from the host, and every other tensor is in `memory`."""
 
     dtype = torch.float32  # Of activations. Vectors of weights and `cos_sin` are float32, and logits may be.
-    shared_bytes_a_rank = 0  # For `shared_all_reduce`, if it has that.
     self_test_rows: Sequence[int] = (5,)  # Row counts that between them reach every variant of every kernel.
 
     def __init__(self, threads: int = 1, memory: Memory | None = None) -> None:
@@ -539,9 +538,14 @@ class Backend:
         """`function(*inputs)`, which treats each row alone. If some are chosen, the others may come out as zeros."""
         return function(*inputs)
 
-    def shared_all_reduce(self, memory: Tensor, rank: int, ranks: int, timeout: int) -> Callable[[Tensor], Tensor]:
-        """An all-reduce in place, through memory that the ranks share. It raises PeerError after so many seconds."""
-        raise NotImplementedError
+    def shared_all_reduce(
+        self, share: Callable[[int], Tensor | None], rank: int, ranks: int, timeout: int
+    ) -> Callable[[Tensor], None] | None:
+        """A kernel for all-reduce in place, if there is one, and if `share` gives every rank the same so many bytes.
+
+        It raises PeerError after waiting `timeout` seconds.
+        """
+        return None
 
     def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
         """Lets Python change a kernel's result in place: now, or during a capture, at each replay."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,10 +72,14 @@ class _Collectives(ABC):
                 self._tp_group = group(f"stage {place.replica} {place.stage}", place.shard, layout.shards)
             if layout.stages > 1:
                 self._pp_group = group(f"pipeline {place.replica} {place.shard}", place.stage, layout.stages)
+        if layout.shards > 1:
+            share = partial(share_memory, store, f"memory {place.replica} {place.stage}", place.shard, layout.shards)
+            in_kernels = backend.shared_all_reduce(share, place.shard, layout.shards, timeout_seconds)
+            self._add_up = in_kernels or partial(backend.between_kernels, self._all_reduce)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._layout.shards > 1:
-            self._backend.between_kernels(self._all_reduce, x)
+            self._add_up(x)
         return x
 
     def broadcast(self, x: Tensor) -> None:
@@ -127,26 +132,7 @@ class GpuCommunicator(_Collectives):
 
 
 class GlooCommunicator(_Collectives):
-    """Gloo, between CPU ranks. The shards of one host add up through shared memory instead, in the kernels."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        layout: ParallelLayout,
-        place: Place,
-        store: RendezvousStore,
-        address: str,
-        timeout_seconds: int,
-    ) -> None:
-        super().__init__(backend, layout, place, store, address, timeout_seconds)
-        self._shared_all_reduce = None
-        if layout.shards > 1 and (size := layout.shards * backend.shared_bytes_a_rank):
-            name = f"memory {place.replica} {place.stage}"
-            if (memory := share_memory(store, name, place.shard, layout.shards, size)) is not None:
-                self._shared_all_reduce = backend.shared_all_reduce(memory, place.shard, layout.shards, timeout_seconds)
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return (self._shared_all_reduce or super().all_reduce)(x)
+    """Gloo, between CPU ranks."""
 
     def gather(self, part: Tensor, width: int) -> Tensor:
         shards = self._layout.shards

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -56,7 +57,6 @@ class CpuBackend(Backend):
         self._kernels = self._module.Kernels(threads)
         self._packer = Packer(self._module, self._kernels)
         self._recording: Tape | None = None
-        self.shared_bytes_a_rank = self._module.MEMBER_BYTES
 
     def pack(self, weight: Weight, kernel: str) -> Panels:
         return self._packer.pack(weight, exact=layout.is_exact(kernel))
@@ -408,14 +408,12 @@ class CpuBackend(Backend):
             y = function(*(self.embed(rows, FloatWeight(x)) for x in inputs))
         return self.embed(chosen.places[: len(inputs[0])], FloatWeight(y))
 
-    def shared_all_reduce(self, memory: Tensor, rank: int, ranks: int, timeout: int) -> Callable[[Tensor], Tensor]:
-        group = self._module.SharedGroup(memory, rank, ranks, timeout)
-
-        def all_reduce(x: Tensor) -> Tensor:
-            self._kernels.all_reduce(group, x)
-            return x
-
-        return all_reduce
+    def shared_all_reduce(
+        self, share: Callable[[int], Tensor | None], rank: int, ranks: int, timeout: int
+    ) -> Callable[[Tensor], None] | None:
+        if (memory := share(ranks * self._module.MEMBER_BYTES)) is None:
+            return None
+        return partial(self._kernels.all_reduce, self._module.SharedGroup(memory, rank, ranks, timeout))
 
     def between_kernels(self, change: Callable[[Tensor], None], x: Tensor) -> None:
         if self._recording:
