@@ -7,7 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.peers import engines
@@ -19,9 +19,9 @@ from nybble.cli.bench import DEFAULT_TOKEN_IDS
 from nybble.core.errors import NybbleError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAUNCH = "launch"
-USUAL_ROUNDS = {"decode": 5, "plain_decode": 3, "few": 3, "prefill": 3, "crowd": 3, "long": 1, "gap": 1, "picture": 2}
-USUAL_ROUNDS[LAUNCH] = 2
+LAUNCH, EMBEDDINGS = "launch", "embeddings"
+DEFAULT_ROUNDS = {"decode": 5, "plain_decode": 3, "few": 3, "prefill": 3, "crowd": 3, "long": 1, "gap": 1, LAUNCH: 2}
+USUAL_ROUNDS = DEFAULT_ROUNDS | {"picture": 2, "photo": 2, EMBEDDINGS: 9}  # These need other kinds of model.
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -55,9 +55,10 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
         "--workload",
         nargs="+",
         type=workload_and_rounds,
-        default=[(name, None) for name in USUAL_ROUNDS if name != "picture"],
+        default=[(name, None) for name in DEFAULT_ROUNDS],
         metavar="NAME[:ROUNDS]",
-        help=f"of {' '.join(f'{name}:{rounds}' for name, rounds in USUAL_ROUNDS.items())} (default: all but picture)",
+        help=f"of {' '.join(f'{name}:{rounds}' for name, rounds in USUAL_ROUNDS.items())} (default: up to {LAUNCH}). "
+        f"{EMBEDDINGS} runs benchmarks.embeddings, which has its own model and peers",
     )
     add("--repeat", type=whole_number(1), metavar="N", help="rounds of each workload that does not give its own")
     add(
@@ -108,7 +109,7 @@ def processor_name() -> str:
     return name[1] if name else platform.machine()
 
 
-def compare(options: argparse.Namespace) -> Record:
+def compare(options: argparse.Namespace, rounds: Mapping[str, int]) -> Record:
     machine = host.describe()
     chosen = chosen_engines(options, machine.cores)
     record = Record(
@@ -116,7 +117,6 @@ def compare(options: argparse.Namespace) -> Record:
         machine=", ".join([f"{machine.cores} cores of {processor_name()}", *machine.instruction_sets[:1]]),
         engines={engine.name: engine.origin for engine in chosen},
     )
-    rounds = {name: given or options.repeat or USUAL_ROUNDS[name] for name, given in options.workload}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     comparison = Comparison(chosen, range(*options.token_ids), record, options.output)
     comparison.run_workloads([(workload, rounds[workload.name]) for workload in NAMED if workload.name in rounds])
@@ -124,20 +124,33 @@ def compare(options: argparse.Namespace) -> Record:
     return record
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    options = parse(words)
+def report(options: argparse.Namespace, rounds: Mapping[str, int]) -> bool:
+    """Compares the engines and prints the table. Returns whether all went well."""
     try:
-        record = compare(options)
+        record = compare(options, rounds)
     except (NybbleError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 1
+        return False
     print("", record.table(), "", sep="\n")
     if record.idle_load:
         loads = ", ".join(f"{name} {load:.3f}" for name, load in record.idle_load.items())
         print(f"The most cores busy while idle: {loads}.")
     print(f"On {record.machine}. Saved in {options.output}.", *record.problems, sep="\nproblem: ", flush=True)
-    has_failed = not options.no_kernels and subprocess.call([sys.executable, "-m", "benchmarks.kernels"]) != 0
-    return int(has_failed or bool(record.problems))
+    return (options.no_kernels or run_benchmark("kernels")) and not record.problems
+
+
+def run_benchmark(name: str, *words: str) -> bool:
+    return subprocess.call([sys.executable, "-m", f"benchmarks.{name}", *words]) == 0
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    options = parse(words)
+    rounds = {name: given or options.repeat or USUAL_ROUNDS[name] for name, given in options.workload}
+    embedding_rounds = rounds.pop(EMBEDDINGS, 0)
+    has_failed = bool(rounds) and not report(options, rounds)
+    if embedding_rounds:
+        has_failed |= not run_benchmark(EMBEDDINGS, "--rounds", str(embedding_rounds))
+    return int(has_failed)
 
 
 if __name__ == "__main__":

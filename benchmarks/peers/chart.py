@@ -15,7 +15,7 @@ from benchmarks.peers.record import Record
 INK, AHEAD, BEHIND = "#767e89", "#2f81d6", "#d1651a"
 WIDTH, LEFT, RIGHT = 720, 190, 660
 TOP, ROW, BAR = 52, 20, 13
-LABELS = {"gap": "longest gap", "picture": "picture to first token", "launch": "launch to first token"}
+LABELS = {"gap": "longest gap"} | {name: f"{name} to first token" for name in ("picture", "photo", "launch")}
 
 Groups = dict[str, dict[str, float]]  # Ratios by heading, and then by figure.
 

@@ -23,14 +23,14 @@ class Comparison:
         self._engines, self._token_ids, self._record, self._path = engines, token_ids, record, path
         self._running: dict[str, Running] = {}
         self._mebibytes: dict[str, float] = {}
-        self._image_side = 0
+        self._image_size: tuple[int, int] | None = None
         for engine in engines:
             self._log(engine).write_bytes(b"")
 
     def run_workloads(self, rounds: Sequence[tuple[Workload, int]]) -> None:
         """Runs the workloads. All the engines are up together, so that their runs are close in time."""
         if rounds:  # With a vision encoder, llama.cpp refuses token ids, even to warm up.
-            self._image_side = rounds[0][0].image_side
+            self._image_size = rounds[0][0].image_size
         with ExitStack() as stack:
             for engine in self._engines:
                 print(f"Starting {engine.name}: {engine.origin}", flush=True)
@@ -38,7 +38,7 @@ class Comparison:
             for workload, repeat in rounds:
                 for _ in range(repeat):
                     for engine in self._engines:
-                        if engine.takes_images or not workload.image_side:
+                        if engine.takes_images or not workload.image_size:
                             self._take_turn(engine.name, workload)
         for name, mebibytes in self._mebibytes.items():
             self._note("memory", "MiB", name, mebibytes)
@@ -56,7 +56,7 @@ class Comparison:
         with ExitStack() as stack:
             try:
                 running = stack.enter_context(engine.start(self._log(engine)))
-                warm_up = replace(WARM_UP, image_side=self._image_side * engine.takes_images)
+                warm_up = replace(WARM_UP, image_size=self._image_size if engine.takes_images else None)
                 [first] = running.run_round(warm_up, self._token_ids)
             except NybbleError as error:
                 raise NybbleError(f"{engine.name} did not start: {error}") from None
@@ -69,7 +69,7 @@ class Comparison:
         try:
             with self._others_idle(name, workload):
                 streams = running.run_round(workload, self._token_ids)
-            if workload.image_side:
+            if workload.image_size:
                 self._check_image(name, streams[0].prompt_tokens)
             for figure, (unit, read) in workload.figures.items():
                 self._note(figure, unit, name, read(streams))

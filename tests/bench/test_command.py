@@ -39,14 +39,15 @@ def test_the_default_run_warms_up_and_sends_fresh_prompts(capsys):
     assert "ratio" not in table
 
 
-def test_each_image_is_new_and_its_tokens_are_the_servers_count(capsys):
+@pytest.mark.parametrize(("name", "size"), [("picture", (512, 512)), ("photo", (1024, 768))])
+def test_each_image_is_new_and_its_tokens_are_the_servers_count(name, size, capsys):
     with serving() as server:
-        bench(server.url, "--workload", "picture", "--json")
+        bench(server.url, "--workload", name, "--json")
 
     urls = {body["messages"][0]["content"][0]["image_url"]["url"] for _, body in server.log[1:]}
-    assert [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).size for url in urls] == [(512, 512)] * 3
+    assert [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).size for url in urls] == [size] * 3
     [result] = json.loads(capsys.readouterr().out)
-    assert (result["input_len"], list(result["figures"])) == (77, ["picture"])
+    assert (result["input_len"], list(result["figures"])) == (77, [name])
 
 
 def test_json_holds_named_and_custom_workloads(capsys):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.embeddings import Transformers, paragraphs, with_nybble
+from benchmarks.embeddings import Transformers, paragraphs
 from nybble import LLM
 from tests.support.hub import CROSS_ENCODER, MINILM, MODERNBERT, MPNET, downloaded
 from tests.support.pooling import assert_near, embeddings, scores, unit
@@ -14,9 +14,10 @@ pytestmark = pytest.mark.slow
 
 def test_minilm_embeds_as_transformers_does():
     texts = [*paragraphs()[:22], "", "Naïve café, 你好 [SEP] 🙂", " ".join(paragraphs())]
-    expected = Transformers(downloaded(MINILM)).sorted_by_length(texts, 256)
-    assert_near(with_nybble(LLM(MINILM, dtype="float32"), texts, -1), expected, 0.001)
-    assert torch.cosine_similarity(with_nybble(LLM(MINILM), texts, -1), expected).min() > 0.999
+    expected = torch.from_numpy(Transformers(downloaded(MINILM)).embed(texts))
+    assert_near(embeddings(LLM(MINILM, dtype="float32"), texts, truncate_prompt_tokens=-1), expected, 0.001)
+    found = torch.as_tensor(embeddings(LLM(MINILM), texts, truncate_prompt_tokens=-1))
+    assert torch.cosine_similarity(found, expected).min() > 0.999
 
 
 @pytest.mark.parametrize("name", [MPNET, MODERNBERT])

@@ -31,13 +31,13 @@ class RandomPrompt(NamedTuple):
 
 def draw_prompt(workload: Workload, token_ids: range) -> RandomPrompt:
     """Makes a prompt that is new each time, so that no cache helps."""
-    if not workload.image_side:
+    if not workload.image_size:
         tokens = workload.input_len
         return RandomPrompt(
             "/v1/completions", {"prompt": random.choices(token_ids, k=tokens), **workload.sampling}, tokens
         )
     image, file = Image.frombytes("RGB", (_BLOTCHES,) * 2, random.randbytes(3 * _BLOTCHES**2)), io.BytesIO()
-    image.resize((workload.image_side,) * 2).save(file, "JPEG")
+    image.resize(workload.image_size).save(file, "JPEG")
     url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is in this picture?"}]
     messages = [{"role": "user", "content": content}]

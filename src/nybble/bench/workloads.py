@@ -68,7 +68,7 @@ class Workload:
     num_prompts: int = 1
     top_k: int = 20  # 0 is none.
     top_p: float = 0.95
-    image_side: int = 0  # If set, a prompt is a question about a square image, not `input_len` tokens.
+    image_size: tuple[int, int] | None = None  # If set, a prompt asks about an image of this width and height.
     bystander: "Workload | None" = None  # A stream that decodes from before the prompt until it is answered.
     figures: Mapping[str, _Reading]
 
@@ -88,7 +88,8 @@ NAMED = (
     Workload(name="crowd", input_len=64, output_len=64, concurrency=16, num_prompts=16, figures={"crowd": _OUTPUT}),
     Workload(name="long", input_len=4096, output_len=64, figures={"long_prefill": _PREFILL, "long_decode": _DECODE}),
     Workload(name="gap", input_len=4096, output_len=1, bystander=_BYSTANDER, figures={"gap": _GAP}),
-    Workload(name="picture", input_len=0, output_len=1, image_side=512, figures={"picture": _FIRST_TOKEN}),
+    Workload(name="picture", input_len=0, output_len=1, image_size=(512, 512), figures={"picture": _FIRST_TOKEN}),
+    Workload(name="photo", input_len=0, output_len=1, image_size=(1024, 768), figures={"photo": _FIRST_TOKEN}),
 )
 
 

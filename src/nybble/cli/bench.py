@@ -57,7 +57,7 @@ def run(arguments: _Arguments) -> None:
         servers = [MeasuredServer(http, url, arguments.model) for url in arguments.url]
         chosen = _chosen_workloads(arguments)
         for server in servers:
-            run_round(server, replace(WARM_UP, image_side=chosen[0].image_side), token_ids)
+            run_round(server, replace(WARM_UP, image_size=chosen[0].image_size), token_ids)
         results = [measure(servers, workload, token_ids, arguments.repeat) for workload in chosen]
     (print_json if arguments.json else print_table)(results)
 
