@@ -131,7 +131,7 @@ def compare(
             ratios = [theirs / own for theirs, own in zip(seconds[peer], seconds[name], strict=True)]
             cosine = (vectors[name] * vectors[peer]).sum(1).min()
             print(
-                f"    {statistics.median(ratios):.2f} times as fast as {peer} ({min(ratios):.2f} to {max(ratios):.2f});",
+                f"    {statistics.median(ratios):.2f} times {peer}'s rate ({min(ratios):.2f} to {max(ratios):.2f});",
                 f"lowest cosine {cosine:.6f}",
                 flush=True,
             )

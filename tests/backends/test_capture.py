@@ -71,6 +71,16 @@ def test_a_deep_model_needs_no_more_buffers_than_a_shallow_one(cpu, buffers, tab
     assert len(addresses) == 2
 
 
+def test_eager_calls_reuse_only_the_buffers_that_were_dropped(cpu):
+    with cpu.reusing_buffers():
+        kept, x, addresses = cpu.scale(torch.ones(3, 8), 5)[1], torch.ones(3, 8), set()
+        for _ in range(10):
+            x = cpu.add(x, x)
+            addresses.add(x.data_ptr())
+    assert len(addresses) == 2
+    assert (kept.unique().item(), x.unique().item()) == (5, 2**10)
+
+
 @pytest.mark.parametrize(
     "stray",
     [

@@ -8,10 +8,9 @@ from importlib import import_module
 import pytest
 import torch
 
-from nybble.backends.cpu.tape import Tape
+from nybble.backends.memory import BufferPool
 from nybble.core.specs import AttentionSpec
 from nybble.core.weights import FloatWeight
-from nybble.runner.input_batch import InputBatch
 from tests.backends import sanitized
 from tests.backends.random_weights import fp8_weight, integer_weight
 
@@ -46,7 +45,7 @@ def test_weights_caches_and_activations_are_watched_to_the_byte(cpu):
         (FloatWeight(torch.ones(3, 5)), "w32a32"),
     )
     weights = [cpu.pack(*form).data for form in forms]
-    tape = Tape(None, InputBatch(tokens=3, sequences=1, context_length=3, block_size=3).batch)
-    for x in *weights, cache.keys, cache.values, tape.new_buffer((3, 5), torch.float32), cpu.scale(torch.ones(3, 5), 2):
+    pooled = BufferPool().allocate((3, 5), torch.float32)
+    for x in *weights, cache.keys, cache.values, pooled, cpu.scale(torch.ones(3, 5), 2):
         edges = (ctypes.c_void_p(x.data_ptr() + offset) for offset in (-1, 0, x.nbytes - 1, x.nbytes))
         assert list(map(is_forbidden, edges)) == [1, 0, 0, 1]

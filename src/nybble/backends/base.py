@@ -530,6 +530,14 @@ class Backend:
         finally:
             self.is_recording_graph = False
 
+    @contextmanager
+    def reusing_buffers(self) -> Iterator[None]:
+        """Surrounds eager work on large activations. A result that outlives the block should be copied out of it.
+
+        PyTorch's allocators for GPUs already keep what is freed.
+        """
+        yield
+
     def run_reference(self, operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs a `reference` operation. A back end whose capture would miss PyTorch's work overrides this."""
         return operation(*arguments, **keywords)

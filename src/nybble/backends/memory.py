@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Protocol
@@ -74,6 +76,30 @@ class HugePages:
         if room is self._rest or len(rest) > len(self._rest):  # What is given up still counts against `ulimit -v`.
             self._rest = rest
         return piece
+
+
+class BufferPool:
+    """Allocates activations on huge pages, and reuses each buffer as soon as Python drops it.
+
+    The heap would give so large a buffer back to the system, and the next layer would fault every page in again.
+    """
+
+    def __init__(self) -> None:
+        self._pages = HugePages(slab_bytes=32 << 20)
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # By size.
+        self.by_address: dict[int, Tensor] = {}
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if not self._free[size]:
+            new = self._pages.allocate(size)
+            self.by_address[new.data_ptr()] = new
+            self._free[size].append(new)
+        buffer = self._free[size].pop()
+        # The tensor and all its views keep this loan alive, and nothing else does.
+        loan = buffer.numpy()
+        weakref.finalize(loan, self._free[size].append, buffer)
+        return torch.from_numpy(loan).view(dtype).view(shape)
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

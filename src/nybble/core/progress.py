@@ -21,6 +21,9 @@ def progress_bar(
     title: str, total: float, *, visible: bool = True, logged: bool = True
 ) -> Iterator[Callable[[float], None]]:
     """Gives a function that takes the work just done. Without a terminal, the log gets a line now and then instead."""
+    if not (visible or logged):  # Making a bar takes longer than scheduling a short request.
+        yield lambda work: None
+        return
     console, latest_line = Console(stderr=True), time.monotonic()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     is_drawn = visible and console.is_terminal

@@ -245,7 +245,8 @@ class EncoderRunner:
         backend, colours = self._vision_encoder.backend, torch.frombuffer(bytearray(mm_item.pixels), dtype=torch.uint8)
         mean, deviation = backend.memory.upload(torch.tensor([mm_item.mean, mm_item.deviation], dtype=torch.float32))
         pixels = backend.memory.upload(colours).view(*mm_item.shape, 3).float().sub_(mean).div_(deviation)
-        features = self._vision_encoder.forward(pixels.to(backend.dtype))
+        with backend.reusing_buffers():
+            features = self._vision_encoder.forward(pixels.to(backend.dtype)).clone()
         if len(features) != mm_item.tokens:
             raise ValueError(f"an image of shape {mm_item.shape} has {len(features)} tokens, not {mm_item.tokens}")
         return features

@@ -1,8 +1,8 @@
 """The CPU back end, on the C++ kernels in csrc/. Activations are float32 from one kernel to the next."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -17,7 +17,7 @@ from nybble.backends.base import Backend, Forward, Replay
 from nybble.backends.cpu import layout
 from nybble.backends.cpu.packing import Packer, Panels, as_head
 from nybble.backends.cpu.tape import Tape
-from nybble.backends.memory import HugePages
+from nybble.backends.memory import BufferPool, HugePages
 from nybble.backends.operands import SWIGLU, Activation, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
 from nybble.backends.sampling import ExactLogits, SamplerState
 from nybble.core.batch import Batch, KVCache, RowChoice, States
@@ -57,6 +57,7 @@ class CpuBackend(Backend):
         self._kernels = self._module.Kernels(threads)
         self._packer = Packer(self._module, self._kernels)
         self._recording: Tape | None = None
+        self._buffers: BufferPool | None = None
 
     def pack(self, weight: Weight, kernel: str) -> Panels:
         return self._packer.pack(weight, exact=layout.is_exact(kernel))
@@ -384,19 +385,29 @@ class CpuBackend(Backend):
         return tokens
 
     def capture(self, forward: Forward, batch: Batch) -> Replay:
-        self._recording = tape = Tape(self._kernels, batch)
+        self._buffers = BufferPool()
+        self._recording = tape = Tape(self._kernels, batch, self._buffers)
         try:
             tape.record(forward)
         finally:
-            self._recording = None
+            self._recording = self._buffers = None
         return tape
 
+    @contextmanager
+    def reusing_buffers(self) -> Iterator[None]:
+        self._buffers = BufferPool()
+        try:
+            yield
+        finally:
+            self._buffers = None
+
     def run_reference(self, operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        tape, self._recording = self._recording, None  # Any operation that this one calls runs as part of it.
+        tape, buffers = self._recording, self._buffers
+        self._recording = self._buffers = None  # Any operation that this one calls runs as part of it.
         try:
             return tape.add_reference(operation, arguments, keywords) if tape else operation(*arguments, **keywords)
         finally:
-            self._recording = tape
+            self._recording, self._buffers = tape, buffers
 
     def on_rows(self, chosen: RowChoice | None, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Rows are gathered and put back as an embedding looks them up."""
@@ -422,8 +433,8 @@ class CpuBackend(Backend):
             change(x)
 
     def _new(self, rows: int, width: int, *, dtype: torch.dtype = torch.float32) -> Tensor:
-        if self._recording:
-            return self._recording.new_buffer((rows, width), dtype)
+        if self._buffers:
+            return self._buffers.allocate((rows, width), dtype)
         return torch.empty(rows, width, dtype=dtype)
 
 

@@ -5,21 +5,17 @@ running on fewer rows: there are no buckets and no padding. Each run of native c
 replay, as csrc/bindings/tape.h describes.
 """
 
-import math
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # PyTorch documents it, and exports it nowhere else.
 
 from nybble.backends.base import Forward
-from nybble.backends.memory import HugePages
+from nybble.backends.memory import BufferPool
 from nybble.core.batch import Batch, Lengths, RowChoice
 
 
@@ -43,13 +39,12 @@ class _OnlyViews(TorchDispatchMode):
 class Tape:
     """A `Replay` that is runs of native calls, with a call into Python between two, as in a piecewise CUDA graph."""
 
-    def __init__(self, kernels: Any, batch: Batch) -> None:
+    def __init__(self, kernels: Any, batch: Batch, buffers: BufferPool) -> None:
+        """Activations come from `buffers`. Calls replay in order, so they can share buffers as eager calls do."""
         self._kernels, self._batch, self._capacity = kernels, batch, len(batch.token_ids)
         self._parts: list[Callable[[int], None]] = []
         self._guard = _OnlyViews()  # type: ignore[no-untyped-call]
-        self._pages = HugePages(slab_bytes=32 << 20)
-        self._buffers: dict[int, Tensor] = {}  # By address.
-        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # By size.
+        self._buffers = buffers
 
     def record(self, forward: Forward) -> None:
         self._forward = forward  # The native calls hold bare addresses into its weights.
@@ -64,19 +59,6 @@ class Tape:
         for part in self._parts:
             part(tokens)
         return self._output[:tokens]
-
-    def new_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Allocates an activation. Calls replay in order, so a buffer is reused as soon as Python drops it."""
-        size = math.prod(shape) * dtype.itemsize
-        if not self._free[size]:
-            new = self._pages.allocate(size)
-            self._buffers[new.data_ptr()] = new
-            self._free[size].append(new)
-        buffer = self._free[size].pop()
-        # The tensor and all its views keep this loan alive, and nothing else does.
-        loan = buffer.numpy()
-        weakref.finalize(loan, self._free[size].append, buffer)
-        return torch.from_numpy(loan).view(dtype).view(shape)
 
     def add_python(self, function: Callable[..., None], *arguments: Any) -> None:
         """Has each replay call `function` at this point, with the arguments cut to that step's tokens."""
@@ -116,7 +98,7 @@ class Tape:
         finally:
             self._guard.is_on = True
             self._kernels.start_tape(self._capacity)
-        outputs = tuple(self.new_buffer((self._capacity, *x.shape[1:]), x.dtype) for x in _as_tuple(example))
+        outputs = tuple(self._buffers.allocate((self._capacity, *x.shape[1:]), x.dtype) for x in _as_tuple(example))
         self.add_python(replay, *inputs, *outputs)
         return outputs[0] if isinstance(example, Tensor) else outputs or None
 
@@ -125,7 +107,7 @@ class Tape:
         if isinstance(value, Batch):
             return value.first
         if isinstance(value, Tensor):
-            if (buffer := self._buffers.get(_address(value))) is not None:
+            if (buffer := self._buffers.by_address.get(_address(value))) is not None:
                 whole = buffer.view(value.dtype)  # The same memory, without keeping it from being reused.
                 offset = whole.storage_offset() + value.storage_offset()
                 alias = whole.as_strided(value.shape, value.stride(), offset)
