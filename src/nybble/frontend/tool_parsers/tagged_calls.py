@@ -44,8 +44,20 @@ class BareValues(ABC):
         self._seen: set[str] = set()
 
     @abstractmethod
+    def _advance(self) -> Parsing[bool]:
+        """Reads some more of a value's text. If the value ends here, it reads any closing tag, and returns True."""
+
     def _read_text(self, most: float = math.inf, *, streams: bool = False) -> Parsing[str | None]:
         """Reads the rest of a value and its closing tag, and returns the text, or None if there is too much of it."""
+        cursor = self._cursor
+        start = shown = cursor.at
+        while (end := cursor.at) - start <= most:
+            if streams:
+                self._listener.arguments(to_json(cursor.between(shown, end))[1:-1])
+                shown = end
+            if (yield from self._advance()):
+                return cursor.between(start, end)
+        return None
 
     def _write_name(self, name: str) -> None:
         self._listener.arguments(f"{', ' if self._seen else ''}{to_json(name)}: ")
@@ -137,22 +149,17 @@ class _ArgumentsParser(BareValues):
         self._listener.arguments("}")
         self._listener.end()
 
-    def _read_text(self, most: float = math.inf, *, streams: bool = False) -> Parsing[str | None]:
+    def _advance(self) -> Parsing[bool]:
         cursor = self._cursor
-        start = shown = cursor.at
-        while (end := cursor.at) - start <= most:
-            if streams:
-                self._listener.arguments(to_json(cursor.between(shown, end))[1:-1])
-                shown = end
-            if (yield from cursor.some("[^<]")):
-                continue
-            if (yield from self._take_end()):
-                return cursor.between(start, end)
-            yield from self._fail_if_cut_off()
-            if not (yield from cursor.peek()):
-                return cursor.between(start, end)
-            cursor.at += 1
-        return None
+        if (yield from cursor.some("[^<]")):
+            return False
+        if (yield from self._take_end()):
+            return True
+        yield from self._fail_if_cut_off()
+        if not (yield from cursor.peek()):
+            return True
+        cursor.at += 1
+        return False
 
     def _take_end(self) -> Parsing[bool]:
         """Takes the value's closing tag, if the rest of the call follows. A grammar ends a value at the first."""

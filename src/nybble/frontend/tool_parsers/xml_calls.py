@@ -3,12 +3,10 @@
 It has a parser apart from `tagged_calls`, since small models write it, and misspell or leave out its tags.
 """
 
-import math
 from contextlib import suppress
 
 from nybble.frontend.tool_parsers.cursor import SPACE, Cursor, NotACallError, Parsing
 from nybble.frontend.tool_parsers.json_calls import ToolCallListener, stream_arguments
-from nybble.frontend.tool_parsers.json_repair import to_json
 from nybble.frontend.tool_parsers.tagged_calls import SHORT, BareValues
 from nybble.frontend.tool_parsers.tags import CALL, CALL_CLOSE, FUNCTION, FUNCTION_CLOSE, PARAMETER, PARAMETER_CLOSE
 from nybble.frontend.tool_parsers.tools import MAX_NAME_LENGTH, NAME_CHARACTER, EnforcedSchema, Tool
@@ -81,28 +79,21 @@ class _ArgumentsParser(BareValues):
             return first
         return _unquoted(name)
 
-    def _read_text(self, most: float = math.inf, *, streams: bool = False) -> Parsing[str | None]:
+    def _advance(self) -> Parsing[bool]:
         cursor, schema = self._cursor, self._enforced
-        start = shown = cursor.at
-        while (end := cursor.at) - start <= most:
-            if streams:
-                self._listener.arguments(to_json(cursor.between(shown, end))[1:-1])
-                shown = end
-            if (yield from cursor.some("[^\n<]")):
-                continue
-            cursor.at += (has_newline := (yield from cursor.peek()) == "\n")
-            tag = cursor.at
-            if (character := (yield from cursor.peek())) == "<":
-                if (yield from self._take_enforced_end(schema, has_newline) if schema else self._take_end()):
-                    return cursor.between(start, end)
-                if cursor.at > tag:
-                    continue
+        if (yield from cursor.some("[^\n<]")):
+            return False
+        cursor.at += (has_newline := (yield from cursor.peek()) == "\n")
+        tag = cursor.at
+        if (character := (yield from cursor.peek())) == "<":
+            if (yield from self._take_enforced_end(schema, has_newline) if schema else self._take_end()):
+                return True
+            if cursor.at <= tag:
                 yield from _fail_if_cut_off(cursor)
-            elif not character:
-                yield from _fail_if_cut_off(cursor)
-                return cursor.between(start, end)
-            cursor.at = tag + (character == "<")
-        return None
+                cursor.at = tag + 1
+        elif not character:
+            yield from _fail_if_cut_off(cursor)
+        return not character
 
     def _take_enforced_end(self, schema: EnforcedSchema, has_newline: bool) -> Parsing[bool]:
         """Takes the value's end exactly where the grammar has it, so that no value can slip past its schema."""
