@@ -75,6 +75,15 @@ def test_room_is_left_for_unpacking(plan):
         plan(weights / GIB + 0.2, gpu_memory_utilization=1, enable_head_shortlist=False, max_num_batched_tokens=16)
 
 
+def test_a_leader_has_room_to_unpack_its_whole_quantized_head(tmp_path):
+    """The head's codes take a byte each meanwhile: 128,256 x 4,096 are 501 MiB."""
+    quantization = {"quant_method": "gptq", "bits": 8, "group_size": 128, "lm_head": True}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"quantization_config": quantization}))
+    devices = [Device(kernels="avx2", threads=8, free_bytes=GIB)] * 2
+    with pytest.raises(StartupError, match=r"On rank 0.*loading them 501\.0 MiB more"):
+        plan_for(tmp_path, devices, load_format="dummy", tensor_parallel_size=2)
+
+
 @pytest.mark.parametrize(("ranks", "options", "size"), [(1, {}, "2.6"), (2, {"enable_expert_parallel": True}, "1.3")])
 def test_a_gpu_has_room_to_stack_one_layers_experts(tmp_path, ranks, options, size):
     """Mixtral 8x7B's are 8 x 3 x 4,096 x 14,336 values of 2 bytes: 2.6 GiB."""

@@ -67,7 +67,8 @@ class MemoryBudget:
         in_layers.sort(key=lambda shard: shard.spec.inputs + shard.spec.outputs)  # Of a role, the widest counts below.
         # While loading, codes take a byte each until they are packed, and a pair that is joined exists twice.
         unpacked = [4 * shard.spec.inputs * shard.spec.outputs for shard in in_layers]
-        unpacked += [shard.spec.inputs * shard.spec.outputs for shard in rank.weights if shard.spec.is_integer]
+        read = filter(None, (*rank.weights, rank.whole_head))
+        unpacked += [shard.spec.inputs * shard.spec.outputs for shard in read if shard.spec.is_integer]
         if kernels.stacks_experts:
             largest = {shard.role: shard.size for shard in sorted(rank.weights, key=lambda shard: shard.size)}
             unpacked.append(sum(size * inventory.local_experts(rank, role) for role, size in largest.items()))
