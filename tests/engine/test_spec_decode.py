@@ -114,6 +114,20 @@ def test_a_drafter_that_is_wrong_or_too_slow_backs_off(seed, seconds_per_token):
     assert speed_up(requests, draft_model=SimulatedDraftModel(seed, seconds_per_token)) > 0.9
 
 
+def test_a_drafter_that_is_always_right_backs_off_where_verifying_costs_as_much_as_decoding():
+    limits = {"context_length": 1024, "drafting": make_model_drafting(context_length=1024)}
+    request, drafter = make_request(0, [0], 900, seed=RANDOM), SimulatedDraftModel(RANDOM, 0.4)
+    steps = simulate([request], lambda tokens: tokens, drafter, **limits).runner.steps
+    assert sum(chunk.drafted for step in steps[-100:] for chunk in step.chunks) <= 4
+
+
+def test_short_answers_do_not_each_have_to_find_out_that_the_drafter_is_wrong():
+    requests = [make_request(n, [n % VOCABULARY], 8, seed=RANDOM + n) for n in range(40)]
+    plain = simulate(requests, drafting=None, max_num_seqs=1)
+    drafting = simulate(requests, draft_model=SimulatedDraftModel(0, 0.2), max_num_seqs=1)
+    assert plain.runner.seconds / drafting.runner.seconds > 0.9
+
+
 def test_drafts_are_shorter_where_the_drafter_is_slower():
     def mean_length(seconds_per_token):
         request = make_request(0, LOOP, 200, seed=MOSTLY_LOOPS)

@@ -71,6 +71,9 @@ class RankPlan(Struct, frozen=True, kw_only=True):
     read_bytes: int = 0  # The weights that it reads to decode one token.
 
 
+USUAL_ACCEPTANCE = 0.8  # How often a drafter is taken to be right, until that has been measured.
+
+
 class DraftLimits(Struct, frozen=True, kw_only=True):
     """The limits on speculative decoding."""
 

@@ -15,7 +15,7 @@ from itertools import accumulate, count, islice, repeat, takewhile
 from operator import itemgetter, mul
 from statistics import median
 
-from nybble.core.plan import DraftLimits
+from nybble.core.plan import USUAL_ACCEPTANCE, DraftLimits
 from nybble.core.step import Chunk
 from nybble.engine.sequence import Sequence, is_stop_token
 
@@ -24,8 +24,9 @@ _DECAY = 0.97
 # The first acceptance rates of an n-gram match that is 1 token long, 2 or 3, 4 to 7, and so on.
 _NGRAM_PRIORS = 0.1, 0.4, 0.65, 0.8, 0.9, 0.95
 _SUREST_LENGTH = 2 ** (len(_NGRAM_PRIORS) - 1)
-_DRAFTER_PRIOR = 0.8
-_PROBE_INTERVAL = 32  # Every so many steps, even a drafter that backed off proposes a token, which measures it again.
+# Every so many steps, a drafter that has backed off proposes a token, and one that has not proposes none. Otherwise its
+# acceptance rate, or the time of a step without it, would never be measured again.
+_PROBE_INTERVAL = 32
 _KEPT_COSTS, _PRIOR_COSTS = 31, 5
 # A cost of verifying that ruled out all drafts would never be measured again, and one near 0 would let in noise.
 _LEAST_COST, _MOST_COST = 0.1, 0.85
@@ -37,7 +38,7 @@ Drafts = dict[Sequence, list[int]]
 class _Proposal:
     """The drafter's latest draft for a sequence, and how good its drafts have been."""
 
-    rate: "AcceptanceRate" = field(default_factory=lambda: AcceptanceRate(_DRAFTER_PRIOR))
+    rate: "AcceptanceRate"
     start: int = 0
     draft: list[int] = field(default_factory=list)
 
@@ -60,8 +61,10 @@ class Speculator:
     def __init__(self, limits: DraftLimits) -> None:
         self.cost, self._limits = DraftCost(limits.usual_cost, limits.drafter_cost), limits
         self._ngrams = NgramProposer(*limits.match_lengths)
-        self._proposals: defaultdict[Sequence, _Proposal] = defaultdict(_Proposal)
-        self._steps = count()
+        # A sequence starts from the drafter's rate over all requests, so not each has to find out that it is poor.
+        overall = AcceptanceRate(USUAL_ACCEPTANCE)
+        self._proposals = defaultdict[Sequence, _Proposal](lambda: _Proposal(AcceptanceRate(overall.value, overall)))
+        self._steps = count(1)
 
     def draft(self, batch: list[Sequence]) -> Drafts:
         """The drafts for a step that only decodes."""
@@ -96,7 +99,7 @@ class Speculator:
                     rates[sequence] = repeat(self._proposals[sequence].rate.value, most)
         room = limits.max_num_batched_tokens - len(chunks)
         counts = _draft_lengths(rates, len(chunks), self.cost.estimate(len(chunks), True), room)
-        return counts if next(self._steps) % _PROBE_INTERVAL else counts | Counter(rates.keys())
+        return counts if next(self._steps) % _PROBE_INTERVAL else Counter(rates.keys()) - counts
 
     def receive(self, sequence: Sequence, draft: list[int]) -> None:
         """Takes the draft that was wanted, which follows the sequence's tokens. None at all counts as a miss."""
@@ -145,8 +148,9 @@ def _before_any_stop(sequence: Sequence, draft: list[int]) -> list[int]:
 class AcceptanceRate:
     """A moving average of how often draft tokens of one kind are accepted."""
 
-    def __init__(self, prior: float) -> None:
-        self._prior = prior
+    def __init__(self, prior: float, overall: "AcceptanceRate | None" = None) -> None:
+        """What it records also counts for the `overall` rate."""
+        self._prior, self._overall = prior, overall
         self._accepted = self._drafted = 0.0
 
     @property
@@ -156,6 +160,8 @@ class AcceptanceRate:
     def record(self, is_accepted: bool) -> None:
         self._accepted = self._accepted * _DECAY + is_accepted
         self._drafted = self._drafted * _DECAY + 1
+        if self._overall:
+            self._overall.record(is_accepted)
 
 
 class DraftCost:
