@@ -8,20 +8,26 @@ from itertools import cycle
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from nybble import LLM, SamplingParams, StartupError
+from nybble import LLM, LoRARequest, SamplingParams, StartupError, StructuredOutputsParams
 from nybble.backends.host import instruction_sets
 from nybble.cli.main import main
+from nybble.core.devices import Device
 from nybble.core.specs import MLAAttentionSpec
 from nybble.engine.spec_decode import DraftCost
+from nybble.planning.drafts import is_worth_loading
 from nybble.runner.sampler import Sampler
 from tests.gguf.converted import cases as converted
+from tests.runner.test_faults import poison
+from tests.support.adapters import write_adapter
 from tests.support.ascend.stand_in import strict_aten
 from tests.support.checkpoints import write_tiny
 from tests.support.draft_heads import Eagle3, Mtp
-from tests.support.engines import request, run, start
+from tests.support.engines import process_of, request, run, start
 from tests.support.marks import slow
+from tests.support.ranks import plan_for
 from tests.support.vision import VisionOracle, noise, user
 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="needs the CPU kernels")
@@ -86,7 +92,8 @@ def check_through_the_scheduler(folder, head, config, guesses, monkeypatch):
     engine = start(folder, speculative_config=config | {"num_speculative_tokens": 3}, **options)
     answers, load = run(engine, requests)
     assert [each.token_ids for each in answers] == [each.token_ids for each in expected]
-    assert answers == expected or isinstance(engine.ready.plan.ranks[0].kv_caches[0], MLAAttentionSpec)
+    cache = engine.ready.plan.ranks[0].kv_caches[0]
+    assert answers == expected or (isinstance(cache, MLAAttentionSpec) and not cache.indexer)
     assert load.preemptions and load.drafted_tokens > load.accepted_tokens > 3
     check_logits(head, guesses, 10)
     guesses.clear()
@@ -104,6 +111,7 @@ def check_through_the_scheduler(folder, head, config, guesses, monkeypatch):
         slow("qwen3_5_moe", "float"),
         slow("qwen3_next", "ct"),
         slow("glm_moe_dsa", "float"),
+        ("nemotron_h", "float"),
     ],
 )
 def test_an_mtp_head(tmp_path, guesses, monkeypatch, family, weight_format):
@@ -111,7 +119,13 @@ def test_an_mtp_head(tmp_path, guesses, monkeypatch, family, weight_format):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"speculators": True, "layers": [0, 3, 6]}, slow({"layers": [1, 2, 5]})], ids=str
+    "options",
+    [
+        {},
+        {"speculators": True, "layers": [0, 3, 6], "norms": ["norm_before_fc"]},
+        {"layers": [1, 2, 5], "norms": ["fc_norm", "norm_output"], "kept": range(384)},
+    ],
+    ids=str,
 )
 def test_an_eagle3_head(tmp_path, guesses, monkeypatch, options):
     check_through_the_scheduler(tmp_path, *with_eagle3(tmp_path, **options), guesses, monkeypatch)
@@ -195,6 +209,13 @@ def test_on_a_split_model(trained):
     check_that_guesses_are_right(trained, tensor_parallel_size=2 if is_mtp else 3, pipeline_parallel_size=1 + is_mtp)
 
 
+def with_default_head(folder, weight_format="float"):
+    """A model so deep that its head may pay. The head is in floats, as quantizers usually leave it."""
+    target = write_tiny(folder, "glm4_moe", weight_format, num_hidden_layers=8, vocab_size=2048)
+    Mtp(target, folder, "glm4_moe")
+    return target
+
+
 def planned(capsys, folder, flags=""):
     main(["plan", str(folder), "--json", "--device-memory", "1GiB", "--device-bandwidth", "1GB", *flags.split()])
     return [rank["draft_bytes"] for rank in json.loads(capsys.readouterr().out)["ranks"]]
@@ -202,9 +223,10 @@ def planned(capsys, folder, flags=""):
 
 def test_a_checkpoints_own_head_is_the_default_where_drafts_are_and_the_plan_counts_it(tmp_path, capsys):
     write_tiny(tmp_path / "bare", "qwen3_5_text")
-    Mtp(write_tiny(tmp_path, "glm4_moe", num_hidden_layers=8, vocab_size=2048), tmp_path, "glm4_moe")
+    with_default_head(tmp_path)
     [size] = planned(capsys, tmp_path)
     assert size > 0 and planned(capsys, tmp_path, "-sc.method glm4_moe_mtp") == [size]
+    assert planned(capsys, tmp_path, f"-sc.method mtp -sc.model {tmp_path} -sc.moe_backend triton") == [size]
     assert planned(capsys, tmp_path / "bare") == planned(capsys, tmp_path, "-sc.method ngram") == [0]
     assert planned(capsys, tmp_path, "-tp 2") == [0, 0]
     assert list(map(bool, planned(capsys, tmp_path, "-tp 2 -pp 2 -sc.method mtp"))) == [False, False, True, True]
@@ -213,6 +235,78 @@ def test_a_checkpoints_own_head_is_the_default_where_drafts_are_and_the_plan_cou
     assert default.generate("abc", params)[0].outputs == plain.generate("abc", params)[0].outputs
     plan = default._engine.ready.plan
     assert plan.draft and plan.ranks[0].shortlist and default._engine.step().stats.accepted_tokens
+
+
+def test_a_default_head_is_not_loaded_if_images_would_shrink(tmp_path):
+    write_tiny(tmp_path, "qwen3_5")
+    plan = plan_for(tmp_path)[0]
+    drafting = replace(plan.limits.drafting, drafter_cost=0.1)
+    with_head = replace(plan, limits=replace(plan.limits, drafting=drafting))
+    smaller = replace(with_head, limits=replace(with_head.limits, mm_item_tokens=plan.limits.mm_item_tokens - 1))
+    assert is_worth_loading(with_head, plan) and not is_worth_loading(smaller, plan)
+
+
+def test_a_draft_token_is_first_taken_to_cost_the_experts_that_it_adds(tmp_path):
+    def first_guess(**config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        device = Device(kernels="avx2", threads=8, free_bytes=2**40)
+        return plan_for(tmp_path, [device], load_format="dummy")[0].limits.drafting.usual_cost
+
+    # Of the weights that Mixtral 8x7B reads for a token, 89% are two experts of eight. The next shares a quarter.
+    dense, added = first_guess(model_type="mistral"), 0.89 * 0.75
+    assert first_guess(model_type="mixtral") == pytest.approx(added + (1 - added) * dense, abs=0.01)
+
+
+@pytest.mark.parametrize("weight_format", ["awq", "gptq", "ct", "fp8", "modelopt-nvfp4"])
+def test_a_head_that_a_quantizer_left_in_floats(tmp_path, guesses, weight_format):
+    head = Mtp(write_tiny(tmp_path, "qwen3_5_moe", weight_format), tmp_path, "qwen3_5_moe")
+    engine = start(tmp_path, speculative_config=MTP, dtype="float32", language_model_only=True, max_model_len=64)
+    run(engine, [request(0, prompts()[0], max_tokens=6, logprobs=0)])
+    check_logits(head, guesses, 2)
+
+
+def test_the_default_head_changes_no_choice_with_an_adapter_or_a_grammar_up_to_the_end_of_the_context(tmp_path):
+    write_adapter(tmp_path / "adapter", with_default_head(tmp_path), target_modules=["q_proj", "v_proj"])
+    styles = {"allowed_token_ids": FEW}, {"structured_outputs": StructuredOutputsParams(regex="[ab]{60}")}
+    params = [SamplingParams(seed=1, n=2, max_tokens=None, temperature=2, **style) for style in styles]
+    adapters, found = [LoRARequest("a", 1, tmp_path / "adapter"), None], []
+    for config in OFF, {}:
+        llm = LLM(tmp_path, speculative_config=config, enable_lora=True, **SMALL | {"max_model_len": 41})
+        found.append([each.outputs for each in llm.generate(prompts()[::2], params, lora_request=adapters)])
+    assert found[0] == found[1] and [len(choice.token_ids) for each in found[1] for choice in each] == [31, 31, 32, 32]
+    assert llm._engine.ready.plan.draft and llm._engine.step().stats.accepted_tokens
+
+
+@pytest.mark.parametrize(
+    ("tensor", "row", "words"),
+    [
+        ("eh_proj.weight", -1, "The weights of model.eh_proj are not all finite"),
+        ("shared_head.norm.weight", 0, "its results are not finite"),
+        ("mlp.experts.3.down_proj.weight", 0, None),  # The start may not meet this one.
+    ],
+)
+def test_a_damaged_head_stops_the_start_only_if_it_was_asked_for(tmp_path, tensor, row, words):
+    with_default_head(tmp_path)
+    poison(tmp_path, f"model.layers.8.{tensor}", row)
+    requests = [request(0, [70, 73], max_tokens=30, seed=1, temperature=2, allowed_token_ids=FEW, presence_penalty=1)]
+    default = start(tmp_path)
+    assert run(default, requests)[0] == run(start(tmp_path, speculative_config=OFF), requests)[0]
+    if words:
+        assert not default.ready.plan.draft and f"The MTP head cannot be used: {words}" in default.ready.plan.notes[-1]
+        with pytest.raises(StartupError, match=f"{words}.* To do without it"):
+            start(tmp_path, speculative_config=MTP)
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_gave_up_its_head_restarts(tmp_path):
+    with_default_head(tmp_path)
+    poison(tmp_path, "model.layers.8.eh_proj.weight", -1)
+    params = SamplingParams(temperature=0, max_tokens=8)
+    with LLM(tmp_path, pipeline_parallel_size=2) as llm:
+        [before] = llm.generate("abc", params)
+        assert "The MTP head cannot be used" in llm._engine.ready.plan.notes[-1]
+        process_of(llm._engine, 1).kill()
+        assert llm.generate("abc", params)[0].outputs == before.outputs
 
 
 def test_a_head_that_does_not_fit_its_model_is_refused_with_the_remedy(tmp_path, capsys):

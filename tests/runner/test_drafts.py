@@ -174,7 +174,8 @@ def test_by_default_only_where_they_cannot_change_a_bit(agent, tmp_path, capsys)
 
     write_tiny(tmp_path, "deepseek_v2")
     assert drafts(agent[0]) and drafts(agent[0], "-pp 2") and drafts(agent[0], "--device cuda -sc.method ngram")
-    assert not drafts(tmp_path)
+    write_tiny(tmp_path / "sparse", "deepseek_v32")
+    assert not drafts(tmp_path) and drafts(tmp_path / "sparse")
     for flags in "-tp 2", "--device cuda", "--convert embed", "-sc.method none", "--num-speculative-tokens 0":
         assert not drafts(agent[0], flags)
 

@@ -18,6 +18,7 @@ MODELS = {
     "experts in FP8": ("granitemoe", "fp8", {}, {}),
     "delta rule": ("qwen3_5_text", "awq", {}, {}),
     "Mamba-2": ("nemotron_h", "float", {}, {"quantization": "int4"}),
+    "sparse attention": ("glm_moe_dsa", "float", {}, {}),
     "exact": ("llama", "gptq-actorder", {}, {"dtype": "float32"}),
 }
 CASES = [(name, kernels) for name in MODELS for kernels in instruction_sets()[:1]]

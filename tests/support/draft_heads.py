@@ -62,14 +62,21 @@ class Mtp(Head):
             key: value for key, value in ONE_LAYER.items() if key in kind.config | (kind.text_config or {}) | config
         }
         config |= changes | {"num_hidden_layers": 1} | ({} if "qwen" in family else {"first_k_dense_replace": 0})
+        if family == "nemotron_h":
+            config |= {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
         if kind.text_config:
             config = {"text_config": target.config.text_config.to_dict() | config}
         self.decoder = write_tiny(folder / "donor", family, weight_format, seed=1, **config).get_decoder()
-        self.folder, self.is_qwen = folder, "qwen" in family
-        size, eps, norm = self.decoder.config.hidden_size, self.decoder.config.rms_norm_eps, type(self.decoder.norm)
+        self.folder, self.family, size = folder, family, self.decoder.config.hidden_size
+        norm = type(self.last_norm)
+        eps = getattr(self.decoder.config, "layer_norm_epsilon", None) or self.decoder.config.rms_norm_eps
         self.enorm, self.hnorm, self.eh_proj = norm(size, eps), norm(size, eps), nn.Linear(2 * size, size, bias=False)
         self._randomize([self.enorm, self.hnorm, self.eh_proj])
         self.save()
+
+    @property
+    def last_norm(self):
+        return self.decoder.norm_f if self.family == "nemotron_h" else self.decoder.norm
 
     def read_target(self, *sequences):
         return self._run_target(sequences).last_hidden_state
@@ -87,21 +94,29 @@ class Mtp(Head):
         path = self.folder / "model.safetensors"
         layer = layer or load_file(self.folder / "donor/model.safetensors")
         extra = f"model.layers.{self.target().get_decoder().config.num_hidden_layers}."
-        prefix, names = extra, [extra + each for each in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
-        if self.is_qwen:
+        own, prefix = ".layers.0.", extra
+        names = [extra + each for each in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+        if "qwen" in self.family:
             prefix = "mtp.layers.0."
             names = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"]
-        modules = self.enorm, self.hnorm, self.eh_proj, self.decoder.norm
+        if self.family == "nemotron_h":
+            own, prefix = ".layers.", "mtp.layers."
+            names = [f"mtp.layers.{each}" for each in ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")]
+        modules = self.enorm, self.hnorm, self.eh_proj, self.last_norm
         tensors = {f"{name}.weight": module.weight.data for name, module in zip(names, modules, strict=True)}
-        tensors |= {prefix + name.partition(".layers.0.")[2]: layer[name] for name in layer if ".layers.0." in name}
+        tensors |= {prefix + name.partition(own)[2]: layer[name] for name in layer if own in name}
         save_file({name: each.clone() for name, each in (load_file(path) | tensors).items()}, path)
 
 
 class Eagle3(Head):
-    """With `speculators`, it is in that library's layout, norms its residual, and has an embedding of its own."""
+    """With `speculators`, it is in that library's layout, norms its residual, and has an embedding of its own.
 
-    def __init__(self, target, folder, *, speculators=False, kept=range(1, 384, 3), layers=None):
+    `norms` are the keys of its config that are true. If all tokens are `kept`, it has no LM head of its own.
+    """
+
+    def __init__(self, target, folder, *, speculators=False, kept=range(1, 384, 3), layers=None, norms=()):
         super().__init__(target)
+        self.norms, self.shares_head = norms, len(kept) == target.config.vocab_size
         sizes, self.folder, self.speculators, self.kept = target.config, folder, speculators, torch.tensor(kept)
         depth, size = sizes.num_hidden_layers, sizes.hidden_size
         self.named_layers, self.tapped = layers, layers or [2, depth // 2, depth - 3]
@@ -112,14 +127,18 @@ class Eagle3(Head):
         self.midlayer.hidden_norm, self.norm = llama.LlamaRMSNorm(size), llama.LlamaRMSNorm(size)
         for name, heads in ("q_proj", 2), ("k_proj", 1), ("v_proj", 1):
             setattr(self.midlayer.self_attn, name, nn.Linear(2 * size, 32 * heads, bias=False))
-        self.fc, self.lm_head = nn.Linear(3 * size, size, bias=False), nn.Linear(size, len(kept), bias=False)
+        self.fc = nn.Linear(3 * size, size, bias=False)
+        self.lm_head = None if self.shares_head else nn.Linear(size, len(kept), bias=False)
+        self.input_norm = llama.LlamaRMSNorm(3 * size) if "norm_before_fc" in norms else nn.Identity()
+        self.fc_norm = nn.ModuleList(llama.LlamaRMSNorm(size) if "fc_norm" in norms else nn.Identity() for _ in "abc")
         self.embed_tokens = nn.Embedding(sizes.vocab_size, size) if speculators else None
         self._randomize([self])
         self.save()
 
     def read_target(self, *sequences):
         inputs = self._run_target(sequences).hidden_states
-        return self.fc(torch.cat([inputs[layer] for layer in self.tapped], -1))
+        each = [norm(inputs[layer]) for norm, layer in zip(self.fc_norm, self.tapped, strict=True)]
+        return self.fc(self.input_norm(torch.cat(each, -1)))
 
     def forward(self, states, tokens):
         layer, embedded = self.midlayer, (self.embed_tokens or self.target().get_input_embeddings())(tokens)
@@ -129,7 +148,8 @@ class Eagle3(Head):
         own = own + (layer.hidden_norm(states) if self.speculators else states)
         own = own + layer.mlp(layer.post_attention_layernorm(own))
         logits = torch.full((*tokens.shape, self.shape["vocab_size"]), -torch.inf)
-        return own, logits.index_copy(2, self.kept, self.lm_head(self.norm(own)))
+        logits = logits.index_copy(2, self.kept, (self.lm_head or self.target().lm_head)(self.norm(own)))
+        return self.norm(own) if "norm_output" in self.norms else own, logits
 
     def learn(self, sequences):
         super().learn(sequences)
@@ -138,7 +158,7 @@ class Eagle3(Head):
     def save(self):
         is_kept = torch.isin(torch.arange(self.shape["vocab_size"]), self.kept)
         tensors = self.state_dict() | {"d2t": self.kept - torch.arange(len(self.kept)), "t2d": is_kept}
-        config = {"draft_vocab_size": len(self.kept)}
+        config = {"draft_vocab_size": len(self.kept)} | dict.fromkeys(self.norms, True)
         if self.speculators:
             tensors = {name.replace("midlayer.", "layers.0."): each for name, each in tensors.items()}
             config |= {"architectures": ["Eagle3Speculator"], "speculators_model_type": "eagle3"}

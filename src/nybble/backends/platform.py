@@ -104,7 +104,7 @@ class Platform(ABC):
     kernels: KernelSet  # Its own. It can also run the reference.
     shares_host_memory = False
     default_batched_tokens = 2048  # Of --max-num-batched-tokens.
-    draft_token_cost = 0.02  # A first guess at what a draft token adds, as a share of a step of one token.
+    draft_token_cost = 0.02  # A first guess at what a draft token adds to a dense model's step of one token.
     supports_async_scheduling = False
     library_bytes = 0  # What its libraries take after free memory is measured, such as workspaces and graphs.
     collective_bytes = 0  # What the library for collectives takes in addition, if a replica has several ranks.

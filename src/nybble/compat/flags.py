@@ -110,7 +110,8 @@ NO_EFFECT = {"backend": Literal["turbomind", "pytorch"]} | _types(
 )
 NO_EFFECT_SPECULATION_KEYS = (
     *("acceptance_method", "attention_backend", "code_revision", "disable_logprobs", "disable_mqa_scorer"),
-    *("disable_padded_drafter_batch", "draft_tensor_parallel_size", "enforce_eager", "rejection_sample_method"),
+    *("disable_padded_drafter_batch", "draft_sample_method", "draft_tensor_parallel_size", "enforce_eager"),
+    *("index_share_for_mtp_iteration", "moe_backend", "rejection_sample_method", "use_local_argmax_reduction"),
 )
 
 

@@ -186,7 +186,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         for text in self.lora_modules:
             parse_lora_module(text)
-        read_speculation(self.speculative_config)
+        read_speculation(self.speculative_config, self.model)
         if self.lora_modules and self.enable_lora is False:
             raise ValueError("--lora-modules gives adapters, and --no-enable-lora turns them off. Leave one out")
         if self.layout.ranks > MAX_RANKS:
@@ -230,7 +230,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def speculation(self) -> SpeculativeConfig:
-        return read_speculation(self.speculative_config)
+        return read_speculation(self.speculative_config, self.model)
 
     @property
     def gap_seconds(self) -> float:

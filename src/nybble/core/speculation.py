@@ -37,7 +37,7 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True):
         return self.method not in (None, "none")
 
 
-def read_speculation(config: Mapping[str, Any]) -> SpeculativeConfig:
+def read_speculation(config: Mapping[str, Any], main_model: str) -> SpeculativeConfig:
     """Checks the keys and resolves the method, or raises ValueError. `model` stays only if it names one."""
     given = {key: value for key, value in config.items() if value is not None}
     try:
@@ -50,6 +50,8 @@ def read_speculation(config: Mapping[str, Any]) -> SpeculativeConfig:
     method = (asked.method or ("draft_model" if model else "ngram")).lower()
     # vLLM has a name for each family's MTP, such as deepseek_mtp, and SGLang calls it nextn.
     method = "ngram" if method in _NGRAM_NAMES else "mtp" if method.endswith(("_mtp", "nextn")) else method
+    if method == "mtp" and model == main_model:  # That is where the head is, and vLLM's users may say so.
+        model = None
     if method == "none" or asked.num_speculative_tokens == 0:
         return SpeculativeConfig(method="none")
     if method not in _KEYS_OF:

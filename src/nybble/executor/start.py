@@ -27,7 +27,7 @@ from nybble.core.settings import Settings
 from nybble.core.version import VERSION
 from nybble.executor.ipc import Phase, WorkerContext
 from nybble.planning.devices import assign_devices, detect_host, measure_free_memory
-from nybble.planning.drafts import about_drafter, add_drafter, locate_draft_model
+from nybble.planning.drafts import about_drafter, add_drafter, locate_draft_model, without_drafter
 from nybble.planning.inventory import Inventory, take_inventory
 from nybble.planning.planner import make_plan
 from nybble.runner.drafter import Drafter
@@ -98,9 +98,11 @@ def _prepare(
     plan, inventory = plan_model(from_config=dummy)
     if first_plan is None:
         _compare_plans(plan, context)
-    elif (plan := replace(plan, digests=first_plan.digests)) != first_plan:
+        return plan, inventory
+    plan = replace(plan, digests=first_plan.digests, notes=first_plan.notes)
+    if first_plan not in (plan, without_drafter(plan)):
         raise StartupError(_FILES_CHANGED)
-    return plan, inventory
+    return first_plan, inventory
 
 
 def _find_devices(settings: Settings, context: WorkerContext) -> list[Device]:
@@ -132,10 +134,16 @@ def _load(settings: Settings, plan: Plan, inventory: Inventory, context: WorkerC
             place, is_sharded = layout.place(its_rank), layout.shards > 1
             peers = communicator if is_sharded else connect(backend, layout, place, store, context.address, timeout)
             phase = Phase("draft model", depends_on="other ranks") if is_sharded else Phase("draft model")
-            with context.phase(phase), about_drafter(settings):
-                load_weights(draft.model, draft.checkpoint, plan.draft, its_rank, backend, peers, on_layer)
-                drafter = Drafter(draft.model, model, plan, its_rank, backend, peers, eager=eager)
-                drafter.check()
+            try:
+                with context.phase(phase), about_drafter(settings):
+                    load_weights(draft.model, draft.checkpoint, plan.draft, its_rank, backend, peers, on_layer)
+                    drafter = Drafter(draft.model, model, plan, its_rank, backend, peers, eager=eager)
+                    drafter.check()
+            except StartupError as error:
+                if settings.speculation.is_asked:
+                    raise
+                # A default head is only on the leader, which is the one rank that has to know.
+                drafter, plan = None, replace(without_drafter(plan), notes=[*plan.notes, str(error)])
         backend.memory.return_freed()
         plan = _with_digests(plan, digest, context)
         with context.phase(Phase("capture and check", depends_on="other ranks")):

@@ -1,6 +1,5 @@
 """What the planner and the runner know of any model, be it a decoder or an encoder."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -10,7 +9,7 @@ from nybble.core.pooling import EncoderSpec, Method
 from nybble.core.translation import Translation
 from nybble.layers.base import Layer
 from nybble.layers.norm import RmsNorm
-from nybble.layers.pooler import Pooler
+from nybble.layers.pooler import Dense, Pooler
 from nybble.layers.vision import VisionEncoder
 from nybble.layers.vocabulary import LMHead
 from nybble.models.config import ModelConfig
@@ -28,7 +27,7 @@ class ResidualStream(Layer):
         return x if factor == 1 else self.backend.scale(x, factor)
 
 
-class Model(nn.Module, ABC):
+class Model(nn.Module):
     """A model, whose `model` computes hidden states. From them `lm_head` gives logits, or `pooler` vectors."""
 
     model: ResidualStream
@@ -56,9 +55,9 @@ class Model(nn.Module, ABC):
         """Whether a pipeline's stage may begin with this layer."""
         return True
 
-    @abstractmethod
     def classifier(self, labels: int) -> Sequence[Layer]:
-        """The layers of the family's ForSequenceClassification."""
+        """The layers of the family's ForSequenceClassification. A decoder has just one."""
+        return [Dense("score", self.config.hidden_size, labels, bias=False)]
 
     def pool_into(self, layers: Iterable[Layer]) -> None:
         """Puts these in place of whatever head the checkpoint was saved with."""

@@ -11,7 +11,6 @@ from nybble.core.devices import Span
 from nybble.layers.attention import Attention
 from nybble.layers.base import CachingLayer, Layer
 from nybble.layers.mlp import GatedMlp
-from nybble.layers.pooler import Dense
 from nybble.layers.rotary import Rotary
 from nybble.layers.vocabulary import Embedding, LMHead
 from nybble.models.base import Model, ResidualStream
@@ -168,9 +167,6 @@ class LanguageModel(Model):
 
     def limit_context(self, length: int) -> None:
         self.model.make_rotaries(length)
-
-    def classifier(self, labels: int) -> list[Dense]:
-        return [Dense("score", self.config.hidden_size, labels, bias=False)]
 
     def pool_into(self, layers: Iterable[Layer]) -> None:
         """Also accepts the tensor names of a model that was saved without a head, which lack `model.`."""

@@ -6,18 +6,18 @@ guess further, it takes its own hidden state in place of the target's.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, structs
-from torch import Tensor
+from torch import Tensor, nn
 
 from nybble.core.batch import Batch, LayerCache
 from nybble.core.config_sections import refuse_unapplied
 from nybble.core.devices import Span
 from nybble.core.errors import StartupError
 from nybble.layers.attention import Attention
-from nybble.layers.base import Layer
 from nybble.layers.linear import RowLinear
 from nybble.layers.mlp import GatedMlp
 from nybble.layers.vocabulary import LMHead
@@ -57,9 +57,6 @@ class DraftHead(Model):
     def limit_context(self, length: int) -> None:
         self.model.make_rotaries(length)
 
-    def classifier(self, labels: int) -> Sequence[Layer]:
-        raise NotImplementedError
-
 
 class MtpDecoder(HeadDecoder):
     def __init__(self, config: DecoderConfig, layer: DecoderLayer, target: LanguageModel, has_embedding: bool) -> None:
@@ -81,12 +78,20 @@ class MtpHead(DraftHead):
 
 
 def mtp_spellings(target: LanguageModel) -> list[dict[str, str]]:
-    """The ways in which checkpoints name an MTP head's modules: DeepSeek's, which GGUF follows, and Qwen's."""
+    """The ways in which checkpoints name an MTP head's modules: DeepSeek's (and GGUF's), Qwen's and Nemotron's."""
     after_the_last = f"model.layers.{target.config.num_hidden_layers}."
     own = "model.layers.0.", "model.eh_proj", "model.enorm", "model.hnorm", "model.norm"
     deepseek = [after_the_last + name for name in ("", "eh_proj", "enorm", "hnorm", "shared_head.norm")]
     qwen = ["mtp." + name for name in ("layers.0.", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")]
-    return [dict(zip(own, stored, strict=True)) for stored in (deepseek, qwen)]
+    nemotron = {
+        **{f"model.{name}": f"mtp.layers.0.{name}" for name in ("eh_proj", "enorm", "hnorm")},
+        "model.layers.0.input_layernorm": "mtp.layers.0.norm",
+        "model.layers.0.self_attn": "mtp.layers.0.mixer",
+        "model.layers.0.post_attention_layernorm": "mtp.layers.1.norm",
+        "model.layers.0.mlp": "mtp.layers.1.mixer",
+        "model.norm": "mtp.layers.1.final_layernorm",
+    }
+    return [*(dict(zip(own, stored, strict=True)) for stored in (deepseek, qwen)), nemotron]
 
 
 TappedLayers = Annotated[list[Few], Meta(min_length=1)]
@@ -95,6 +100,7 @@ TappedLayers = Annotated[list[Few], Meta(min_length=1)]
 class EagleOptions(OpenSection, frozen=True, kw_only=True):
     eagle_aux_hidden_state_layer_ids: TappedLayers | None = None  # The layers whose outputs it reads.
     use_aux_hidden_state: bool = True
+    norm_before_fc: bool = False
 
     def __post_init__(self) -> None:
         if not self.use_aux_hidden_state:
@@ -106,8 +112,15 @@ class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
     norm_before_residual: bool = False
+    norm_before_fc: bool = False  # The target's hidden states are normalized together,
+    fc_norm: bool = False  # or each alone, as in EAGLE 3.1.
+    norm_output: bool = False  # To guess further, it takes its own hidden state after the last norm.
     eagle_aux_hidden_state_layer_ids: TappedLayers | None = None  # The layers whose inputs it reads.
     eagle_config: EagleOptions | None = None
+
+    @property
+    def norms_inputs(self) -> bool:
+        return self.norm_before_fc or bool(self.eagle_config and self.eagle_config.norm_before_fc)
 
     def tapped_layers(self, depth: int) -> list[int]:
         """The layers of a target whose inputs it reads: by default a low one, a middle one and a high one."""
@@ -148,13 +161,26 @@ class Eagle3Layer(DecoderLayer):
 
 
 class Eagle3Decoder(HeadDecoder):
-    def __init__(self, config: Eagle3Config, target: LanguageModel, has_embedding: bool, target_width: int) -> None:
+    def __init__(self, config: Eagle3Config, target: LanguageModel, has_embedding: bool) -> None:
         super().__init__(config, Eagle3Layer(config), target, has_embedding)
-        self.fc = RowLinear("fc", target_width, config.hidden_size, bias=False)
+        count, width = len(target.model.tapped_layers), target.config.hidden_size
+        self.input_norm = config.norm(count * width) if config.norms_inputs else None
+        self.fc_norm = nn.ModuleList(config.norm(width) for _ in range(count) if config.fc_norm)
+        self.fc = RowLinear("fc", count * width, config.hidden_size, bias=False)
+        self.norms_output = config.norm_output
+
+    def fuse(self, states: Tensor) -> Tensor:
+        if self.input_norm:
+            states = self.input_norm.forward(states)
+        if self.fc_norm:
+            each = zip(self.fc_norm, states.chunk(len(self.fc_norm), 1), strict=True)
+            states = reduce(self.backend.concatenate, (norm(own.contiguous()) for norm, own in each))
+        return self.fc.forward(states)
 
     def forward(self, batch: Batch, kv_caches: Sequence[LayerCache], layers: Span) -> Tensor:
         cos_sin = self.rotaries[0](batch.positions)
-        return self.backend.add(*self.layers[0](self.embed(batch), batch.hidden_states, cos_sin, batch, *kv_caches))
+        update, residual = self.layers[0](self.embed(batch), batch.hidden_states, cos_sin, batch, *kv_caches)
+        return self.norm.after_adding(update, residual)[0] if self.norms_output else self.backend.add(update, residual)
 
 
 class Eagle3Head(DraftHead):
@@ -166,21 +192,21 @@ class Eagle3Head(DraftHead):
         "model.": ("model.", ""),
     }
 
-    def __init__(self, config: Eagle3Config, target: LanguageModel, *, has_embedding: bool) -> None:
+    def __init__(self, config: Eagle3Config, target: LanguageModel, *, has_embedding: bool, has_lm_head: bool) -> None:
         """Also tells the target which of its hidden states to return."""
         super().__init__(config)
         target.model.tapped_layers = config.tapped_layers(target.config.num_hidden_layers)
-        width = len(target.model.tapped_layers) * target.config.hidden_size
-        self.model = Eagle3Decoder(config, target, has_embedding, width)
-        self.lm_head = LMHead(config.draft_vocab_size or config.vocab_size, config.hidden_size)
-        self.scratch_width = 4 * width  # The target holds its states, and joins them one by one.
+        self.model = Eagle3Decoder(config, target, has_embedding)
+        if has_lm_head:
+            self.lm_head = LMHead(config.draft_vocab_size or config.vocab_size, config.hidden_size)
+        self.scratch_width = 4 * self.model.fc.inputs  # The target holds its states, and joins them one by one.
         self.left_out += "t2d", "d2t", "verifier_"
 
     def fuse(self, target_states: Tensor) -> Tensor:
-        return self.model.fc.forward(target_states)
+        return self.model.fuse(target_states)
 
     def before_lm_head(self, hidden_states: Tensor) -> Tensor:
-        return self.model.norm.forward(hidden_states)
+        return hidden_states if self.model.norms_output else self.model.norm.forward(hidden_states)
 
 
 def is_eagle3(config: dict[str, Any]) -> bool:

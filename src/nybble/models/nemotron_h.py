@@ -30,7 +30,7 @@ from nybble.models.config import (
     TimeStepLimit,
     bounds,
 )
-from nybble.models.decoder import LanguageModel
+from nybble.models.decoder import DecoderLayer, LanguageModel
 
 LayerType = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
 LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
@@ -158,15 +158,23 @@ class NemotronH(LanguageModel):
     def decoder_layer(self, layer: int) -> NemotronHLayer:
         return NemotronHLayer(self.config.norm(self.config.hidden_size), self._mixer(layer))
 
+    def mtp_layer(self) -> DecoderLayer:
+        """The head is a layer of attention and one of experts, which together are a usual decoder layer."""
+        return DecoderLayer(self.config, self.attention(0), self._experts())
+
     def _mixer(self, layer: int) -> Layer:
-        config, size = self.config, self.config.hidden_size
+        config = self.config
         match config.pattern[layer]:
             case "M":
-                return Mamba2(size, config.mamba())
+                return Mamba2(config.hidden_size, config.mamba())
             case "*":
                 return self.attention(layer)
             case "-":
                 return self._mlp(config.intermediate_size)
+        return self._experts()
+
+    def _experts(self) -> Layer:
+        config, size = self.config, self.config.hidden_size
         shared, latent_size = self._mlp(config.moe_shared_expert_intermediate_size), config.moe_latent_size
         if latent_size:
             return LatentMixture(size, config.mixture(), shared, latent_size)

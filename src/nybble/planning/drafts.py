@@ -16,7 +16,7 @@ from nybble.checkpoint.formats import check_quantization
 from nybble.checkpoint.reader import CheckpointPart, DummyCheckpoint, open_checkpoint
 from nybble.core.errors import StartupError
 from nybble.core.messages import ModelFiles
-from nybble.core.plan import DraftLimits, Limits, Plan
+from nybble.core.plan import USUAL_ACCEPTANCE, DraftLimits, Limits, Plan, RankPlan
 from nybble.core.settings import Settings
 from nybble.core.specs import FloatType
 from nybble.models.decoder import LanguageModel
@@ -25,7 +25,7 @@ from nybble.planning.inventory import Inventory, take_inventory
 from nybble.planning.partition import QUANTIZED_AT_LOAD
 
 _NGRAM_TOKENS, _DRAFTER_TOKENS = 16, 6  # The defaults of num_speculative_tokens.
-_MOST_DEFAULT_COST, _LEAST_CONTEXT_SHARE = 0.5, 0.75
+_LEAST_CONTEXT_SHARE = 0.75
 _SHORTEST_MATCH, _LONGEST_MATCH = 1, 32
 _SLOTS_PER_DRAFT_TOKEN = 4
 _SHARED_SETTINGS = (
@@ -54,7 +54,8 @@ def about_drafter(settings: Settings) -> Iterator[None]:
     except StartupError as error:
         if model := settings.speculation.model:
             raise StartupError(f"The draft model {model} cannot be used: {error}") from None
-        raise StartupError(f"The MTP head cannot be used: {error} To do without it, use -sc.method ngram.") from None
+        remedy = " To do without it, use -sc.method ngram." * settings.speculation.is_asked
+        raise StartupError(f"The MTP head cannot be used: {error}{remedy}") from None
 
 
 def locate_draft_model(settings: Settings) -> ModelFiles | None:
@@ -120,8 +121,10 @@ def _eagle3_head(settings: Settings, main: Inventory, folder: Path, *, from_conf
         )
     if layers[0] < 0 or layers[-1] >= sizes.num_hidden_layers:
         raise StartupError(f"it reads the layers {layers}, and the main model has {sizes.num_hidden_layers}. {remedy}")
-    head = Eagle3Head(config, target, has_embedding=has_embedding or config.hidden_size != width)
-    if (size := config.draft_vocab_size or config.vocab_size) != config.vocab_size:
+    size, is_as_wide = config.draft_vocab_size or config.vocab_size, config.hidden_size == width
+    shares_lm_head = is_as_wide and size == config.vocab_size and not from_config and not checkpoint.has(Inventory.head)
+    head = Eagle3Head(config, target, has_embedding=has_embedding or not is_as_wide, has_lm_head=not shares_lm_head)
+    if size != config.vocab_size:
         head.token_ids = checkpoint.read_integers("d2t", size) + torch.arange(size)  # The file has the differences.
         if head.token_ids.min() < 0 or head.token_ids.max() >= sizes.vocab_size:
             raise StartupError(f"its d2t names tokens that the main model does not have. {remedy}")
@@ -157,7 +160,7 @@ def plan_drafting(settings: Settings, inventory: Inventory, plan: Plan) -> Draft
     """The limits on drafts, or None for no speculation. It is on by default only where it cannot change a bit."""
     asked, leader = settings.speculation, plan.ranks[plan.layout.leader(0)]
     is_invariant = kernels_of(leader.device).is_batch_invariant and plan.layout.shards == 1
-    by_default = is_invariant and not inventory.has_latent_cache and not inventory.pooling
+    by_default = is_invariant and not inventory.has_dense_latent_attention and not inventory.pooling
     if not (asked.is_asked if asked.method else by_default):
         return None
     if inventory.pooling:
@@ -170,7 +173,7 @@ def plan_drafting(settings: Settings, inventory: Inventory, plan: Plan) -> Draft
         most_tokens=min(asked.num_speculative_tokens or _NGRAM_TOKENS, most),
         most_streams=min(asked.disable_by_batch_size or step_tokens, step_tokens - 1),
         max_num_batched_tokens=step_tokens,
-        usual_cost=platform_of(leader.device.kind).draft_token_cost,
+        usual_cost=_cost_to_verify(inventory, leader),
     )
     if plan.draft and (draft := inventory.draft):
         tokens, read = min(asked.num_speculative_tokens or _DRAFTER_TOKENS, most), plan.draft.ranks[0].read_bytes
@@ -192,11 +195,26 @@ def plan_drafting(settings: Settings, inventory: Inventory, plan: Plan) -> Draft
     return replace(drafting, match_lengths=(shortest, asked.prompt_lookup_max or max(shortest, _LONGEST_MATCH)))
 
 
+def _cost_to_verify(inventory: Inventory, rank: RankPlan) -> float:
+    """A first guess at what a draft token adds to a step. It is a whole step's share for the experts that it adds."""
+    usages = ((inventory.matrices[each.role].usage, each.size * len(each.names)) for each in rank.weights)
+    unshared = sum(usage * (1 - usage) * size for usage, size in usages) / rank.read_bytes
+    return unshared + (1 - unshared) * platform_of(rank.device.kind).draft_token_cost
+
+
 def is_worth_loading(with_head: Plan, without: Plan) -> bool:
-    """Whether an MTP head that nobody asked for may pay, and leaves memory for most of the context."""
-    drafting, context_share = with_head.limits.drafting, with_head.limits.context_length / without.limits.context_length
-    fits = not with_head.shortfall and context_share >= _LEAST_CONTEXT_SHARE
-    return bool(fits and drafting and drafting.drafter_cost < _MOST_DEFAULT_COST)
+    """Whether an MTP head that nobody asked for may pay, leaves most of the context, and shrinks no image."""
+    own, other = with_head.limits, without.limits
+    keeps_images = (with_head.vision, own.mm_item_tokens) == (without.vision, other.mm_item_tokens)
+    fits = not with_head.shortfall and own.context_length >= _LEAST_CONTEXT_SHARE * other.context_length
+    pays = own.drafting is not None and own.drafting.usual_cost + own.drafting.drafter_cost < USUAL_ACCEPTANCE
+    return fits and keeps_images and pays
+
+
+def without_drafter(plan: Plan) -> Plan:
+    """The same plan, for when its default head turns out to be damaged. Any drafts are then n-grams."""
+    drafting = plan.limits.drafting and replace(plan.limits.drafting, drafter_tokens=0)
+    return replace(plan, draft=None, limits=replace(plan.limits, drafting=drafting))
 
 
 def drafting_notes(settings: Settings, drafting: DraftLimits | None) -> Iterator[str]:

@@ -8,7 +8,6 @@ from torch import nn
 
 from nybble.core.errors import StartupError, first_line
 from nybble.layers.base import Layer
-from nybble.layers.pooler import Dense
 from nybble.models.base import Model, Task
 from nybble.models.config import ModelConfig
 from nybble.models.fallback.check import check
@@ -124,9 +123,6 @@ class TransformersModel(Model):
                 if any(index not in range(*stage) for index in [homes.get(instruction.owner, stage[0]), *caches]):
                     return False
         return True
-
-    def classifier(self, labels: int) -> Sequence[Layer]:
-        return [Dense("score", self.config.hidden_size, labels, bias=False)]
 
     def pool_into(self, layers: Iterable[Layer]) -> None:
         super().pool_into(layers)
