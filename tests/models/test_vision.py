@@ -4,13 +4,16 @@ import json
 import av
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from nybble import LLM, SamplingParams
+from tests.support import checkpoints
 from tests.support.checkpoints import write_tiny
 from tests.support.families import OTHER_VISION, QWEN_VISION, VISION, small_step
 from tests.support.marks import slow
 from tests.support.media import video_file
+from tests.support.ranks import Rank
 from tests.support.vision import VisionOracle, data_url, noise, user
 
 ORDINARY = list(range(20, 384))  # transformers would take a placeholder in the output for an image's.
@@ -59,12 +62,22 @@ def test_as_transformers_saves_it(tmp_path, family, original_format):
 
 
 @pytest.mark.parametrize("family", [*VISION, slow("gemma4_small")])
-def test_a_vision_encoder_is_rounded_to_8_bits_when_the_decoder_is_to_4(tmp_path, family):
+def test_quantizing_at_load_leaves_the_vision_encoder_as_it_is(tmp_path, family):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family))
     inputs = oracle.inputs(TURNS, IMAGES)
     assert 1e-3 < error(oracle, inputs, TURNS, quantization="int8") < 0.4
     shards = LLM(tmp_path, quantization="int4")._engine.ready.plan.ranks[0].weights
-    assert {shard.spec.element for shard in shards if shard.role.startswith("visual.blocks")} == {"int8"}
+    assert {shard.spec.element for shard in shards if shard.role.startswith("visual.")} == {"bfloat16"}
+
+
+def test_a_quantized_vision_encoder_never_rounds_its_activations_to_8_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_is_quantized", lambda module, recipe: module.endswith(("fc1", "fc2")))
+    model, pixels = write_tiny(tmp_path, "qwen2_vl", "awq"), torch.randn(1, 56, 84, 3)
+    assert any(name.endswith("fc1.qweight") for name in load_file(tmp_path / "model.safetensors"))
+    oracle = VisionOracle(tmp_path, model)
+    assert error(oracle, oracle.inputs(TURNS, IMAGES), TURNS) < 0.02
+    found, expected = (Rank(tmp_path, dtype=dtype).model.visual(pixels) for dtype in ("auto", "float32"))
+    assert (found - expected).norm() < 2e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("family", [*QWEN_VISION, "qwen3_5"])

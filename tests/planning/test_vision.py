@@ -48,7 +48,7 @@ def test_the_size_of_an_image_follows_memory_and_context(plan):
 def test_without_the_vision_encoder_its_memory_is_free(plan):
     [whole], [text] = plan(64).ranks, plan(64, limit_mm_per_prompt={"image": 0, "video": 0}).ranks
     assert text.encoder_bytes == 0
-    assert whole.weight_bytes - text.weight_bytes == pytest.approx(0.72e9, rel=0.05)
+    assert whole.weight_bytes - text.weight_bytes == pytest.approx(1.35e9, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from nybble.checkpoint.files import fetch_weights, locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DOCLING = "ibm-granite/granite-docling-258M"
 GPT2 = "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

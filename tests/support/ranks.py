@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from nybble.backends import host
 from nybble.backends.registry import create_backend
+from nybble.core.batch import NO_TOKEN
 from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
 from nybble.core.step import Chunk
@@ -78,14 +79,23 @@ class Rank:
         self.communicator = ThreadCommunicator(self.group, self.share.place)
         load_weights(self.model, checkpoint, self.plan, rank, self.backend, self.communicator)
 
-    def hidden(self, token_ids):
+    def hidden(self, token_ids, features=None):
+        """`features` are the vision encoder's, with a row for each NO_TOKEN."""
         size, tokens, first = self.plan.limits.block_size, len(token_ids), self.share.layers[0]
         blocks, width = math.ceil(tokens / size), self.model.stream_width(first) if first else 0
         buffers = InputBatch(
-            tokens=tokens, sequences=1, context_length=tokens, block_size=size, hidden_size=width, with_states=True
+            tokens=tokens,
+            sequences=1,
+            context_length=tokens,
+            block_size=size,
+            hidden_size=width,
+            with_states=True,
+            mm_shape=None if features is None else features.shape[1:],
         )
         chunk = Chunk(request_id=0, start=0, token_ids=token_ids, blocks=list(range(blocks)), state_writes={tokens: 0})
         buffers.fill([chunk])
+        if features is not None:
+            buffers.batch.mm_embeddings[buffers.batch.token_ids == NO_TOKEN] = features
         if width:
             self.communicator.receive(buffers.batch.hidden_states)
         limits = replace(self.plan.limits, num_kv_blocks=blocks, window_blocks={}, state_slots=1)

@@ -110,13 +110,19 @@ class Partitioner:
     def _loaded_spec(self, group: MatrixGroup) -> WeightSpec:
         """A whole matrix as its kernel gets it, after any quantizing or converting at load."""
         spec, matrix, asked = group.spec, group.matrix, self._settings.quantization
-        if asked in QUANTIZED_AT_LOAD and matrix.fewest_bits and not spec.is_integer:
+        # A vision encoder is bound by arithmetic, so few bits save it little time, and they blur what it reads.
+        is_vision = group.role.startswith("visual.")
+        if asked in QUANTIZED_AT_LOAD and matrix.fewest_bits and not spec.is_integer and not is_vision:
             return _rounded(spec, asked if matrix.fewest_bits == 4 else "int8")
-        if self._kernels.uses_dtype and not self._exact and (spec.is_float or matrix.dequantized):
+        dequantized = matrix.dequantized or (is_vision and self._has_8_bit_activations(spec))
+        if self._kernels.uses_dtype and not self._exact and (spec.is_float or dequantized):
             return WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element=self._dtype)
-        if matrix.dequantized and not spec.is_float:
+        if dequantized and not spec.is_float:
             return WeightSpec(inputs=spec.inputs, outputs=spec.outputs, element="float32" if self._exact else "float16")
         return spec
+
+    def _has_8_bit_activations(self, spec: WeightSpec) -> bool:
+        return self._kernels.kernel_name(spec, self._devices[0], exact=self._exact).endswith("a8")
 
     def _shard(
         self, group: MatrixGroup, whole: WeightSpec, part: MatrixSlice, names: list[str], device: Device

@@ -96,8 +96,7 @@ class _RankLoader:
         weight = self._read(matrix, shard)
         if weight.bias is not None:
             raise StartupError(f"{matrix.name} has a bias, which latent attention cannot use. Quantize it again.")
-        if not isinstance(weight, FloatWeight):
-            weight = FloatWeight(weight.dequantize().to(getattr(torch, shard.spec.element)))
+        assert isinstance(weight, FloatWeight)
         return self._backend.pack_kv_b_proj(weight, heads)
 
     def vector(self, name: str, size: int | tuple[int, ...]) -> Tensor:
@@ -121,6 +120,8 @@ class _RankLoader:
             weight = replace(weight, bias=None)
         if shard.spec.is_integer and not isinstance(weight, IntegerWeight):
             return self._round(weight, shard.spec.bits, shard.spec.group_size)
+        if shard.spec.is_float and not isinstance(weight, FloatWeight):
+            return FloatWeight(weight.dequantize().to(getattr(torch, shard.spec.element)), weight.bias)
         return weight
 
     def _read_table(self, matrix: Matrix, shard: WeightShard) -> Packed:
