@@ -66,6 +66,14 @@ def test_an_encoder_gives_the_hidden_states_of_transformers(tmp_path, architectu
     assert_near(embeddings(llm, texts), [unit(oracle.hidden(text)[0]) for text in texts])
 
 
+@pytest.mark.parametrize("architecture", ["BertModel", "ModernBertModel"])
+def test_prompts_that_pool_by_cls_share_a_step_with_those_that_need_every_row(tmp_path, architecture):
+    oracle, tasks = Oracle(tmp_path, architecture), ["embed", "token_embed", "embed"]
+    params = [PoolingParams(task=task, use_activation=False) for task in tasks]
+    for text, task, result in zip(TEXTS, tasks, LLM(tmp_path, **EXACT).encode(TEXTS[:3], params), strict=False):
+        assert_near(result.outputs.data, oracle.hidden(text)[0] if task == "embed" else oracle.hidden(text))
+
+
 @pytest.mark.parametrize("family", ["Bert", "XLMRoberta", "MPNet", "ModernBert", "Qwen3"])
 def test_a_cross_encoder_reads_pairs_as_transformers_does(tmp_path, family):
     oracle = Oracle(tmp_path, f"{family}ForSequenceClassification", num_labels=1)

@@ -1,7 +1,7 @@
 """One step's tokens, as the layers and the kernels see them."""
 
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,10 @@ class StateSlots(NamedTuple):
 
 @dataclass
 class RowChoice:
-    """The last few rows of each of a step's sequences. Its tensors are on the host."""
+    """A run of the rows of each of a step's sequences: the last few, or in an encoder the first.
+
+    Its tensors are on the host.
+    """
 
     rows: Tensor  # [tokens]: the first `count` are the chosen ones, in order
     places: Tensor  # [tokens]: where each row is among those, or -1
@@ -50,9 +53,9 @@ class RowChoice:
         rows, places, lengths = (torch.zeros(size, dtype=torch.int32) for size in (tokens, tokens, sequences))
         return cls(rows, places, lengths)
 
-    def choose(self, lengths: list[int], kept: list[int]) -> None:
-        """Of sequences with so many rows, keeps so many, and at least one each."""
-        rows = [row for end, count in zip(accumulate(lengths), kept, strict=True) for row in range(end - count, end)]
+    def choose(self, runs: list[range]) -> None:
+        """Keeps these rows of the step: one run for each sequence, and none empty."""
+        rows, kept = list(chain.from_iterable(runs)), list(map(len, runs))
         self.count, places = len(rows), self.places.numpy()
         self.rows.numpy()[: len(rows)], self.query_lengths.numpy()[: len(kept)], places[:] = rows, kept, -1
         places[rows] = range(len(rows))

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from nybble.core.batch import Batch, LayerCache
+from nybble.core.batch import Batch, LayerCache, RowChoice
 from nybble.core.devices import Span
 from nybble.core.pooling import EncoderSpec
 from nybble.layers.attention import SegmentAttention
@@ -103,10 +103,10 @@ class EncoderLayer(ResidualStream):
         self.mlp = Mlp(("up_proj", "down_proj"), width, config.intermediate_size, width, nonlinearity, split=True)
         self.mlp_norm = LayerNorm(width, epsilon)
 
-    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor, only_rows: RowChoice | None) -> Tensor:
         attended = self.self_attn(x, None, lengths, self.position_bias)
         x = self.attention_norm.forward(self.backend.add(x, self.all_reduce(attended)))
-        return self.mlp_norm.forward(self.backend.add(x, self.all_reduce(self.mlp(x))))
+        return self.mlp_norm.forward(self.backend.add(x, self.all_reduce(self.backend.on_rows(only_rows, self.mlp, x))))
 
 
 class BertEncoder(ResidualStream):
@@ -123,7 +123,7 @@ class BertEncoder(ResidualStream):
         """Encodes a batch. Each sequence is a whole prompt, and `query_lengths` is on the host."""
         x = self._embed(batch) if batch.hidden_states is None else batch.hidden_states
         for index in range(*layers):
-            x = self.layers[index](x, batch.query_lengths)
+            x = self.layers[index](x, batch.query_lengths, batch.logit_rows if index + 1 == len(self.layers) else None)
         return x
 
     def _embed(self, batch: Batch) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from nybble.core.batch import Batch, LayerCache
+from nybble.core.batch import Batch, LayerCache, RowChoice
 from nybble.core.devices import Span
 from nybble.core.pooling import EncoderSpec
 from nybble.layers.attention import SegmentAttention
@@ -77,10 +77,10 @@ class ModernBertLayer(ResidualStream):
         nonlinearity = activation(config.hidden_activation)
         self.mlp = GatedMlp(width, config.intermediate_size, bias=config.mlp_bias, activation=nonlinearity)
 
-    def forward(self, x: Tensor, cos_sin: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor, lengths: Tensor, only_rows: RowChoice | None) -> Tensor:
         attended = self.attn(self.attn_norm(x) if self.attn_norm else x, cos_sin, lengths)
         x = self.backend.add(x, self.all_reduce(attended))
-        return self.backend.add(x, self.all_reduce(self.mlp(self.mlp_norm(x))))
+        return self.backend.add(x, self.all_reduce(self.backend.on_rows(only_rows, self.mlp, self.mlp_norm(x))))
 
 
 class ModernBertEncoder(ResidualStream):
@@ -98,7 +98,8 @@ class ModernBertEncoder(ResidualStream):
         if x is None:
             x = self.embedding_norm.forward(self.all_reduce(self.embed_tokens(batch.token_ids)))
         for index in range(*layers):
-            x = self.layers[index](x, cos_sins[self.rotary_of[index]], batch.query_lengths)
+            only_rows = batch.logit_rows if index + 1 == len(self.layers) else None
+            x = self.layers[index](x, cos_sins[self.rotary_of[index]], batch.query_lengths, only_rows)
         return self.norm.forward(x) if layers[1] == len(self.layers) else x
 
 

@@ -111,8 +111,15 @@ class InputBatch:
                 for count, slot in writes.items():
                     host["state_writes"][row + count - 1] = slot
         if self.batch.logit_rows and tokens:
-            self.batch.logit_rows.choose(new, list(map(_rows_for_logits, chunks)))
+            self.batch.logit_rows.choose([_rows_for_logits(row, chunk) for row, chunk in with_rows(chunks)])
         return tokens
+
+    def choose_pooled_rows(self, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> None:
+        """In an encoder, whose chunks are whole prompts, pooling by the CLS token needs only the first row of each."""
+        if self.batch.logit_rows and chunks:
+            counts = (1 if requests[each.request_id].pooling == ["cls"] else len(each.token_ids) for each in chunks)
+            runs = [range(row, row + count) for (row, _), count in zip(with_rows(chunks), counts, strict=True)]
+            self.batch.logit_rows.choose(runs)
 
     def place_tokens(self, chunks: Sequence[Chunk], requests: Mapping[int, Request]) -> None:
         """Writes what every stage needs of a request's layout.
@@ -170,9 +177,10 @@ def with_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
     return zip(accumulate((len(chunk.token_ids) for chunk in chunks), initial=0), chunks, strict=False)
 
 
-def _rows_for_logits(chunk: Chunk) -> int:
-    """How many of its last rows cover those that give prompt logprobs, and those that sample or verify a draft."""
-    return max(1 + chunk.drafted, chunk.stop - chunk.scored[0] if chunk.scored[1] else 0)
+def _rows_for_logits(row: int, chunk: Chunk) -> range:
+    """The last rows of a chunk that begins at `row`, from the first that gives prompt logprobs, samples or verifies."""
+    end = row + len(chunk.token_ids)
+    return range(end - max(1 + chunk.drafted, chunk.stop - chunk.scored[0] if chunk.scored[1] else 0), end)
 
 
 def _image_rows(request: Request, chunk: Chunk, row: int) -> Iterator[tuple[MultiModalItem, slice, int]]:

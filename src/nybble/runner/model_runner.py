@@ -61,6 +61,7 @@ class ModelRunner:
         self._is_last_stage = stop == model.config.num_hidden_layers
         self._next_needs_mm_embeddings = bool(vision_encoder and vision_encoder.reaches(stop))
         has_mtp_head = drafter and isinstance(drafter.head, MtpHead)
+        reads_all_rows = plan.pooling and not (model.encoder and plan.pooling.methods == ["cls"])
         self._inputs = InputBatch(
             tokens=limits.max_num_batched_tokens,
             sequences=limits.max_num_seqs,
@@ -72,8 +73,8 @@ class ModelRunner:
             hidden_size=model.stream_width(first) if first else 0,
             with_adapters=limits.adapter_slots > 0,
             whole_images=limits.whole_images and vision_encoder is not None,
-            # Pooling and an MTP head may read any row, and an adapter's slot is found by its token's row.
-            with_logit_rows=not (self.has_gpu or plan.pooling or limits.adapter_slots or has_mtp_head),
+            # An MTP head may read any row, and an adapter's slot is found by its token's row.
+            with_logit_rows=not (self.has_gpu or reads_all_rows or limits.adapter_slots or has_mtp_head),
             memory=backend.memory,
             dtype=backend.dtype,
         )
@@ -171,6 +172,8 @@ class ModelRunner:
         batch, tokens = self._inputs.batch, self._inputs.fill(step.chunks)
         if self._model.visual or self._model.encoder:
             self._inputs.place_tokens(step.chunks, self._requests)
+        if self._model.encoder:
+            self._inputs.choose_pooled_rows(step.chunks, self._requests)
         if self._encoder:
             self._encoder.run(step)
             self._inputs.write_mm_embeddings(step.chunks, self._requests, self._encoder.features)

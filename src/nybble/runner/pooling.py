@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,6 +88,7 @@ def _joined(method: Method, before: Tensor | None, rows: Tensor, start: int) -> 
 
 
 def _result(vectors: Tensor | None, *, is_finite: bool) -> ChunkResult:
-    if not is_finite or (vectors is not None and not vectors.isfinite().all()):
-        return ChunkResult(fault=VECTOR_NOT_FINITE)
-    return ChunkResult(pooled=b"" if vectors is None else vectors.numpy().tobytes())
+    values = np.empty(0) if vectors is None else vectors.numpy()  # NumPy checks so few several times sooner.
+    if is_finite and np.isfinite(values).all():
+        return ChunkResult(pooled=values.tobytes())
+    return ChunkResult(fault=VECTOR_NOT_FINITE)
