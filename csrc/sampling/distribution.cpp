@@ -46,13 +46,14 @@ class Distribution {
     }
   }
 
-  int32_t draw(const SamplingMetadata& options) {
+  std::optional<int32_t> draw(const SamplingMetadata& options, const Doubt* doubt) {
     if (!std::isfinite(best_)) return best_ > 0 ? kNotFinite : kNoTokenLeft;
     if (!(options.top_k > 1)) return likeliest();
     narrow_to(min_p_cut(options));
     if (options.top_k < size_) narrow_to(std::min(cut_, best_ - top_k(logits_, size_, options.top_k).back().first));
     weigh(options.inverse_temperature);
-    const double nucleus = options.top_p < 1 ? options.top_p * mass() : INFINITY;
+    const double total = options.top_p < 1 ? mass() : 0, nucleus = options.top_p < 1 ? options.top_p * total : INFINITY;
+    const double slack = doubt ? doubt->share * (total - mass_of(doubt->exact_tokens)) : 0;
     // Top-p by rejection, as in FlashInfer: a winner outside the nucleus goes, with every token that is no likelier.
     while (true) {
       const auto winners = race(options, 1);
@@ -60,7 +61,9 @@ class Distribution {
       const float gap = best_ - logits_[winners[0]];
       if (gap == 0 || nucleus == INFINITY) return winners[0];
       narrow_to(std::nextafter(gap, 0.0f));
-      if (mass() < nucleus) return winners[0];
+      const double likelier = mass();
+      if (std::abs(likelier - nucleus) < slack) return std::nullopt;
+      if (likelier < nucleus) return winners[0];
     }
   }
 
@@ -127,6 +130,12 @@ class Distribution {
       for_each_vector(block.start, [&](int64_t token, Floats values) { sums += weights_within_cut(token, values); });
       total += sum_of(sums);
     }
+    return total;
+  }
+
+  double mass_of(const std::vector<int32_t>& tokens) const {
+    double total = 0;
+    for (const int32_t token : tokens) total += best_ - logits_[token] <= cut_ ? weights_[token] : 0;
     return total;
   }
 
@@ -216,7 +225,11 @@ void Request::append(int32_t token) const {
 }
 
 int32_t draw(const float* logits, int64_t size, const SamplingMetadata& options) {
-  return Distribution(logits, size).draw(options);
+  return *Distribution(logits, size).draw(options, nullptr);
+}
+
+std::optional<int32_t> draw(const float* logits, int64_t size, const SamplingMetadata& options, const Doubt& doubt) {
+  return Distribution(logits, size).draw(options, &doubt);
 }
 
 std::vector<int32_t> front_runners(const float* logits, int64_t size, const SamplingMetadata& options, int64_t count) {

@@ -1,6 +1,7 @@
 // One row of logits as a distribution: its penalties, its filters, and the draw. backends/sampling.py defines them.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "kernels.h"
@@ -30,6 +31,15 @@ class Request {
 
 // The token that penalized logits give, or a negative number for a fault.
 int32_t draw(const float* logits, int64_t size, const SamplingMetadata& options);
+
+// Of logits that are mostly estimates: the probability of the other tokens together may be out by this share of it.
+struct Doubt {
+  const std::vector<int32_t>& exact_tokens;
+  double share;
+};
+
+// The same draw, or none if that doubt reaches to whether a token that leads the race is in top-p's nucleus.
+std::optional<int32_t> draw(const float* logits, int64_t size, const SamplingMetadata& options, const Doubt& doubt);
 
 // The tokens that lead that draw's race before top-k and top-p, in no order. There are at most `count`.
 std::vector<int32_t> front_runners(const float* logits, int64_t size, const SamplingMetadata& options, int64_t count);

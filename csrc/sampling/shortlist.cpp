@@ -15,6 +15,8 @@ namespace NYBBLE_ISA {
 namespace {
 
 constexpr float kMarginInDeviations = 5;
+// In a sum of probabilities, errors mostly cancel. On SmolLM2, what is left is seldom over 0.25 deviations.
+constexpr float kDoubtOfTotals = 0.5;
 constexpr int kRounds = 4, kGrowth = 4;
 // Past this, a draw is decided more by its noise than by the tokens' ranks.
 constexpr int64_t kLargestListedTopK = 128;
@@ -50,19 +52,19 @@ class Shortlist {
     const float deviation = std::sqrt(static_cast<float>(squares / std::max<size_t>(1, tokens.size())));
     static thread_local Scratch<float> scratch;
     float* const all = scratch.reserve(size_);
-    const auto draw_with_others_raised = [&](float by) {
+    const auto with_others_raised = [&](float by) {
       by == -INFINITY ? std::fill_n(all, size_, by) : std::copy_n(estimates_, size_, all);
       for (size_t i = 0; i < tokens.size(); ++i) all[tokens[i]] = by == -INFINITY ? logits[i] : logits[i] - by;
-      return draw(all, size_, request.options);
+      return all;
     };
-    // Without a top-k, the edge of the nucleus depends on the others' total, in which their errors mostly cancel.
-    // Raising them first widens the nucleus and then crowds it, so a middle case is tried too.
-    const bool needs_total = request.options.top_p < 1 && !has_top_k();
-    const int32_t token = draw_with_others_raised(needs_total ? -deviation : -INFINITY);
-    const bool is_sure = std::binary_search(tokens.begin(), tokens.end(), token) &&
-                         draw_with_others_raised(kMarginInDeviations * deviation) == token &&
-                         (!needs_total || draw_with_others_raised(deviation) == token);
-    return is_sure ? std::optional(token) : std::nullopt;
+    // Without a short top-k, the edge of the nucleus depends on the other tokens' total, so their estimates stand in.
+    const SamplingMetadata& options = request.options;
+    const Doubt doubt{tokens, kDoubtOfTotals * deviation * options.inverse_temperature};
+    const auto token = options.top_p < 1 && !has_top_k() ? draw(with_others_raised(0), size_, options, doubt)
+                                                         : draw(with_others_raised(-INFINITY), size_, options);
+    const bool is_sure = token && std::binary_search(tokens.begin(), tokens.end(), *token) &&
+                         draw(with_others_raised(kMarginInDeviations * deviation), size_, options) == token;
+    return is_sure ? token : std::nullopt;
   }
 
   int32_t draw_from_whole_head(float* all) const {

@@ -75,6 +75,8 @@ def test_divergence_of_the_8_bit_cache(forward, float_logits):
 def test_the_shortlist_changes_under_one_token_in_a_thousand(forward, quantization):
     rank, states = forward(quantization=quantization)
     cuts = {}, {"top_k": 20}, {"top_k": 64}, {"top_p": 0.9}, {"min_p": 0.05}
+    # At a high temperature, the edge of the nucleus is among tokens that are only estimated.
+    cuts += {"temperature": 2.0, "top_p": 0.3}, {"temperature": 2.0, "top_p": 0.7, "top_k": 1000}
     head, styles = rank.model.lm_head, [{}, *({"temperature": 1.0} | each for each in cuts)]
     if head.shortlist is None:
         pytest.skip("the reference back end has no shortlist")
