@@ -209,7 +209,7 @@ def cases(backend: CpuBackend) -> Iterator[Case]:
     for name in "gated_delta_rule", "ssm_scan":
         yield Case(f"{name}, 1 row", "memory", partial(scan, backend, name, 1))
         yield Case(f"{name}, 512 rows", "float32", partial(scan, backend, name, 512))
-    yield Case("vision attention", "float32", partial(vision_attention, backend))
+    yield Case("vision attention", "int16", partial(vision_attention, backend))
 
 
 def best_rates(works: list[Work]) -> list[float]:
@@ -231,7 +231,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("words", nargs="*", help="Only the kernels with one of these in their names")
     options = parser.parse_args()
-    backend = CpuBackend(options.instruction_set, options.threads)
+    backend = CpuBackend(options.instruction_set, options.threads, exact=False)
     print(f"{options.instruction_set}, {options.threads} threads\n")
     print("| Kernel | Rate | Ceiling | Share |\n|---|---|---|---|")
     with backend.stepping():

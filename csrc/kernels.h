@@ -384,9 +384,10 @@ void select_tokens(Pool& pool, int64_t rows, Input queries, Input keys, Input we
 void sparse_latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, KvBProj kv_b_proj,
                              LatentCache cache, Rows<const int32_t> chosen, float scale, Output y);
 
-// Bidirectional attention within each segment, with queries and keys first rotated by `cos_sin`.
+// Bidirectional attention within each segment, with queries and keys first rotated by `cos_sin`. Unless `exact`, it
+// rounds as an int16 KV cache does.
 void segment_attention(Pool& pool, int64_t rows, Input queries, Input keys, Input values, std::optional<Input> cos_sin,
-                       Segments segments, int64_t head_size, SegmentScoring scoring, Output y);
+                       Segments segments, int64_t head_size, SegmentScoring scoring, bool exact, Output y);
 
 // `states` is [slots, length - 1, channels].
 void causal_conv1d(Pool& pool, int64_t rows, Input x, Convolution convolution, float* states, StateSlots slots,

@@ -31,41 +31,6 @@ void with_cached_type(const Cache& cache, const Visit& visit) {
   cache.code_bits == 8 ? visit(int8_t{}) : visit(int16_t{});
 }
 
-// Both measures stay above zero, and are not finite if any value is not.
-inline float length_of(const float* values, int64_t size) {
-  Floats squares = splat(1e-30f);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const Floats some = load_some(values + i, size - i);
-    squares = multiply_add(some, some, squares);
-  }
-  return std::sqrt(sum_of(squares));
-}
-
-inline float largest_of(const float* values, int64_t size) {
-  Ints magnitudes = (Ints)splat(1e-30f);  // As integers, where NaN is the largest.
-  for (int64_t i = 0; i < size; i += kLanes) {
-    magnitudes = max(magnitudes, (Ints)load_some(values + i, size - i) & splat(0x7FFFFFFF));
-  }
-  return fold((Floats)magnitudes, [](Floats a, Floats b) { return (Floats)max((Ints)a, (Ints)b); });
-}
-
-// `codes` has room for whole vectors.
-inline void round_to_shorts(const float* values, int64_t size, float factor, int16_t* codes) {
-  for (int64_t i = 0; i < size; i += kLanes) {
-    store_as_shorts(codes + i, round_to_ints(load_some(values + i, size - i) * splat(factor)));
-  }
-}
-
-// Puts each two codes in a lane of their own, `lanes` apart.
-template <typename T>
-void scatter_pairs(const int16_t* codes, int64_t size, T* to, int64_t lanes) {
-  for (int64_t i = 0; i < size; i += 2, to += 2 * lanes) {
-    const T pair[] = {static_cast<T>(codes[i]), static_cast<T>(codes[i + 1])};
-    std::memcpy(to, pair, sizeof pair);
-    asm("" : "+r"(to));  // Or GCC would use the scatter instructions, which are slower.
-  }
-}
-
 // One head of one block.
 template <typename T>
 struct Page {
@@ -122,23 +87,14 @@ class Runs {
     }
     std::fill(keys + runs, std::end(keys), keys[runs - 1]);
     std::fill(values + runs, std::end(values), values[runs - 1]);
-    std::copy(std::begin(keys), std::end(keys), next_keys);
     if constexpr (kIsCode<T>) {
       std::fill(key_scales + (end - begin), key_scales + round_up(runs, kColumns) * kLanes, 0.0f);
-      std::fill(value_scales + (end - begin), value_scales + runs * kLanes, 0.0f);
-    }
-  }
-
-  // Notes where the keys are that will be read after these: each pointer starts as many bytes as a run has.
-  void precede(const Cache& cache, const int32_t* block_table, int64_t head, int64_t begin, int64_t end) {
-    const uint32_t block_size = cache.block_size;
-    for (uint32_t run = 0, at = begin; at < end; ++run, at += kLanes) {
-      next_keys[run] = Page<T>::of(cache, block_table[at / block_size], head).keys + at % block_size * cache.head_size;
+      std::fill(value_scales + (end - begin), value_scales + round_up(runs, kColumns) * kLanes, 0.0f);
     }
   }
 
   // The last run is repeated, for those that read two at a time.
-  const T *keys[kSegment / kLanes], *values[kSegment / kLanes], *next_keys[kSegment / kLanes];
+  const T *keys[kSegment / kLanes], *values[kSegment / kLanes];
   int64_t key_stride, value_stride;  // From one lane's worth of the summed axis to the next.
   float key_scales[kSegment], value_scales[kSegment];
 

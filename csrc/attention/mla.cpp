@@ -2,7 +2,8 @@
 //
 // The expanded form computes them, and then attends as usual. The absorbed form moves those products to the queries and
 // the results, and attends to the latents themselves. That saves expanding the context, but costs more for each pair of
-// a query and a key. The forms round differently, so this is the one kernel whose bits depend on a step's chunks.
+// a query and a key. The forms round differently, so this is the one kernel whose bits depend on a step's chunks,
+// though only on those of a prompt.
 //
 // Sparse attention is always absorbed, since each token has its own keys. It is batch invariant.
 
@@ -13,8 +14,11 @@
 namespace NYBBLE_ISA {
 namespace {
 
+constexpr int64_t kAlwaysAbsorbed = 32;  // So a token has the same bits with drafts after it as without.
+
 // Compares the multiplications that one head takes.
 bool expanding_is_faster(const Chunk& chunk, const LatentAttention& attention, int threads) {
+  if (chunk.tokens <= kAlwaysAbsorbed) return false;
   // Both measured: transposing an absorbed query and its result takes as long as attending to so many positions, and
   // transposing a head's key weight as long as expanding so many.
   constexpr int kQuerySetup = 64, kWeightSetup = 32;
@@ -57,14 +61,13 @@ void latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, Kv
       (expanding_is_faster(part, attention, pool.threads()) ? expanded : absorbed).push_back(part);
     }
   });
-  attention.absorb(pool, absorbed);
+  attention.absorb(pool, absorbed, 3 * kKeyBlock);
   attention.expand(pool, expanded);
 }
 
 // A token is a sequence of its own, whose chosen slots are the block table of a cache with blocks of one position.
 void sparse_latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_sin, KvBProj kv_b_proj,
                              LatentCache cache, Rows<const int32_t> chosen, float scale, Output y) {
-  constexpr int64_t kPiece = 6 * kKeyBlock;
   cache.blocks *= std::exchange(cache.block_size, 1);
   std::vector<Chunk> tokens;
   for (int64_t row = 0; row < rows; ++row) {
@@ -75,7 +78,7 @@ void sparse_latent_attention(Pool& pool, int64_t rows, Input queries, Input cos_
       std::fill_n(y[row], y.width, 0.0f);
     }
   }
-  LatentAttention{queries, cos_sin, kv_b_proj, cache, scale, y}.absorb(pool, tokens, kPiece);
+  LatentAttention{queries, cos_sin, kv_b_proj, cache, scale, y}.absorb(pool, tokens, 6 * kKeyBlock);
 }
 
 }  // namespace NYBBLE_ISA

@@ -32,8 +32,8 @@ struct LatentAttention {
   // Widens `count` positions to rows of a latent and then a rotary key, in the calling thread's own memory.
   Input read_cache(const Chunk& chunk, int64_t start, int64_t count) const;
 
-  // Contexts are cut into pieces to suit the threads, or else of at most `piece` positions, which fixes the bits.
-  void absorb(Pool& pool, const std::vector<Chunk>& chunks, std::optional<int64_t> piece = {}) const;
+  // Contexts are cut into pieces at fixed positions, so a query's bits owe nothing to its step or to the threads.
+  void absorb(Pool& pool, const std::vector<Chunk>& chunks, int64_t shortest_piece) const;
   void expand(Pool& pool, const std::vector<Chunk>& chunks) const;
 };
 

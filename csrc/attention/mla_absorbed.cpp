@@ -11,35 +11,32 @@ namespace NYBBLE_ISA {
 namespace {
 
 // A query is one head of one token.
-constexpr int64_t kTaskQueries = 128;   // They and their sums should stay in the second-level cache.
-constexpr int64_t kPassQueries = 4096;  // Bounds the working memory.
-constexpr int64_t kShortestPiece = 2 * kKeyBlock;
+constexpr int64_t kTaskQueries = 128;  // They and their sums should stay in the second-level cache.
+constexpr int64_t kPassRows = 8192;    // Of queries and their pieces' results. Bounds the working memory.
 
 // A chunk's queries, against positions [begin, end).
 struct Piece {
   Chunk chunk;
   int64_t begin, end;
-  int64_t first_token;   // Of the chunk, within the pass.
-  int64_t first_result;  // Each query has a row of results.
+  int64_t first_token = 0;   // Of the chunk, within the pass.
+  int64_t first_result = 0;  // Each query has a row of results.
 };
 
 class Pass {
  public:
-  Pass(const LatentAttention& attention, const std::vector<Chunk>& chunks, int threads, std::optional<int64_t> piece)
+  Pass(const LatentAttention& attention, std::vector<Piece> pieces)
       : attention_(attention),
         heads_(attention.kv_b_proj.heads),
         latent_(attention.cache.latent_size),
-        stride_(strip_stride(latent_)) {
-    int64_t positions = 0, results = 0;
-    for (const Chunk& chunk : chunks) positions += chunk.end_position();
-    const int64_t longest =
-        piece.value_or(threads == 1 ? positions : std::max(kShortestPiece, divide_up(positions, 4 * threads)));
-    for (const Chunk& chunk : chunks) {
-      const Tiling cuts(chunk.end_position(), longest);
-      for (int64_t i = 0; i < cuts.tiles; ++i, results += chunk.tokens * heads_) {
-        pieces_.push_back({chunk, cuts.start(i), cuts.start(i + 1), static_cast<int64_t>(rows_.size()), results});
-      }
-      for (int64_t token = 0; token < chunk.tokens; ++token) rows_.push_back(chunk.first_row + token);
+        stride_(strip_stride(latent_)),
+        pieces_(std::move(pieces)) {
+    int64_t results = 0;
+    for (Piece& piece : pieces_) {
+      const Chunk& chunk = piece.chunk;
+      for (int64_t token = 0; token < chunk.tokens && piece.begin == 0; ++token)
+        rows_.push_back(chunk.first_row + token);
+      piece.first_token = rows_.size() - chunk.tokens;
+      piece.first_result = std::exchange(results, results + chunk.tokens * heads_);
     }
     static thread_local Scratch<float> scratch;
     const int64_t queries = heads_ * rows_.size();
@@ -131,31 +128,35 @@ class Pass {
 
   const LatentAttention& attention_;
   const int64_t heads_, latent_, stride_;
-  std::vector<int64_t> rows_;  // Each token's row of the step.
   std::vector<Piece> pieces_;
+  std::vector<int64_t> rows_;  // Each token's row of the step.
   float *results_, *vectors_;
 };
 
 }  // namespace
 
-void LatentAttention::absorb(Pool& pool, const std::vector<Chunk>& chunks, std::optional<int64_t> piece) const {
+void LatentAttention::absorb(Pool& pool, const std::vector<Chunk>& chunks, int64_t shortest_piece) const {
   const int64_t most = std::max<int64_t>(1, kTaskQueries / kv_b_proj.heads);
-  std::vector<Chunk> waiting;
-  int64_t queries = 0;
+  std::vector<Piece> waiting;
+  int64_t rows = 0;
   const auto run_pass = [&] {
-    const Pass pass(*this, waiting, pool.threads(), piece);
+    const Pass pass(*this, std::exchange(waiting, {}));
     with_type(kv_b_proj.element, [&](auto type) { pass.run<decltype(type)>(pool); });
-    waiting.clear();
-    queries = 0;
+    rows = 0;
   };
   for (const Chunk& chunk : chunks) {
     for (int64_t first = 0; first < chunk.tokens; first += most) {
-      waiting.push_back(chunk.part(first, most));
-      queries += waiting.back().tokens * kv_b_proj.heads;
-      if (queries >= kPassQueries) run_pass();
+      const Chunk part = chunk.part(first, most);
+      const int64_t queries = part.tokens * kv_b_proj.heads;
+      // Pieces grow along the context, so even a very long one has few.
+      for (int64_t begin = 0, end; begin < part.end_position(); begin = end, rows += queries) {
+        end = begin + std::max(shortest_piece, round_up(begin / 4, kKeyBlock));
+        waiting.push_back({part, begin, std::min(end, part.end_position())});
+      }
+      if ((rows += queries) >= kPassRows) run_pass();
     }
   }
-  if (queries > 0) run_pass();
+  if (rows > 0) run_pass();
 }
 
 }  // namespace NYBBLE_ISA

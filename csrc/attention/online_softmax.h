@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "simd/vector.h"
+
 namespace NYBBLE_ISA {
 
 // An unfinished softmax is a row of `width` weighted sums of values, then the largest score and the sum of weights.
@@ -18,8 +20,12 @@ struct Softmax {
     if (next.total() == 0) return;
     if (total() == 0) return static_cast<void>(std::copy_n(next.row, width + 2, row));
     const float top = std::max(largest(), next.largest());
-    const float old_share = std::exp(largest() - top), new_share = std::exp(next.largest() - top);
-    for (int64_t i = 0; i < width; ++i) row[i] = row[i] * old_share + next.row[i] * new_share;
+    const float share = std::exp(-std::abs(largest() - next.largest()));
+    const float old_share = largest() == top ? 1 : share, new_share = largest() == top ? share : 1;
+    for_each_vector(width, [=, own = row, other = next.row](int64_t i, int64_t some) {
+      const Floats added = load_some(other + i, some) * splat(new_share);
+      store_some(own + i, multiply_add(load_some(own + i, some), splat(old_share), added), some);
+    });
     total() = total() * old_share + next.total() * new_share;
     largest() = top;
   }
@@ -28,8 +34,9 @@ struct Softmax {
   void add_sink(float score) const { total() += std::exp(score - largest()); }
 
   void finish(float* result, int64_t size) const {
-    const float factor = 1 / total();
-    for (int64_t i = 0; i < size; ++i) result[i] = row[i] * factor;
+    for_each_vector(size, [result, sums = row, factor = splat(1 / total())](int64_t i, int64_t some) {
+      store_some(result + i, load_some(sums + i, some) * factor, some);
+    });
   }
 };
 

@@ -1,4 +1,4 @@
-// The attention of a few queries to one segment of the cache: scores, then weights, then weighted sums of values.
+// The attention of a few queries to one segment of keys: scores, then weights, then weighted sums of values.
 //
 // Queries and weights are broadcast. Against codes they are rounded to 16 bits, and the sums are exact integers.
 // Against floats, each sum runs in order within one lane. Either way a query's bits owe nothing to its neighbours.
@@ -6,7 +6,8 @@
 
 #include "attention/kv_cache.h"
 #include "attention/online_softmax.h"
-#include "elementwise/activations.h"
+#include "attention/prefetcher.h"
+#include "attention/row_folds.h"
 #include "matmul/strip.h"
 #include "simd/vector.h"
 
@@ -17,143 +18,229 @@ struct Visible {
   int64_t from, to;
 };
 
+// Up to kStripRows queries. It works in memory that it is lent, and may be made anew over the same.
 template <typename T>
 class QueryTile {
   using Factor = std::conditional_t<kIsCode<T>, int16_t, float>;
   using Vector = decltype(load(static_cast<const T*>(nullptr)));
   using Lane = std::conditional_t<kIsCode<T>, int32_t, float>;
+  static constexpr int kFoldedRows = round_up(kStripRows, 4);
+  static constexpr int kExponentialWork = 6;
   static constexpr int kPer = kPerLane<T>, kVectorValues = kLanes * kPer;
-  static constexpr int kScoreStride = kSegment + kLanes;  // Padded, or the rows would compete for a few cache sets.
 
  public:
-  // The queries are held in `scratch`, as [lanes of the head, kStripRows], and then a scale for each.
-  static int64_t scratch_floats(int64_t size) { return (size / kPer + 1) * kStripRows; }
-  QueryTile(float* scratch, int64_t size) : lanes_(scratch), scales_(scratch + size / kPer * kStripRows), size_(size) {}
+  // kLanes of what is broadcast, for each row: dimensions of the queries, or positions of the weights.
+  using Factors = Factor[kStripRows][kLanes];
 
-  void set_query(int64_t row, const float* query, float scale) const {
+  // The weights of positions [begin, end), which are all that any of the rows sees.
+  struct alignas(kCacheLine) Weights {
+    Factors factors[kSegment / kLanes];
+    float scales[kStripRows];
+    int64_t begin, end;
+  };
+
+  static int64_t scratch_floats(int64_t size) { return query_floats(size) + kLanes * divide_up(kStripRows, kLanes); }
+  QueryTile(float* scratch, int64_t rows, int64_t size)
+      : queries_(reinterpret_cast<Factors*>(scratch)),
+        scales_(scratch + query_floats(size)),
+        rows_(rows),
+        size_(size) {}
+
+  // The work that a Prefetcher is told of during both halves, in elements of keys and values that are read.
+  static int64_t work(int64_t positions, int64_t size) {
+    return positions * (2 * round_up(size, kLanes) + kStripRows * kExponentialWork);
+  }
+
+  // queries[r] points to row r's.
+  template <typename Pointers>
+  void set_queries(const Pointers& queries, float scale) const {
+    float factors[kStripRows];
+    std::fill_n(factors, kStripRows, scale);
     if constexpr (kIsCode<T>) {
-      const float length = length_of(query, size_);
-      scales_[row] = scale * (length / kLargestShort);
-      static thread_local Scratch<int16_t> scratch;
-      int16_t* const codes = scratch.reserve(round_up(size_, kLanes));
-      round_to_shorts(query, size_, kLargestShort / length, codes);
-      scatter_pairs(codes, size_, reinterpret_cast<int16_t*>(lanes_ + row), kStripRows);
-    } else {
-      for (int64_t i = 0; i < size_; ++i) lanes_[i * kStripRows + row] = query[i] * scale;
+      float squares[kFoldedRows];
+      squared_lengths(queries, rows_, size_, squares);
+      for (int64_t r = 0; r < rows_; ++r) {
+        const float step = std::sqrt(squares[r]) * (1 / kLargestShort);
+        scales_[r] = scale * step, factors[r] = 1 / step;
+      }
+    }
+    for (int64_t r = 0; r < rows_; ++r) {
+      for_each_vector(size_,
+                      [r, to = queries_, from = queries[r], factor = splat(factors[r])](uint64_t i, int64_t some) {
+                        set(to[i / kLanes][r], load_some(from + i, some) * factor);
+                      });
     }
   }
 
-  // Row r of `results` becomes an unfinished softmax. With kFetches, the cache is taken to be far away in memory:
-  // values are asked for while keys are read, and the next keys while values are, so that memory is never idle.
-  template <int kRows, bool kFetches>
-  void attend(const Runs<T>& runs, const Visible* visible, std::optional<float> soft_cap, Output results) const {
-    alignas(kCacheLine) float scores[kRows][kScoreStride];
-    float factors[kRows];
-    int64_t end = 0;
-    for (int r = 0; r < kRows; ++r) end = std::max(end, visible[r].to);
-    for (int64_t start = 0; start < end; start += kSpan) {
-      score<kRows, kFetches>(runs, start, scores);
+  // The first half. adjust(row, scores, begin, end) may change a row's scores, in whole vectors. Row r of `results`
+  // gets the largest score and the sum of weights of an unfinished softmax.
+  template <typename Adjust>
+  void weigh(const Runs<T>& runs, const Visible* visible, const Adjust& adjust, Prefetcher& prefetcher,
+             Weights& weights, Output results) const {
+    int64_t begin = kSegment, end = 0;
+    for (int64_t r = 0; r < rows_; ++r) begin = std::min(begin, visible[r].from), end = std::max(end, visible[r].to);
+    weights.end = end;
+    weights.begin = begin = std::max<int64_t>(begin, 0) / kSpan * kSpan;
+    end = std::max(begin, round_up(end, kSpan));
+    alignas(kCacheLine) Scores scores;
+    with_constant<kStripRows>(rows_, [&](auto rows) { score<rows()>(runs, begin, end, prefetcher, scores); });
+    for (int64_t r = 0; r < rows_; ++r) {
+      adjust(r, scores[r], begin, end);
+      std::fill(scores[r] + begin, scores[r] + std::clamp(visible[r].from, begin, end), -INFINITY);
+      for (int64_t i = std::max(visible[r].to, begin); i < end; i += kLanes) store(scores[r] + i, splat(-INFINITY));
     }
-    for (int r = 0; r < kRows; ++r) {
-      if (soft_cap) cap_scores(scores[r], end, *soft_cap);
-      weigh(scores[r], round_up(end, kLanes), visible[r], {results[r], results.width});
-      if constexpr (kIsCode<T>) factors[r] = round_weights(scores[r], round_up(end, kLanes), runs.value_scales);
+    float top[kFoldedRows], total[kFoldedRows], scaled_top[kFoldedRows], scaled_total[kFoldedRows], factors[kStripRows];
+    // It starts finite, so that a wholly hidden segment weighs 0 and not NaN.
+    fold_rows(Input{scores[0] + begin, end - begin, kScoreStride}, rows_, end - begin, -3e38f, kMaximum, kMaximum, top);
+    Floats totals[kFoldedRows], scaled_tops[kFoldedRows], scaled_totals[kFoldedRows];
+    for (int64_t r = 0; r < round_up(rows_, 4); ++r) {
+      const Sums sums = r < rows_ ? exponentiate(scores[r], begin, end, top[r], runs.value_scales, prefetcher) : Sums{};
+      totals[r] = sums.total, scaled_tops[r] = sums.scaled_top, scaled_totals[r] = sums.scaled_total;
     }
-    for (int64_t dimension = 0; dimension < size_; dimension += kSpan) {
-      sum_values<kRows, kFetches>(runs, dimension, end, scores, factors, results);
+    fold_vectors(totals, rows_, kSum, total);
+    fold_vectors(scaled_tops, rows_, kMaximum, scaled_top);
+    fold_vectors(scaled_totals, rows_, kSum, scaled_total);
+    for (int64_t r = 0; r < rows_; ++r) {
+      const Softmax result{results[r], results.width};
+      result.largest() = top[r], result.total() = total[r];
+      // The weights get the finest codes whose sums cannot overflow.
+      constexpr float kLargestTotal = INT32_MAX / kLargestValueCode<T> - kSegment;
+      weights.scales[r] = std::max(scaled_top[r] * (1 / kLargestShort), scaled_total[r] * (1 / kLargestTotal));
+      factors[r] = kIsCode<T> ? 1 / weights.scales[r] : 1;
     }
+    for (int64_t r = 0; r < rows_; ++r) {
+      const Floats factor = splat(factors[r]);
+      Factors* to = weights.factors + begin / kLanes;
+      for (const float* from = scores[r] + begin; from < scores[r] + end; from += kSpan, to += kColumns) {
+        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) set(to[c][r], load(from + c * kLanes) * factor);
+      }
+    }
+  }
+
+  // The second half, which completes each row of `results` as an unfinished softmax.
+  void sum_values(const Runs<T>& runs, const Weights& weights, Prefetcher& prefetcher, Output results) const {
+    with_constant<kStripRows>(rows_, [&](auto rows) {
+      for (int64_t dimension = 0; dimension < size_; dimension += kSpan) {
+        with_constant<kColumns>(size_ - dimension > kLanes ? kColumns : 1, [&](auto vectors) {
+          sum_strip<decltype(rows)::value, vectors()>(runs, weights, dimension, prefetcher, results);
+        });
+      }
+    });
   }
 
  private:
-  // Row r's broadcast lane is at factors[r * stride].
-  template <int kRows>
-  static NYBBLE_INLINE void step(const float* factors, int stride, const T* left, const T* right,
-                                 Vector (&sums)[kRows][kColumns]) {
-    const Vector columns[kColumns] = {load(left), load(right)};
-    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vector factor = splat(read<Lane>(factors + r * stride));
-      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = multiply_add(factor, columns[c], sums[r][c]);
+  static constexpr int kScoreStride = kSegment + kLanes;  // Padded, or the rows would compete for a few cache sets.
+  using Scores = float[kStripRows][kScoreStride];
+
+  static int64_t query_floats(int64_t size) { return divide_up(size, kLanes) * sizeof(Factors) / sizeof(float); }
+  static NYBBLE_INLINE void set(float* to, Floats values) { store(to, values); }
+  static NYBBLE_INLINE void set(int16_t* to, Floats values) { store_as_shorts(to, round_to_ints(values)); }
+
+  // Adds the products along `depth` of the summed axis, which is at most kLanes. Codes go on to kLanes, since there the
+  // factors are zero. Floats cannot, since zero times what lies there may be NaN.
+  template <int kRows, int kVectors>
+  static NYBBLE_INLINE void add_products(const Factors& factors, int64_t depth, const T* left, const T* right,
+                                         int64_t stride, Vector (&sums)[kRows][kVectors]) {
+    const int64_t count = kIsCode<T> ? kLanes : std::min<int64_t>(depth, kLanes);
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < count; k += kPer, left += stride, right += stride) {
+      const Vector columns[kColumns] = {load(left), load(right)};
+      NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vector factor = splat(read<Lane>(factors[r] + k));
+        NYBBLE_UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = multiply_add(factor, columns[c], sums[r][c]);
+      }
     }
   }
 
-  template <int kRows, bool kFetches>
-  __attribute__((noinline)) void score(const Runs<T>& runs, int64_t start, float (*scores)[kScoreStride]) const {
-    const T* const* keys = runs.keys + start / kLanes;
-    const T* const* values = runs.values + start / kLanes;
-    const T *left = keys[0], *right = keys[1];
-    const int64_t stride = runs.key_stride;
-    Vector sums[kRows][kColumns] = {};
-    for (int64_t k = 0, steps = size_ / kPer; k < steps; ++k) {
-      NYBBLE_UNROLL for (int c = 0; c < (kFetches ? kColumns : 0); ++c) { prefetch_far(values[c] + k * kVectorValues); }
-      step(lanes_ + k * kStripRows, 1, left + k * stride, right + k * stride, sums);
-    }
-    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-        const int64_t at = start + c * kLanes;
-        if constexpr (kIsCode<T>) {
-          store(scores[r] + at, to_floats(sums[r][c]) * splat(scales_[r]) * load(runs.key_scales + at));
-        } else {
-          store(scores[r] + at, sums[r][c]);
+  template <int kRows>
+  __attribute__((noinline)) void score(const Runs<T>& runs, int64_t begin, int64_t end, Prefetcher& prefetcher,
+                                       Scores& scores) const {
+    const int64_t stride = runs.key_stride, size = size_;
+    for (int64_t start = begin; start < end; start += kSpan) {
+      const T *left = runs.keys[start / kLanes], *right = runs.keys[start / kLanes + 1];
+      const Factors* factors = queries_;
+      Vector sums[kRows][kColumns] = {};
+      for (int64_t depth = size, at = 0; depth > 0; depth -= kLanes, at += kLanes / kPer * stride) {
+        prefetcher.advance(kLanes * kSpan);
+        add_products(*factors++, depth, left + at, right + at, stride, sums);
+      }
+      NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+          const int64_t at = start + c * kLanes;
+          if constexpr (kIsCode<T>) {
+            store(scores[r] + at, to_floats(sums[r][c]) * splat(scales_[r]) * load(runs.key_scales + at));
+          } else {
+            store(scores[r] + at, sums[r][c]);
+          }
         }
       }
     }
   }
 
-  __attribute__((noinline)) static void cap_scores(float* scores, int64_t count, float cap) {
-    for (int64_t i = 0; i < count; i += kLanes) store(scores + i, soft_capped(load(scores + i), cap));
-  }
+  // Of a row's weights, and of the same times the values' scales.
+  struct Sums {
+    Floats total, scaled_total, scaled_top;
+  };
 
-  // Turns `count` scores into weights, which are zero where they are not visible.
-  static void weigh(float* scores, int64_t count, Visible visible, Softmax result) {
-    std::fill(scores, scores + std::clamp<int64_t>(visible.from, 0, count), -INFINITY);
-    std::fill(scores + std::clamp<int64_t>(visible.to, 0, count), scores + count, -INFINITY);
-    Floats largest = splat(-3e38f), total = {};  // Finite, so that a wholly hidden segment weighs 0 and not NaN.
-    for (int64_t i = 0; i < count; i += kLanes) largest = max(largest, load(scores + i));
-    result.largest() = max_of(largest);
-    largest = splat(result.largest());
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Floats weights = exponential(load(scores + i) - largest);
-      store(scores + i, weights);
-      total += weights;
-    }
-    result.total() = sum_of(total);
-  }
-
-  // Folds the values' scales into the weights, and replaces those with the finest codes whose sums cannot overflow.
-  // Returns the codes' scale.
-  static float round_weights(float* weights, int64_t count, const float* value_scales) {
-    constexpr float kLargestTotal = INT32_MAX / kLargestValueCode<T> - kSegment;
-    Floats largest = splat(1e-33f), total = {};
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Floats scaled = load(weights + i) * load(value_scales + i);
-      store(weights + i, scaled);
-      largest = max(largest, scaled);
-      total += scaled;
-    }
-    const float scale = std::max(max_of(largest) / kLargestShort, sum_of(total) / kLargestTotal);
-    round_to_shorts(weights, count, 1 / scale, reinterpret_cast<Factor*>(weights));
-    return scale;
-  }
-
-  template <int kRows, bool kFetches>
-  __attribute__((noinline)) void sum_values(const Runs<T>& runs, int64_t dimension, int64_t end,
-                                            const float (*weights)[kScoreStride], const float* factors,
-                                            Output results) const {
-    const int64_t stride = runs.value_stride, to_right = dimension + kLanes < size_ ? kVectorValues : 0;
-    Vector sums[kRows][kColumns] = {};
-    const T* left = nullptr;
-    for (uint64_t k = 0, steps = divide_up(end, kPer); k < steps; ++k) {
-      left = k % (kLanes / kPer) == 0 ? runs.values[k / (kLanes / kPer)] + dimension * kPer : left + stride;
-      NYBBLE_UNROLL for (int c = 0; c < (kFetches ? kColumns : 0); ++c) {
-        const T* part = runs.next_keys[k / (kLanes / kPer)] + dimension * kLanes;
-        prefetch_far(part + (k % (kLanes / kPer) * kColumns + c) * kVectorValues);
+  // Turns scores into weights. Against codes, it folds in the values' scales.
+  static NYBBLE_INLINE Sums exponentiate(float* scores, int64_t begin, int64_t end, float largest,
+                                         const float* value_scales, Prefetcher& prefetcher) {
+    const Floats top = splat(largest);
+    Floats total = {}, scaled_total = {}, scaled_top = splat(1e-33f);
+    const auto take = [&](int64_t at, auto vectors) __attribute__((always_inline)) {
+      constexpr int kVectors = vectors();
+      prefetcher.advance(kVectors * kLanes * kExponentialWork);
+      Floats some[kVectors];
+      NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) some[v] = load(scores + at + v * kLanes) - top;
+      if constexpr (kIsCode<T>) rough_exponentials(some);
+      NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Floats weights = kIsCode<T> ? some[v] : exponential(some[v]);
+        total += weights;
+        if constexpr (kIsCode<T>) {
+          weights *= load(value_scales + at + v * kLanes);
+          scaled_total += weights;
+          scaled_top = max(scaled_top, weights);
+        }
+        store(scores + at + v * kLanes, weights);
       }
-      step(weights[0] + k, kScoreStride, left, left + to_right, sums);
+    };
+    for (; begin + 2 * kSpan <= end; begin += 2 * kSpan) take(begin, constant<2 * kColumns>);
+    if (begin < end) take(begin, constant<kColumns>);
+    return {total, scaled_total, scaled_top};
+  }
+
+  // e^x for x <= 0, to 3 parts in a million, which is finer than a weight's code. It is exactly 0 from -88 down.
+  // Each step waits for the one before, so several vectors take each step together.
+  template <int kVectors>
+  static NYBBLE_INLINE void rough_exponentials(Floats (&x)[kVectors]) {
+    // Adding this rounds to an integer, and leaves it in the lowest bits as a float's exponent would have it.
+    const Floats rounder = splat(0x1.8p23f + 127), log2_e = splat(1.44269504f);
+    Floats whole[kVectors], series[kVectors];
+    const auto each = [](const auto& step)
+                          __attribute__((always_inline)) { NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) step(v); };
+    each([&](int v) { x[v] = max(splat(-88.0f), x[v]); });
+    each([&](int v) { whole[v] = multiply_add(x[v], log2_e, rounder); });
+    each([&](int v) { x[v] = multiply_add(x[v], log2_e, rounder - whole[v]); });
+    each([&](int v) { series[v] = splat(0.00958285342f); });
+    NYBBLE_UNROLL for (const float term : {0.0559064268f, 0.240240986f, 0.693124193f, 1.0f}) {
+      each([&](int v) { series[v] = multiply_add(series[v], x[v], splat(term)); });
+    }
+    each([&](int v) { x[v] = series[v] * (Floats)shift_left((Ints)whole[v], 23); });
+  }
+
+  template <int kRows, int kVectors>
+  __attribute__((noinline)) static void sum_strip(const Runs<T>& runs, const Weights& weights, int64_t dimension,
+                                                  Prefetcher& prefetcher, Output results) {
+    const int64_t stride = runs.value_stride;
+    Vector sums[kRows][kVectors] = {};
+    for (int64_t run = weights.begin / kLanes, depth = weights.end - weights.begin; depth > 0; ++run, depth -= kLanes) {
+      prefetcher.advance(kLanes * kVectors * kLanes);
+      const T* left = runs.values[run] + dimension * kPer;
+      add_products(weights.factors[run], depth, left, left + (kVectors - 1) * kVectorValues, stride, sums);
     }
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+      NYBBLE_UNROLL for (int c = 0; c < kVectors; ++c) {
         if constexpr (kIsCode<T>) {
-          store(results[r] + dimension + c * kLanes, to_floats(sums[r][c]) * splat(factors[r]));
+          store(results[r] + dimension + c * kLanes, to_floats(sums[r][c]) * splat(weights.scales[r]));
         } else {
           store(results[r] + dimension + c * kLanes, sums[r][c]);
         }
@@ -161,8 +248,9 @@ class QueryTile {
     }
   }
 
-  float *const lanes_, *const scales_;
-  const int64_t size_;
+  Factors* const queries_;
+  float* const scales_;
+  const int64_t rows_, size_;
 };
 
 }  // namespace NYBBLE_ISA

@@ -3,6 +3,7 @@
 #include "attention/rope.h"
 
 #include "attention/kv_cache.h"
+#include "attention/write_positions.h"
 #include "kernels.h"
 #include "runtime/scratch.h"
 #include "simd/vector.h"
@@ -15,43 +16,9 @@ constexpr int64_t kSerialRows = 4;
 void rotate_heads(const float* x, int64_t width, int64_t head_size, const float* cos_sin, int64_t rotary_size,
                   float* y) {
   for (const float* const end = x + width; x < end; x += head_size, y += head_size) {
-    apply_rope(x, cos_sin, rotary_size / 2, [=](int64_t i, float value) { y[i] = value; });
+    rotate(x, cos_sin, rotary_size / 2, y);
     std::copy(x + rotary_size, x + head_size, y + rotary_size);
   }
-}
-
-// A value that is not finite would spoil even the queries that weigh it by zero, and with them blocks that other
-// requests may share. In the key, it reaches only those that see it.
-template <typename T>
-void cache_value(const float* computed, int64_t size, T* value, T* key) {
-  for (int64_t i = 0; i < size; ++i) {
-    const bool fits = std::abs(computed[i]) <= kLargest<T>;
-    narrow(fits ? computed[i] : 0.0f, value + i);
-    if (!fits) narrow(NAN, key);
-  }
-}
-
-template <typename T>
-void cache_floats(const float* key, const float* value, const Page<T>& page, int64_t offset) {
-  for (int64_t i = 0; i < page.size; ++i) narrow(key[i], page.key(offset, i));
-  cache_value(value, page.size, page.value(offset, 0), page.key(offset, 0));
-}
-
-template <typename T>
-void cache_codes(const float* key, const float* value, const Page<T>& page, int64_t offset) {
-  const int64_t size = page.size;
-  static thread_local Scratch<int16_t> scratch;
-  const auto [key_codes, value_codes] = scratch.reserve_parts({round_up(size, kLanes), round_up(size, kLanes)});
-  const float key_scale = sizeof(T) == 1 ? largest_of(key, size) / 127 : length_of(key, size) / kLargestShort;
-  const float value_scale = largest_of(value, size) / kLargestValueCode<T>;
-  round_to_shorts(key, size, 1 / key_scale, key_codes);
-  round_to_shorts(value, size, 1 / value_scale, value_codes);
-  scatter_pairs(key_codes, size, page.key(offset, 0), page.positions);
-  T* const cached_value = page.value(offset, 0);
-  for (int64_t i = 0; i < size; ++i) cached_value[i * kPerLane<T>] = static_cast<T>(value_codes[i]);
-  const bool is_finite = std::isfinite(key_scale) && std::isfinite(value_scale);
-  *page.key_scale(offset) = is_finite ? key_scale : NAN;  // As in cache_value.
-  *page.value_scale(offset) = is_finite ? value_scale : 0;
 }
 
 }  // namespace
@@ -85,11 +52,7 @@ void apply_rope_and_cache(Pool& pool, int64_t rows, Input queries, Input keys, I
       for (int64_t head = 0; head < cache.heads; ++head) {
         rotate_heads(keys[row] + head * size, size, size, cos_sin[row], cos_sin.width, key);
         const auto page = Page<T>::of(cache, slots[row] / block_size, head);
-        if constexpr (kIsCode<T>) {
-          cache_codes(key, values[row] + head * size, page, slots[row] % block_size);
-        } else {
-          cache_floats(key, values[row] + head * size, page, slots[row] % block_size);
-        }
+        write_positions(1, {key, size, size}, {values[row] + head * size, size, size}, page, slots[row] % block_size);
       }
     });
   });

@@ -16,4 +16,16 @@ NYBBLE_INLINE void apply_rope(const float* head, const float* cos_sin, int64_t h
   for (int64_t i = 0; i < half; ++i) write(half + i, partner[i * step] * cos[i] + head[i * step] * sin[i]);
 }
 
+// The same into a row, a vector at a time. A last vector that would be short overlaps the one before instead.
+NYBBLE_INLINE void rotate(const float* head, const float* cos_sin, int64_t half, float* y) {
+  if (half < kLanes) return apply_rope(head, cos_sin, half, [=](int64_t i, float value) { y[i] = value; });
+  for (int64_t start = 0; start < half; start += kLanes) {
+    const int64_t i = std::min(start, half - kLanes);
+    const Floats own = load(head + i), partner = load(head + half + i);
+    const Floats cos = load(cos_sin + i), sin = load(cos_sin + half + i);
+    store(y + i, own * cos - partner * sin);
+    store(y + half + i, partner * cos + own * sin);
+  }
+}
+
 }  // namespace NYBBLE_ISA

@@ -169,7 +169,8 @@ void select_tokens(Kernels& kernels, Array queries, Array keys, Array weights, A
 }
 
 void segment_attention(Kernels& kernels, Array queries, Array keys, Array values, MaybeArray cos_sin, Array lengths,
-                       int64_t head_size, float scale, std::optional<int64_t> window, MaybeArray bias, Array y) {
+                       int64_t head_size, float scale, std::optional<int64_t> window, MaybeArray bias, bool exact,
+                       Array y) {
   Arguments arguments;
   const auto output = arguments.rows<float>(y, "y");
   require(head_size > 0 && output.width % head_size == 0, "head_size", "does not divide a row");
@@ -183,7 +184,7 @@ void segment_attention(Kernels& kernels, Array queries, Array keys, Array values
   if (bias) scoring.bias = arguments.rows<const float>(*bias, "bias", output.width / head_size);
   require(!bias || scoring.bias->width % 2 == 1, "bias", "has no middle column");
   kernels.submit(arguments, y, NYBBLE_ISA::segment_attention, arguments.like(queries, "queries", y), key_heads,
-                 arguments.like(values, "values", keys), angles, arguments.segments(lengths), head_size, scoring,
+                 arguments.like(values, "values", keys), angles, arguments.segments(lengths), head_size, scoring, exact,
                  output);
 }
 
@@ -202,7 +203,7 @@ void bind_attention(nanobind::module_& module, nanobind::class_<Kernels>& kernel
       .def("sparse_latent_attention", &checked::sparse_latent_attention)
       .def("select_tokens", &checked::select_tokens)
       .def("segment_attention", &checked::segment_attention, arg(), arg(), arg(), arg().none(), arg(), arg(), arg(),
-           arg().none(), arg().none(), arg());
+           arg().none(), arg().none(), arg(), arg());
 }
 
 }  // namespace NYBBLE_ISA

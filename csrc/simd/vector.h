@@ -68,6 +68,14 @@ NYBBLE_INLINE void store_some(float* to, Floats values, int64_t count) {
   std::memcpy(to, &values, count * sizeof(float));
 }
 
+// Calls visit(start, elements) for each vector of a row. For all but a short last one, the compiler knows the second.
+template <typename Visit>
+NYBBLE_INLINE void for_each_vector(int64_t count, const Visit& visit) {
+  int64_t start = 0;
+  for (; start + kLanes <= count; start += kLanes) visit(start, kLanes);
+  if (__builtin_expect(start < count, false)) visit(start, count - start);
+}
+
 template <typename T>
 NYBBLE_INLINE void widen(const T* from, int64_t count, float* to) {
   for (; count >= kLanes; count -= kLanes, from += kLanes, to += kLanes) store(to, load(from));
@@ -114,13 +122,17 @@ NYBBLE_INLINE float sum_of_squares(const float* x, int64_t count) {
   return sum_of(even + odd);
 }
 
-// The sums of four vectors, for little more than the price of one.
-NYBBLE_INLINE Four sums_of(const Floats (&four)[4]) {
-  const auto add_pairs = [](Floats a, Floats b) {
-    return shuffle_fours<0b10001000>(a, b) + shuffle_fours<0b11011101>(a, b);
+// Folds each of four vectors, for little more than the price of one.
+template <typename Combine>
+NYBBLE_INLINE Four fold_each(const Floats* four, const Combine& combine) {
+  const auto pairs = [&](Floats a, Floats b) {
+    return combine(shuffle_fours<0b10001000>(a, b), shuffle_fours<0b11011101>(a, b));
   };
-  return fold_to_four(add_pairs(add_pairs(four[0], four[1]), add_pairs(four[2], four[3])),
-                      [](Floats a, Floats b) { return a + b; });
+  return fold_to_four(pairs(pairs(four[0], four[1]), pairs(four[2], four[3])), combine);
+}
+
+NYBBLE_INLINE Four sums_of(const Floats (&four)[4]) {
+  return fold_each(four, [](Floats a, Floats b) { return a + b; });
 }
 
 // e^x = 2^n e^r = power * (1 + r * series), with a Taylor series for the small remainder r.

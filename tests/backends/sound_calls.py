@@ -302,7 +302,7 @@ def attention(module, kernels):
         "segment_attention": Call(
             rows("queries", width=12)
             | rows("keys", "values", "cos_sin")
-            | {"lengths": ints(2, 1), "head_size": 6, "scale": 1.0, "window": 2, "bias": floats(2, 5)}
+            | {"lengths": ints(2, 1), "head_size": 6, "scale": 1.0, "window": 2, "bias": floats(2, 5), "exact": False}
             | rows("y", width=12),
             indices={"lengths": range(1, ROWS + 1)},
             free_axes={"lengths": 0},

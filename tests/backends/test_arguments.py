@@ -363,7 +363,7 @@ def test_threads_that_run_out_of_memory_raise_and_carry_on(kernels):
     try:
         for _ in range(20):
             with pytest.raises(MemoryError):
-                kernels.segment_attention(x, x, x, None, ints(*[1] * 8), x.shape[1], 1.0, None, None, y)
+                kernels.segment_attention(x, x, x, None, ints(*[1] * 8), x.shape[1], 1.0, None, None, False, y)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
     kernels.add(x, x, y)

@@ -101,6 +101,13 @@ def test_interleaved_rope_rotates_as_complex_numbers_do(backend, reference):
         assert_agree(kernels, attend(kernels, FloatWeight(torch.ones(2, 1)), heads, [sequence]), [expected], size=3)
 
 
+def test_bits_do_not_depend_on_short_chunks_neighbours_or_threads(instruction_set):
+    weight, sequences = make_weight(2, ODD), make_sequences([700, 90], 2, ODD)
+    [alone] = attend(CpuBackend(instruction_set, 1), weight, ODD, sequences[:1], chunks=(1,))
+    found, _ = attend(CpuBackend(instruction_set, 4), weight, ODD, sequences, chunks=(4, 1, 13, 32))
+    assert torch.equal(found, alone)
+
+
 @pytest.mark.parametrize("threads", [1, 16])
 def test_a_long_prompt_in_one_chunk(instruction_set, reference, threads):
     weight, sequences = make_weight(2, ODD), make_sequences([2100], 2, ODD)

@@ -317,7 +317,9 @@ def test_recurrences(cpu, reference, chance, kind):
     assert_close(states, expected_states, equal_nan=True)
 
 
-def test_segment_attention(compare, chance):
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_segment_attention(instruction_set, reference, chance, dtype):
+    cpu = CpuBackend(instruction_set, chance.choice([1, 2, 5]), exact=dtype == "float32")
     lengths, head_size = [chance.size(600) for _ in range(chance.size(4))], chance.size(80)
     rows, kv_heads, group = sum(lengths), chance.size(3), chance.size(3)
     parts = [chance.matrix(rows, each * kv_heads * head_size) for each in (group, 1, 1)]
@@ -325,4 +327,7 @@ def test_segment_attention(compare, chance):
     scoring = {"scale": chance.maybe(0.1), "window": chance.maybe(chance.size(300)), "bias": bias}
     cos_sin = chance.matrix(rows, head_size).cos_() if head_size % 2 == 0 and chance.flip() else None
     with_spare = torch.tensor(lengths + [0] * chance.randrange(3), dtype=torch.int32)
-    compare(lambda each: each.segment_attention(*parts, cos_sin, with_spare, head_size, **scoring))
+    found, expected = (
+        each.segment_attention(*parts, cos_sin, with_spare, head_size, **scoring) for each in (cpu, reference)
+    )
+    assert_close(found, expected, rtol=1e-5, atol=1e-5 if dtype == "float32" else CACHE_ERRORS[dtype])

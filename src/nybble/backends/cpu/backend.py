@@ -51,12 +51,14 @@ class CpuBackend(Backend):
     Kernels that run outside a tape in every step take DLPack capsules, which convert faster than tensors.
     """
 
-    def __init__(self, instruction_set: str, threads: int) -> None:
+    def __init__(self, instruction_set: str, threads: int, *, exact: bool = True) -> None:
+        """Unless `exact`, an encoder's attention rounds as an int16 KV cache does."""
         super().__init__(threads=1)  # PyTorch's threads stay asleep, or they would spin against the kernels' own.
         self._module = kernel_module(instruction_set)
         self._kernels = self._module.Kernels(threads)
         self._packer = Packer(self._module, self._kernels)
         self._recording: Tape | None = None
+        self._exact = exact
         self._buffers: BufferPool | None = None
 
     def pack(self, weight: Weight, kernel: str) -> Panels:
@@ -319,7 +321,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         y = self._new(*queries.shape)
         scoring = scale or head_size**-0.5, window, bias
-        self._kernels.segment_attention(queries, keys, values, cos_sin, lengths, head_size, *scoring, y)
+        self._kernels.segment_attention(queries, keys, values, cos_sin, lengths, head_size, *scoring, self._exact, y)
         return y
 
     def causal_conv1d(

@@ -29,7 +29,7 @@ class CpuKernels(KernelSet):
     def create_backend(self, device: Device, memory: Memory, dtype: FloatType) -> Backend:
         from nybble.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(device.kernels, device.threads)
+        return CpuBackend(device.kernels, device.threads, exact=dtype == "float32")
 
     def create_rounder(self, device: Device) -> Rounder:
         from nybble.backends.cpu.backend import Rounder
