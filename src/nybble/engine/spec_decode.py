@@ -24,8 +24,8 @@ _DECAY = 0.97
 # The first acceptance rates of an n-gram match that is 1 token long, 2 or 3, 4 to 7, and so on.
 _NGRAM_PRIORS = 0.1, 0.4, 0.65, 0.8, 0.9, 0.95
 _SUREST_LENGTH = 2 ** (len(_NGRAM_PRIORS) - 1)
-# Every so many steps, a drafter that has backed off proposes a token, and one that has not proposes none. Otherwise its
-# acceptance rate, or the time of a step without it, would never be measured again.
+# In the first of so many steps, even a drafter that has backed off proposes a token, and in the last, none does.
+# Otherwise its acceptance rate, or the time of a step without it, might never be measured again.
 _PROBE_INTERVAL = 32
 _KEPT_COSTS, _PRIOR_COSTS = 31, 5
 # A cost of verifying that ruled out all drafts would never be measured again, and one near 0 would let in noise.
@@ -64,7 +64,7 @@ class Speculator:
         # A sequence starts from the drafter's rate over all requests, so not each has to find out that it is poor.
         overall = AcceptanceRate(USUAL_ACCEPTANCE)
         self._proposals = defaultdict[Sequence, _Proposal](lambda: _Proposal(AcceptanceRate(overall.value, overall)))
-        self._steps = count(1)
+        self._steps = count()
 
     def draft(self, batch: list[Sequence]) -> Drafts:
         """The drafts for a step that only decodes."""
@@ -99,7 +99,9 @@ class Speculator:
                     rates[sequence] = repeat(self._proposals[sequence].rate.value, most)
         room = limits.max_num_batched_tokens - len(chunks)
         counts = _draft_lengths(rates, len(chunks), self.cost.estimate(len(chunks), True), room)
-        return counts if next(self._steps) % _PROBE_INTERVAL else Counter(rates.keys()) - counts
+        if (step := next(self._steps) % _PROBE_INTERVAL) == 0:
+            return counts | Counter(rates.keys())
+        return counts if step < _PROBE_INTERVAL - 1 else Counter()
 
     def receive(self, sequence: Sequence, draft: list[int]) -> None:
         """Takes the draft that was wanted, which follows the sequence's tokens. None at all counts as a miss."""
