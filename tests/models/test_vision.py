@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from nybble import LLM, SamplingParams
+from nybble.runner import model_runner
 from tests.support import checkpoints
 from tests.support.checkpoints import write_tiny
 from tests.support.families import OTHER_VISION, QWEN_VISION, VISION, small_step
@@ -36,12 +37,13 @@ def error(oracle, inputs, messages, **options):
     ("family", "weight_format"),
     [*((family, "awq") for family in VISION + OTHER_VISION), *(slow(family, "float") for family in VISION)],
 )
-def test_images_over_several_turns(tmp_path, family, weight_format):
+def test_images_over_several_turns(tmp_path, family, weight_format, monkeypatch):
     oracle = VisionOracle(tmp_path, write_tiny(tmp_path, family, weight_format))
     inputs = oracle.inputs(TURNS, IMAGES)
     assert error(oracle, inputs, TURNS, dtype="float32", kernels="reference") < 1e-3
-    assert error(oracle, inputs, TURNS, dtype="float32", max_num_batched_tokens=small_step(family, 7)) < 1e-3
     assert error(oracle, inputs, TURNS) < 0.25
+    monkeypatch.setattr(model_runner, "_HEAP_PATCHES", 0)  # So the encoder reuses buffers, as for a large image.
+    assert error(oracle, inputs, TURNS, dtype="float32", max_num_batched_tokens=small_step(family, 7)) < 1e-3
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])

@@ -4,6 +4,7 @@ import logging
 import math
 import random
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -33,6 +34,7 @@ from nybble.runner.sampling_step import NOT_FINITE, SamplingStep, compute_logits
 logger = logging.getLogger(__name__)
 Pending = Callable[[], list[ChunkResult]]  # Waits for a step, and returns a result for each of its chunks.
 _WARM_UP_TOKENS = 4
+_HEAP_PATCHES = 1024  # Up to here activations are under 32 MiB each, so glibc's heap keeps them even between images.
 _IMAGE_FAILED = Fault(
     "An image could not be encoded. The server's log says why; if it does not, start with --dtype bfloat16."
 )
@@ -248,7 +250,8 @@ class EncoderRunner:
         backend, colours = self._vision_encoder.backend, torch.frombuffer(bytearray(mm_item.pixels), dtype=torch.uint8)
         mean, deviation = backend.memory.upload(torch.tensor([mm_item.mean, mm_item.deviation], dtype=torch.float32))
         pixels = backend.memory.upload(colours).view(*mm_item.shape, 3).float().sub_(mean).div_(deviation)
-        with backend.reusing_buffers():
+        is_large = mm_item.tokens * self._vision_encoder.patches_per_token > _HEAP_PATCHES
+        with backend.reusing_buffers() if is_large else nullcontext():
             features = self._vision_encoder.forward(pixels.to(backend.dtype)).clone()
         if len(features) != mm_item.tokens:
             raise ValueError(f"an image of shape {mm_item.shape} has {len(features)} tokens, not {mm_item.tokens}")
