@@ -9,6 +9,7 @@
 #include "attention/prefetcher.h"
 #include "attention/row_folds.h"
 #include "matmul/strip.h"
+#include "simd/several.h"
 #include "simd/vector.h"
 
 namespace NYBBLE_ISA {
@@ -189,11 +190,10 @@ class QueryTile {
     const auto take = [&](int64_t at, auto vectors) __attribute__((always_inline)) {
       constexpr int kVectors = vectors();
       prefetcher.advance(kVectors * kLanes * kExponentialWork);
-      Floats some[kVectors];
-      NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) some[v] = load(scores + at + v * kLanes) - top;
-      if constexpr (kIsCode<T>) rough_exponentials(some);
+      const Several<kVectors> below = Several<kVectors>::at(scores + at) - top;
+      const Several<kVectors> some = kIsCode<T> ? rough_exponential(below) : exponential(below);
       NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        Floats weights = kIsCode<T> ? some[v] : exponential(some[v]);
+        Floats weights = some.vectors[v];
         total += weights;
         if constexpr (kIsCode<T>) {
           weights *= load(value_scales + at + v * kLanes);
@@ -209,22 +209,14 @@ class QueryTile {
   }
 
   // e^x for x <= 0, to 3 parts in a million, which is finer than a weight's code. It is exactly 0 from -88 down.
-  // Each step waits for the one before, so several vectors take each step together.
-  template <int kVectors>
-  static NYBBLE_INLINE void rough_exponentials(Floats (&x)[kVectors]) {
-    // Adding this rounds to an integer, and leaves it in the lowest bits as a float's exponent would have it.
-    const Floats rounder = splat(0x1.8p23f + 127), log2_e = splat(1.44269504f);
-    Floats whole[kVectors], series[kVectors];
-    const auto each = [](const auto& step)
-                          __attribute__((always_inline)) { NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) step(v); };
-    each([&](int v) { x[v] = max(splat(-88.0f), x[v]); });
-    each([&](int v) { whole[v] = multiply_add(x[v], log2_e, rounder); });
-    each([&](int v) { x[v] = multiply_add(x[v], log2_e, rounder - whole[v]); });
-    each([&](int v) { series[v] = splat(0.00958285342f); });
-    NYBBLE_UNROLL for (const float term : {0.0559064268f, 0.240240986f, 0.693124193f, 1.0f}) {
-      each([&](int v) { series[v] = multiply_add(series[v], x[v], splat(term)); });
-    }
-    each([&](int v) { x[v] = series[v] * (Floats)shift_left((Ints)whole[v], 23); });
+  template <typename V>
+  static NYBBLE_INLINE V rough_exponential(V x) {
+    const Floats log2_e = splat(1.44269504f);
+    x = max(splat(-88.0f), x);
+    const V rounded = multiply_add(x, log2_e, splat(kRounder));
+    const V fraction = multiply_add(x, log2_e, splat(kRounder) - rounded);
+    return polynomial(fraction, 0.00958285342f, 0.0559064268f, 0.240240986f, 0.693124193f, 1.0f) *
+           power_of_two(rounded);
   }
 
   template <int kRows, int kVectors>

@@ -1,4 +1,4 @@
-// The activation functions, a vector at a time. NaN stays NaN, and nothing else becomes it.
+// The activation functions, for `Floats` or `Several`. NaN stays NaN, and nothing else becomes it.
 #pragma once
 
 #include "kernels.h"
@@ -7,36 +7,49 @@
 namespace NYBBLE_ISA {
 
 // x * sigmoid(gate). `exponential` stops short of infinity, so x needs a floor for the quotient to vanish.
-NYBBLE_INLINE Floats times_sigmoid(Floats x, Floats gate) {
+template <typename V>
+NYBBLE_INLINE V times_sigmoid(V x, V gate) {
   return max(splat(-100.0f), x) / (splat(1.0f) + exponential(-gate));
 }
 
-NYBBLE_INLINE Floats sigmoid(Floats x) { return times_sigmoid(splat(1.0f), x); }
+template <typename V>
+NYBBLE_INLINE V sigmoid(V x) {
+  return times_sigmoid(V(splat(1.0f)), x);
+}
 
-NYBBLE_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+template <typename V>
+NYBBLE_INLINE V silu(V x) {
+  return times_sigmoid(x, x);
+}
 
-NYBBLE_INLINE Floats quick_gelu(Floats x) { return times_sigmoid(x, splat(1.702f) * x); }
+template <typename V>
+NYBBLE_INLINE V quick_gelu(V x) {
+  return times_sigmoid(x, splat(1.702f) * x);
+}
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), and here u = sqrt(2 / pi) (x + 0.044715 x^3).
-NYBBLE_INLINE Floats gelu_tanh(Floats x) {
+template <typename V>
+NYBBLE_INLINE V gelu_tanh(V x) {
   constexpr float kSlope = 1.59576912f;
   return times_sigmoid(x, x * multiply_add(x * x, splat(kSlope * 0.044715f), splat(kSlope)));
 }
 
 // x P(X < x) for a standard normal X, which is max(x, 0) - |x| P(X > |x|).
-// The tail is formula 7.1.26 of Abramowitz and Stegun, whose error is under 1e-7.
-NYBBLE_INLINE Floats gelu(Floats x) {
-  const Floats distance = min(splat(20.0f), max(x, -x));
-  const Floats t = splat(1.0f) / multiply_add(distance, splat(0.3275911f * 0.70710678f), splat(1.0f));
-  Floats series = splat(1.061405429f / 2);
-  for (const float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
-    series = multiply_add(series, t, splat(term / 2));
-  }
-  const Floats tail = series * t * exponential(distance * distance * splat(-0.5f));
-  return max(Floats{}, x) - distance * tail;
+// One minimax polynomial gives the tail's logarithm, and another the power of 2. The error is about 2e-7.
+template <typename V>
+NYBBLE_INLINE V gelu(V x) {
+  const V distance = min(splat(12.0f), max(x, -x));
+  const V logarithm = polynomial(distance, 2.38614896e-5f, -6.89340233e-4f, 7.8235003e-3f, -0.0530276595f, -0.45904152f,
+                                 -1.15112184f, -1.0f);
+  const V rounded = logarithm + splat(kRounder), fraction = logarithm - (rounded - splat(kRounder));
+  const V rest = polynomial(fraction, 1.32647274e-3f, 9.67151283e-3f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f);
+  return multiply_add(-distance * power_of_two(rounded), rest, max(Floats{}, x));
 }
 
-NYBBLE_INLINE Floats relu2(Floats x) { return max(Floats{}, x) * max(Floats{}, x); }
+template <typename V>
+NYBBLE_INLINE V relu2(V x) {
+  return max(Floats{}, x) * max(Floats{}, x);
+}
 
 // cap * tanh(x / cap), where tanh(u) is m / (m + 2) for m = e^2u - 1.
 NYBBLE_INLINE Floats soft_capped(Floats x, float cap) {
@@ -58,19 +71,19 @@ template <typename Visit>
 void with_activation(Activation activation, const Visit& visit) {
   switch (activation) {
     case Activation::kGelu:
-      return visit([](Floats x) { return gelu(x); });
+      return visit([](auto x) { return gelu(x); });
     case Activation::kGeluTanh:
-      return visit([](Floats x) { return gelu_tanh(x); });
+      return visit([](auto x) { return gelu_tanh(x); });
     case Activation::kQuickGelu:
-      return visit([](Floats x) { return quick_gelu(x); });
+      return visit([](auto x) { return quick_gelu(x); });
     case Activation::kSilu:
-      return visit([](Floats x) { return silu(x); });
+      return visit([](auto x) { return silu(x); });
     case Activation::kSigmoid:
-      return visit([](Floats x) { return sigmoid(x); });
+      return visit([](auto x) { return sigmoid(x); });
     case Activation::kRelu2:
-      return visit([](Floats x) { return relu2(x); });
+      return visit([](auto x) { return relu2(x); });
     case Activation::kIdentity:
-      return visit([](Floats x) { return x; });
+      return visit([](auto x) { return x; });
   }
 }
 

@@ -135,24 +135,37 @@ NYBBLE_INLINE Four sums_of(const Floats (&four)[4]) {
   return fold_each(four, [](Floats a, Floats b) { return a + b; });
 }
 
-// e^x = 2^n e^r = power * (1 + r * series), with a Taylor series for the small remainder r.
-struct ExponentialParts {
-  Floats power, r, series;
-};
+// By Horner's rule, from the highest power down. V is Floats, or Several.
+template <typename V, typename... Coefficients>
+NYBBLE_INLINE V polynomial(V x, float highest, Coefficients... others) {
+  V sum = splat(highest);
+  ((sum = multiply_add(sum, x, splat(others))), ...);
+  return sum;
+}
 
-NYBBLE_INLINE ExponentialParts exponential_parts(Floats x) {
+// Adding this rounds to an integer, and leaves that in the lowest bits as a float's exponent would have it.
+constexpr float kRounder = 0x1.8p23f + 127;
+
+// 2^n for n + kRounder, or 0 if n is -127.
+NYBBLE_INLINE Floats power_of_two(Floats rounded) { return (Floats)shift_left((Ints)rounded, 23); }
+
+// e^x = 2^n e^r = power * (1 + r * series), with a Taylor series for the small remainder r.
+template <typename V>
+NYBBLE_INLINE auto exponential_parts(V x) {
   x = min(splat(88.0f), max(splat(-88.0f), x));
-  const Ints n = round_to_ints(x * splat(1.44269504f));
+  const V rounded = multiply_add(x, splat(1.44269504f), splat(kRounder)), n = rounded - splat(kRounder);
   // ln 2 comes in two parts, so that the first product is exact.
-  Floats r = multiply_add(to_floats(n), splat(-0.693359375f), x);
-  r = multiply_add(to_floats(n), splat(2.12194440e-4f), r);
-  Floats series = splat(1.0f / 720);
-  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f}) series = multiply_add(series, r, splat(term));
-  return {(Floats)shift_left(add(n, splat(127)), 23), r, series};
+  const V r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+  const V series = polynomial(r, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f);
+  struct Parts {
+    V power, r, series;
+  };
+  return Parts{power_of_two(rounded), r, series};
 }
 
 // Exactly 0 from -88 down. NaN stays NaN.
-NYBBLE_INLINE Floats exponential(Floats x) {
+template <typename V>
+NYBBLE_INLINE V exponential(V x) {
   const auto [power, r, series] = exponential_parts(x);
   return multiply_add(series, r, splat(1.0f)) * power;
 }
