@@ -15,7 +15,6 @@ from nybble import LLM, LoRARequest, SamplingParams, StartupError, StructuredOut
 from nybble.backends.host import instruction_sets
 from nybble.cli.main import main
 from nybble.core.devices import Device
-from nybble.core.specs import MLAAttentionSpec
 from nybble.engine.spec_decode import DraftCost
 from nybble.planning.drafts import is_worth_loading
 from nybble.runner.sampler import Sampler
@@ -91,9 +90,7 @@ def check_through_the_scheduler(folder, head, config, guesses, monkeypatch):
     expected, _ = run(start(folder, speculative_config=OFF, **options), requests)
     engine = start(folder, speculative_config=config | {"num_speculative_tokens": 3}, **options)
     answers, load = run(engine, requests)
-    assert [each.token_ids for each in answers] == [each.token_ids for each in expected]
-    cache = engine.ready.plan.ranks[0].kv_caches[0]
-    assert answers == expected or (isinstance(cache, MLAAttentionSpec) and not cache.indexer)
+    assert answers == expected
     assert load.preemptions and load.drafted_tokens > load.accepted_tokens > 3
     check_logits(head, guesses, 10)
     guesses.clear()

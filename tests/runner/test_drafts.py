@@ -167,6 +167,15 @@ def test_on_a_cuda_gpu(agent, gpu):
     check_on_gpu(agent, "cuda", {"model": str(agent[0]), "num_speculative_tokens": 2}, styles)
 
 
+def test_latent_attention_has_the_same_bits_after_a_long_prompt(tmp_path):
+    """The prompt takes the expanded form, and the answer crosses a cut of the absorbed form's context."""
+    write_tiny(tmp_path, "deepseek_v3", max_position_embeddings=1024)
+    params = SamplingParams(seed=1, max_tokens=60, logprobs=2, **FEW)
+    plain, default = (LLM(tmp_path, speculative_config=config, threads=2) for config in (OFF, {}))
+    assert default.generate([70, 71] * 275, params)[0].outputs == plain.generate([70, 71] * 275, params)[0].outputs
+    assert load(default).drafted_tokens > load(default).accepted_tokens > 0
+
+
 def test_by_default_only_where_they_cannot_change_a_bit(agent, tmp_path, capsys):
     def drafts(model, flags=""):
         main(["plan", str(model), "--device-memory", "1GiB", "--device-bandwidth", "1GB", *flags.split()])
@@ -174,8 +183,7 @@ def test_by_default_only_where_they_cannot_change_a_bit(agent, tmp_path, capsys)
 
     write_tiny(tmp_path, "deepseek_v2")
     assert drafts(agent[0]) and drafts(agent[0], "-pp 2") and drafts(agent[0], "--device cuda -sc.method ngram")
-    write_tiny(tmp_path / "sparse", "deepseek_v32")
-    assert not drafts(tmp_path) and drafts(tmp_path / "sparse")
+    assert drafts(tmp_path)
     for flags in "-tp 2", "--device cuda", "--convert embed", "-sc.method none", "--num-speculative-tokens 0":
         assert not drafts(agent[0], flags)
 

@@ -160,7 +160,7 @@ def plan_drafting(settings: Settings, inventory: Inventory, plan: Plan) -> Draft
     """The limits on drafts, or None for no speculation. It is on by default only where it cannot change a bit."""
     asked, leader = settings.speculation, plan.ranks[plan.layout.leader(0)]
     is_invariant = kernels_of(leader.device).is_batch_invariant and plan.layout.shards == 1
-    by_default = is_invariant and not inventory.has_dense_latent_attention and not inventory.pooling
+    by_default = is_invariant and not inventory.pooling
     if not (asked.is_asked if asked.method else by_default):
         return None
     if inventory.pooling:

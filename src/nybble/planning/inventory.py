@@ -53,8 +53,7 @@ class Inventory:
         # Each layer's attention or recurrent layer, if it has one that caches.
         self.mixers = [mixers.get(n) for n in range(model.config.num_hidden_layers)]
         self.caches = [each.cache_spec(lambda units: (0, units.number)) if each else None for each in self.mixers]
-        latent = [cache for cache in self.caches if isinstance(cache, MLAAttentionSpec)]
-        self.has_latent_cache, self.has_dense_latent_attention = bool(latent), not all(each.indexer for each in latent)
+        self.has_latent_cache = any(isinstance(cache, MLAAttentionSpec) for cache in self.caches)
         self.has_states = any(isinstance(cache, StateSpec) for cache in self.caches)
         self.ties = self._find_ties()
         self.draft: Inventory | None = None  # A draft model's or head's, which `add_drafter` sets.
