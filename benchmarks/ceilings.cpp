@@ -34,8 +34,8 @@ extern "C" double multiply_int16(int64_t rounds) {
 
 extern "C" double multiply_int8(int64_t rounds) {
   return repeat<Ints>(rounds, 4 * kLanes, [](Ints a, Ints b, Ints& sum) {
-#ifdef __AVX512VNNI__
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#ifdef NYBBLE_VNNI
+    add_byte_products(sum, a, b);
 #else
     asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(multiply_byte_pairs(a, b)));
 #endif

@@ -21,7 +21,7 @@ import torch
 from msgspec.structs import replace
 
 from nybble.backends.cpu.backend import CpuBackend, state_slots
-from nybble.backends.cpu.layout import kernel_name
+from nybble.backends.cpu.layout import activation_bits, kernel_name
 from nybble.backends.host import instruction_sets
 from nybble.backends.memory import HugePages
 from nybble.backends.operands import Expert, Packed
@@ -35,7 +35,8 @@ from nybble.runner.input_batch import InputBatch
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512-vnni": [*_AVX512, "-mavx512vnni"]}
+_FLAGS = {"avx2": _AVX2, "avx-vnni": [*_AVX2, "-DNYBBLE_VNNI"], "avx512": _AVX512}
+_FLAGS["avx512-vnni"] = [*_AVX512, "-mavx512vnni", "-DNYBBLE_VNNI"]
 _COLD_BYTES = 400 << 20  # More than a cache holds.
 _SECONDS = 1.5  # For each kernel.
 Work = Callable[[], float]  # Returns the bytes moved, or the operations done.
@@ -91,12 +92,12 @@ def in_turn(calls: list[Callable[[], object]], amount: float) -> Work:
     return work
 
 
-def product(backend: CpuBackend, spec: WeightSpec, rows: int) -> Work:
+def product(backend: CpuBackend, instruction_set: str, spec: WeightSpec, rows: int) -> Work:
     """A linear layer. With few rows, its weights come from memory and not from the caches, as in a step."""
     inputs, outputs = spec.inputs, spec.outputs
     weight, x = DummyWeights().weight("product", spec, bias=False), torch.randn(rows, inputs)
     copies = 1 if rows > 64 else _COLD_BYTES * 8 // (inputs * outputs * spec.bits) // (1 if rows == 1 else 4)
-    packed = [backend.pack(weight, kernel_name(spec, exact=False)) for _ in range(copies)]
+    packed = [backend.pack(weight, kernel_name(spec, instruction_set, exact=False)) for _ in range(copies)]
     y = torch.zeros(rows, outputs)
     calls = [partial(lambda each: backend._kernels.linear(x, each.native, y), each) for each in packed]
     return in_turn(calls, packed[0].data.nbytes if rows == 1 else 2 * rows * inputs * outputs)
@@ -177,9 +178,11 @@ def scan(backend: CpuBackend, name: str, rows: int) -> Work:
     return in_turn(calls, 2 * (layers[0].nbytes if rows == 1 else multiply_adds * rows * math.prod(shape)))
 
 
-def cases(backend: CpuBackend) -> Iterator[Case]:
+def cases(backend: CpuBackend, instruction_set: str) -> Iterator[Case]:
     """All the cases. The shapes are Qwen2.5-1.5B's, where no other model's are named."""
     forms = {f"w{bits}a8": WeightSpec(inputs=0, outputs=0, element=f"int{bits}", group_size=128) for bits in (4, 8)}
+    forms["bfloat16"] = WeightSpec(inputs=0, outputs=0, element="bfloat16")
+    forms["fp8"] = WeightSpec(inputs=0, outputs=0, element="fp8", group_size=128)
     forms |= {name: each.form for name, each in BLOCK_TYPES.items()}
     for form, rows, inputs, outputs in [
         ("w4a8", 4, 1536, 17920),
@@ -188,7 +191,9 @@ def cases(backend: CpuBackend) -> Iterator[Case]:
         *((form, rows, 1536, 17920) for form in forms for rows in (1, 512)),
     ]:
         name, spec = f"{form}, {rows} by {inputs} by {outputs}", replace(forms[form], inputs=inputs, outputs=outputs)
-        yield Case(name, "memory" if rows == 1 else "int8", partial(product, backend, spec, rows))
+        bits = activation_bits(kernel_name(spec, instruction_set, exact=False))
+        ceiling = "memory" if rows == 1 else "float32" if bits == 32 else f"int{bits}"
+        yield Case(name, ceiling, partial(product, backend, instruction_set, spec, rows))
     yield Case("float16 head, 1 row", "memory", partial(head, backend))
     yield Case("experts, 1 row", "memory", partial(experts, backend, 1))
     yield Case("experts, 512 rows", "int8", partial(experts, backend, 512))
@@ -236,7 +241,7 @@ def main() -> None:
     print("| Kernel | Rate | Ceiling | Share |\n|---|---|---|---|")
     with backend.stepping():
         bounds = ceilings(options.instruction_set, options.threads)
-        for case in cases(backend):
+        for case in cases(backend, options.instruction_set):
             if any(word in case.name for word in options.words or [""]):
                 rate, *ways = best_rates([case.make(), *bounds[case.ceiling]])
                 unit, most = "GB/s" if case.ceiling == "memory" else "Gop/s", max(ways)

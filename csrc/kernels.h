@@ -110,14 +110,24 @@ struct Fp8Shape {
   int64_t groups() const { return (inputs + group_size - 1) / group_size; }
 };
 
+// Floats or E4M3 values that are multiplied as 16-bit integers, with a scale for each output and each `group_size`
+// inputs, which is a multiple of 32. The last group may be short.
+struct Int16Shape {
+  bool is_fp8;
+  int64_t outputs, inputs, group_size;
+  int64_t groups() const { return (inputs + group_size - 1) / group_size; }
+};
+constexpr int64_t kInt16Group = 512;  // Of floats.
+
 // How a weight wants its activations laid out. See matmul/tiles.h.
 struct TileFormat {
-  bool rounded;  // To int8, with a scale for each block.
+  int bits;  // 32 for floats. With 16 or 8, they are rounded to integers, with a scale for each block.
   int block, tile_rows;
   int64_t length;        // Of a row, with any padding.
   const int32_t* order;  // The input at each place in a row, or -1 for none. May be null.
-  // Only for rounded blocks of 32: the groups in a block, and the bits and the zero point of the decoded weights.
+  // Only for int8 in blocks of 32: the groups in a block, and the bits and the zero point of the decoded weights.
   int groups = 0, weight_bits = 0, zero_point = 0;
+  float most_norm = 0;  // Only for int16: the Euclidean norm that a block's codes must stay under.
 };
 
 using Order = std::vector<int32_t>;
@@ -290,9 +300,10 @@ void pack_integers(Pool& pool, const IntegerShape& shape, const BlockCodes& code
 void round_to_integers(Pool& pool, IntegerShape shape, Table weight, uint32_t* words, float* scales, uint8_t* zeros);
 // Rounds a head to a plain shape of 4 bits, and packs it.
 void copy_head(Pool& pool, const IntegerShape& shape, const Head& head, uint8_t* packed);
-// Unless `exact`, activations are rounded to 8 bits and multiplied in integers, if any table fits in bytes.
+// Activations are multiplied in `activation_bits`. 32 is floats, and serves any shape. 8 needs any table to fit in
+// bytes, and 16 needs 8-bit codes without offsets, in groups of 32 or more.
 PackedWeight integer_weight(const IntegerShape& shape, const uint8_t* packed, int64_t inputs,
-                            std::shared_ptr<const Order> order, const float* bias, bool exact);
+                            std::shared_ptr<const Order> order, const float* bias, int activation_bits);
 
 // `packed` is [panels, inputs, panel_width()], in the weight's type.
 int64_t panel_width();
@@ -303,8 +314,16 @@ int64_t packed_bytes(Fp8Shape shape);
 void pack_fp8(Pool& pool, Fp8Shape shape, const uint8_t* codes, const float* scales, uint8_t* packed);
 PackedWeight fp8_weight(Fp8Shape shape, const uint8_t* packed, const float* bias);
 
+int64_t packed_bytes(const Int16Shape& shape);
+void pack_int16(Pool& pool, const Int16Shape& shape, Table weight, uint8_t* packed);
+void pack_int16(Pool& pool, const Int16Shape& shape, const uint8_t* codes, const float* scales, uint8_t* packed);
+PackedWeight int16_weight(const Int16Shape& shape, const uint8_t* packed, const float* bias);
+
 // y = x weightᵀ + bias
 void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Output y);
+
+// y = activation(gate) * up, where those are the halves of `linear`'s outputs. Each is whole panels.
+void gated_linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Activation activation, Output y);
 
 // As `embed`, from a quantized weight with an output for each token.
 void embed_packed(Pool& pool, int64_t rows, const int32_t* token_ids, const PackedWeight& weight, int64_t before,

@@ -84,7 +84,7 @@ BlockCodes codes_in(Arguments& arguments, const std::vector<Array>& pieces, cons
 template <typename Codes, typename Layout>
 PackedWeight pack_integers(Kernels& kernels, const IntegerShape& shape, Codes codes, Layout layout, Array scales,
                            MaybeArray zeros, MaybeArray offsets, MaybeArray super_scales, MaybeArray super_offsets,
-                           bool by_output, int64_t inputs, MaybeArray order, MaybeArray bias, bool exact,
+                           bool by_output, int64_t inputs, MaybeArray order, MaybeArray bias, int activation_bits,
                            Array packed) {
   Arguments arguments;
   const auto from = codes_in(arguments, codes, layout, shape);
@@ -110,11 +110,13 @@ PackedWeight pack_integers(Kernels& kernels, const IntegerShape& shape, Codes co
   const auto* added = arguments.data_or_null<float>(bias, "bias", shape.outputs);
   auto* to = packed_buffer(arguments, packed, packed_bytes(shape));
   require_size(inputs, "inputs");
+  require(activation_bits == 8 || activation_bits == 16 || activation_bits == 32, "activation_bits",
+          "is not 8, 16 or 32");
   require(order || inputs == length, "inputs", "are not whole groups");
   const auto own_order = order ? std::make_shared<const Order>(sources, sources + length) : nullptr;
   if (order) check_indices(own_order->data(), length, {"input", -1, inputs});
   kernels.run([&](Pool& pool) { NYBBLE_ISA::pack_integers(pool, shape, from, factors, to); });
-  return integer_weight(shape, to, inputs, own_order, added, exact);
+  return integer_weight(shape, to, inputs, own_order, added, activation_bits);
 }
 
 void round_to_integers(Kernels& kernels, IntegerShape shape, Array weight, Array words, Array scales, Array zeros) {
@@ -134,7 +136,7 @@ PackedWeight copy_head(Kernels& kernels, IntegerShape shape, HeadWeight weight, 
   const Head head = arguments.head(weight, shape.rows(), shape.outputs);
   auto* to = packed_buffer(arguments, packed, packed_bytes(shape));
   kernels.run([&](Pool& pool) { NYBBLE_ISA::copy_head(pool, shape, head, to); });
-  return integer_weight(shape, to, shape.rows(), nullptr, nullptr, false);
+  return integer_weight(shape, to, shape.rows(), nullptr, nullptr, 8);
 }
 
 PackedWeight pack_floats(Kernels& kernels, Array weight, MaybeArray bias, Array packed) {
@@ -163,6 +165,41 @@ PackedWeight pack_fp8(Kernels& kernels, Fp8Shape shape, Array codes, Array scale
   auto* to = packed_buffer(arguments, packed, packed_bytes(shape));
   kernels.run([&](Pool& pool) { NYBBLE_ISA::pack_fp8(pool, shape, from, factors, to); });
   return fp8_weight(shape, to, added);
+}
+
+Int16Shape int16_shape(int64_t outputs, int64_t inputs, std::optional<int64_t> fp8_group_size) {
+  require_size(outputs, "outputs");
+  require_size(inputs, "inputs");
+  const int64_t size = fp8_group_size.value_or(kInt16Group);
+  require(size >= inputs || (size > 0 && size % 32 == 0), "group_size", "is not a multiple of 32");
+  return {fp8_group_size.has_value(), outputs, inputs, size < inputs ? size : (inputs + 31) / 32 * 32};
+}
+
+// With scales, the weight is FP8 codes.
+PackedWeight pack_int16(Kernels& kernels, Int16Shape shape, Array weight, MaybeArray scales, MaybeArray bias,
+                        Array packed) {
+  Arguments arguments;
+  require(scales.has_value() == shape.is_fp8, "scales", "do not fit the shape");
+  const auto* added = arguments.data_or_null<float>(bias, "bias", shape.outputs);
+  const int64_t outputs = shape.outputs, inputs = shape.inputs;
+  const auto pack = [&](auto... from) {
+    auto* to = packed_buffer(arguments, packed, packed_bytes(shape));
+    kernels.run([&](Pool& pool) { NYBBLE_ISA::pack_int16(pool, shape, from..., to); });
+    return int16_weight(shape, to, added);
+  };
+  if (!scales)
+    return pack(Table{weight.data(), arguments.floats(weight, "weight", {outputs, inputs}), outputs, inputs});
+  return pack(arguments.data<const uint8_t>(weight, "codes", {outputs, inputs}),
+              arguments.data<const float>(*scales, "scales", {outputs, shape.groups()}));
+}
+
+void gated_linear(Kernels& kernels, Array x, const PackedWeight& weight, Activation activation, Array y) {
+  Arguments arguments;
+  require(weight.outputs % (2 * panel_width()) == 0, "weight", "has halves that are not whole panels");
+  arguments.weight(weight);
+  const auto input = arguments.rows<const float>(x, "x", kAny, weight.inputs);
+  kernels.submit(arguments, x, NYBBLE_ISA::gated_linear, input, weight, activation,
+                 arguments.rows<float>(y, "y", x.shape(0), weight.outputs / 2));
 }
 
 void linear(Kernels& kernels, Array x, const PackedWeight& weight, Array y) {
@@ -290,6 +327,9 @@ void bind_matmul(nanobind::module_& module, nanobind::class_<Kernels>& kernels) 
   nanobind::class_<Fp8Shape>(module, "Fp8Shape")
       .def(nanobind::new_(&checked::fp8_shape))
       .def_prop_ro("packed_bytes", nanobind::overload_cast<Fp8Shape>(&packed_bytes));
+  nanobind::class_<Int16Shape>(module, "Int16Shape")
+      .def(nanobind::new_(&checked::int16_shape), arg(), arg(), arg("fp8_group_size") = nanobind::none())
+      .def_prop_ro("packed_bytes", nanobind::overload_cast<const Int16Shape&>(&packed_bytes));
   const auto define_packing = [&](auto function) {
     const auto given = arg();
     const auto maybe = arg().none();
@@ -302,6 +342,8 @@ void bind_matmul(nanobind::module_& module, nanobind::class_<Kernels>& kernels) 
       .def("copy_head", &checked::copy_head)
       .def("pack_floats", &checked::pack_floats, arg(), arg().none(), arg())
       .def("pack_fp8", &checked::pack_fp8, arg(), arg(), arg(), arg().none(), arg())
+      .def("pack_int16", &checked::pack_int16, arg(), arg(), arg().none(), arg().none(), arg())
+      .def("gated_linear", &checked::gated_linear)
       .def("linear", &checked::linear)
       .def("embed_packed", &checked::embed_packed)
       .def("add_low_rank", &checked::add_low_rank)

@@ -14,6 +14,13 @@ static bool has_dot_products() {
 #include <sys/auxv.h>
 
 static bool has_dot_products() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(NYBBLE_HAS_AVX_VNNI)
+#include <cpuid.h>
+
+static bool has_avx_vnni() {
+  unsigned eax = 0, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
+}
 #endif
 
 static nanobind::list instruction_sets() {
@@ -27,6 +34,9 @@ static nanobind::list instruction_sets() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (avx512 && __builtin_cpu_supports("avx512vnni")) best_first.append("avx512-vnni");
   if (avx512) best_first.append("avx512");
+#ifdef NYBBLE_HAS_AVX_VNNI
+  if (avx2 && has_avx_vnni()) best_first.append("avx-vnni");
+#endif
   if (avx2) best_first.append("avx2");
 #endif
   return best_first;

@@ -94,7 +94,7 @@ void with_form(const IntegerShape& shape, const Visit& visit) {
 }  // namespace
 
 void use_floats(PackedWeight& weight) {
-  weight.format.block = kFloatBlock, weight.format.tile_rows = kTileRows;
+  weight.format.bits = 32, weight.format.block = kFloatBlock, weight.format.tile_rows = kTileRows;
   with_form(weight.integers, [&](auto form) { weight.kernel = form.multiply; });
 }
 

@@ -154,6 +154,7 @@ class PanelReader {
 // Each of these sets a weight's format and kernel. The first two are for activations that are rounded to int8.
 void use_long_blocks(PackedWeight& weight);
 void use_short_blocks(PackedWeight& weight);
+void use_int16(PackedWeight& weight);
 void use_floats(PackedWeight& weight);
 
 void dequantize_integers(const PackedWeight& weight, const uint8_t* panel, int output, float* to);

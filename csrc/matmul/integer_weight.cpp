@@ -11,6 +11,10 @@ bool fits_bytes(const CodeTable& table) {
 
 bool fits_long_blocks(const IntegerShape& shape) { return shape.is_plain() && shape.group_size % kLongBlock == 0; }
 
+bool fits_int16(const IntegerShape& shape) {
+  return shape.bits == 8 && !shape.has_offsets && shape.group_size % kShortBlock == 0;
+}
+
 }  // namespace
 
 int64_t packed_bytes(const IntegerShape& shape) {
@@ -18,14 +22,14 @@ int64_t packed_bytes(const IntegerShape& shape) {
 }
 
 PackedWeight integer_weight(const IntegerShape& shape, const uint8_t* packed, int64_t inputs,
-                            std::shared_ptr<const Order> order, const float* bias, bool exact) {
+                            std::shared_ptr<const Order> order, const float* bias, int activation_bits) {
   PackedWeight weight{packed, group_start(shape, shape.groups), inputs, shape.outputs, shape.group_size, bias};
   weight.format.length = shape.rows(), weight.format.order = order ? order->data() : nullptr;
   weight.dequantize = dequantize_integers, weight.order = std::move(order), weight.integers = shape;
-  if (exact || (shape.table && !fits_bytes(*shape.table))) {
-    use_floats(weight);
-  } else {
+  if (activation_bits == 8 && (!shape.table || fits_bytes(*shape.table))) {
     fits_long_blocks(shape) ? use_long_blocks(weight) : use_short_blocks(weight);
+  } else {
+    activation_bits == 16 && fits_int16(shape) ? use_int16(weight) : use_floats(weight);
   }
   return weight;
 }

@@ -1,27 +1,57 @@
 // The GEMM's outer loops: shares the product of some rows and one packed weight among the threads.
 // A quantized embedding is read from the same panels, so that a tied head needs no copy.
 
+#include "elementwise/activations.h"
 #include "kernels.h"
 #include "matmul/panels.h"
 
 namespace NYBBLE_ISA {
 
-int64_t panel_width() { return kPanel; }
+namespace {
 
-void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Output y) {
+// Calls work(panel, tiles, first tile, end tile, the rows of y) for each of y's panels and each band of rows.
+template <typename Work>
+void for_each_panel(Pool& pool, int64_t rows, Input x, const TileFormat& format, Output y, const Work& work) {
   const Tiling passes(rows, kPassRows);
-  int8_t* const scratch = reserve_tiles(passes.size(0) * row_bytes(weight.format));
+  int8_t* const scratch = reserve_tiles(passes.size(0) * row_bytes(format));
   const uint32_t panels = divide_up(y.width, kPanel);  // Dividing 64 bits is slow enough to show.
   for (int64_t pass = 0; pass < passes.tiles; ++pass) {
     const int64_t first = passes.start(pass);
-    const Tiles tiles(weight.format, passes.size(pass), scratch);
+    const Tiles tiles(format, passes.size(pass), scratch);
     pool.for_each(passes.size(pass), 4, [&](int64_t row) { tiles.prepare_row(row, x[first + row]); });
-    const Tiling bands(tiles.tiling.tiles, band_tiles(weight.format));
+    const Tiling bands(tiles.tiling.tiles, band_tiles(format));
     pool.for_each(bands.tiles * panels, 1, [&](uint32_t item) {
       const int64_t band = item / panels;
-      multiply_panel(weight, item % panels, tiles, bands.start(band), bands.start(band + 1), y.from(first), kStore);
+      work(item % panels, tiles, bands.start(band), bands.start(band + 1), y.from(first));
     });
   }
+}
+
+// Some of a weight's outputs, from the start of a panel on.
+PackedWeight outputs_of(const PackedWeight& weight, int64_t first, int64_t count) {
+  PackedWeight part = weight;
+  part.panels += first / kPanel * weight.panel_bytes, part.outputs = count;
+  if (weight.bias != nullptr) part.bias += first;
+  return part;
+}
+
+}  // namespace
+
+int64_t panel_width() { return kPanel; }
+
+void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Output y) {
+  for_each_panel(pool, rows, x, weight.format, y,
+                 [&](const auto&... part) { multiply_panel(weight, part..., kStore); });
+}
+
+void gated_linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Activation activation, Output y) {
+  const PackedWeight gate = outputs_of(weight, 0, y.width), up = outputs_of(weight, y.width, y.width);
+  with_activation(activation, [&](const auto& function) {
+    for_each_panel(pool, rows, x, weight.format, y, [&](const auto&... part) {
+      multiply_panel(gate, part..., kStore);
+      multiply_panel(up, part..., [&](float* to, Floats ups, int64_t) { store(to, function(load(to)) * ups); });
+    });
+  });
 }
 
 void linear_chosen(Pool& pool, const float* x, const PackedWeight& weight, const int32_t* chosen, Output y) {

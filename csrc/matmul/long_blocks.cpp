@@ -9,49 +9,112 @@
 namespace NYBBLE_ISA {
 namespace {
 
-constexpr int kTileRows = kRegisters == 32 ? 12 : 4;
+constexpr int kRowsAtOnce = kRegisters == 32 ? 12 : 4;
+constexpr int kWidenedRows = kHasVnni ? 6 : 4;  // VNNI's sums wait longer for each other.
+
+struct Group {
+  Floats scales[kColumns], centres[kColumns];  // The second is kCentre less the zero point.
+};
+
+template <int kBits>
+NYBBLE_INLINE Group read_group(const uint8_t* header) {
+  const Scaling left = scale_with_zero(header, 0), right = scale_with_zero(header, 1);
+  return {{left.scale, right.scale}, {splat(kCentre<kBits>) - left.zero, splat(kCentre<kBits>) - right.zero}};
+}
+
+// Adds one block's products to a few rows' totals. The group is read only when the products have freed their registers.
+template <int kRows, typename Method, typename Codes, typename Read>
+NYBBLE_INLINE void add_block(const Codes& codes, const Read& group_of, const int8_t* x, const BlockHeader* blocks,
+                             Floats (*totals)[kColumns]) {
+  Ints sums[kRows][kColumns];
+  multiply_block(Method{}, codes, x, blocks, sums);
+  const Group& group = group_of();
+  NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Floats scale = splat(blocks[r].scale), sum = splat(blocks[r].sum);
+    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
+      // These are integers below 2^24, so floats hold them exactly.
+      const Floats product = multiply_add(group.centres[c], sum, to_floats(sums[r][c]));
+      totals[r][c] = multiply_add(product, group.scales[c] * scale, totals[r][c]);
+    }
+  }
+}
+
+// Calls visit(codes, their group's header, the tile's values, their headers) for each block.
+template <int kBits, typename Visit>
+NYBBLE_INLINE void for_each_block(const PackedWeight& weight, const uint8_t* panel, const int8_t* x, int64_t rows,
+                                  const Visit& visit) {
+  const int64_t group_size = weight.group_size;
+  for (int64_t left = weight.format.length; left > 0; left -= group_size) {
+    const uint8_t* header = panel;
+    prefetch(header, 0, kStepBytes);
+    panel += kStepBytes;
+    for (int64_t k = 0; k < group_size; k += kLongBlock) {
+      visit(InPanel<kBits>{panel}, header, x, reinterpret_cast<const BlockHeader*>(x + rows * kLongBlock));
+      panel += kLongBlock / kShortBlock * block_bytes(kBits);
+      x += rows * (kLongBlock + sizeof(BlockHeader));
+    }
+  }
+}
 
 template <int kBits, typename Method = Direct>
 struct LongBlocks {
   template <int kRows>
-  static void multiply_tile(const PackedWeight& weight, const uint8_t* panel, const int8_t* x, Totals& totals) {
-    const int64_t group_size = weight.group_size;
+  static void multiply_tile(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, Totals& totals) {
     clear<kRows>(totals);
-    for (int64_t left = weight.format.length; left > 0; left -= group_size) {
-      const uint8_t* header = panel;
-      prefetch(header, 0, kStepBytes);
-      panel += kStepBytes;
-      for (int64_t k = 0; k < group_size; k += kLongBlock) {
-        const auto* blocks = reinterpret_cast<const BlockHeader*>(x + kRows * kLongBlock);
-        Ints sums[kRows][kColumns];
-        multiply_block<kBits>(Method{}, panel, x, blocks, sums);
-        const Scaling group[kColumns] = {scale_with_zero(header, 0), scale_with_zero(header, 1)};
-        NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats scale = splat(blocks[r].scale), sum = splat(blocks[r].sum);
-          NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-            // These are integers below 2^24, so floats hold them exactly.
-            const Floats product = multiply_add(splat(kCentre<kBits>) - group[c].zero, sum, to_floats(sums[r][c]));
-            totals[r][c] = multiply_add(product, group[c].scale * scale, totals[r][c]);
-          }
-        }
-        panel += kLongBlock / kShortBlock * block_bytes(kBits);
-        x += kRows * (kLongBlock + sizeof(BlockHeader));
-      }
-    }
+    const auto visit = [&](auto codes, const uint8_t* header, auto... rows) __attribute__((always_inline)) {
+      add_block<kRows, Method>(codes, [=] { return read_group<kBits>(header); }, rows..., totals.rows);
+    };
+    for_each_block<kBits>(weight, panel, tile, kRows, visit);
   }
 };
+
+// Has a block meet kRows rows, so many times over.
+template <int kRows>
+NYBBLE_OUTLINE void add_rows(const Widened& codes, const Group& group, const int8_t* x, const BlockHeader* blocks,
+                             Floats (*totals)[kColumns], int64_t times) {
+  for (; times > 0; --times, x += kRows * kLongBlock, blocks += kRows, totals += kRows) {
+    asm volatile("" : "+r"(x), "+r"(blocks), "+r"(totals) : : "memory");  // Or GCC would copy the codes to the stack.
+    add_block<kRows, Direct>(codes, [&]() -> const Group& { return group; }, x, blocks, totals);
+  }
+}
+
+// With 16 registers, too few rows share the widening of each nibble. So a tall tile has a block widened only once.
+void multiply_tall_tile(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, int rows,
+                        Totals& totals) {
+  if (rows <= kRowsAtOnce) return multiply_any_tile<LongBlocks<4>, kRowsAtOnce>(weight, panel, tile, rows, totals);
+  const int whole = rows / kWidenedRows * kWidenedRows;
+  const auto visit = [&](auto codes, const uint8_t* header, const int8_t* x,
+                         const BlockHeader* blocks) __attribute__((always_inline)) {
+    const Group group = read_group<4>(header);
+    Widened widened;
+    NYBBLE_UNROLL for (int quad = 0; quad < kLongBlock / 4; ++quad) {
+      codes.fetch_ahead(quad);
+      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) widened.quads[quad][c] = codes(quad, c);
+    }
+    add_rows<kWidenedRows>(widened, group, x, blocks, totals.rows, rows / kWidenedRows);
+    with_constant<kWidenedRows - 1>(rows - whole, [&](auto count) __attribute__((always_inline)) {
+      add_rows<count()>(widened, group, x + whole * kLongBlock, blocks + whole, totals.rows + whole, 1);
+    });
+  };
+  clear(totals, rows);
+  for_each_block<4>(weight, panel, tile, rows, visit);
+}
 
 }  // namespace
 
 void use_long_blocks(PackedWeight& weight) {
   TileFormat& format = weight.format;
-  format.rounded = true, format.block = kLongBlock, format.tile_rows = kTileRows;
-  const bool is_nibbles = weight.integers.bits == 4;
-  weight.kernel =
-      is_nibbles ? multiply_any_tile<LongBlocks<4>, kTileRows> : multiply_any_tile<LongBlocks<8>, kTileRows>;
+  format.bits = 8, format.block = kLongBlock, format.tile_rows = kRowsAtOnce;
+  if (weight.integers.bits == 8) {
+    weight.kernel = multiply_any_tile<LongBlocks<8>, kRowsAtOnce>;
+  } else if constexpr (kRegisters == 16) {
+    weight.kernel = multiply_tall_tile, format.tile_rows = tall_tile_rows(format);
+  } else {
+    weight.kernel = multiply_any_tile<LongBlocks<4>, kRowsAtOnce>;
 #ifdef __AVX512VNNI__
-  if (is_nibbles && __builtin_cpu_is("amd")) weight.kernel = multiply_any_tile<LongBlocks<4, Winograd>, kTileRows>;
+    if (is_amd()) weight.kernel = multiply_any_tile<LongBlocks<4, Winograd>, kRowsAtOnce>;
 #endif
+  }
 }
 
 }  // namespace NYBBLE_ISA

@@ -5,24 +5,41 @@
 
 namespace NYBBLE_ISA {
 
-NYBBLE_INLINE Ints nibbles(const uint8_t* from, bool high) { return load_plane<4>(from, high, 0); }
+// A block's codes, as they lie in a panel.
+template <int kCodeBits>
+struct InPanel {
+  static constexpr int kBits = kCodeBits;
+  const uint8_t* codes;
+
+  NYBBLE_INLINE void fetch_ahead(int quad) const { prefetch_quad<kBits>(codes, quad); }
+  NYBBLE_INLINE Ints operator()(int quad, int column) const { return load_quad<kBits>(codes, quad, column); }
+};
+
+// A block of 4-bit codes that were widened to bytes, for many rows to share.
+struct Widened {
+  static constexpr int kBits = 4;
+  Ints quads[kLongBlock / 4][kColumns];
+
+  NYBBLE_INLINE void fetch_ahead(int) const {}
+  NYBBLE_INLINE Ints operator()(int quad, int column) const { return quads[quad][column]; }
+};
 
 struct Direct {};
 
 // multiply_block computes sums of (code - kCentre) * activation over one block. On x86, the accumulating instructions
 // are assembly because GCC otherwise reorders the additions, and then runs out of registers.
-#ifdef __AVX512VNNI__
+#ifdef NYBBLE_VNNI
 
 template <int kBits>
 constexpr float kCentre = 0;
 
-template <int kBits, int kRows>
-NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x, const BlockHeader*,
+template <typename Codes, int kRows>
+NYBBLE_INLINE void multiply_block(Direct, const Codes& codes, const int8_t* x, const BlockHeader*,
                                   Ints (&sums)[kRows][kColumns]) {
   NYBBLE_UNROLL for (int quad = 0; quad < kLongBlock / 4; ++quad) {
-    prefetch_quad<kBits>(codes, quad);
+    codes.fetch_ahead(quad);
     Ints weights[kColumns];
-    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) { weights[c] = load_quad<kBits>(codes, quad, c); }
+    NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) weights[c] = codes(quad, c);
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
       const Ints inputs = splat(read<int32_t>(x + r * kLongBlock + 4 * quad));
       NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
@@ -42,18 +59,16 @@ NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x,
 // for one multiplication. Doing that in the left column alone gives all four units about equal work.
 struct Winograd {};
 
-template <int kBits, int kRows>
-NYBBLE_INLINE void multiply_block(Winograd, const uint8_t* codes, const int8_t* x, const BlockHeader* headers,
+template <int kRows>
+NYBBLE_INLINE void multiply_block(Winograd, InPanel<4> codes, const int8_t* x, const BlockHeader* headers,
                                   Ints (&sums)[kRows][kColumns]) {
-  static_assert(kBits == 4, "a byte must hold an activation plus a weight");
   // With too few rows to share it, the third term costs what the others save.
-  if constexpr (kRows < 3) return multiply_block<kBits>(Direct{}, codes, x, headers, sums);
+  if constexpr (kRows < 3) return multiply_block(Direct{}, codes, x, headers, sums);
   Ints weights_term = {};
   NYBBLE_UNROLL for (int step = 0; step < kLongBlock / 8; ++step) {
-    prefetch(codes, step * kStepBytes, (step + 1) * kStepBytes);
-    const uint8_t *left = codes + step * kStepBytes, *right = left + kVectorBytes;
-    const Ints left1 = nibbles(left, false), left2 = nibbles(left, true) | splat(kTopBits);
-    const Ints right1 = nibbles(right, false), right2 = nibbles(right, true);
+    codes.fetch_ahead(2 * step), codes.fetch_ahead(2 * step + 1);
+    const Ints left1 = codes(2 * step, 0), left2 = codes(2 * step + 1, 0) | splat(kTopBits);
+    const Ints right1 = codes(2 * step, 1), right2 = codes(2 * step + 1, 1);
     add_byte_products(weights_term, left2, left1);
     NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
       const int8_t* inputs = x + r * kLongBlock + 8 * step;
@@ -65,7 +80,7 @@ NYBBLE_INLINE void multiply_block(Winograd, const uint8_t* codes, const int8_t* 
       add_byte_products(sums[r][0], x1, x2);
     }
   }
-  NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = _mm512_sub_epi32(sums[r][0], weights_term);
+  NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = subtract(sums[r][0], weights_term);
   asm volatile("" ::: "memory");
 }
 
@@ -75,13 +90,13 @@ NYBBLE_INLINE void multiply_block(Winograd, const uint8_t* codes, const int8_t* 
 template <int kBits>
 constexpr float kCentre = kBits == 4 ? 0 : 0x80;
 
-template <int kBits, int kRows>
-NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x, const BlockHeader*,
+template <typename Codes, int kRows>
+NYBBLE_INLINE void multiply_block(Direct, const Codes& codes, const int8_t* x, const BlockHeader*,
                                   Ints (&sums)[kRows][kColumns]) {
   NYBBLE_UNROLL for (int quad = 0; quad < kLongBlock / 4; ++quad) {
-    prefetch_quad<kBits>(codes, quad);
+    codes.fetch_ahead(quad);
     NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-      const Ints weights = load_quad<kBits>(codes, quad, c) ^ splat(kBits == 8 ? kTopBits : 0);
+      const Ints weights = codes(quad, c) ^ splat(Codes::kBits == 8 ? kTopBits : 0);
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
         const Ints inputs = splat(read<int32_t>(x + r * kLongBlock + 4 * quad));
         sums[r][c] = add_byte_products(quad == 0 ? Ints{} : sums[r][c], weights, inputs);
@@ -99,23 +114,24 @@ NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x,
 template <int kBits>
 constexpr float kCentre = kBits == 4 ? 0x8 : 0x88;
 
-template <int kBits, int kRows>
-NYBBLE_INLINE void multiply_block(Direct, const uint8_t* codes, const int8_t* x, const BlockHeader* headers,
+template <typename Codes, int kRows>
+NYBBLE_INLINE void multiply_block(Direct, const Codes& codes, const int8_t* x, const BlockHeader* headers,
                                   Ints (&sums)[kRows][kColumns]) {
-  NYBBLE_UNROLL for (int plane = 0; plane < kBits / 4; ++plane) {
+  NYBBLE_UNROLL for (int plane = 0; plane < Codes::kBits / 4; ++plane) {
     Ints shorts[kRows][kColumns];
     NYBBLE_UNROLL for (int quad = 0; quad < kLongBlock / 4; ++quad) {
-      if (plane == 0) prefetch_quad<kBits>(codes, quad);
+      if (plane == 0) codes.fetch_ahead(quad);
       Ints weights[kColumns];
       NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
-        weights[c] = nibbles(codes + quad * kBits / 8 * kStepBytes + c * kVectorBytes, kBits == 8 ? plane : quad % 2);
+        weights[c] = Codes::kBits == 4 ? codes(quad, c) : shift_right(codes(quad, c), 4 * plane) & splat(0x0F0F0F0F);
       }
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
         const Ints inputs = splat(read<int32_t>(x + r * kLongBlock + 4 * quad));
+        Ints products[] = {multiply_byte_pairs(weights[0], inputs), multiply_byte_pairs(weights[1], inputs)};
+        keep_order(products[0]), keep_order(products[1]);
         NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
           const Ints before = quad == 0 ? splat(headers[r].start) : shorts[r][c];
-          const Ints products = multiply_byte_pairs(weights[c], inputs);
-          asm volatile("vpaddw %2, %1, %0" : "=v"(shorts[r][c]) : "v"(before), "v"(products));
+          asm volatile("vpaddw %2, %1, %0" : "=v"(shorts[r][c]) : "v"(before), "v"(products[c]));
         }
       }
     }

@@ -148,12 +148,11 @@ void multiply_any(const PackedWeight& weight, const uint8_t* panel, const int8_t
   if constexpr (Decoder::kWidth <= kWinogradWidth) {
     // With two groups, their conversions already keep the units that do not multiply half busy.
     constexpr int kWinograd = kGroups == 1 ? kColumns : 1;
-    if (rows > 3 && __builtin_cpu_is("amd"))
-      return multiply_rows<Decoder, kGroups, kWinograd>(weight, panel, tile, rows, totals);
+    if (rows > 3 && is_amd()) return multiply_rows<Decoder, kGroups, kWinograd>(weight, panel, tile, rows, totals);
   }
 #elif defined(__AVX2__) && !defined(__AVX512F__)
   // A block's weights do not fit these registers, so more rows share each load of them.
-  if constexpr (Decoder::kWidth < 8) {
+  if constexpr (Decoder::kWidth < 8 || kHasVnni) {
     if (rows >= 12) return multiply_rows<Decoder, kGroups, 0, 4>(weight, panel, tile, rows, totals);
   }
 #endif
@@ -171,9 +170,9 @@ void use(PackedWeight& weight) {
 void use_short_blocks(PackedWeight& weight) {
   const IntegerShape& shape = weight.integers;
   TileFormat& format = weight.format;
-  format.rounded = true, format.block = kShortBlock, format.groups = shape.group_size < kShortBlock ? 2 : 1;
+  format.bits = 8, format.block = kShortBlock, format.groups = shape.group_size < kShortBlock ? 2 : 1;
   format.zero_point = shape.zero_point;
-  format.tile_rows = std::clamp<int64_t>(2 * kBandBytes / row_bytes(format) / 8 * 8, kMostTileRows / 2, kMostTileRows);
+  format.tile_rows = tall_tile_rows(format);
   if (!shape.table) return with_bits(shape.bits, [&](auto bits) { use<Plain<bits()>>(weight); });
   // The table is raised until its lowest value is 0, and so is the zero point.
   const auto [lowest, highest] = std::minmax_element(shape.table->begin(), shape.table->end());

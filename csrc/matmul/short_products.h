@@ -22,7 +22,7 @@ struct RowsOfBlock {
   NYBBLE_INLINE const GroupSums& sums(int row, int group) const { return headers[row].groups[group]; }
 };
 
-#ifdef __AVX512VNNI__
+#ifdef NYBBLE_VNNI
 
 // The first kWinograd columns take Winograd's inner product, which long_products.h explains. Their odd quads have 128
 // added, and `terms` has its third term for each.
@@ -36,8 +36,8 @@ NYBBLE_INLINE void multiply_group(const Weights& weights, const Ints* terms, Row
       const Ints x1 = x.quad(r, quad), x2 = x.quad(r, quad + 1);
       NYBBLE_UNROLL for (int c = kColumns - 1; c >= 0; --c) {
         if (c < kWinograd) {
-          if (quad == first) sums[r][c] = _mm512_sub_epi32(splat(x.sums(r, group).winograd_start), terms[c]);
-          add_byte_products(sums[r][c], _mm512_add_epi8(x1, w2[c]), _mm512_add_epi8(x2, w1[c]));
+          if (quad == first) sums[r][c] = subtract(splat(x.sums(r, group).winograd_start), terms[c]);
+          add_byte_products(sums[r][c], add_bytes(x1, w2[c]), add_bytes(x2, w1[c]));
         } else {
           if (quad == first) sums[r][c] = splat(x.sums(r, group).start);
           add_byte_products(sums[r][c], w1[c], x1);

@@ -98,10 +98,29 @@ NYBBLE_INLINE void quantize_short_block(const TileFormat& format, const float* v
   }
 }
 
-int64_t value_bytes(const TileFormat& format) { return format.block * (format.rounded ? 1 : sizeof(float)); }
+void quantize_int16_block(const float* values, int64_t count, float most_norm, int16_t* codes, Int16Header* header) {
+  float padded[kInt16Block];
+  if (count < kInt16Block) {
+    std::fill(std::copy_n(values, count, padded), std::end(padded), 0.0f);
+    values = padded;
+  }
+  header->scale = int16_scale(values, most_norm);
+  round_to_shorts(values, header->scale, codes);
+  Ints crossed = {};  // Each quad counts twice.
+  for (int i = 0; i < kInt16Block; i += 2 * kLanes) {
+    const Floats pairs = (Floats)load(codes + i);
+    crossed = multiply_add((Ints)pairs, (Ints)shuffle_fours<0b10110001>(pairs, pairs), crossed);
+  }
+  const float sum = fold((Floats)crossed, [](Floats a, Floats b) { return (Floats)add((Ints)a, (Ints)b); });
+  header->winograd_start = -(read<int32_t>(&sum) / 2);
+}
+
+int64_t value_bytes(const TileFormat& format) {
+  return (format.bits == 16 ? kInt16Block : format.block) * format.bits / 8;
+}
 
 int64_t header_bytes(const TileFormat& format) {
-  if (!format.rounded) return 0;
+  if (format.bits > 8) return format.bits == 16 ? sizeof(Int16Header) : 0;
   return format.block == kLongBlock ? sizeof(BlockHeader)
          : format.groups == 1       ? sizeof(ShortHeader<1>)
                                     : sizeof(ShortHeader<2>);
@@ -111,7 +130,36 @@ int64_t block_bytes(const TileFormat& format) { return value_bytes(format) + hea
 
 }  // namespace
 
+// The norm is bounded from a coarse rounding, whose squares add up exactly. So it cannot overflow, and every
+// instruction set finds the same.
+float int16_scale(const float* values, float most_norm) {
+  constexpr float kCoarse = 255;
+  constexpr float kRounding = 6;  // More than rounding can add to a block's norm.
+  Floats magnitudes = splat(1e-30f), even = {}, odd = {};
+  for (int i = 0; i < kInt16Block; i += kLanes) magnitudes = larger_magnitude(magnitudes, load(values + i));
+  const float largest = fold(magnitudes, [](Floats a, Floats b) { return larger_magnitude(a, b); });
+  const Floats inverse = splat(kCoarse / largest);
+  for (int i = 0; i < kInt16Block; i += kLanes) {
+    const Floats coarse = to_floats(round_to_ints(load(values + i) * inverse));
+    even = std::exchange(odd, multiply_add(coarse, coarse, even));
+  }
+  const float norm = (std::sqrt(sum_of(even + odd)) + kRounding) / kCoarse;
+  return largest * std::max(1 / Int16Header::kMostCode, norm / (most_norm - kRounding));
+}
+
+void round_to_shorts(const float* values, float scale, int16_t* codes) {
+  const Floats inverse = splat(1 / scale);
+  for (int i = 0; i < kInt16Block; i += kLanes) {
+    const Floats scaled = load(values + i) * inverse;
+    store_as_shorts(codes + i, round_to_ints(shuffle_fours<0b11011000>(scaled, scaled)));
+  }
+}
+
 int64_t row_bytes(const TileFormat& format) { return divide_up(format.length, format.block) * block_bytes(format); }
+
+int tall_tile_rows(const TileFormat& format) {
+  return std::clamp<int64_t>(2 * kBandBytes / row_bytes(format) / 8 * 8, kMostTileRows / 2, kMostTileRows);
+}
 
 int64_t band_tiles(const TileFormat& format) {
   return std::max<int64_t>(divide_up(2 * kFloatTileRows, std::max(format.tile_rows, kFloatTileRows)),
@@ -139,7 +187,11 @@ void Tiles::prepare_row(int64_t row, const float* x) const {
   if (format.order != nullptr) x = gather(x, format.order, format.length);
   for_each_block(row, [x, format = format](int64_t k, int8_t* values, void* header) {
     const int64_t count = std::min<int64_t>(format.block, format.length - k);
-    if (!format.rounded) return widen(x + k, count, reinterpret_cast<float*>(values));
+    if (format.bits == 32) return widen(x + k, count, reinterpret_cast<float*>(values));
+    if (format.bits == 16) {
+      return quantize_int16_block(x + k, count, format.most_norm, reinterpret_cast<int16_t*>(values),
+                                  static_cast<Int16Header*>(header));
+    }
     if (format.block == kLongBlock) return quantize_long_block(x + k, values, static_cast<BlockHeader*>(header));
     if (format.groups == 1) return quantize_short_block(format, x + k, values, static_cast<ShortHeader<1>*>(header));
     quantize_short_block(format, x + k, values, static_cast<ShortHeader<2>*>(header));
@@ -155,7 +207,8 @@ void Tiles::copy_row(int64_t row, const int8_t* prepared) const {
       prepared += size() + header_size();
     });
   };
-  if (!format.rounded) return copy(constant<kFloatBlock * sizeof(float)>, constant<0>);
+  if (format.bits == 32) return copy(constant<kFloatBlock * sizeof(float)>, constant<0>);
+  if (format.bits == 16) return copy(constant<kInt16Block * sizeof(int16_t)>, constant<sizeof(Int16Header)>);
   if (format.block == kLongBlock) return copy(constant<kLongBlock>, constant<sizeof(BlockHeader)>);
   if (format.groups == 1) return copy(constant<kShortBlock>, constant<sizeof(ShortHeader<1>)>);
   copy(constant<kShortBlock>, constant<sizeof(ShortHeader<2>)>);

@@ -1,7 +1,7 @@
 // Activations, laid out for a product with packed weights.
 //
 // A tile is the rows that meet a panel in one pass over it, and is read front to back. For each block of inputs, it
-// holds every row's values and then, if those are rounded to int8, every row's header.
+// holds every row's values and then, if those are rounded to integers, every row's header.
 #pragma once
 
 #include "kernels.h"
@@ -12,7 +12,8 @@ namespace NYBBLE_ISA {
 constexpr int kFloatBlock = 16;  // Whole vectors to copy, and constant offsets to broadcast from.
 constexpr int kFloatTileRows = kRegisters == 32 ? 12 : 6;
 constexpr int kMostTileRows = 128;
-constexpr int kLongBlock = 64, kShortBlock = 32;  // The activations that share a scale when they are rounded.
+// The activations that share a scale when they are rounded to int8, and the most that do in int16.
+constexpr int kLongBlock = 64, kShortBlock = 32, kInt16Block = 128;
 constexpr int64_t kBandBytes = 256 << 10;
 
 // For Winograd's inner product, a code leaves room for a weight of up to so many bits to be added to it. That costs
@@ -43,14 +44,29 @@ struct ShortHeader {
   GroupSums groups[kGroups];
 };
 
-inline TileFormat float_format(int64_t inputs) { return {false, kFloatBlock, kFloatTileRows, inputs, nullptr}; }
+// A block of int16 always has room for kInt16Block codes. They leave room for Winograd's inner product to add a weight.
+struct Int16Header {
+  static constexpr float kMostCode = INT16_MAX / 2;
+  float scale;
+  int32_t winograd_start;  // Less the row's term.
+};
+
+inline TileFormat float_format(int64_t inputs) { return {32, kFloatBlock, kFloatTileRows, inputs, nullptr}; }
 
 // Where input k of a float tile's first row is. The other rows follow, kFloatBlock apart.
 NYBBLE_INLINE const float* float_input(const int8_t* tile, int rows, uint64_t k) {
   return reinterpret_cast<const float*>(tile) + k / kFloatBlock * kFloatBlock * rows + k % kFloatBlock;
 }
 
+// The least scale under which a block's codes are in range, and have a Euclidean norm under `most_norm`.
+float int16_scale(const float* values, float most_norm);
+// Of each four codes, the second and the third change places.
+void round_to_shorts(const float* values, float scale, int16_t* codes);
+
 int64_t row_bytes(const TileFormat& format);
+
+// For a weight-stationary kernel, which keeps its totals in memory.
+int tall_tile_rows(const TileFormat& format);
 
 // A band is the tiles that meet one panel after another, and so should stay in the second-level cache.
 int64_t band_tiles(const TileFormat& format);

@@ -13,8 +13,9 @@ namespace {
 
 // Orders are compared by address, which Experts has made the same for equal ones.
 bool operator==(const TileFormat& a, const TileFormat& b) {
-  return a.rounded == b.rounded && a.block == b.block && a.tile_rows == b.tile_rows && a.length == b.length &&
-         a.order == b.order && a.groups == b.groups && a.weight_bits == b.weight_bits && a.zero_point == b.zero_point;
+  return a.bits == b.bits && a.block == b.block && a.tile_rows == b.tile_rows && a.length == b.length &&
+         a.order == b.order && a.groups == b.groups && a.weight_bits == b.weight_bits && a.zero_point == b.zero_point &&
+         a.most_norm == b.most_norm;
 }
 
 void share_order(TileFormat& format, const TileFormat& other) {

@@ -8,7 +8,9 @@
 // 16-bit ones in each lane, and multiply_add of `Ints` adds the products of such pairs to 32-bit sums.
 // where_at_most(a, b, values) has `values` in the lanes where a <= b, and zeros in the others. widen_bytes gives each
 // lane one signed byte. look_up indexes 16 floats by the lowest four bits of each lane. look_up_bytes indexes 16 bytes,
-// as repeat_bytes has loaded them, by bytes below 16.
+// as repeat_bytes has loaded them, by bytes below 16. interleave_bytes alternates the first or the last 8 of each 16
+// bytes of two vectors. multiply_q15 multiplies 16-bit fractions, and rounds. keep_order has results computed in the
+// order written, where GCC would otherwise run out of registers.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +22,7 @@
 #include "elements.h"
 
 #define NYBBLE_INLINE inline __attribute__((always_inline))
+#define NYBBLE_OUTLINE __attribute__((noinline))  // For a microkernel that needs all the registers to itself.
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #ifndef __SANITIZE_ADDRESS__
 #define NYBBLE_UNROLL _Pragma("GCC unroll 32")
@@ -95,6 +98,11 @@ NYBBLE_INLINE void narrow(float value, Float16* to) {
 NYBBLE_INLINE void narrow(float value, BFloat16* to) {
   const auto bits = read<uint32_t>(&value);
   to->bits = std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// The larger of a magnitude and that of `values`. They are compared as integers, where NaN is the largest.
+NYBBLE_INLINE Floats larger_magnitude(Floats magnitudes, Floats values) {
+  return (Floats)max((Ints)magnitudes, (Ints)values & splat(INT32_MAX));
 }
 
 // Combines all lanes into one, in a fixed order.

@@ -1,4 +1,4 @@
-// Vector primitives for AVX2. Include vector.h, which describes them.
+// Vector primitives for AVX2, with or without AVX-VNNI. Include vector.h, which describes them.
 #pragma once
 
 #include "vector_x86.h"
@@ -48,6 +48,9 @@ NYBBLE_INLINE Floats to_floats(Ints values) { return _mm256_cvtepi32_ps(values);
 NYBBLE_INLINE Ints round_to_ints(Floats values) { return _mm256_cvtps_epi32(values); }
 
 NYBBLE_INLINE Ints add(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
+NYBBLE_INLINE Ints subtract(Ints a, Ints b) { return _mm256_sub_epi32(a, b); }
+NYBBLE_INLINE Ints add_bytes(Ints a, Ints b) { return _mm256_add_epi8(a, b); }
+NYBBLE_INLINE Ints add_shorts(Ints a, Ints b) { return _mm256_add_epi16(a, b); }
 NYBBLE_INLINE Ints max(Ints a, Ints b) { return _mm256_max_epi32(a, b); }
 NYBBLE_INLINE Ints shift_left(Ints values, int bits) { return _mm256_slli_epi32(values, bits); }
 NYBBLE_INLINE Ints shift_right(Ints values, int bits) { return _mm256_srli_epi32(values, bits); }
@@ -55,10 +58,22 @@ NYBBLE_INLINE Ints multiply_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
   return _mm256_maddubs_epi16(unsigned_bytes, signed_bytes);
 }
 NYBBLE_INLINE Ints multiply_short_pairs(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
-NYBBLE_INLINE Ints multiply_add(Ints a, Ints b, Ints c) {
-  asm("vpaddd %1, %0, %0" : "+v"(c) : "v"(multiply_short_pairs(a, b)));  // GCC would put the sum in a new register.
+NYBBLE_INLINE Ints multiply_q15(Ints a, Ints b) { return _mm256_mulhrs_epi16(a, b); }
+NYBBLE_INLINE Ints multiply_add(Ints a, Ints b, Ints c) {  // In assembly, or GCC would put the sum in a new register.
+#ifdef NYBBLE_VNNI
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+#else
+  asm("vpaddd %1, %0, %0" : "+v"(c) : "v"(multiply_short_pairs(a, b)));
+#endif
   return c;
 }
+
+#ifdef NYBBLE_VNNI
+// In assembly, because GCC otherwise reorders the additions, and then runs out of registers.
+NYBBLE_INLINE void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
+}
+#endif
 
 NYBBLE_INLINE Ints widen_bytes(const int8_t* from) {
   return _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
@@ -67,6 +82,10 @@ NYBBLE_INLINE Ints repeat_bytes(const uint8_t* from) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)from));
 }
 NYBBLE_INLINE Ints look_up_bytes(Ints table, Ints indices) { return _mm256_shuffle_epi8(table, indices); }
+template <int kHalf>
+NYBBLE_INLINE Ints interleave_bytes(Ints a, Ints b) {
+  return kHalf == 0 ? _mm256_unpacklo_epi8(a, b) : _mm256_unpackhi_epi8(a, b);
+}
 NYBBLE_INLINE Floats look_up(const float* table, Ints indices) {
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), indices),
                           _mm256_permutevar8x32_ps(load(table + 8), indices), (Floats)shift_left(indices, 28));

@@ -47,6 +47,9 @@ NYBBLE_INLINE Floats to_floats(Ints values) { return _mm512_cvtepi32_ps(values);
 NYBBLE_INLINE Ints round_to_ints(Floats values) { return _mm512_cvtps_epi32(values); }
 
 NYBBLE_INLINE Ints add(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
+NYBBLE_INLINE Ints subtract(Ints a, Ints b) { return _mm512_sub_epi32(a, b); }
+NYBBLE_INLINE Ints add_bytes(Ints a, Ints b) { return _mm512_add_epi8(a, b); }
+NYBBLE_INLINE Ints add_shorts(Ints a, Ints b) { return _mm512_add_epi16(a, b); }
 NYBBLE_INLINE Ints max(Ints a, Ints b) { return _mm512_max_epi32(a, b); }
 NYBBLE_INLINE Ints shift_left(Ints values, int bits) { return _mm512_slli_epi32(values, bits); }
 NYBBLE_INLINE Ints shift_right(Ints values, int bits) { return _mm512_srli_epi32(values, bits); }
@@ -54,6 +57,7 @@ NYBBLE_INLINE Ints multiply_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
   return _mm512_maddubs_epi16(unsigned_bytes, signed_bytes);
 }
 NYBBLE_INLINE Ints multiply_short_pairs(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }
+NYBBLE_INLINE Ints multiply_q15(Ints a, Ints b) { return _mm512_mulhrs_epi16(a, b); }
 NYBBLE_INLINE Ints multiply_add(Ints a, Ints b, Ints c) {  // In assembly, or GCC would put the sum in a new register.
 #ifdef __AVX512VNNI__
   asm("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
@@ -77,6 +81,10 @@ NYBBLE_INLINE Ints repeat_bytes(const uint8_t* from) {
   return _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)from));
 }
 NYBBLE_INLINE Ints look_up_bytes(Ints table, Ints indices) { return _mm512_shuffle_epi8(table, indices); }
+template <int kHalf>
+NYBBLE_INLINE Ints interleave_bytes(Ints a, Ints b) {
+  return kHalf == 0 ? _mm512_unpacklo_epi8(a, b) : _mm512_unpackhi_epi8(a, b);
+}
 NYBBLE_INLINE Floats look_up(const float* table, Ints indices) { return _mm512_permutexvar_ps(indices, load(table)); }
 
 template <typename Combine>

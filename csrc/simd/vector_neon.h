@@ -26,6 +26,10 @@ struct Pair {
 };
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
+constexpr bool kHasVnni = false;
+
+NYBBLE_INLINE bool is_amd() { return false; }
+NYBBLE_INLINE void keep_order(Ints&) {}
 
 NYBBLE_INLINE Floats operator+(Floats a, Floats b) { return {a.low + b.low, a.high + b.high}; }
 NYBBLE_INLINE Floats operator-(Floats a, Floats b) { return {a.low - b.low, a.high - b.high}; }
@@ -103,6 +107,12 @@ NYBBLE_INLINE Ints round_to_ints(Floats values) { return {vcvtnq_s32_f32(values.
 NYBBLE_INLINE Ints add(Ints a, Ints b) {
   return {(int32x4_t)((uint32x4_t)a.low + (uint32x4_t)b.low), (int32x4_t)((uint32x4_t)a.high + (uint32x4_t)b.high)};
 }
+NYBBLE_INLINE Ints subtract(Ints a, Ints b) {
+  return {(int32x4_t)((uint32x4_t)a.low - (uint32x4_t)b.low), (int32x4_t)((uint32x4_t)a.high - (uint32x4_t)b.high)};
+}
+NYBBLE_INLINE Ints add_shorts(Ints a, Ints b) {
+  return {(int32x4_t)((uint16x8_t)a.low + (uint16x8_t)b.low), (int32x4_t)((uint16x8_t)a.high + (uint16x8_t)b.high)};
+}
 NYBBLE_INLINE Ints max(Ints a, Ints b) { return {vmaxq_s32(a.low, b.low), vmaxq_s32(a.high, b.high)}; }
 NYBBLE_INLINE Ints shift_left(Ints values, int bits) {
   return {(int32x4_t)((uint32x4_t)values.low << bits), (int32x4_t)((uint32x4_t)values.high << bits)};
@@ -115,6 +125,10 @@ NYBBLE_INLINE Ints multiply_short_pairs(Ints a, Ints b) {
     return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
   };
   return {multiply((int16x8_t)a.low, (int16x8_t)b.low), multiply((int16x8_t)a.high, (int16x8_t)b.high)};
+}
+NYBBLE_INLINE Ints multiply_q15(Ints a, Ints b) {
+  return {(int32x4_t)vqrdmulhq_s16((int16x8_t)a.low, (int16x8_t)b.low),
+          (int32x4_t)vqrdmulhq_s16((int16x8_t)a.high, (int16x8_t)b.high)};
 }
 NYBBLE_INLINE Ints multiply_add(Ints a, Ints b, Ints c) { return add(multiply_short_pairs(a, b), c); }
 // Adds to each lane the products of its four signed bytes.
@@ -133,6 +147,11 @@ NYBBLE_INLINE Ints repeat_bytes(const uint8_t* from) {
 NYBBLE_INLINE Ints look_up_bytes(Ints table, Ints indices) {
   return {(int32x4_t)vqtbl1q_u8((uint8x16_t)table.low, (uint8x16_t)indices.low),
           (int32x4_t)vqtbl1q_u8((uint8x16_t)table.low, (uint8x16_t)indices.high)};
+}
+template <int kHalf>
+NYBBLE_INLINE Ints interleave_bytes(Ints a, Ints b) {
+  return {(int32x4_t)vzipq_s8((int8x16_t)a.low, (int8x16_t)b.low).val[kHalf],
+          (int32x4_t)vzipq_s8((int8x16_t)a.high, (int8x16_t)b.high).val[kHalf]};
 }
 NYBBLE_INLINE Floats look_up(const float* table, Ints indices) {
   const int8x16x4_t bytes = {load_half(table), load_half(table + 4), load_half(table + 8), load_half(table + 12)};

@@ -14,6 +14,17 @@ namespace NYBBLE_ISA {
 
 using Four = __m128;
 
+#ifdef NYBBLE_VNNI
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
+NYBBLE_INLINE bool is_amd() { return __builtin_cpu_is("amd"); }
+template <typename Vector>
+NYBBLE_INLINE void keep_order(Vector& result) {
+  asm volatile("" : "+v"(result));
+}
 NYBBLE_INLINE void relax() { _mm_pause(); }
 NYBBLE_INLINE int32_t to_int(float value) { return _mm_cvttss_si32(_mm_set_ss(value)); }
 NYBBLE_INLINE Float16 to_float16(float value) { return {_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)}; }

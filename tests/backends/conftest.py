@@ -14,7 +14,8 @@ from tests.backends import sanitized
 from tests.backends.on_gpu import OnGpu, OnNpu
 from tests.support.arm import emulator
 
-INSTRUCTION_SETS = ["avx512-vnni", "avx512", "avx2", "neon"]
+INSTRUCTION_SETS = ["avx512-vnni", "avx512", "avx-vnni", "avx2", "neon"]
+WITH_VNNI = {"avx512": "avx512-vnni", "avx2": "avx-vnni"}
 GPUS = ["cuda-float32", "cuda-float16", "cuda-bfloat16", "ascend-float16", "ascend-bfloat16"]
 made_once = cache(CpuBackend)
 
@@ -29,12 +30,12 @@ def reference():
 def runnable(tmp_path_factory):
     """The instruction sets that can be tested here. Where only VNNI is missing, its instructions are emulated."""
     offered = instruction_sets()
-    if "avx512" in offered and "avx512-vnni" not in offered:
+    if emulated := [vnni for plain, vnni in WITH_VNNI.items() if plain in offered and vnni not in offered]:
         library = tmp_path_factory.mktemp("emulator") / "vnni.so"
         source = Path(__file__).parents[1] / "support" / "vnni.c"
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
         ctypes.CDLL(library)
-        offered = ["avx512-vnni", *offered]
+        offered = [*emulated, *offered]
     with sanitized.kernels_in_use(offered), emulator.imported("_neon") if emulator.BUILD else nullcontext():
         yield [*offered, "neon"] if emulator.BUILD else offered
 

@@ -17,7 +17,7 @@ MOST_EMULATED_PRODUCTS = 10**7  # Each vector of them is a trap.
 
 def is_emulated(backend):
     module_name = getattr(getattr(backend, "_module", None), "__name__", "")
-    return module_name.endswith("vnni") and "avx512-vnni" not in instruction_sets()
+    return module_name.endswith("vnni") and module_name.partition("._")[2].replace("_", "-") not in instruction_sets()
 
 
 def feed(backend, attend, sequences, spec, rotary_size, *, block_size=16, dtype="float32", chunks=(10**6,)):

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 
+from nybble.core.specs import WeightSpec
 from nybble.core.weights import Fp8Weight, IntegerWeight
 
 
@@ -33,3 +35,12 @@ def fp8_weight(inputs, outputs, group_size):
 
 def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def spec_of(weight):
+    if isinstance(weight, IntegerWeight):
+        return weight.spec
+    spec = partial(WeightSpec, inputs=weight.inputs, outputs=weight.outputs)
+    if isinstance(weight, Fp8Weight):
+        return spec(element="fp8", group_size=weight.group_size)
+    return spec(element=str(weight.values.dtype).removeprefix("torch."))

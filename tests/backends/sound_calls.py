@@ -42,6 +42,13 @@ def with_room_after(*shape):
     return np.ones(1000, np.float32)[: np.prod(shape)].reshape(shape)
 
 
+def gated_product(module, kernels):
+    held = with_room_after(2 * module.PANEL), with_room_after(2, 6, module.PANEL)
+    weight = kernels.pack_floats(floats(2 * module.PANEL, 6), *held)
+    given = {"weight": weight, "activation": module.Activation.silu, "y": floats(ROWS, module.PANEL)}
+    return Call(rows("x") | given, weights=held)
+
+
 def float_weight(module, kernels, inputs, outputs):
     """Returns it, and the arrays that must outlive it."""
     held = with_room_after(outputs), with_room_after(1, inputs, module.PANEL)
@@ -78,6 +85,12 @@ def constructors(module, kernels):
         ),
         "SharedGroup": Call(lone_member(module), written=("memory",), may_be_zero=("rank",)),
         "Fp8Shape": Call({"outputs": 5, "inputs": 6, "group_size": 4}, written=(), unbounded=("group_size",)),
+        "Int16Shape": Call(
+            {"outputs": 5, "inputs": 40, "group_size": 32},
+            written=(),
+            optional=("group_size",),
+            unbounded=("group_size",),
+        ),
         "KvBProj": Call(
             strips | {"value_size": 7, "interleaved": True}, written=(), free_axes=dict.fromkeys(strips, 2)
         ),
@@ -88,14 +101,14 @@ def constructors(module, kernels):
 def immediate_calls(module):
     """Those that a tape does not record."""
     integers, fp8 = module.IntegerShape(4, 5, 2, 32), module.Fp8Shape(5, 6, 4)
-    shifted = module.IntegerShape(4, 5, 2, 32, has_offsets=True)
+    shifted, shorts = module.IntegerShape(4, 5, 2, 32, has_offsets=True), module.Int16Shape(5, 40, 32)
     packing = {"written": ("packed",), "optional": ("bias",)}
     return {
         "pack_integers": Call(
             {"shape": shifted, "codes": codes(64, 5), "layout": module.CodeLayout.bytes, "scales": floats(2, 5)}
             | {"zeros": codes(2, 5), "offsets": floats(2, 5), "super_scales": None, "super_offsets": None}
             | {"by_output": False, "inputs": 60, "order": ints(*range(60), -1, -1, -1, -1), "bias": floats(5)}
-            | {"exact": False, "packed": codes(shifted.packed_bytes)},
+            | {"activation_bits": 8, "packed": codes(shifted.packed_bytes)},
             indices={"order": range(-1, 60)},
             written=("packed",),
             optional=("bias", "super_scales", "super_offsets"),
@@ -110,6 +123,11 @@ def immediate_calls(module):
         ),
         "pack_floats": Call(
             {"weight": floats(5, 6), "bias": floats(5), "packed": floats(1, 6, module.PANEL)}, **packing
+        ),
+        "pack_int16": Call(
+            {"shape": shorts, "codes": codes(5, 40), "scales": floats(5, 2), "bias": floats(5)}
+            | {"packed": codes(shorts.packed_bytes)},
+            **packing,
         ),
         "pack_fp8": Call(
             {"shape": fp8, "codes": codes(5, 6), "scales": floats(5, 2), "bias": floats(5)}
@@ -201,6 +219,7 @@ def products(module, kernels):
     return {
         "embed_packed": packed_embedding(module, kernels),
         "linear": Call(rows("x") | {"weight": weight, "y": floats(ROWS, 5)}, weights=held),
+        "gated_linear": gated_product(module, kernels),
         "add_low_rank": Call(
             rows("x")
             | {"slots": ints(1, -1, 0), "down": floats(2, 4, 6), "up": floats(2, 4, 5), "ranks": ints(4, 1)}

@@ -28,7 +28,7 @@ PRODUCTS = [
         for group in (32, 128)
     ),
     *((form_spec(form, 512, 50), "w4a8") for form in FORMS),
-    (weight(element="fp8", group_size=128), "fp8a32"),
+    *((weight(element="fp8", group_size=128), f"fp8a{a}") for a in (16, 32)),
     *((weight(element=element), "w16a32") for element in ("float16", "bfloat16")),
 ]
 MIXTURE = MixtureShape(experts=8, width=256, routing=Routing(top_k=2, scoring="softmax"), biased=False)

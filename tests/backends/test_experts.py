@@ -24,7 +24,12 @@ FORMS = {
     "act_order": lambda *shape: (integer_weight(4, *shape, 32, act_order=True), "w4a8"),
     "exact": lambda *shape: (integer_weight(4, *shape, 128), "w4a32"),
     "exact_act_order": lambda *shape: (integer_weight(8, *shape, 32, act_order=True), "w8a32"),
-    "float": lambda inputs, outputs: (FloatWeight(torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs)), ""),
+    "float": lambda inputs, outputs: (
+        FloatWeight(torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs)),
+        "w16a32",
+    ),
+    "int16": lambda inputs, outputs: (FloatWeight(torch.randn(outputs, inputs), torch.randn(outputs)), "w16a16"),
+    "fp8_in_int16": lambda *shape: (fp8_weight(*shape, 32), "fp8a16"),
     "fp8": lambda *shape: (fp8_weight(*shape, 40), "fp8a32"),
 }
 EXACT = ["exact", "exact_act_order", "float", "fp8"]

@@ -24,9 +24,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-def assert_planned_size(packed, spec):
+def assert_planned_size(packed, spec, kernel):
     if isinstance(packed, Panels):
-        assert layout.packed_bytes(spec) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec)
+        assert layout.packed_bytes(spec, kernel) / 2 <= packed.data.nbytes <= layout.packed_bytes(spec, kernel)
     elif isinstance(packed, linear.IntegerMatrix):
         if packed.spec.scattered and not spec.scattered:  # A cut inside a group adds rows that no spec tells of.
             assert 0 < packed.spec.inputs - spec.inputs < 2 * spec.group_size
@@ -62,7 +62,7 @@ def test_integer_weights_match_the_reference(backend, reference, bits, inputs, o
     packed = backend.pack(weight, f"w{bits}a8")
     assert relative_error(backend.linear(x, packed), expected) < tolerance(backend, 0.01)
     spec = WeightSpec(inputs=inputs, outputs=outputs, element=f"int{bits}", group_size=group_size, scattered=act_order)
-    assert_planned_size(packed, spec)
+    assert_planned_size(packed, spec, f"w{bits}a8")
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -150,7 +150,8 @@ def test_float_weights_match_the_reference(backend, reference, dtype, inputs, ou
     assert_agree(
         backend, backend.linear(x, backend.pack_table(weight)), expected, rtol=1e-5, atol=1e-4, size=inputs**0.5
     )
-    assert_planned_size(packed, WeightSpec(inputs=inputs, outputs=outputs, element=str(dtype).removeprefix("torch.")))
+    spec = WeightSpec(inputs=inputs, outputs=outputs, element=str(dtype).removeprefix("torch."))
+    assert_planned_size(packed, spec, "w16a32")
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
@@ -167,11 +168,11 @@ def test_instruction_sets_and_threads_agree_on_float_products_bit_for_bit(cpu, d
 def test_fp8_weights_match_the_reference(backend, reference, inputs, outputs, group_size):
     weight, x = fp8_weight(inputs + 2, outputs, group_size).cut_inputs((0, inputs)), torch.randn(14, inputs)
     spec = WeightSpec(inputs=inputs, outputs=outputs, element="fp8", group_size=group_size)
-    packed = backend.pack(weight, layout.kernel_name(spec, exact=False))
+    packed = backend.pack(weight, "fp8a32")
     assert relative_error(backend.linear(x, packed), reference.linear(x, reference.pack(weight))) < tolerance(
         backend, 1e-6
     )
-    assert_planned_size(packed, spec)
+    assert_planned_size(packed, spec, "fp8a32")
 
 
 def test_other_bytes_are_not_taken_for_fp8_codes(cpu):
@@ -191,3 +192,12 @@ def test_a_table_embeds(backend, dtype):
     weight, rows = FloatWeight(torch.randn(300, 72).to(dtype)), torch.randint(300, (41,), dtype=torch.int32)
     found = backend.embed(rows, backend.pack_table(weight))
     assert torch.equal(found, representable(backend, weight.values[rows].float()))
+
+
+@pytest.mark.parametrize("width", [32, 40])
+@pytest.mark.parametrize("rows", [1, 19, 600])
+def test_the_fused_gate_gives_the_bits_of_its_parts(cpu, rows, width):
+    packed = cpu.pack(replace(integer_weight(4, 64, 2 * width, 64), bias=torch.randn(2 * width)), "w4a8")
+    x = torch.randn(rows, 64)
+    gate, up = cpu.linear(x, packed).chunk(2, 1)
+    assert torch.equal(cpu.gated_linear(x, packed, "silu"), cpu.activate(gate, "silu", up))

@@ -13,12 +13,13 @@ from torch.testing import assert_close
 
 from nybble.backends.base import Backend
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.cpu.layout import activation_bits
 from nybble.backends.operands import Activation, Expert, ExpertActivation, LatentHeads, LoraSlots, Routing
 from nybble.backends.sampling import NO_TOKEN_LEFT, ExactLogits, SamplerState
 from nybble.core.rtn import quantize_rtn
 from nybble.core.specs import AttentionSpec, MLAAttentionSpec
 from nybble.core.step import NO_SLOT
-from nybble.core.weights import FloatWeight
+from nybble.core.weights import FloatWeight, IntegerWeight
 from tests.backends import sanitized
 from tests.backends.feeding import feed
 from tests.backends.random_weights import fp8_weight, integer_weight
@@ -56,11 +57,14 @@ class Chance(random.Random):
         form, group_size = self.choice(["integer", "integer", "fp8", "float"]), self.size(200)
         if form == "integer":
             bits, group_size = self.choice([4, 8]), self.choice([32, 64, 128, group_size])
-            return integer_weight(bits, inputs, outputs, group_size, self.flip()), f"w{bits}a{self.choice([8, 32])}"
+            return integer_weight(bits, inputs, outputs, group_size, self.flip()), f"w{bits}a{self.choice([8, 16, 32])}"
         if form == "fp8":
-            return fp8_weight(inputs, outputs, group_size), "fp8a32"
+            group_size, kernel = self.choice(
+                [(group_size, "fp8a32"), (32 * self.size(6), "fp8a16"), (inputs, "fp8a16")]
+            )
+            return fp8_weight(inputs, outputs, group_size), kernel
         bias = torch.randn(outputs) if self.flip() else None
-        return FloatWeight(torch.randn(outputs, inputs).to(self.float_type()), bias), "w32a32"
+        return FloatWeight(torch.randn(outputs, inputs).to(self.float_type()), bias), self.choice(["w32a32", "w16a16"])
 
     def paging(self, types=FLOAT_TYPES):
         chunks = self.size(20), self.size(300), self.size(600)
@@ -96,8 +100,13 @@ def test_linear(cpu, reference, chance):
     plain = reference.pack(weight)
     error = (cpu.linear(x, cpu.pack(weight, kernel)) - reference.linear(x, plain)).abs()
     # Rounding to int8 moves an activation by up to half a step, which is at most 1/254 of its row's largest.
-    moved = 1e-5 * x.abs() + (x.abs().amax(1, keepdim=True) / 254 if kernel.endswith("a8") else 0)
-    assert (error <= moved @ plain.values.abs().T + 1e-6).all()
+    # In int16 it is 1/2,000, and a weight moves by up to 1/4,000 of the largest that its output can have.
+    step = {8: 1 / 254, 16: 1 / 2000, 32: 0}[activation_bits(kernel)]
+    allowed = (1e-5 * x.abs() + step * x.abs().amax(1, keepdim=True)) @ plain.values.abs().T + 1e-6
+    if kernel.endswith("a16"):
+        largest = 255 * weight.scales.amax(0) if isinstance(weight, IntegerWeight) else plain.values.abs().amax(1)
+        allowed += x.abs().sum(1, keepdim=True) * largest / 4000
+    assert (error <= allowed).all()
 
 
 def test_tables(compare, chance):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from nybble.backends.operands import Expert
 from nybble.checkpoint.dummy import DummyWeights
 from nybble.core.specs import E2M1, MatrixSlice
 from nybble.core.weights import FloatWeight, IntegerWeight, cut
+from tests.backends.conftest import INSTRUCTION_SETS
 from tests.backends.on_gpu import OnGpu, OnNpu, tolerance
-from tests.backends.random_weights import fp8_weight, integer_weight, relative_error
+from tests.backends.random_weights import fp8_weight, integer_weight, relative_error, spec_of
 from tests.backends.test_linear import assert_planned_size
 from tests.support.weight_forms import FORMS, IQ4, form_spec, random_form
 
@@ -31,6 +33,7 @@ CUTS += [(form, SPANS[4]) for form in ("q5_1", "q2_k", "nvfp4", "nf4", "gptq3", 
 # For codes of so many bits, and their table.
 HIGHEST_ACTIVATIONS = [(2, None, 124), (3, None, 120), (4, None, 112), (5, None, 96), (6, None, 127), (8, None, 127)]
 HIGHEST_ACTIVATIONS += [(4, E2M1, 96), (4, IQ4, 127)]
+ALLOWED = {32: 2e-6, 16: 6e-4, 8: 0.012}  # The relative error, for activations of so many bits.
 
 
 @pytest.fixture(autouse=True)
@@ -38,34 +41,41 @@ def seeded():
     torch.manual_seed(0)
 
 
+def cpu_kernels(spec):
+    """Those that a plan may choose for a weight, on any instruction set."""
+    return sorted(
+        {cpu_layout.kernel_name(spec, each, exact=exact) for each in INSTRUCTION_SETS for exact in (False, True)}
+    )
+
+
 def packings(backend, weight, spec):
     """The weight as packed for each kernel that a plan may choose, with the error that is allowed there."""
     if not isinstance(backend, OnGpu):
-        names = {cpu_layout.kernel_name(spec, exact=exact): 2e-6 if exact else 0.012 for exact in (False, True)}
+        names = {name: ALLOWED[cpu_layout.activation_bits(name)] for name in cpu_kernels(spec)}
     elif isinstance(backend, OnNpu):
         chosen = (ascend_limits.kernel_name(spec, exact=exact) for exact in (False, True))
         names = {name: 0.012 if name == "w8a8" else 0 for name in chosen}
     else:
         names = {cuda_layout.kernel_name(spec, 80, exact=True): 0}
-    return [(backend.pack(weight, name), tolerance(backend, allowed)) for name, allowed in names.items()]
+    return [(backend.pack(weight, name), name, tolerance(backend, allowed)) for name, allowed in names.items()]
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_form_multiplies(backend, form):
     (weight, matrix), x, bias = random_form(form, 512, 41), torch.randn(14, 515)[:, 3:], torch.randn(41) / 4
-    for packed, allowed in packings(backend, replace(weight, bias=bias), weight.spec):
+    for packed, kernel, allowed in packings(backend, replace(weight, bias=bias), weight.spec):
         for rows in 1, 14:
             assert relative_error(backend.linear(x[:rows], packed), x[:rows] @ matrix.T + bias) < allowed
-        assert_planned_size(packed, weight.spec)
+        assert_planned_size(packed, weight.spec, kernel)
 
 
 @pytest.mark.parametrize(("form", "span"), CUTS, ids=str)
 def test_a_cut_form_multiplies(backend, form, span):
     (whole, matrix), part = random_form(form, 768, 24), MatrixSlice((3, 22), span)
     x, spec = torch.randn(5, span[1] - span[0]), whole.spec.cut(part)
-    for packed, allowed in packings(backend, cut(whole, part), spec):
+    for packed, kernel, allowed in packings(backend, cut(whole, part), spec):
         assert relative_error(backend.linear(x, packed), x @ matrix[3:22, slice(*span)].T) < allowed
-        assert_planned_size(packed, spec)
+        assert_planned_size(packed, spec, kernel)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -73,7 +83,7 @@ def test_a_form_embeds(backend, form):
     """Other shards hold the first 3 tokens and the last 2."""
     (weight, matrix), tokens = random_form(form, 256, 45), torch.randperm(50, dtype=torch.int32)
     expected = torch.nn.functional.pad(matrix, (0, 0, 3, 2))[tokens]
-    for packed, _ in packings(backend, weight, weight.spec):
+    for packed, *_ in packings(backend, weight, weight.spec):
         assert relative_error(backend.embed(tokens, packed, 3, 2), expected) < tolerance(backend, 1e-6)
 
 
@@ -90,14 +100,13 @@ def test_experts_of_any_forms(backend, reference, forms):
         assert relative_error(found, reference.experts(x, chosen, weights, plain)) < tolerance(backend, 0.03)
 
 
-@pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_row_has_the_same_bits_in_every_batch_and_instruction_set(cpu, form, exact):
-    (weight, _), x = random_form(form, 320, 37), torch.randn(150, 320)
-    oldest, kernel = CpuBackend("avx2", threads=1), cpu_layout.kernel_name(weight.spec, exact=exact)
-    together, packed = oldest.linear(x, oldest.pack(weight, kernel)), cpu.pack(weight, kernel)
-    for rows in *range(1, 10), 75:
-        assert torch.equal(cpu.linear(x[rows : 2 * rows], packed), together[rows : 2 * rows])
+def test_a_row_has_the_same_bits_in_every_batch_and_instruction_set(cpu, form):
+    (weight, _), x, oldest = random_form(form, 320, 37), torch.randn(150, 320), CpuBackend("avx2", threads=1)
+    for kernel in cpu_kernels(weight.spec):
+        together, packed = oldest.linear(x, oldest.pack(weight, kernel)), cpu.pack(weight, kernel)
+        for rows in *range(1, 10), 75:
+            assert torch.equal(cpu.linear(x[rows : 2 * rows], packed), together[rows : 2 * rows])
 
 
 @pytest.mark.parametrize("group_size", [16, 32])
@@ -130,14 +139,17 @@ def test_a_bad_activation_spoils_its_own_row_of_a_form(cpu, form, poison):
 def test_fp8_and_reordered_weights_embed(cpu):
     tokens = torch.randperm(45, dtype=torch.int32)
     for weight in fp8_weight(100, 45, 32), fp8_weight(100, 45, 100), integer_weight(4, 200, 45, 64, act_order=True):
-        assert torch.equal(cpu.embed(tokens, cpu.pack(weight, "w4a8")), weight.dequantize()[tokens])
+        for kernel in cpu_kernels(spec_of(weight)):
+            assert torch.equal(cpu.embed(tokens, cpu.pack(weight, kernel)), weight.dequantize()[tokens])
 
 
-@pytest.mark.parametrize("layout", [cpu_layout, cuda_layout], ids=["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "packed_bytes", [partial(cpu_layout.packed_bytes, kernel="w4a8"), cuda_layout.packed_bytes], ids=["cpu", "cuda"]
+)
 @pytest.mark.parametrize("form", FORMS)
-def test_a_form_takes_little_more_memory_than_disk(layout, form):
+def test_a_form_takes_little_more_memory_than_disk(packed_bytes, form):
     spec = form_spec(form, 1536, 2048)
-    growth = 8 * layout.packed_bytes(spec) / (spec.inputs * spec.outputs * BITS_ON_DISK[form])
+    growth = 8 * packed_bytes(spec) / (spec.inputs * spec.outputs * BITS_ON_DISK[form])
     assert spec.bits / BITS_ON_DISK[form] <= growth <= (1.15 if spec.bits >= 4 else 1.4)
 
 

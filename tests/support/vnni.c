@@ -1,5 +1,5 @@
-// Lets a processor with AVX-512 but no VNNI run the VNNI kernels as they are built: `vpdpbusd` and `vpdpwssd` trap as
-// illegal instructions, and this handler does their arithmetic on the saved registers. Loading the library installs it.
+// Lets a processor without VNNI run the VNNI kernels as they are built: `vpdpbusd` and `vpdpwssd` trap as illegal
+// instructions, and this handler does their arithmetic on the saved registers. Loading the library installs it.
 
 #define _GNU_SOURCE
 #include <cpuid.h>
@@ -40,22 +40,25 @@ static uint32_t multiply_shorts(const uint8_t* a, const uint8_t* b) {
 static void emulate(int number, siginfo_t* info, void* context) {
   mcontext_t* machine = &((ucontext_t*)context)->uc_mcontext;
   const uint8_t* code = info->si_addr;
-  // EVEX.512.66.0F38.W0 50 or 52, unmasked, on three registers. Anything else is really illegal.
-  if (code[0] != 0x62 || (code[1] & 0x0F) != 2 || (code[2] & 0x87) != 5 || (code[3] & 0xF7) != 0x40 ||
-      (code[4] & ~2) != 0x50 || code[5] < 0xC0) {
+  // 66.0F38.W0 50 or 52 on three registers, as VEX.256 or as EVEX.512 without a mask. Anything else is really illegal.
+  const int is_vex = code[0] == 0xC4 && (code[1] & 0x1F) == 2;
+  const int is_evex = code[0] == 0x62 && (code[1] & 0x0F) == 2 && (code[3] & 0xF7) == 0x40;
+  const uint8_t* operation = code + (is_vex ? 3 : 4);
+  if (!(is_vex || is_evex) || (code[2] & 0x87) != 5 || (operation[0] & ~2) != 0x50 || operation[1] < 0xC0) {
     signal(number, SIG_DFL);
     return;
   }
   const int p0 = ~code[1], p1 = ~code[2], p2 = ~code[3];  // The prefix stores its register bits inverted.
-  const int sums = (code[5] >> 3 & 7) | (p0 >> 4 & 8) | (p0 & 16);
-  const int first = (p1 >> 3 & 15) | (p2 << 1 & 16);
-  const int second = (code[5] & 7) | (p0 >> 2 & 24);
+  const int registers = is_vex ? 15 : 31;
+  const int sums = ((operation[1] >> 3 & 7) | (p0 >> 4 & 8) | (p0 & 16)) & registers;
+  const int first = ((p1 >> 3 & 15) | (p2 << 1 & 16)) & registers;
+  const int second = ((operation[1] & 7) | (p0 >> 2 & 24)) & registers;
   uint8_t* area = (uint8_t*)machine->fpregs;
-  for (int index = 0; index < 16; ++index) {
+  for (int index = 0; index < (is_vex ? 8 : 16); ++index) {
     const uint8_t *a = lane(area, first, index), *b = lane(area, second, index);
-    *(uint32_t*)lane(area, sums, index) += code[4] == 0x50 ? multiply_bytes(a, b) : multiply_shorts(a, b);
+    *(uint32_t*)lane(area, sums, index) += operation[0] == 0x50 ? multiply_bytes(a, b) : multiply_shorts(a, b);
   }
-  machine->gregs[REG_RIP] += 6;
+  machine->gregs[REG_RIP] += operation + 2 - code;
 }
 
 __attribute__((constructor)) static void install(void) {

@@ -48,7 +48,7 @@ class KernelSet:
         """The kernel that multiplies by a weight. None declines a shape: it is padded or converted."""
         return "reference"
 
-    def packed_bytes(self, spec: WeightSpec) -> int:
+    def packed_bytes(self, spec: WeightSpec, kernel: str) -> int:
         return 4 * spec.inputs * spec.outputs
 
     def scratch_bytes(self, spec: WeightSpec, kernel: str) -> int:

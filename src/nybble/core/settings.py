@@ -21,7 +21,7 @@ Seconds = Annotated[int, Meta(ge=1, le=10**6)]
 ByteCount = Annotated[int, Meta(ge=1, le=2**62)]
 Dtype = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
 DeviceName = Literal["auto", DeviceKind, "npu"]
-Kernels = Literal["auto", "avx512-vnni", "avx512", "avx2", "neon", "reference"]
+Kernels = Literal["auto", "avx512-vnni", "avx512", "avx-vnni", "avx2", "neon", "reference"]
 LogLevel = Literal["critical", "error", "warning", "info", "debug"]
 
 DEFAULT_MEDIA_COUNT = 999

@@ -94,7 +94,9 @@ class Partitioner:
         """About how many bytes each layer takes on one shard."""
         sizes = [0] * self._inventory.model.config.num_hidden_layers
         for group in self._inventory.groups:
-            size = self._kernels.packed_bytes(self._loaded_spec(group)) // (self._shards if group.matrix.split else 1)
+            spec = self._loaded_spec(group)
+            kernel = self._kernels.kernel_name(spec, self._devices[0], exact=self._exact)
+            size = self._kernels.packed_bytes(spec, kernel) // (self._shards if group.matrix.split else 1)
             for layer, count in Counter(layer for _, layer, _ in group.members).items():
                 sizes[layer] += count * size
         return sizes
@@ -131,7 +133,7 @@ class Partitioner:
         if whole.is_integer and not group.spec.is_integer:  # It is rounded after the cut.
             spec = replace(spec, group_size=whole.group_size)
         kernel = self._kernels.kernel_name(spec, device, exact=self._exact or group.matrix.exact)
-        size = self._kernels.packed_bytes(spec if device.is_reference else _with_act_order_padding(spec, whole))
+        size = self._kernels.packed_bytes(spec if device.is_reference else _with_act_order_padding(spec, whole), kernel)
         return WeightShard(role=group.role, names=names, part=part, spec=spec, kernel=kernel, size=size)
 
     def _shortlist_spec(self, group: MatrixGroup) -> WeightSpec | None:

@@ -48,7 +48,6 @@ class AscendKernels(KernelSet):
     uses_dtype = True
     stacks_experts = True
     int8_cache_objection = "is not implemented for Ascend's attention operator"
-    packed_bytes = staticmethod(limits.packed_bytes)
     scan_bytes = staticmethod(limits.scan_bytes)
     padded_cache = staticmethod(limits.stored_cache)
     max_cached_tokens = staticmethod(limits.most_cached_tokens)
@@ -57,6 +56,9 @@ class AscendKernels(KernelSet):
         from nybble.backends.ascend import backend, driver
 
         return backend.AscendBackend(driver.torch_npu(), memory, dtype, device.threads)
+
+    def packed_bytes(self, spec: WeightSpec, kernel: str) -> int:
+        return limits.packed_bytes(spec)
 
     def kernel_name(self, spec: WeightSpec, device: Device, *, exact: bool) -> str:
         return limits.kernel_name(spec, exact=exact)

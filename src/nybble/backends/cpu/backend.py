@@ -62,7 +62,7 @@ class CpuBackend(Backend):
         self._buffers: BufferPool | None = None
 
     def pack(self, weight: Weight, kernel: str) -> Panels:
-        return self._packer.pack(weight, exact=layout.is_exact(kernel))
+        return self._packer.pack(weight, layout.activation_bits(kernel))
 
     def pack_table(self, weight: FloatWeight) -> FloatWeight:
         """Copies the rows as they are. A view of the checkpoint's file would change if that were overwritten."""
@@ -122,6 +122,13 @@ class CpuBackend(Backend):
             self._kernels.table_matmul(x, weight.values, weight.bias, y)
         else:
             self._kernels.linear(to_dlpack(x), weight.native, to_dlpack(y))
+        return y
+
+    def gated_linear(self, x: Tensor, weight: Panels, activation: Activation) -> Tensor:
+        if weight.outputs % (2 * self._module.PANEL):
+            return super().gated_linear(x, weight, activation)
+        y = self._new(len(x), weight.outputs // 2)
+        self._kernels.gated_linear(x, weight.native, self._module.Activation[activation], y)
         return y
 
     def add_low_rank(self, x: Tensor, y: Tensor, updates: LoraSlots, slots: Tensor) -> Tensor:

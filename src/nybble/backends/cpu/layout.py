@@ -7,18 +7,30 @@ from nybble.core.specs import WeightSpec, float_bytes
 _PANEL = 32  # Outputs are padded to whole panels, which are at most this wide.
 _BLOCK = 32  # The fewest inputs that an integer kernel takes at a time.
 _PASS_ROWS = 512  # As in csrc/matmul/panels.h.
+_INT16_BLOCK, _INT16_GROUP = 128, 512  # As in csrc/matmul/tiles.h and csrc/kernels.h.
+_WITHOUT_BYTE_DOT_PRODUCTS = "avx2", "avx512"
 
 
-def kernel_name(spec: WeightSpec, *, exact: bool) -> str:
+def kernel_name(spec: WeightSpec, instruction_set: str, *, exact: bool) -> str:
     """A kernel's name, such as w4a8: 4-bit weights times 8-bit activations."""
+    bits = 32 if exact else _fastest_activations(spec, instruction_set)
     if spec.element == "fp8":
-        return "fp8a32"
-    in_bytes = spec.is_integer and all(value in range(-128, 128) for value in spec.table or ())  # NF4 is not.
-    return f"w{spec.bits}a{8 if in_bytes and not exact else 32}"
+        return f"fp8a{bits}"
+    return "w16a16" if spec.is_float and bits == 16 else f"w{spec.bits}a{bits}"
 
 
-def is_exact(kernel: str) -> bool:
-    return kernel.endswith("a32")
+def _fastest_activations(spec: WeightSpec, instruction_set: str) -> int:
+    if not spec.is_integer:  # NEON multiplies floats faster than 16-bit integers.
+        has_whole_blocks = spec.is_float or spec.group_size % _BLOCK == 0 or spec.group_size >= spec.inputs
+        return 16 if has_whole_blocks and instruction_set != "neon" else 32
+    fits_int16 = spec.bits == 8 and 2 * spec.group_size > _BLOCK and not spec.has_offsets
+    if fits_int16 and instruction_set in _WITHOUT_BYTE_DOT_PRODUCTS:
+        return 16
+    return 8 if all(value in range(-128, 128) for value in spec.table or ()) else 32  # NF4's table is not integers.
+
+
+def activation_bits(kernel: str) -> int:
+    return int(kernel.rpartition("a")[2])
 
 
 def padded_groups(groups: int, group_size: int) -> tuple[int, int]:
@@ -28,14 +40,15 @@ def padded_groups(groups: int, group_size: int) -> tuple[int, int]:
     return groups, math.ceil(group_size / _BLOCK) * _BLOCK
 
 
-def packed_bytes(spec: WeightSpec) -> int:
+def packed_bytes(spec: WeightSpec, kernel: str) -> int:
     """The most that a weight takes. Its super-blocks' factors take half as much if they are exact in float16."""
-    outputs = math.ceil(spec.outputs / _PANEL) * _PANEL
+    outputs, in_int16 = math.ceil(spec.outputs / _PANEL) * _PANEL, activation_bits(kernel) == 16
+    inputs = math.ceil(spec.inputs / _BLOCK) * _BLOCK if in_int16 else spec.inputs
     if spec.is_float:
-        return spec.inputs * outputs * spec.bits // 8
+        return outputs * (2 * inputs + 4 * math.ceil(inputs / _INT16_GROUP) if in_int16 else inputs * spec.bits // 8)
     groups = math.ceil(spec.inputs / spec.group_size)
     if spec.element == "fp8":
-        return outputs * (spec.inputs + 4 * groups)
+        return outputs * (inputs + 4 * groups)
     groups, group_size = padded_groups(groups, spec.group_size)
     if spec.zero_point is None:  # Each shares 32 bits with its scale.
         scale_bytes = 4 * groups
@@ -47,4 +60,8 @@ def packed_bytes(spec: WeightSpec) -> int:
 
 def scratch_bytes(spec: WeightSpec, kernel: str) -> int:
     """A product's workspace, into which it first copies some rows of its input, with headers if it rounds them."""
-    return _PASS_ROWS * spec.inputs * (4 if is_exact(kernel) else 2)
+    if (bits := activation_bits(kernel)) != 16:
+        return _PASS_ROWS * spec.inputs * (4 if bits == 32 else 2)
+    is_cut = spec.element == "fp8" and spec.group_size < spec.inputs  # A block ends with its group, and is padded.
+    blocks = math.ceil(spec.inputs / (math.gcd(spec.group_size, _INT16_BLOCK) if is_cut else _INT16_BLOCK))
+    return _PASS_ROWS * blocks * (2 * _INT16_BLOCK + 8)

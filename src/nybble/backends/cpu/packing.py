@@ -32,9 +32,11 @@ class Packer:
     def __init__(self, module: ModuleType, kernels: Any) -> None:
         self._module, self._kernels, self._pages = module, kernels, HugePages()
 
-    def pack(self, weight: Weight, *, exact: bool) -> Panels:
+    def pack(self, weight: Weight, activation_bits: int) -> Panels:
         if isinstance(weight, IntegerWeight):
-            native, data = self._pack_integers(weight, exact=exact)
+            native, data = self._pack_integers(weight, activation_bits)
+        elif activation_bits == 16:
+            native, data = self._pack_int16(weight)
         else:
             native, data = self._pack_floats(weight) if isinstance(weight, FloatWeight) else self._pack_fp8(weight)
         return Panels(native=native, inputs=weight.inputs, outputs=weight.outputs, data=data, bias=weight.bias)
@@ -59,14 +61,18 @@ class Packer:
         return self._kernels.pack_floats(weight.values.contiguous(), weight.bias, data), data
 
     def _pack_fp8(self, weight: Fp8Weight) -> tuple[Any, Tensor]:
-        if weight.values.dtype != torch.float8_e4m3fn:
-            raise ValueError(f"values are {weight.values.dtype}, and not float8_e4m3fn")
         shape = self._module.Fp8Shape(weight.outputs, weight.inputs, weight.group_size)
         data = self._pages.allocate(shape.packed_bytes)
-        codes = weight.values.view(torch.uint8).contiguous()
-        return self._kernels.pack_fp8(shape, codes, weight.scales.contiguous(), weight.bias, data), data
+        return self._kernels.pack_fp8(shape, *_codes_and_scales(weight), weight.bias, data), data
 
-    def _pack_integers(self, weight: IntegerWeight, *, exact: bool) -> tuple[Any, Tensor]:
+    def _pack_int16(self, weight: FloatWeight | Fp8Weight) -> tuple[Any, Tensor]:
+        group_size = weight.group_size if isinstance(weight, Fp8Weight) else None
+        values, scales = _codes_and_scales(weight) if isinstance(weight, Fp8Weight) else (weight.values, None)
+        shape = self._module.Int16Shape(weight.outputs, weight.inputs, group_size)
+        data = self._pages.allocate(shape.packed_bytes)
+        return self._kernels.pack_int16(shape, values.contiguous(), scales, weight.bias, data), data
+
+    def _pack_integers(self, weight: IntegerWeight, activation_bits: int) -> tuple[Any, Tensor]:
         has_zeros = isinstance(weight.zeros, Tensor)
         weight = _padded(weight.with_float_scales() if has_zeros else weight)
         spec, types = weight.spec, self._module.ScaleType
@@ -79,7 +85,7 @@ class Packer:
         by_output = weight.scales.stride(0) == 1  # As in a file that has a row for each output.
         factors = weight.scales, weight.zero_points() if has_zeros else None, weight.offsets, *supers
         arrays = (None if each is None else _in_rows(each.T if by_output else each) for each in factors)
-        others = by_output, weight.inputs, weight.order, weight.bias, exact
+        others = by_output, weight.inputs, weight.order, weight.bias, activation_bits
         return self._kernels.pack_integers(shape, *self._with_layout(weight.codes), *arrays, *others, data), data
 
     def _with_layout(self, codes: Codes) -> tuple[Any, Any]:
@@ -100,6 +106,12 @@ class Packer:
 def as_head(table: Panels | FloatWeight) -> Any:
     """A table of either kind, as the bindings take an LM head."""
     return table.values if isinstance(table, FloatWeight) else table.native
+
+
+def _codes_and_scales(weight: Fp8Weight) -> tuple[Tensor, Tensor]:
+    if weight.values.dtype != torch.float8_e4m3fn:
+        raise ValueError(f"values are {weight.values.dtype}, and not float8_e4m3fn")
+    return weight.values.view(torch.uint8).contiguous(), weight.scales.contiguous()
 
 
 def _padded(weight: IntegerWeight) -> IntegerWeight:

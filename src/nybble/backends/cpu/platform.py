@@ -37,7 +37,7 @@ class CpuKernels(KernelSet):
         return Rounder(device.kernels, device.threads)
 
     def kernel_name(self, spec: WeightSpec, device: Device, *, exact: bool) -> str:
-        return layout.kernel_name(spec, exact=exact)
+        return layout.kernel_name(spec, device.kernels, exact=exact)
 
 
 class CpuPlatform(Platform):

@@ -21,7 +21,6 @@ class TritonKernels(KernelSet):
     uses_dtype = True
     stacks_experts = True
     sparse_attention_bytes = layout.SELECTION_BYTES
-    packed_bytes = staticmethod(layout.packed_bytes)
     scratch_bytes = staticmethod(layout.scratch_bytes)
 
     def create_backend(self, device: Device, memory: Memory, dtype: FloatType) -> Backend:
@@ -32,6 +31,9 @@ class TritonKernels(KernelSet):
 
         assert device.gpu
         return CudaBackend(device.gpu, memory, dtype, device.threads)
+
+    def packed_bytes(self, spec: WeightSpec, kernel: str) -> int:
+        return layout.packed_bytes(spec)
 
     def kernel_name(self, spec: WeightSpec, device: Device, *, exact: bool) -> str:
         return layout.kernel_name(spec, device.gpu.capability if device.gpu else layout.OLDEST_CAPABILITY, exact=exact)
