@@ -31,7 +31,7 @@ ARM_TESTS ?= $(patsubst %,tests/backends/test_%.py,arm random_shapes)
 
 SANITIZED := build/sanitized
 # Only the kernels that this processor can run are built.
-SANITIZED_MODULES = _avx2 $(if $(shell grep -m1 -ow avx512vl /proc/cpuinfo),_avx512 _avx512_vnni)
+SANITIZED_MODULES = _avx2 _avx_vnni $(if $(shell grep -m1 -ow avx512vl /proc/cpuinfo),_avx512 _avx512_vnni)
 # Python is not built with the sanitizers, so their runtime is loaded first, with the C++ one whose throws it follows.
 # An abort makes pytest name the test. Python never frees all that it has.
 SANITIZERS = LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \

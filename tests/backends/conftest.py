@@ -16,6 +16,8 @@ from tests.support.arm import emulator
 
 INSTRUCTION_SETS = ["avx512-vnni", "avx512", "avx-vnni", "avx2", "neon"]
 WITH_VNNI = {"avx512": "avx512-vnni", "avx2": "avx-vnni"}
+# Between them, these reach every use of VNNI. The rest of AVX-VNNI is AVX2's code, and would take minutes of traps.
+EMULATED_TESTS = {"test_linear", "test_int16_products", "test_weight_forms", "test_random_shapes"}
 GPUS = ["cuda-float32", "cuda-float16", "cuda-bfloat16", "ascend-float16", "ascend-bfloat16"]
 made_once = cache(CpuBackend)
 
@@ -82,7 +84,13 @@ def pytest_collection_modifyitems(items):
         kind, own = given["backend"].split("-")
         return dtype == own or (kind, dtype) == ("ascend", "float32")
 
-    items[:] = filter(is_possible, items)
+    def is_emulated_avx_vnni(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return not has_avx_vnni and "avx-vnni" in (given.get("backend"), given.get("instruction_set"))
+
+    has_avx_vnni = "avx-vnni" in instruction_sets()
+    items[:] = [x for x in items if is_possible(x) and (not is_emulated_avx_vnni(x) or x.path.stem in EMULATED_TESTS)]
     for item in items:
-        if item.get_closest_marker("slow_on_gpus") and item.callspec.params["backend"] in GPUS:
+        is_slow_here = item.get_closest_marker("slow_on_gpus") and item.callspec.params["backend"] in GPUS
+        if is_slow_here or is_emulated_avx_vnni(item):
             item.add_marker(pytest.mark.slow)

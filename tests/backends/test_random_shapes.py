@@ -104,7 +104,7 @@ def test_linear(cpu, reference, chance):
     step = {8: 1 / 254, 16: 1 / 2000, 32: 0}[activation_bits(kernel)]
     allowed = (1e-5 * x.abs() + step * x.abs().amax(1, keepdim=True)) @ plain.values.abs().T + 1e-6
     if kernel.endswith("a16"):
-        largest = 255 * weight.scales.amax(0) if isinstance(weight, IntegerWeight) else plain.values.abs().amax(1)
+        largest = 255 * weight.scales.abs().amax(0) if isinstance(weight, IntegerWeight) else plain.values.abs().amax(1)
         allowed += x.abs().sum(1, keepdim=True) * largest / 4000
     assert (error <= allowed).all()
 
