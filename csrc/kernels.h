@@ -148,9 +148,10 @@ struct PackedWeight {
   Dequantize dequantize = nullptr;  // Null for floats.
   // What `format` points to. Nobody else can change it, so it is checked only once.
   std::shared_ptr<const Order> order = nullptr;
-  // Only for integers. The table has the values of codes as the int8 kernel multiplies them.
+  // Only for integers. The table has the values of codes as an integer kernel multiplies them: their low bytes, and
+  // then any high ones.
   IntegerShape integers{};
-  std::array<uint8_t, 16> byte_table{};
+  std::array<uint8_t, 32> byte_table{};
 };
 
 // An LM head without a bias, in floats or in integers.
@@ -300,8 +301,7 @@ void pack_integers(Pool& pool, const IntegerShape& shape, const BlockCodes& code
 void round_to_integers(Pool& pool, IntegerShape shape, Table weight, uint32_t* words, float* scales, uint8_t* zeros);
 // Rounds a head to a plain shape of 4 bits, and packs it.
 void copy_head(Pool& pool, const IntegerShape& shape, const Head& head, uint8_t* packed);
-// Activations are multiplied in `activation_bits`. 32 is floats, and serves any shape. 8 needs any table to fit in
-// bytes, and 16 needs 8-bit codes without offsets, in groups of 32 or more.
+// Activations are multiplied in `activation_bits`, or in floats if the shape does not fit such a kernel.
 PackedWeight integer_weight(const IntegerShape& shape, const uint8_t* packed, int64_t inputs,
                             std::shared_ptr<const Order> order, const float* bias, int activation_bits);
 

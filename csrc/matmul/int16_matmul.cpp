@@ -1,5 +1,5 @@
-// GEMM in 16-bit integers, which x86 multiplies up to twice as fast as floats. It serves float and FP8 weights, and
-// 8-bit integers where there is no dot product of bytes.
+// GEMM in 16-bit integers, which x86 multiplies up to twice as fast as floats. It serves float, FP8 and NF4 weights,
+// and 8-bit integers where there is no dot product of bytes.
 //
 // It is weight-stationary: a block's weights are decoded once, and stay in the first-level cache while they meet every
 // row of a tall tile. A block's sum is an exact integer, so every tile size and instruction set gives the same bits.
@@ -69,23 +69,21 @@ template <typename Form>
 struct FewRows {
   template <int kRows>
   static void multiply_tile(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, Totals& totals) {
-    for_each_block<Form>(weight, panel, tile, kRows,
-                         [&](const auto& block, Int16Rows x) __attribute__((always_inline)) {
-                           Ints sums[kRows][kColumns] = {};
-                           _Pragma("GCC unroll 1") for (int p = 0; p < block.count; ++p) {
-                             const typename Form::Part part = block.parts[p];
-                             const Int16Rows own{x.codes + p * kShortBlock, x.headers};
-                             NYBBLE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-                               NYBBLE_UNROLL for (int at = 0; at < Form::kQuadBytes; at += kCacheLine) {
-                                 __builtin_prefetch(part.codes + quad * Form::kQuadBytes + at + kPrefetchBytes);
-                               }
-                               QuadPairs weights;
-                               part.decode(quad, weights);
-                               add_quad<0>(weights, own, 4 * quad, sums);
-                             }
-                           }
-                           add_sums(sums, block.scales, x, totals.rows);
-                         });
+    for_each_block<Form>(
+        weight, panel, tile, kRows, [&](const auto& block, Int16Rows x) __attribute__((always_inline)) {
+          Ints sums[kRows][kColumns] = {};
+          _Pragma("GCC unroll 1") for (int p = 0; p < block.count; ++p) {
+            const typename Form::Part part = block.parts[p];
+            const Int16Rows own{x.codes + p * kShortBlock, x.headers};
+            NYBBLE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+              BlockReader<Form>::fetch_ahead(part.codes, quad * Form::kQuadBytes, (quad + 1) * Form::kQuadBytes);
+              QuadPairs weights;
+              part.decode(weight, quad, weights);
+              add_quad<0>(weights, own, 4 * quad, sums);
+            }
+          }
+          add_sums(sums, block.scales, x, totals.rows);
+        });
   }
 };
 
@@ -108,13 +106,13 @@ NYBBLE_OUTLINE void add_rows(const DecodedBlock& block, Int16Rows x, const uint8
   }
   const int16_t* next_rows = x.codes + kRows * kInt16Block;
   _Pragma("GCC unroll 1") for (int p = 0; p < block.count; ++p, next_rows += kRows * kShortBlock) {
-    const Shorts::Part part{block.quads + p * kQuads * Shorts::kQuadBytes};
+    const uint8_t* quads = block.quads + p * kQuads * Shorts::kQuadBytes;
     const Int16Rows own{x.codes + p * kShortBlock, x.headers};
     NYBBLE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       NYBBLE_UNROLL for (int i = 0; i < kLanes / 8; ++i) __builtin_prefetch(std::exchange(ahead, ahead + stride));
       NYBBLE_UNROLL for (int r = quad; r < kRows; r += kQuads) __builtin_prefetch(next_rows + r * kShortBlock);
       QuadPairs weights;
-      part.decode(quad, weights);
+      Shorts::load(quads, quad, weights);
       add_quad<kWinograd>(weights, own, 4 * quad, sums);
     }
   }
@@ -134,7 +132,7 @@ void multiply_rows(const PackedWeight& weight, const uint8_t* panel, const int8_
       const typename Form::Part part = block.parts[p];
       NYBBLE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
         QuadPairs weights;
-        part.decode(quad, weights);
+        part.decode(weight, quad, weights);
         NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) {
           if (!kIsDecoded) buffer[p][quad][0][c] = weights[0][c], buffer[p][quad][1][c] = weights[1][c];
           if (c < kWinograd) terms[c] = multiply_add(weights[0][c], weights[1][c], terms[c]);
@@ -174,7 +172,14 @@ void use(PackedWeight& weight, int block) {
 
 }  // namespace
 
-void use_int16(PackedWeight& weight) { use<ByteCodes>(weight, kInt16Block); }
+void use_int16(PackedWeight& weight) {
+  if (!weight.integers.table) return use<ByteCodes>(weight, kInt16Block);
+  for (int code = 0; code < 16; ++code) {
+    const int32_t value = to_int(std::nearbyint((*weight.integers.table)[code] * TableCodes::stretch(weight)));
+    weight.byte_table[code] = value & 0xFF, weight.byte_table[16 + code] = value >> 8 & 0xFF;
+  }
+  use<TableCodes>(weight, kInt16Block);
+}
 
 int64_t packed_bytes(const Int16Shape& shape) {
   return divide_up(shape.outputs, kPanel) * group_start(shape, shape.groups());

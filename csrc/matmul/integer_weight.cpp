@@ -12,7 +12,8 @@ bool fits_bytes(const CodeTable& table) {
 bool fits_long_blocks(const IntegerShape& shape) { return shape.is_plain() && shape.group_size % kLongBlock == 0; }
 
 bool fits_int16(const IntegerShape& shape) {
-  return shape.bits == 8 && !shape.has_offsets && shape.group_size % kShortBlock == 0;
+  const bool is_plain_table = shape.table && shape.zero_point == 0 && shape.scale_type != ScaleType::kWithZero;
+  return (shape.bits == 8 || is_plain_table) && !shape.has_offsets && shape.group_size % kShortBlock == 0;
 }
 
 }  // namespace

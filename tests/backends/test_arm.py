@@ -28,6 +28,7 @@ PRODUCTS = [
         for group in (32, 128)
     ),
     *((form_spec(form, 512, 50), "w4a8") for form in FORMS),
+    (form_spec("nf4", 512, 50), "w4a16"),
     *((weight(element="fp8", group_size=128), f"fp8a{a}") for a in (16, 32)),
     *((weight(element=element), "w16a32") for element in ("float16", "bfloat16")),
 ]

@@ -20,13 +20,14 @@ def kernel_name(spec: WeightSpec, instruction_set: str, *, exact: bool) -> str:
 
 
 def _fastest_activations(spec: WeightSpec, instruction_set: str) -> int:
-    if not spec.is_integer:  # NEON multiplies floats faster than 16-bit integers.
-        has_whole_blocks = spec.is_float or spec.group_size % _BLOCK == 0 or spec.group_size >= spec.inputs
-        return 16 if has_whole_blocks and instruction_set != "neon" else 32
-    fits_int16 = spec.bits == 8 and 2 * spec.group_size > _BLOCK and not spec.has_offsets
-    if fits_int16 and instruction_set in _WITHOUT_BYTE_DOT_PRODUCTS:
-        return 16
-    return 8 if all(value in range(-128, 128) for value in spec.table or ()) else 32  # NF4's table is not integers.
+    if not spec.is_integer:
+        fits_int16 = spec.is_float or spec.group_size % _BLOCK == 0 or spec.group_size >= spec.inputs
+    elif all(value in range(-128, 128) for value in spec.table or ()):  # NF4's table is not integers.
+        is_slow_in_int8 = spec.bits == 8 and instruction_set in _WITHOUT_BYTE_DOT_PRODUCTS
+        return 16 if is_slow_in_int8 and 2 * spec.group_size > _BLOCK and not spec.has_offsets else 8
+    else:
+        fits_int16 = spec.zero_point == 0 and 2 * spec.group_size > _BLOCK and not spec.has_offsets
+    return 16 if fits_int16 and instruction_set != "neon" else 32  # NEON multiplies floats faster.
 
 
 def activation_bits(kernel: str) -> int:
