@@ -35,7 +35,7 @@ def plan(tmp_path):
 def test_a_context_that_does_not_fit_shrinks_and_says_so(plan):
     small = plan(24)
     [rank], limits = small.ranks, small.limits
-    assert rank.weight_bytes == pytest.approx(2 * 8.03e9 + 128256 * 4096 * 17 / 32, rel=1e-3)
+    assert rank.weight_bytes == pytest.approx(2 * 8.03e9 + 6.98e9 / 128 + 128256 * 4096 * 17 / 32, rel=1e-3)
     assert rank.cache_bytes == limits.context_length * TOKEN
     assert 0 <= 0.9 * 24 * GIB - rank.weight_bytes - rank.step_bytes - rank.cache_bytes < 16 * TOKEN
     assert f"cut to {limits.context_length:,} tokens" in small.notes[0]
@@ -59,7 +59,7 @@ def test_a_large_host_gives_one_context_but_not_all_of_its_memory(plan):
 
 
 def test_the_advice_for_a_model_that_does_not_fit_works(plan):
-    with pytest.raises(StartupError, match=r"weights take 15\.2 GiB.*--quantization int4"):
+    with pytest.raises(StartupError, match=r"weights take 15\.3 GiB.*--quantization int4"):
         plan(12)
     assert plan(12, quantization="int4").limits.context_length > 8192
 

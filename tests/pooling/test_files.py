@@ -32,7 +32,7 @@ def test_old_files_join_methods_and_project_them(bert):
     first, second = bert.add_modules(*modules)
     write_json(bert.folder / TRANSFORMER, {"max_seq_length": 40, "do_lower_case": True})
     hidden = [bert.hidden(text.lower()) for text in TEXTS]
-    llm = LLM(bert.folder)
+    llm = LLM(bert.folder, dtype="float32")
     assert_near(embeddings(llm), [second(first(torch.cat([x[0], x.amax(0), x.mean(0)])).tanh()) for x in hidden])
     with pytest.raises(RequestError, match="maximum context length is 40 tokens"):
         llm.embed("a " * 39)
@@ -49,7 +49,7 @@ def test_new_files_give_prompts_dimensions_and_a_similarity(bert):
     def expected(text):
         return torch.nn.functional.gelu(layer(bert.hidden(text)[[-1, 0]].flatten()))[:12]
 
-    llm, asked = LLM(bert.folder), PoolingParams(prompt_name="query")
+    llm, asked = LLM(bert.folder, dtype="float32"), PoolingParams(prompt_name="query")
     assert_near(embeddings(llm), [expected("story: " + text) for text in TEXTS])
     assert_near(embeddings(llm, pooling_params=asked), [expected("question: " + text) for text in TEXTS])
     assert_near(scores(llm, "fox"), [expected("question: fox") @ expected("story: " + text) for text in TEXTS])
@@ -72,7 +72,7 @@ def test_qwen3_embedding_is_known_by_its_modules(tmp_path):
 
 def test_the_flag_overrides_the_files(bert):
     bert.add_modules(MEAN, NORMALIZE)
-    llm = LLM(bert.folder, pooler_config={"pooling_type": "CLS", "normalize": False, "dimensions": 5})
+    llm = LLM(bert.folder, dtype="float32", pooler_config={"pooling_type": "CLS", "normalize": False, "dimensions": 5})
     assert_near(embeddings(llm), [bert.hidden(text)[0, :5] for text in TEXTS])
 
 
@@ -88,7 +88,9 @@ def test_a_cross_encoder_has_the_activation_that_it_was_saved_with(tmp_path, con
     oracle = Oracle(tmp_path, "BertForSequenceClassification", num_labels=1, **config)
     oracle.add_modules()
     write_json(tmp_path / OWN, own)
-    assert_near(scores(LLM(tmp_path), "fox"), [activation(oracle.logits("fox", text)[0]) for text in TEXTS])
+    assert_near(
+        scores(LLM(tmp_path, dtype="float32"), "fox"), [activation(oracle.logits("fox", text)[0]) for text in TEXTS]
+    )
 
 
 @pytest.mark.parametrize(

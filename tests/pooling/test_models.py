@@ -199,3 +199,13 @@ def test_a_split_model_scores_as_a_whole_one(tmp_path, family, weight_format, sp
     oracle = Oracle(tmp_path, f"{family}ForSequenceClassification", weight_format, num_labels=1, **heads)
     with LLM(tmp_path, **EXACT, **split) as llm:
         assert_near(scores(llm, "Hello"), [oracle.logits("Hello", text)[0].sigmoid() for text in TEXTS])
+
+
+def test_the_default_precision_is_finer_than_float16(tmp_path):
+    """By default, a CPU multiplies in 16-bit integers. The yardstick is transformers' own error in float16."""
+    oracle = Oracle(tmp_path, "BertModel")
+    expected = torch.stack([oracle.hidden(text)[0] for text in TEXTS])
+    found = embeddings(LLM(tmp_path, pooler_config={"pooling_type": "CLS", "normalize": False}))
+    oracle.model.half()
+    in_halves = torch.stack([oracle.hidden(text)[0] for text in TEXTS])
+    assert (torch.as_tensor(found) - expected).norm() < (in_halves - expected).norm()

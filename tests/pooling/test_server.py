@@ -29,7 +29,9 @@ def classifier(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(oracle):
-    with serving(oracle.folder, "--served-model-name", "tiny", "--chat-template", TEMPLATE) as running:
+    with serving(
+        oracle.folder, "--served-model-name", "tiny", "--dtype", "float32", "--chat-template", TEMPLATE
+    ) as running:
         yield running
         assert "Traceback" not in running.log
 

@@ -84,7 +84,8 @@ def _check_gated_linears(model: Model, plan: RankPlan, backend: Backend) -> None
         for rows in _product_rows(backend):
             given = activations(backend, noise(spec.inputs, rows)), weight, activation
             fused, apart = partial(backend.gated_linear, *given), Backend.gated_linear(backend, *given)
-            _verify(fused, apart, f"gated {kernel}", f"{path} ({rows} rows)", repeats=plan.device.gpu is not None)
+            if apart.isfinite().all():  # If not, the weights are damaged, which the dummy request will report.
+                _verify(fused, apart, f"gated {kernel}", f"{path} ({rows} rows)", repeats=plan.device.gpu is not None)
 
 
 def _product_rows(backend: Backend) -> list[int]:
