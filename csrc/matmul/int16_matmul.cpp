@@ -23,9 +23,20 @@ struct Int16Rows {
   NYBBLE_INLINE Ints pair(int row, int k) const { return splat(read<int32_t>(codes + row * kInt16Block + k)); }
 };
 
-// The first kWinograd columns take Winograd's inner product, which long_products.h explains.
-template <int kWinograd, int kRows>
+template <int kRows>
 NYBBLE_INLINE void add_quad(const QuadPairs& w, Int16Rows x, int k, Ints (&sums)[kRows][kColumns]) {
+  NYBBLE_UNROLL for (int i = 0; i < 2; ++i) {
+    NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Ints inputs = x.pair(r, k + 2 * i);
+      NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = multiply_add(inputs, w[i][c], sums[r][c]);
+      keep_order(sums[r][0]), keep_order(sums[r][1]);
+    }
+  }
+}
+
+// The same, where the first kWinograd columns take Winograd's inner product, which long_products.h explains.
+template <int kWinograd, int kRows>
+NYBBLE_INLINE void add_crossed_quad(const QuadPairs& w, Int16Rows x, int k, Ints (&sums)[kRows][kColumns]) {
   NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
     const Ints x1 = x.pair(r, k), x2 = x.pair(r, k + 2);
     NYBBLE_UNROLL for (int c = kColumns - 1; c >= 0; --c) {
@@ -79,7 +90,7 @@ struct FewRows {
               BlockReader<Form>::fetch_ahead(part.codes, quad * Form::kQuadBytes, (quad + 1) * Form::kQuadBytes);
               QuadPairs weights;
               part.decode(weight, quad, weights);
-              add_quad<0>(weights, own, 4 * quad, sums);
+              add_quad(weights, own, 4 * quad, sums);
             }
           }
           add_sums(sums, block.scales, x, totals.rows);
@@ -113,7 +124,8 @@ NYBBLE_OUTLINE void add_rows(const DecodedBlock& block, Int16Rows x, const uint8
       NYBBLE_UNROLL for (int r = quad; r < kRows; r += kQuads) __builtin_prefetch(next_rows + r * kShortBlock);
       QuadPairs weights;
       Shorts::load(quads, quad, weights);
-      add_quad<kWinograd>(weights, own, 4 * quad, sums);
+      kWinograd == 0 ? add_quad(weights, own, 4 * quad, sums)
+                     : add_crossed_quad<kWinograd>(weights, own, 4 * quad, sums);
     }
   }
   add_sums(sums, block.scales, x, totals);
