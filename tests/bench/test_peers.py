@@ -145,6 +145,15 @@ def test_bad_flags_are_refused(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_embeddings_alone_start_no_engine_and_give_their_benchmarks_status(monkeypatch):
+    commands = []
+    monkeypatch.setattr("subprocess.call", lambda command: commands.append(command[1:]) or 3)
+    assert main(["no/such-model", "--workload", "embeddings:4"]) == 1
+    assert commands == [["-m", "benchmarks.embeddings", "--rounds", "4"]]
+    monkeypatch.setattr("subprocess.call", lambda command: 0)
+    assert main(["no/such-model", "--workload", "embeddings"]) == 0
+
+
 def test_the_chart_joins_files_and_draws_ratios_from_one(tmp_path):
     def saved(name, **ratios):
         figures = {figure: Figure("ms", ratios={"peer": ratio}) for figure, ratio in ratios.items()}
