@@ -62,10 +62,11 @@ class Attention {
       for (int64_t segment = first_segment(task); segment < end_segment(task); ++segment) {
         const Piece following = segment + 1 < end_segment(task) ? Piece{&task, segment + 1}
                                                                 : Piece{later, later ? first_segment(*later) : 0};
-        attend({&task, segment}, following, queries, segment == first_segment(task) ? merged : next);
-        if (segment > first_segment(task)) merge(task, merged, next);
+        const bool is_first = segment == first_segment(task);
+        attend({&task, segment}, following, queries, is_first ? merged : next);
+        for (int64_t q = 0; q < task.tokens * group_ && !is_first; ++q) softmax(merged, q).merge(softmax(next, q));
       }
-      finish(task, merged);
+      for (int64_t q = 0; q < task.tokens * group_; ++q) finish(task, merged, q);
     });
   }
 
@@ -101,20 +102,23 @@ class Attention {
     pieces.push_back({nullptr, 0});
     static thread_local Scratch<float> scratch;
     float* const memory = scratch.reserve(floats);
-    pool.for_each(tasks.size(), 8, [&](int64_t i) { prepare_queries(tasks[i], memory + offsets[i]); });
+    const int64_t serial = floats > kSerialValues ? 1 : INT64_MAX;
+    pool.for_each(tasks.size(), serial, [&](int64_t i) { prepare_queries(tasks[i], memory + offsets[i]); });
     pool.for_each(pieces.size() - 1, 1, [&](int64_t i) {
       const auto& [task, segment] = pieces[i];
       float* const queries = memory + offsets[task - tasks.data()];
       float* const results = queries + query_floats(*task) + (segment - first_segment(*task)) * result_floats(*task);
       attend(pieces[i], pieces[i + 1], queries, results);
     });
-    pool.for_each(tasks.size(), 8, [&](int64_t i) {
-      const Task& task = tasks[i];
-      float* merged = memory + offsets[i] + query_floats(task);
-      for (int64_t next = 1; next < end_segment(task) - first_segment(task); ++next) {
-        merge(task, merged, merged + next * result_floats(task));
+    pool.for_each(tasks.size() * group_, serial, [&](int64_t i) {
+      const Task& task = tasks[i / group_];
+      float* const results = memory + offsets[i / group_] + query_floats(task);
+      for (int64_t q = i % group_; q < task.tokens * group_; q += group_) {
+        for (int64_t next = 1; next < end_segment(task) - first_segment(task); ++next) {
+          softmax(results, q).merge(softmax(results + next * result_floats(task), q));
+        }
+        finish(task, results, q);
       }
-      finish(task, merged);
     });
   }
 
@@ -211,15 +215,9 @@ class Attention {
     }
   }
 
-  void merge(const Task& task, float* merged, float* next) const {
-    for (int64_t q = 0; q < task.tokens * group_; ++q) softmax(merged, q).merge(softmax(next, q));
-  }
-
-  void finish(const Task& task, float* merged) const {
-    for (int64_t q = 0; q < task.tokens * group_; ++q) {
-      if (scoring_.sinks != nullptr) softmax(merged, q).add_sink(scoring_.sinks[head_of(task, q)]);
-      softmax(merged, q).finish(y_[task.first_row + q / group_] + head_offset(task, q), size_);
-    }
+  void finish(const Task& task, float* merged, int64_t query) const {
+    if (scoring_.sinks != nullptr) softmax(merged, query).add_sink(scoring_.sinks[head_of(task, query)]);
+    softmax(merged, query).finish(y_[task.first_row + query / group_] + head_offset(task, query), size_);
   }
 
   const Input queries_;

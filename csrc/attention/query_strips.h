@@ -1,5 +1,5 @@
-// FlashAttention (Dao et al., 2022): tiled attention with an online softmax, for queries that share their keys and
-// values.
+// FlashAttention (Dao et al., 2022): tiled attention with an online softmax, for MLA, where many queries share their
+// keys and values.
 //
 // A vector's lanes are *queries*, so queries, scores and results are all held transposed, kSpan queries to a strip.
 // Then a softmax needs no horizontal sums, and neither keys nor heads are padded. Lanes never mix, so a query's result
@@ -54,25 +54,17 @@ class QueryStrips {
     for (int64_t first = 0; first < queries_; first += kSpan) {
       const int64_t lanes = std::min<int64_t>(kSpan, queries_ - first), count = visible(first + lanes - 1);
       if (count == 0) continue;
-      attend_strip(first, count, keys, values, [&](float* scores) {
+      const Lane strip = lane(first);
+      with_constant<kColumns>(divide_up(lanes, kLanes), [&](auto vectors) {
+        multiply_strip<vectors()>(count, keys, dense_strip(strip.query), false, {scores_, kSpan, kSpan});
         for (int64_t q = 0; q < lanes && visible(first + q) < count; ++q) {
-          for (int64_t key = visible(first + q); key < count; ++key) scores[key * kSpan + q] = -INFINITY;
+          for (int64_t key = visible(first + q); key < count; ++key) scores_[key * kSpan + q] = -INFINITY;
         }
+        weigh<vectors()>(count, strip);
+        multiply_strip<vectors()>(value_size_, Transposed{values.data, count, values.stride}, dense_strip(scores_),
+                                  true, {strip.sums, kSpan, kSpan});
       });
     }
-  }
-
-  // The strip that starts at query `first` attends to `count` rows, once mask(scores) has changed its [count, kSpan].
-  template <typename Mask>
-  void attend_strip(int64_t first, int64_t count, Input keys, Input values, const Mask& mask) const {
-    const Lane strip = lane(first);
-    with_constant<kColumns>(divide_up(std::min<int64_t>(kSpan, queries_ - first), kLanes), [&](auto vectors) {
-      multiply_strip<vectors()>(count, keys, dense_strip(strip.query), false, {scores_, kSpan, kSpan});
-      mask(scores_);
-      weigh<vectors()>(count, strip);
-      multiply_strip<vectors()>(value_size_, Transposed{values.data, count, values.stride}, dense_strip(scores_), true,
-                                {strip.sums, kSpan, kSpan});
-    });
   }
 
   void finish(int64_t query, float* result) const {

@@ -19,14 +19,14 @@ struct Visible {
   int64_t from, to;
 };
 
-// Up to kStripRows queries. It works in memory that it is lent, and may be made anew over the same.
+// Up to kStripRows queries. It is a view of `scratch`, where they lie.
 template <typename T>
 class QueryTile {
   using Factor = std::conditional_t<kIsCode<T>, int16_t, float>;
   using Vector = decltype(load(static_cast<const T*>(nullptr)));
   using Lane = std::conditional_t<kIsCode<T>, int32_t, float>;
   static constexpr int kFoldedRows = round_up(kStripRows, 4);
-  static constexpr int kExponentialWork = 6;
+  static constexpr int kExponentialWork = 6;  // One weight takes about as long as so many elements of the keys.
   static constexpr int kPer = kPerLane<T>, kVectorValues = kLanes * kPer;
 
  public:
@@ -66,10 +66,11 @@ class QueryTile {
       }
     }
     for (int64_t r = 0; r < rows_; ++r) {
-      for_each_vector(size_,
-                      [r, to = queries_, from = queries[r], factor = splat(factors[r])](uint64_t i, int64_t some) {
-                        set(to[i / kLanes][r], load_some(from + i, some) * factor);
-                      });
+      const float* const query = queries[r];
+      const Floats factor = splat(factors[r]);
+      for_each_vector(size_, [=, to = queries_](uint64_t i, int64_t some) {
+        set(to[i / kLanes][r], load_some(query + i, some) * factor);
+      });
     }
   }
 
@@ -90,32 +91,7 @@ class QueryTile {
       std::fill(scores[r] + begin, scores[r] + std::clamp(visible[r].from, begin, end), -INFINITY);
       for (int64_t i = std::max(visible[r].to, begin); i < end; i += kLanes) store(scores[r] + i, splat(-INFINITY));
     }
-    float top[kFoldedRows], total[kFoldedRows], scaled_top[kFoldedRows], scaled_total[kFoldedRows], factors[kStripRows];
-    // It starts finite, so that a wholly hidden segment weighs 0 and not NaN.
-    fold_rows(Input{scores[0] + begin, end - begin, kScoreStride}, rows_, end - begin, -3e38f, kMaximum, kMaximum, top);
-    Floats totals[kFoldedRows], scaled_tops[kFoldedRows], scaled_totals[kFoldedRows];
-    for (int64_t r = 0; r < round_up(rows_, 4); ++r) {
-      const Sums sums = r < rows_ ? exponentiate(scores[r], begin, end, top[r], runs.value_scales, prefetcher) : Sums{};
-      totals[r] = sums.total, scaled_tops[r] = sums.scaled_top, scaled_totals[r] = sums.scaled_total;
-    }
-    fold_vectors(totals, rows_, kSum, total);
-    fold_vectors(scaled_tops, rows_, kMaximum, scaled_top);
-    fold_vectors(scaled_totals, rows_, kSum, scaled_total);
-    for (int64_t r = 0; r < rows_; ++r) {
-      const Softmax result{results[r], results.width};
-      result.largest() = top[r], result.total() = total[r];
-      // The weights get the finest codes whose sums cannot overflow.
-      constexpr float kLargestTotal = INT32_MAX / kLargestValueCode<T> - kSegment;
-      weights.scales[r] = std::max(scaled_top[r] * (1 / kLargestShort), scaled_total[r] * (1 / kLargestTotal));
-      factors[r] = kIsCode<T> ? 1 / weights.scales[r] : 1;
-    }
-    for (int64_t r = 0; r < rows_; ++r) {
-      const Floats factor = splat(factors[r]);
-      Factors* to = weights.factors + begin / kLanes;
-      for (const float* from = scores[r] + begin; from < scores[r] + end; from += kSpan, to += kColumns) {
-        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) set(to[c][r], load(from + c * kLanes) * factor);
-      }
-    }
+    softmax(scores, begin, end, runs.value_scales, prefetcher, weights, results);
   }
 
   // The second half, which completes each row of `results` as an unfinished softmax.
@@ -173,6 +149,37 @@ class QueryTile {
             store(scores[r] + at, sums[r][c]);
           }
         }
+      }
+    }
+  }
+
+  // Each step goes through all rows, so that none waits for its own sums across lanes.
+  NYBBLE_INLINE void softmax(Scores& scores, int64_t begin, int64_t end, const float* value_scales,
+                             Prefetcher& prefetcher, Weights& weights, Output results) const {
+    float top[kFoldedRows], total[kFoldedRows], scaled_top[kFoldedRows], scaled_total[kFoldedRows], factors[kStripRows];
+    // It starts finite, so that a wholly hidden segment weighs 0 and not NaN.
+    fold_rows(Input{scores[0] + begin, end - begin, kScoreStride}, rows_, end - begin, -3e38f, kMaximum, kMaximum, top);
+    Floats totals[kFoldedRows], scaled_tops[kFoldedRows], scaled_totals[kFoldedRows];
+    for (int64_t r = 0; r < round_up(rows_, 4); ++r) {
+      const Sums sums = r < rows_ ? exponentiate(scores[r], begin, end, top[r], value_scales, prefetcher) : Sums{};
+      totals[r] = sums.total, scaled_tops[r] = sums.scaled_top, scaled_totals[r] = sums.scaled_total;
+    }
+    fold_vectors(totals, rows_, kSum, total);
+    fold_vectors(scaled_tops, rows_, kMaximum, scaled_top);
+    fold_vectors(scaled_totals, rows_, kSum, scaled_total);
+    for (int64_t r = 0; r < rows_; ++r) {
+      const Softmax result{results[r], results.width};
+      result.largest() = top[r], result.total() = total[r];
+      // The weights get the finest codes whose sums cannot overflow.
+      constexpr float kLargestTotal = INT32_MAX / kLargestValueCode<T> - kSegment;
+      weights.scales[r] = std::max(scaled_top[r] * (1 / kLargestShort), scaled_total[r] * (1 / kLargestTotal));
+      factors[r] = kIsCode<T> ? 1 / weights.scales[r] : 1;
+    }
+    for (int64_t r = 0; r < rows_; ++r) {
+      const Floats factor = splat(factors[r]);
+      Factors* to = weights.factors + begin / kLanes;
+      for (const float* from = scores[r] + begin; from < scores[r] + end; from += kSpan, to += kColumns) {
+        NYBBLE_UNROLL for (int c = 0; c < kColumns; ++c) set(to[c][r], load(from + c * kLanes) * factor);
       }
     }
   }

@@ -17,7 +17,8 @@ namespace NYBBLE_ISA {
 namespace {
 
 constexpr int kKeyBlock = kSegment;
-constexpr int64_t kMostQueries = 2048;  // Those that share one laying out of the keys. Bounds the working memory.
+// A task's queries share one laying out of the keys, which costs as much as some dozens of them.
+constexpr int64_t kFewestQueries = 48, kMostQueries = 2048;
 
 // Rows [begin, end).
 struct Range {
@@ -34,7 +35,7 @@ struct Task {
 };
 
 std::vector<Task> list_tasks(int64_t rows, Segments segments, int64_t heads, int threads) {
-  const int64_t fair_share = round_up(divide_up(rows * heads, 8 * threads), 4 * kStripRows);
+  const int64_t fair_share = round_up(divide_up(rows * heads, 3 * threads), kFewestQueries);
   std::vector<Task> tasks;
   for (int64_t s = 0, start = 0; start < rows; start += segments.lengths[s++]) {
     const Range segment{start, start + segments.lengths[s]};
@@ -159,8 +160,9 @@ class SegmentAttention {
     if (!cos_sin_) return x.from(rows.begin);
     static thread_local Scratch<float> scratch;
     const Output y{scratch.reserve(kSpan * width_), size_, width_};
-    for (int64_t row = rows.begin; row < rows.end; ++row)
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
       rotate(x[row], (*cos_sin_)[row], size_ / 2, y[row - rows.begin]);
+    }
     return {y.data, y.width, y.stride};
   }
 
@@ -169,9 +171,9 @@ class SegmentAttention {
     static thread_local Scratch<T> codes;
     static thread_local Scratch<float> scales;
     const auto [keys, values] = codes.reserve_parts({kKeyBlock * width_, kKeyBlock * width_});
-    const Cache cache{keys,   values, Element::kFloat32, scales.reserve(2 * kKeyBlock), 16, kKeyBlock / kSpan, 1,
-                      width_, kSpan};
-    int32_t table[kKeyBlock / kSpan];
+    constexpr int kPages = kKeyBlock / kSpan;
+    const Cache cache{keys, values, Element::kFloat32, scales.reserve(2 * kKeyBlock), 16, kPages, 1, width_, kSpan};
+    int32_t table[kPages];
     std::iota(std::begin(table), std::end(table), 0);
     for (int64_t start = block.begin, page = 0; start < block.end; start += kSpan, ++page) {
       const Range rows = block.within({start, start + kSpan});
