@@ -118,13 +118,19 @@ class QueryTile {
   template <int kRows, int kVectors>
   static NYBBLE_INLINE void add_products(const Factors& factors, int64_t depth, const T* left, const T* right,
                                          int64_t stride, Vector (&sums)[kRows][kVectors]) {
-    const int64_t count = kIsCode<T> ? kLanes : std::min<int64_t>(depth, kLanes);
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < count; k += kPer, left += stride, right += stride) {
+    const Factor* at = factors[0];
+    const auto step = [&]() __attribute__((always_inline)) {
       const Vector columns[kColumns] = {load(left), load(right)};
       NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Vector factor = splat(read<Lane>(factors[r] + k));
+        const Vector factor = splat(read<Lane>(at + r * kLanes));
         NYBBLE_UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = multiply_add(factor, columns[c], sums[r][c]);
       }
+      at += kPer, left += stride, right += stride;
+    };
+    if constexpr (kIsCode<T>) {
+      NYBBLE_UNROLL for (int k = 0; k < kLanes; k += kPer) step();
+    } else {
+      for (const Factor* const end = at + std::min<int64_t>(depth, kLanes); at < end;) step();
     }
   }
 
