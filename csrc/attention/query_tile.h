@@ -135,8 +135,8 @@ class QueryTile {
   }
 
   template <int kRows>
-  __attribute__((noinline)) void score(const Runs<T>& runs, int64_t begin, int64_t end, Prefetcher& prefetcher,
-                                       Scores& scores) const {
+  NYBBLE_OUTLINE void score(const Runs<T>& runs, int64_t begin, int64_t end, Prefetcher& prefetcher,
+                            Scores& scores) const {
     const int64_t stride = runs.key_stride, size = size_;
     for (int64_t start = begin; start < end; start += kSpan) {
       const T *left = runs.keys[start / kLanes], *right = runs.keys[start / kLanes + 1];
@@ -233,8 +233,8 @@ class QueryTile {
   }
 
   template <int kRows, int kVectors>
-  __attribute__((noinline)) static void sum_strip(const Runs<T>& runs, const Weights& weights, int64_t dimension,
-                                                  Prefetcher& prefetcher, Output results) {
+  NYBBLE_OUTLINE static void sum_strip(const Runs<T>& runs, const Weights& weights, int64_t dimension,
+                                       Prefetcher& prefetcher, Output results) {
     const int64_t stride = runs.value_stride;
     Vector sums[kRows][kVectors] = {};
     for (int64_t run = weights.begin / kLanes, depth = weights.end - weights.begin; depth > 0; ++run, depth -= kLanes) {

@@ -41,9 +41,8 @@ void squared_lengths(const Pointers& rows, int64_t count, int64_t size, float* r
 
 template <typename Pointers>
 void largest_magnitudes(const Pointers& rows, int64_t count, int64_t size, float* results) {
-  const auto larger = [](Floats a, Floats b) { return (Floats)max((Ints)a, (Ints)b); };  // So that NaN is the largest.
-  const auto step = [=](Floats largest, Floats x) { return larger(largest, (Floats)((Ints)x & splat(0x7FFFFFFF))); };
-  fold_rows(rows, count, size, 1e-30f, step, larger, results);
+  const auto larger = [](Floats a, Floats b) { return larger_magnitude(a, b); };
+  fold_rows(rows, count, size, 1e-30f, larger, larger, results);
 }
 
 }  // namespace NYBBLE_ISA
