@@ -16,6 +16,7 @@ from nybble.backends.base import Backend
 from nybble.backends.cpu.backend import CpuBackend
 
 WORKLOADS = {"prefill": (1, 512, 1), "decode": (1, 1, 64), "16 streams": (16, 1, 32)}  # Streams, tokens in and out.
+FUSED = "gated_linear", "add_rms_norm"  # Their references are other operations.
 ROUNDS = 3
 
 
@@ -31,7 +32,7 @@ def time_operations(seconds):
         return run
 
     for name, operation in vars(CpuBackend).copy().items():
-        if hasattr(getattr(Backend, name, None), "__wrapped__"):  # It has a reference, so it is a kernel.
+        if name in FUSED or hasattr(getattr(Backend, name, None), "__wrapped__"):  # A kernel has a reference.
             setattr(CpuBackend, name, timed(operation))
 
 

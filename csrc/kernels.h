@@ -135,6 +135,10 @@ struct PackedWeight;
 struct Totals;
 using TileKernel = void (*)(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, int rows,
                             Totals& totals);
+// The same for several panels side by side. Their rows follow one another in the totals.
+struct Streams;
+using StreamKernel = void (*)(const PackedWeight& weight, const Streams& streams, const int8_t* tile, int rows,
+                              Totals& totals);
 // Writes the weights of one of a panel's outputs.
 using Dequantize = void (*)(const PackedWeight& weight, const uint8_t* panel, int output, float* to);
 
@@ -148,6 +152,8 @@ struct PackedWeight {
   Dequantize dequantize = nullptr;  // Null for floats.
   // What `format` points to. Nobody else can change it, so it is checked only once.
   std::shared_ptr<const Order> order = nullptr;
+  StreamKernel stream_kernel = nullptr;
+  int streamed_rows = 0;  // The most that it takes.
   // Only for integers. The table has the values of codes as an integer kernel multiplies them: their low bytes, and
   // then any high ones.
   IntegerShape integers{};

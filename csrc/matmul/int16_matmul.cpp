@@ -98,6 +98,36 @@ struct FewRows {
   }
 };
 
+// A lone row meets several panels, a quad of each in turn.
+template <typename Form>
+void multiply_streams(const PackedWeight& weight, const Streams& streams, const int8_t* tile, int, Totals& totals) {
+  BlockReader<Form> others[kStreams - 1] = {
+      {weight, streams.panels[1]}, {weight, streams.panels[2]}, {weight, streams.panels[3]}};
+  Int16Block<Form> blocks[kStreams] = {};
+  clear<kStreams>(totals);
+  const auto visit = [&](const auto& first, Int16Rows x) __attribute__((always_inline)) {
+    _Pragma("GCC unroll 1") for (int s = 1; s < kStreams; ++s) {
+      blocks[s].count = first.count;
+      others[s - 1].read(blocks[s]);
+    }
+    Ints sums[kStreams][1][kColumns] = {};
+    _Pragma("GCC unroll 1") for (int p = 0; p < first.count; ++p) {
+      _Pragma("GCC unroll 2") for (int quad = 0; quad < kQuads; ++quad) {
+        NYBBLE_UNROLL for (int s = 0; s < kStreams; ++s) {
+          const auto& part = (s == 0 ? first : blocks[s]).parts[p];
+          BlockReader<Form>::fetch_ahead(part.codes + quad * Form::kQuadBytes, 0, Form::kQuadBytes);
+          QuadPairs weights;
+          part.decode(weight, quad, weights);
+          add_quad(weights, x, p * kShortBlock + 4 * quad, sums[s]);
+        }
+      }
+    }
+    NYBBLE_UNROLL for (int s = 0; s < kStreams; ++s)
+        add_sums(sums[s], (s == 0 ? first : blocks[s]).scales, x, totals.rows + s);
+  };
+  for_each_block<Form>(weight, streams.panels[0], tile, 1, visit);
+}
+
 struct DecodedBlock {
   const uint8_t* quads;  // As Shorts has them.
   int count;
@@ -180,6 +210,8 @@ void use(PackedWeight& weight, int block) {
   format.bits = 16, format.block = block, format.most_norm = 0x1p31f / Form::kMostNorm;
   format.tile_rows = tall_tile_rows(format);
   weight.kernel = multiply<Form>;
+  if constexpr (!std::is_same_v<Form, TableCodes>)
+    weight.stream_kernel = multiply_streams<Form>, weight.streamed_rows = 1;
 }
 
 }  // namespace

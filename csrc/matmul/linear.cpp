@@ -27,6 +27,16 @@ void for_each_panel(Pool& pool, int64_t rows, Input x, const TileFormat& format,
   }
 }
 
+// The same for rows that the weight's StreamKernel takes. Calls take(panel, its totals) for each of the weight's
+// panels.
+template <typename Take>
+void stream_panels(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, const Take& take) {
+  const Tiles tiles(weight.format, rows, reserve_tiles(rows * row_bytes(weight.format)));
+  for (int64_t row = 0; row < rows; ++row) tiles.prepare_row(row, x[row]);
+  pool.for_each(divide_up(weight.outputs, kPanel * kStreams), 1,
+                [&](int64_t index) { multiply_runs(weight, index, tiles[0], rows, take); });
+}
+
 // Some of a weight's outputs, from the start of a panel on.
 PackedWeight outputs_of(const PackedWeight& weight, int64_t first, int64_t count) {
   PackedWeight part = weight;
@@ -40,16 +50,28 @@ PackedWeight outputs_of(const PackedWeight& weight, int64_t first, int64_t count
 int64_t panel_width() { return kPanel; }
 
 void linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Output y) {
+  if (rows <= weight.streamed_rows) {
+    return stream_panels(pool, rows, x, weight,
+                         [&](int64_t panel, auto totals) { write_panel(weight, panel, totals, rows, y, kStore); });
+  }
   for_each_panel(pool, rows, x, weight.format, y,
                  [&](const auto&... part) { multiply_panel(weight, part..., kStore); });
 }
 
 void gated_linear(Pool& pool, int64_t rows, Input x, const PackedWeight& weight, Activation activation, Output y) {
   const PackedWeight gate = outputs_of(weight, 0, y.width), up = outputs_of(weight, y.width, y.width);
+  const int64_t panels = y.width / kPanel;
   with_activation(activation, [&](const auto& function) {
+    const auto apply = [&](float* to, Floats ups, int64_t) { store(to, function(load(to)) * ups); };
+    if (rows <= weight.streamed_rows && 2 * panels % kStreams == 0) {  // Then a gate and its `up` go together.
+      return stream_panels(pool, rows, x, weight, [&](int64_t panel, auto totals) {
+        if (panel < panels) return write_panel(gate, panel, totals, rows, y, kStore);
+        write_panel(up, panel - panels, totals, rows, y, apply);
+      });
+    }
     for_each_panel(pool, rows, x, weight.format, y, [&](const auto&... part) {
       multiply_panel(gate, part..., kStore);
-      multiply_panel(up, part..., [&](float* to, Floats ups, int64_t) { store(to, function(load(to)) * ups); });
+      multiply_panel(up, part..., apply);
     });
   });
 }

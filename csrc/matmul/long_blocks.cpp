@@ -10,7 +10,8 @@ namespace NYBBLE_ISA {
 namespace {
 
 constexpr int kRowsAtOnce = kRegisters == 32 ? 12 : 4;
-constexpr int kWidenedRows = kHasVnni ? 6 : 4;  // VNNI's sums wait longer for each other.
+constexpr int kWidenedRows = kHasVnni ? 6 : 4;                   // VNNI's sums wait longer for each other.
+constexpr int kStreamedRows = kHasVnni ? kMostStreamedRows : 2;  // More are limited by arithmetic.
 
 struct Group {
   Floats scales[kColumns], centres[kColumns];  // The second is kCentre less the zero point.
@@ -66,6 +67,20 @@ struct LongBlocks {
     };
     for_each_block<kBits>(weight, panel, tile, kRows, visit);
   }
+
+  template <int kRows>
+  static void multiply_streams(const PackedWeight& weight, const Streams& streams, const int8_t* tile, Totals& totals) {
+    clear<kStreams * kRows>(totals);
+    const auto visit = [&](auto codes, const uint8_t* header, auto... rows) __attribute__((always_inline)) {
+      _Pragma("GCC unroll 1") for (int s = 0; s < streams.count; ++s) {
+        const int64_t apart = streams.panels[s] - streams.panels[0];
+        if (s > 0 && codes.codes == header + kStepBytes) prefetch(header + apart, 0, kStepBytes);
+        const auto group = [=] { return read_group<kBits>(header + apart); };
+        add_block<kRows, Method>(InPanel<kBits>{codes.codes + apart}, group, rows..., totals.rows + s * kRows);
+      }
+    };
+    for_each_block<kBits>(weight, streams.panels[0], tile, kRows, visit);
+  }
 };
 
 // Has a block meet kRows rows, so many times over.
@@ -100,21 +115,23 @@ void multiply_tall_tile(const PackedWeight& weight, const uint8_t* panel, const 
   for_each_block<4>(weight, panel, tile, rows, visit);
 }
 
+template <typename Form>
+void use(PackedWeight& weight) {
+  weight.kernel = multiply_any_tile<Form, kRowsAtOnce>;
+  weight.stream_kernel = multiply_any_streams<Form>, weight.streamed_rows = kStreamedRows;
+}
+
 }  // namespace
 
 void use_long_blocks(PackedWeight& weight) {
   TileFormat& format = weight.format;
   format.bits = 8, format.block = kLongBlock, format.tile_rows = kRowsAtOnce;
-  if (weight.integers.bits == 8) {
-    weight.kernel = multiply_any_tile<LongBlocks<8>, kRowsAtOnce>;
-  } else if constexpr (kRegisters == 16) {
-    weight.kernel = multiply_tall_tile, format.tile_rows = tall_tile_rows(format);
-  } else {
-    weight.kernel = multiply_any_tile<LongBlocks<4>, kRowsAtOnce>;
+  if (weight.integers.bits == 8) return use<LongBlocks<8>>(weight);
 #ifdef __AVX512VNNI__
-    if (is_amd()) weight.kernel = multiply_any_tile<LongBlocks<4, Winograd>, kRowsAtOnce>;
+  if (is_amd()) return use<LongBlocks<4, Winograd>>(weight);
 #endif
-  }
+  use<LongBlocks<4>>(weight);
+  if constexpr (kRegisters == 16) weight.kernel = multiply_tall_tile, format.tile_rows = tall_tile_rows(format);
 }
 
 }  // namespace NYBBLE_ISA

@@ -22,6 +22,25 @@ struct Totals {
   Floats* operator[](int row) { return rows[row]; }
 };
 
+// With few rows, a product waits for memory, which gives a core up to a third more from several distant places at once
+// than from one. So the panels are cut into runs, and a panel of each run is multiplied at the same time.
+constexpr int kStreams = 4, kMostStreamedRows = 4;
+
+struct Streams {
+  const uint8_t* panels[kStreams];  // Those past `count` repeat the first.
+  int count;
+};
+
+inline Streams one_stream(const uint8_t* panel) { return {{panel, panel, panel, panel}, 1}; }
+
+// A StreamKernel for a form that has a multiply_streams<rows>.
+template <typename Form>
+void multiply_any_streams(const PackedWeight& weight, const Streams& streams, const int8_t* tile, int rows,
+                          Totals& totals) {
+  with_constant<kMostStreamedRows>(
+      rows, [&](auto count) { Form::template multiply_streams<count()>(weight, streams, tile, totals); });
+}
+
 template <typename Form, int... kIndices>
 NYBBLE_INLINE auto kernel_for(int rows, std::integer_sequence<int, kIndices...>) {
   static constexpr std::array kKernels = {&Form::template multiply_tile<kIndices + 1>...};
@@ -73,23 +92,43 @@ NYBBLE_INLINE void accumulate_floats(const T* step, const int8_t* tile, int64_t 
   }
 }
 
-// Has one panel meet tiles [begin, end), and calls write(address in y, vector of results, outputs left).
+// Calls write(address in y, vector of results, outputs left) for a panel's totals.
+template <typename Write>
+NYBBLE_INLINE void write_panel(const PackedWeight& weight, int64_t panel, const Floats (*totals)[kColumns],
+                               int64_t rows, Output y, const Write& write) {
+  for (int64_t c = 0, n = panel * kPanel; c < kColumns && n < weight.outputs; ++c, n += kLanes) {
+    const int64_t left = weight.outputs - n;
+    const Floats bias = weight.bias == nullptr ? Floats{} : load_some(weight.bias + n, left);
+    for (int r = 0; r < rows; ++r) write(y[r] + n, totals[r][c] + bias, left);
+  }
+}
+
+// Multiplies a tile of few rows by the panel at `index` in each run. Calls take(panel, its totals) for each, in order.
+template <typename Take>
+void multiply_runs(const PackedWeight& weight, int64_t index, const int8_t* tile, int rows, const Take& take) {
+  const int64_t panels = divide_up(weight.outputs, kPanel), run = divide_up(panels, kStreams);
+  Streams streams = one_stream(weight.panels + index * weight.panel_bytes);
+  for (int64_t panel = index + run; panel < panels; panel += run) {
+    streams.panels[streams.count++] = weight.panels + panel * weight.panel_bytes;
+  }
+  Totals totals;
+  weight.stream_kernel(weight, streams, tile, rows, totals);
+  for (int s = 0; s < streams.count; ++s) take(index + s * run, totals.rows + s * rows);
+}
+
+// Has one panel meet tiles [begin, end), and writes the results.
 template <typename Write>
 void multiply_panel(const PackedWeight& weight, int64_t panel, const Tiles& tiles, int64_t begin, int64_t end, Output y,
                     const Write& write) {
-  const int64_t first = panel * kPanel, width = weight.outputs - first;
   for (int64_t tile = begin; tile < end; ++tile) {
     const int64_t rows = tiles.tiling.size(tile);
-    const Output part{y[tiles.tiling.start(tile)] + first, width, y.stride};
+    const Output part = y.from(tiles.tiling.start(tile));
     for (int r = 0; r < rows; ++r) {
-      for (int n = 0; n < kPanel; n += kCacheLine / sizeof(float)) __builtin_prefetch(part[r] + n, 1);
+      for (int n = 0; n < kPanel; n += kCacheLine / sizeof(float)) __builtin_prefetch(part[r] + panel * kPanel + n, 1);
     }
     Totals totals;
     weight.kernel(weight, weight.panels + panel * weight.panel_bytes, tiles[tile], rows, totals);
-    for (int64_t c = 0, n = 0; c < kColumns && n < width; ++c, n += kLanes) {
-      const Floats bias = weight.bias == nullptr ? Floats{} : load_some(weight.bias + first + n, width - n);
-      for (int r = 0; r < rows; ++r) write(part[r] + n, totals[r][c] + bias, width - n);
-    }
+    write_panel(weight, panel, totals.rows, rows, part, write);
   }
 }
 

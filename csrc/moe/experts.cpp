@@ -32,6 +32,12 @@ struct Band {
 
 int64_t band_rows(const PackedWeight& weight) { return band_tiles(weight.format) * weight.format.tile_rows; }
 
+// Gate and up must agree, since a call takes the same panels of both.
+int streamed_rows(const Expert& expert) {
+  return std::min({expert.up.streamed_rows, expert.down.streamed_rows,
+                   expert.gate ? expert.gate->streamed_rows : kMostStreamedRows});
+}
+
 class Pass {
  public:
   Pass(const Experts& layer, int64_t tokens, Rows<const int32_t> chosen)
@@ -142,7 +148,11 @@ class Pass {
   void multiply(const Band& band, const PackedWeight& weight, int64_t offset, int64_t panel, Output y,
                 const Write& write) const {
     const Tiles x = tiles(band, weight, offset);
-    multiply_panel(weight, panel, x, 0, x.tiling.tiles, y.from(band.first_row), write);
+    y = y.from(band.first_row);
+    if (band.rows > streamed_rows(*band.expert)) return multiply_panel(weight, panel, x, 0, x.tiling.tiles, y, write);
+    if (panel % kStreams != 0) return;  // One call does the work of several.
+    multiply_runs(weight, panel / kStreams, x[0], band.rows,
+                  [&](int64_t own, auto totals) { write_panel(weight, own, totals, band.rows, y, write); });
   }
 
   // The products with gate and up, fused with the activation.

@@ -194,10 +194,26 @@ def test_a_table_embeds(backend, dtype):
     assert torch.equal(found, representable(backend, weight.values[rows].float()))
 
 
-@pytest.mark.parametrize("width", [32, 40])
-@pytest.mark.parametrize("rows", [1, 19, 600])
+@pytest.mark.parametrize(
+    ("rows", "width"), [*((rows, width) for rows in (1, 2, 4, 19) for width in (40, 48, 96, 192)), (600, 32)]
+)
 def test_the_fused_gate_gives_the_bits_of_its_parts(cpu, rows, width):
     packed = cpu.pack(replace(integer_weight(4, 64, 2 * width, 64), bias=torch.randn(2 * width)), "w4a8")
     x = torch.randn(rows, 64)
     gate, up = cpu.linear(x, packed).chunk(2, 1)
     assert torch.equal(cpu.gated_linear(x, packed, "silu"), cpu.activate(gate, "silu", up))
+
+
+@pytest.mark.parametrize("outputs", [1, 70, 128, 290])
+@pytest.mark.parametrize("kernel", ["w4a8", "w8a8", "w8a16", "w16a16", "fp8a16"])
+def test_few_rows_that_read_several_panels_at_once_keep_their_bits(cpu, kernel, outputs):
+    if kernel == "w16a16":
+        weight = FloatWeight(torch.randn(outputs, 576))
+    else:
+        weight = (
+            fp8_weight(576, outputs, 64) if kernel == "fp8a16" else integer_weight(int(kernel[1]), 576, outputs, 192)
+        )
+    packed, x = cpu.pack(replace(weight, bias=torch.randn(outputs)), kernel), torch.randn(5, 576)
+    together = cpu.linear(x, packed)
+    for rows in range(1, 5):
+        assert torch.equal(cpu.linear(x[:rows], packed), together[:rows])
