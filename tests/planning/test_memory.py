@@ -4,10 +4,12 @@ import psutil
 import pytest
 
 from nybble.backends.cuda.platform import CudaPlatform
+from nybble.backends.memory import HugePages
 from nybble.core.devices import Device
 from nybble.core.errors import StartupError
+from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
-from tests.support.ranks import plan_for
+from tests.support.ranks import Rank, plan_for
 
 GIB = 2**30
 TOKEN = 130 * 2**10  # Of the 8B model's cache on a CPU: 128 KiB of 16-bit integers, and their scales.
@@ -67,6 +69,17 @@ def test_the_advice_for_a_model_that_does_not_fit_works(plan):
 def test_a_quantized_model_is_not_told_to_quantize(plan):
     with pytest.raises(StartupError, match="smaller model"):
         plan(4, hf_overrides={"quantization_config": {"quant_method": "awq"}})
+
+
+@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+def test_no_float_matrix_takes_more_than_was_planned(tmp_path, monkeypatch, family, stored):
+    """The linear layers' float32 is halved, but not that of tables, routers and MLA's kv_b_proj."""
+    write_tiny(tmp_path, family, torch_dtype=stored, tie_word_embeddings=False)
+    sizes, allocate = [], HugePages.allocate
+    monkeypatch.setattr(HugePages, "allocate", lambda pages, size: sizes.append(size) or allocate(pages, size))
+    planned = Rank(tmp_path, max_model_len=64).share.weight_bytes
+    assert 0.9 * planned < sum(sizes) < 1.001 * planned  # So small a kv_b_proj has a little padding.
 
 
 def test_room_is_left_for_unpacking(plan):

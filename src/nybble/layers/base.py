@@ -48,6 +48,7 @@ class Matrix:
     exact: bool = False  # Its inputs are never rounded.
     has_shortlist: bool = True  # An LM head may be given a low-bit copy.
     dequantized: bool = False  # It is kept as floats, whatever its stored form.
+    is_linear: bool = True  # If not, its floats are never packed for a linear layer's kernel.
 
     @property
     def stored_inputs(self) -> int | tuple[int, ...]:

@@ -72,6 +72,7 @@ class LatentAttention(CachingLayer):
             split=Split("outputs", self.query_heads),
             fewest_bits=None,
             dequantized=True,
+            is_linear=False,
         )
         return [kv_b_proj]
 

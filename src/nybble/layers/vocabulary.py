@@ -20,7 +20,7 @@ class Table(Layer):
         self.vocabulary_size, self.width = vocabulary_size, width
 
     def matrices(self, path: str) -> list[Matrix]:
-        return [Matrix(name=path, inputs=self.width, outputs=self.vocabulary_size, fewest_bits=None)]
+        return [Matrix(name=path, inputs=self.width, outputs=self.vocabulary_size, fewest_bits=None, is_linear=False)]
 
     def load(self, path: str, loader: WeightLoader) -> None:
         self.table = loader.table(*self.matrices(path))

@@ -132,7 +132,8 @@ class Partitioner:
         spec = whole.cut(part)
         if whole.is_integer and not group.spec.is_integer:  # It is rounded after the cut.
             spec = replace(spec, group_size=whole.group_size)
-        kernel = self._kernels.kernel_name(spec, device, exact=self._exact or group.matrix.exact)
+        stays_as_stored = spec.is_float and not group.matrix.is_linear and not self._kernels.uses_dtype
+        kernel = self._kernels.kernel_name(spec, device, exact=self._exact or group.matrix.exact or stays_as_stored)
         size = self._kernels.packed_bytes(spec if device.is_reference else _with_act_order_padding(spec, whole), kernel)
         return WeightShard(role=group.role, names=names, part=part, spec=spec, kernel=kernel, size=size)
 
