@@ -9,10 +9,15 @@ import torch
 
 from nybble.backends.base import Backend, ReferenceBackend
 from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.operands import Routing
+from nybble.backends.registry import create_backend, kernels_of
 from nybble.cli.kernel_report import named_tests
 from nybble.core.errors import StartupError
 from nybble.core.settings import Settings
+from nybble.core.specs import E2M1, WeightSpec
+from nybble.layers.experts import MixtureShape
 from nybble.planning.devices import assign_devices, detect_host
+from nybble.runner import kernel_tests
 from nybble.runner.self_check import EXPERTS_TOLERANCE, check_layers, relative_error
 from tests.support.checkpoints import write_tiny
 from tests.support.engines import request, run, start
@@ -117,6 +122,8 @@ def with_first_kv_head(sound, queries, keys, values, *others, **keywords):
         ("Experts: with biases and a limit", "pack", lambda sound, weight, _: sound(replace(weight, bias=None))),
         ("Experts: with GELU and scales", "experts", with_activation(function="silu")),
         ("Experts: with GELU and scales", "route", lambda sound, *arguments: sound(*arguments[:-1])),
+        ("Gated product: floats", "gated_linear", lambda sound, x, weight, _: sound(x, weight, "relu2")),
+        ("Product: NF4, 1 x 512", "pack", lambda sound, weight, _: sound(replace(weight, table=E2M1))),
         ("RoPE alone", "apply_rope", lambda sound, x, *_: x),
         ("Queries, scaled by position", "scale_by_position", lambda sound, x, at, *others: sound(x, at + 1, *others)),
         ("Logits with a soft cap", "soft_cap", lambda sound, x, _: x),
@@ -147,3 +154,14 @@ def test_the_log_names_an_operation_that_runs_on_the_reference(tmp_path, monkeyp
     monkeypatch.delattr(CpuBackend, "rms_norm")
     assert run(start(tmp_path), [request(0, [1, 2, 3])])[0] == [expected]
     assert caplog.messages == ["With no kernel for this device, these run on PyTorch: rms_norm."]
+
+
+@pytest.mark.parametrize(("inputs", "group_size"), [(48, 48), (48, 128), (240, 48), (240, 96), (512, 512)])
+@pytest.mark.parametrize("element", ["fp8", "int8"])
+def test_the_experts_that_a_start_makes_up_fit_the_kernel_of_the_real_ones(element, inputs, group_size):
+    settings, spec = Settings(model=""), WeightSpec(inputs=inputs, outputs=64, element=element, group_size=group_size)
+    device = assign_devices(settings, [detect_host(settings)])[0]
+    kernel = kernels_of(device).kernel_name(spec, device, exact=False)
+    shape = MixtureShape(experts=4, width=inputs, routing=Routing(top_k=2))
+    test = partial(kernel_tests.mix, shape, range(4), spec, kernel, 5)
+    assert relative_error(test(create_backend(device, "float16")), test(ReferenceBackend())) < EXPERTS_TOLERANCE

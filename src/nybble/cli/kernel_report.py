@@ -16,6 +16,7 @@ from nybble.backends.ascend.limits import BLOCK_SIZE
 from nybble.backends.base import ReferenceBackend
 from nybble.backends.operands import Activation, ExpertActivation, LatentHeads, Routing
 from nybble.backends.registry import create_backend, kernels_of
+from nybble.checkpoint.formats.bitsandbytes import NF4
 from nybble.cli.check_env import describe_environment
 from nybble.core.devices import Device
 from nybble.core.settings import Settings
@@ -40,6 +41,7 @@ _PRODUCTS = {
     "Q6_K": _in_blocks(element="int6", group_size=16, super_groups=16, zero_point=32),
     "int4 with a table": _in_blocks(group_size=32, super_groups=8, table=tuple(n * abs(n) for n in range(-8, 8))),
     "NVFP4": _in_blocks(group_size=16, super_groups=32, table=E2M1, scale_type="float16"),
+    "NF4": _in_blocks(group_size=64, table=NF4, scale_type="float32"),
     "FP8": WeightSpec(inputs=512, outputs=256, element="fp8", group_size=128),
     "floats": WeightSpec(inputs=512, outputs=256, element="bfloat16"),
 }
@@ -88,6 +90,10 @@ def named_tests(device: Device, dtype: FloatType) -> Iterator[tuple[str, KernelT
     for name, spec in _PRODUCTS.items():
         for rows in 1, 150:
             yield f"Product: {name}, {rows} x {spec.inputs}", partial(kernel_tests.multiply, spec, kernels[name], rows)
+    for name in "int4 in groups of 128", "floats":
+        spec, exact = _PRODUCTS[name], kernels_of(device).kernel_name(_PRODUCTS[name], device, exact=True)
+        yield f"Exact product: {name}", partial(kernel_tests.multiply, spec, exact, 5)
+        yield f"Gated product: {name}", partial(kernel_tests.multiply_and_gate, spec, kernels[name], 5)
     for rank in 8, 64:
         yield f"LoRA: a rank of {rank}", partial(kernel_tests.lora, 3584, 512, rank, getattr(torch, dtype))
     shape = MixtureShape(experts=16, width=256, routing=_GROUPED, biased=True)

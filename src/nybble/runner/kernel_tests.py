@@ -256,6 +256,11 @@ def multiply(spec: WeightSpec, kernel: str, rows: int, backend: Backend) -> Tens
     return backend.linear(activations(backend, noise(spec.inputs, rows)), weight)
 
 
+def multiply_and_gate(spec: WeightSpec, kernel: str, rows: int, backend: Backend) -> Tensor:
+    weight = backend.pack(_made_up("", spec, bias=False), kernel)
+    return backend.gated_linear(activations(backend, noise(spec.inputs, rows)), weight, "silu")
+
+
 def embed_and_score(width: int, backend: Backend) -> Tensor:
     table = backend.pack_table(FloatWeight(noise(width, 48) / width**0.5))
     return backend.linear(backend.embed(backend.memory.upload(torch.arange(_TOKENS, dtype=torch.int32)), table), table)
@@ -271,7 +276,7 @@ def _small_expert(spec: WeightSpec) -> WeightSpec:
     So do super-blocks.
     """
     is_grouped = spec.group_size < spec.inputs
-    group_size = min(spec.group_size, _EXPERT_WIDTH // 2) if is_grouped or not spec.is_integer else _EXPERT_WIDTH
+    group_size = min(spec.group_size, _EXPERT_WIDTH // 2) if is_grouped else _EXPERT_WIDTH
     width, super_groups = _EXPERT_WIDTH, spec.super_groups
     if super_groups * spec.group_size >= spec.inputs:
         super_groups = math.ceil(width / group_size)

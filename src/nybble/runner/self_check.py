@@ -1,8 +1,8 @@
 """The kernel self-test: before the port opens, each kernel is compared with the reference on the model's own shapes.
 
 Each test of kernel_tests.py runs on the back end and, on the host, on the reference.
-A kernel with several variants, by row count, has each of them checked. On a GPU or NPU, each matrix product is also
-repeated, and must give the same bits every time. `nybble check-kernels` runs the same tests on fixed shapes.
+On a GPU or NPU, a kernel with several variants, by row count, has each of them checked, and each matrix product must
+give the same bits when it is repeated. `nybble check-kernels` runs the same tests on fixed shapes, with more rows.
 """
 
 from __future__ import annotations
