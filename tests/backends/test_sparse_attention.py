@@ -187,7 +187,7 @@ def test_no_bit_depends_on_the_batch_the_chunks_or_the_threads(instruction_set):
     assert results[0].isfinite().all() and torch.equal(*results)
 
 
-def test_a_long_context_stays_within_the_planned_workspace(cpu):
+def test_a_long_context_takes_as_little_memory_as_planned(cpu):
     """All its scores at once would take 128 MiB."""
     tokens, context, indexer = 256, 2**17, IndexerSpec(1, 2, 64, interleaved=False)
     spec = MLAAttentionSpec(1, 2, indexer)
