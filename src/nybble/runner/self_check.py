@@ -84,8 +84,11 @@ def _check_gated_linears(model: Model, plan: RankPlan, backend: Backend) -> None
         for rows in _product_rows(backend):
             given = activations(backend, noise(spec.inputs, rows)), weight, activation
             fused, apart = partial(backend.gated_linear, *given), Backend.gated_linear(backend, *given)
-            if apart.isfinite().all():  # If not, the weights are damaged, which the dummy request will report.
+            try:
                 _verify(fused, apart, f"gated {kernel}", f"{path} ({rows} rows)", repeats=plan.device.gpu is not None)
+            except StartupError:
+                if apart.isfinite().all():  # If not, the weights are damaged, which the dummy request will report.
+                    raise
 
 
 def _product_rows(backend: Backend) -> list[int]:
