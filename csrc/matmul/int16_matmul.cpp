@@ -60,6 +60,14 @@ NYBBLE_INLINE void add_sums(const Ints (&sums)[kRows][kColumns], const Floats (&
   }
 }
 
+// A tile's next block, past which it moves `tile`.
+NYBBLE_INLINE Int16Rows next_rows(const int8_t*& tile, int64_t rows) {
+  const auto* codes = reinterpret_cast<const int16_t*>(tile);
+  const auto* headers = reinterpret_cast<const Int16Header*>(codes + rows * kInt16Block);
+  tile = reinterpret_cast<const int8_t*>(headers + rows);
+  return {codes, headers};
+}
+
 // Calls visit(block, rows of the tile) for each block of a panel.
 template <typename Form, typename Visit>
 NYBBLE_INLINE void for_each_block(const PackedWeight& weight, const uint8_t* panel, const int8_t* tile, int64_t rows,
@@ -69,10 +77,7 @@ NYBBLE_INLINE void for_each_block(const PackedWeight& weight, const uint8_t* pan
   for (int64_t left = weight.format.length, size = weight.format.block; left > 0; left -= size) {
     block.count = divide_up(std::min(left, size), kShortBlock);
     reader.read(block);
-    const auto* codes = reinterpret_cast<const int16_t*>(tile);
-    const auto* headers = reinterpret_cast<const Int16Header*>(codes + rows * kInt16Block);
-    visit(block, Int16Rows{codes, headers});
-    tile = reinterpret_cast<const int8_t*>(headers + rows);
+    visit(block, next_rows(tile, rows));
   }
 }
 
@@ -101,20 +106,20 @@ struct FewRows {
 // A lone row meets several panels, a quad of each in turn.
 template <typename Form>
 void multiply_streams(const PackedWeight& weight, const Streams& streams, const int8_t* tile, int, Totals& totals) {
-  BlockReader<Form> others[kStreams - 1] = {
-      {weight, streams.panels[1]}, {weight, streams.panels[2]}, {weight, streams.panels[3]}};
+  const auto& panels = streams.panels;
+  BlockReader<Form> readers[kStreams] = {
+      {weight, panels[0]}, {weight, panels[1]}, {weight, panels[2]}, {weight, panels[3]}};
   Int16Block<Form> blocks[kStreams] = {};
   clear<kStreams>(totals);
-  const auto visit = [&](const auto& first, Int16Rows x) __attribute__((always_inline)) {
-    _Pragma("GCC unroll 1") for (int s = 1; s < kStreams; ++s) {
-      blocks[s].count = first.count;
-      others[s - 1].read(blocks[s]);
-    }
+  for (int64_t left = weight.format.length, size = weight.format.block; left > 0; left -= size) {
+    const int count = divide_up(std::min(left, size), kShortBlock);
+    const Int16Rows x = next_rows(tile, 1);
+    NYBBLE_UNROLL for (int s = 0; s < kStreams; ++s) blocks[s].count = count, readers[s].read(blocks[s]);
     Ints sums[kStreams][1][kColumns] = {};
-    _Pragma("GCC unroll 1") for (int p = 0; p < first.count; ++p) {
+    _Pragma("GCC unroll 1") for (int p = 0; p < count; ++p) {
       _Pragma("GCC unroll 2") for (int quad = 0; quad < kQuads; ++quad) {
         NYBBLE_UNROLL for (int s = 0; s < kStreams; ++s) {
-          const auto& part = (s == 0 ? first : blocks[s]).parts[p];
+          const auto& part = blocks[s].parts[p];
           BlockReader<Form>::fetch_ahead(part.codes + quad * Form::kQuadBytes, 0, Form::kQuadBytes);
           QuadPairs weights;
           part.decode(weight, quad, weights);
@@ -122,10 +127,8 @@ void multiply_streams(const PackedWeight& weight, const Streams& streams, const 
         }
       }
     }
-    NYBBLE_UNROLL for (int s = 0; s < kStreams; ++s)
-        add_sums(sums[s], (s == 0 ? first : blocks[s]).scales, x, totals.rows + s);
-  };
-  for_each_block<Form>(weight, streams.panels[0], tile, 1, visit);
+    NYBBLE_UNROLL for (int s = 0; s < kStreams; ++s) add_sums(sums[s], blocks[s].scales, x, totals.rows + s);
+  }
 }
 
 struct DecodedBlock {

@@ -38,7 +38,7 @@ GIGABYTES = {
     "Qwen--Qwen3.5-122B-A10B-quantized": 129,
     "RedHatAI--Llama-3.1-70B-FP8-dynamic": 73,
     "RedHatAI--Llama-3.1-8B-w8a8": 9,
-    "RedHatAI--Llama-4-Scout-FP8-dynamic": 113,
+    "RedHatAI--Llama-4-Scout-FP8-dynamic": 114,
     "RedHatAI--Qwen3-8B-NVFP4A16": 7,
     "RedHatAI--Qwen3-8B-w4a16": 7,
     "TheBloke--Genz-70b-GPTQ": 27,
@@ -124,7 +124,10 @@ def test_a_published_config_plans_with_the_right_sizes_or_is_refused_by_name(nam
     if name in GIGABYTES:
         assert round(rank.weight_bytes / 1e9) == GIGABYTES[name]
     else:  # The plan leaves out norms' weights, and the LM head may have a 4-bit copy.
-        stored = count(theirs.parameters()) * (4 if theirs.config.dtype == torch.float32 else 2)
+        tables = count(each.weight for each in theirs.modules() if isinstance(each, torch.nn.Embedding))
+        stored = 2 * count(theirs.parameters()) + 2 * tables * (
+            theirs.config.dtype == torch.float32
+        )  # Only they stay so.
         head_copy = 0.6 * theirs.get_input_embeddings().weight.numel()
         assert 0.999 * stored <= rank.weight_bytes <= 1.005 * stored + head_copy
     if name in LATENT_VALUES:
