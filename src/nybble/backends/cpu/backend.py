@@ -51,6 +51,8 @@ class CpuBackend(Backend):
     Kernels that run outside a tape in every step take DLPack capsules, which convert faster than tensors.
     """
 
+    self_test_rows = 5, 1  # A lone row has kernels of its own.
+
     def __init__(self, instruction_set: str, threads: int, *, exact: bool = True) -> None:
         """Unless `exact`, an encoder's attention rounds as an int16 KV cache does."""
         super().__init__(threads=1)  # PyTorch's threads stay asleep, or they would spin against the kernels' own.
