@@ -170,15 +170,16 @@ def trained(request, tmp_path_factory):
     return folder, config, sequences.tolist()
 
 
-def check_that_guesses_are_right(trained, tokens=20, **options):
+def check_that_guesses_are_right(trained, tokens=20, rounds=1, **options):
     folder, config, sequences = trained
     config, loads = config | {"num_speculative_tokens": 1}, []
     with LLM(folder, dtype="float32", speculative_config=config, **SMALL | options) as llm:
         step = llm._engine.step
         llm._engine.step = lambda: loads.append(step()) or loads[-1]
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-        for result, sequence in zip(llm.generate([each[:3] for each in sequences], params), sequences, strict=True):
-            assert result.outputs[0].token_ids == sequence[3 : 3 + tokens]
+        for _ in range(rounds):
+            results = llm.generate([each[:3] for each in sequences], params)
+            assert [each.outputs[0].token_ids for each in results] == [each[3 : 3 + tokens] for each in sequences]
     assert loads[-1].stats.accepted_tokens == loads[-1].stats.drafted_tokens >= 2
     return loads[-1].stats
 
@@ -201,9 +202,13 @@ def test_on_a_cuda_gpu(trained, gpu, one_run_under_the_interpreter):
 
 @pytest.mark.slow
 def test_on_a_split_model(trained):
-    """Each EAGLE-3 head has two query heads, so a third shard holds none."""
+    """Each EAGLE-3 head has two query heads, so a third shard holds none.
+
+    Workers measure what drafts really cost, and may back off. So there are enough rounds for them to probe again.
+    """
     is_mtp = trained[1] == MTP
-    check_that_guesses_are_right(trained, tensor_parallel_size=2 if is_mtp else 3, pipeline_parallel_size=1 + is_mtp)
+    split = {"tensor_parallel_size": 2 if is_mtp else 3, "pipeline_parallel_size": 1 + is_mtp}
+    check_that_guesses_are_right(trained, rounds=6, **split)
 
 
 def with_default_head(folder, weight_format="float"):
